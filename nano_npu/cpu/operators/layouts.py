@@ -1,6 +1,6 @@
 """How the attention operators find each request's tokens, as [S, N, D], in a batch or a paged cache.
 
-Layouts are spelt in axes: B requests, S tokens of one request, T tokens of all, N heads, D head size, H = N*D.
+A layout lists axes: B requests, S tokens of one request, T tokens of all, N heads, D head size, H = N*D.
 """
 
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ def split_requests(x: Tensor, lengths: Lengths) -> list[Tensor]:
 
 
 def gather_requests(cache: Tensor, block_table: Tensor, lengths: Lengths) -> Iterator[Tensor]:
-    """Copies of each request's tokens from a [P, block, N, D] cache. Here lengths are never running totals."""
+    """Copies of each request's tokens from a [P, block, N, D] cache. Lengths are never running totals."""
     if lengths is None:
         raise ValueError("paged attention needs each request's KV length")
     num_blocks, block_size = cache.shape[:2]
