@@ -1,0 +1,23 @@
+"""A small, readable LLM inference engine for Huawei Ascend NPUs."""
+
+import importlib
+import os
+from typing import TYPE_CHECKING, Any
+
+# Left alone, `import torch` loads torch_npu, and fails on a missing CANN before we can explain.
+os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
+
+if TYPE_CHECKING:
+    from nano_npu.llm import LLM
+    from nano_npu.processors import LogitsProcessor
+    from nano_npu.request import SamplingParams
+
+__all__ = ["LLM", "LogitsProcessor", "SamplingParams"]
+_HOMES = {"LLM": "llm", "LogitsProcessor": "processors", "SamplingParams": "request"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the HTTP process and the benchmark clients never load torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)

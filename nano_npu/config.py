@@ -1,0 +1,148 @@
+"""The engine's options. Each is a keyword of `LLM` and, with dashes, a flag."""
+
+import difflib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    """Refuse anything but a finite number from `low` to `high`."""
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < 2**64):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {'an integer' if whole else 'a number'} {bounds}, not {value!r}")
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not any(value == choice and isinstance(value, type(choice)) for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def _check_names(options: dict[str, Any], owner: type, what: str) -> None:
+    known = [option.name for option in fields(owner)]
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+        raise ValueError(f"unknown {what} {name!r}; {hint}")
+
+
+@dataclass(frozen=True)
+class SpeculativeConfig:
+    method: str = ""
+    num_speculative_tokens: int = 3
+    model: str | None = None  # an EAGLE3 head's folder or hub name
+    prompt_lookup_min: int = 2  # the shortest and longest n-gram to look up
+    prompt_lookup_max: int = 4
+
+    def __post_init__(self) -> None:
+        check_choice("speculative_config's method", self.method, ("ngram", "eagle3", "mtp"))
+        check_number("num_speculative_tokens", self.num_speculative_tokens, 1, 15, whole=True)
+        check_number("prompt_lookup_min", self.prompt_lookup_min, 1, whole=True)
+        check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, whole=True)
+        if self.method == "eagle3" and not self.model:
+            raise ValueError("speculative_config needs a 'model': the EAGLE3 head's folder or hub name")
+        if self.method != "eagle3" and self.model:
+            raise ValueError(f"the {self.method} method takes no 'model'; remove it from speculative_config")
+
+
+def _option(default: Any, help: str, choices: Sequence[Any] = ()) -> Any:
+    return field(default=default, metadata={"help": help, "choices": choices})
+
+
+@dataclass(frozen=True)
+class EngineConfig:
+    """What the user asked for. `None` leaves the choice to the device, the model or the memory."""
+
+    model: str = field(metadata={"help": "a model's folder or hub name", "choices": ()})
+    device: str = _option("auto", "where to run", ("auto", "npu", "cpu"))
+    dtype: str = _option("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
+    load_format: str = _option("auto", "dummy makes random weights from config.json", ("auto", "dummy"))
+    quantization: str | None = _option(
+        None, "detected; w8a8 and w8a16 quantise float weights at load", (None, "modelslim", "w8a8", "w8a16")
+    )
+
+    max_model_len: int | None = _option(None, "tokens in a prompt and its output; default: what fits")
+    max_num_seqs: int | None = _option(None, "requests that run at once, over all attention groups")
+    max_num_batched_tokens: int | None = _option(None, "tokens in one step of one attention group")
+    max_image_tokens: int = _option(4096, "tokens that one image may take; larger images are scaled down")
+    block_size: int = _option(128, "tokens in a cache block")
+    num_blocks: int | None = _option(None, "usable cache blocks of one attention group; default: what fits")
+    gpu_memory_utilization: float = _option(0.9, "the share of the device's memory to fill")
+    enable_prefix_caching: bool = _option(True, "reuse the cache of earlier requests", (True, False))
+    overlap: bool = _option(True, "plan each step while the one before it runs", (True, False))
+
+    graph_mode: str = _option("full_decode_only", "which batches replay a graph", GRAPH_MODES)
+    graph_bs_decode: Sequence[int] | None = _option(None, "sizes of the decode graphs, in requests")
+    graph_bs_prefill: Sequence[int] | None = _option(None, "sizes of the other graphs, in tokens")
+
+    tp_size: int = _option(1, "all the devices of the engine")
+    dp_size: int = _option(1, "attention groups among those devices")
+    enable_expert_parallel: bool = _option(False, "give each device whole experts", (True, False))
+
+    speculative_config: SpeculativeConfig | None = _option(None, 'for example {"method": "ngram"}')
+    logits_processors: Sequence[type | str] = _option((), "LogitsProcessor classes, or module:Class")
+    seed: int | None = _option(None, "seeds the draws of requests that bring no seed")
+    step_timeout: float = _option(600.0, "seconds after which a step counts as hung")
+    trace: bool = _option(False, "log a line for each step", (True, False))
+
+    @classmethod
+    def from_options(cls, model: Any, **options: Any) -> "EngineConfig":
+        """Take the options as `LLM` does, vLLM's spellings included."""
+        options.pop("trust_remote_code", None)  # no code is ever run from a model's folder
+        if "tensor_parallel_size" in options:
+            size = options.pop("tensor_parallel_size")
+            if options.setdefault("tp_size", size) != size:
+                raise ValueError("tensor_parallel_size is another name for tp_size; give only one")
+        if options.pop("enforce_eager", False) and options.setdefault("graph_mode", "none") != "none":
+            raise ValueError("enforce_eager means graph_mode='none'; give only one")
+        if isinstance(speculative := options.get("speculative_config"), dict):
+            _check_names(speculative, SpeculativeConfig, "speculative_config key")
+            options["speculative_config"] = SpeculativeConfig(**speculative)
+        if options.get("logits_processors") is None:
+            options["logits_processors"] = ()
+        _check_names(options, cls, "option")
+        return cls(str(model), **options)
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            if choices := option.metadata["choices"]:
+                check_choice(option.name, getattr(self, option.name), choices)
+        for name in ("block_size", "max_image_tokens", "tp_size", "dp_size"):
+            check_number(name, getattr(self, name), 1, whole=True)
+        lowest = {"max_model_len": 2, "max_num_seqs": self.dp_size, "max_num_batched_tokens": 1}
+        for name, low in (lowest | {"num_blocks": 1, "seed": 0}).items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), low, whole=True)
+        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
+        check_number("step_timeout", self.step_timeout, 0.1)
+        for name in ("graph_bs_decode", "graph_bs_prefill"):
+            sizes = getattr(self, name)
+            if not isinstance(sizes, list | tuple | range | None):
+                raise ValueError(f"{name} must be a list of sizes, not {sizes!r}")
+            for size in sizes or ():
+                check_number(f"each of {name}", size, 1, whole=True)
+        if not isinstance(self.logits_processors, list | tuple):
+            raise ValueError(f"logits_processors must be a list, not {self.logits_processors!r}")
+        if not isinstance(self.speculative_config, SpeculativeConfig | None):
+            raise ValueError(f"speculative_config must be a dict, not {self.speculative_config!r}")
+        if self.tp_size % self.dp_size:
+            raise ValueError(
+                f"dp_size={self.dp_size} must divide tp_size={self.tp_size}, which counts all the devices"
+            )
+
+    @property
+    def expert_parallel(self) -> bool:
+        return self.enable_expert_parallel or self.dp_size > 1
+
+    @property
+    def num_drafts(self) -> int:
+        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+
+    @property
+    def has_draft_head(self) -> bool:
+        """Whether drafts come from a model, which has a cache of its own."""
+        return self.speculative_config is not None and self.speculative_config.method != "ngram"

@@ -1,0 +1,139 @@
+"""The engine's loop, in token ids: schedule a step, launch it, and commit its result."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from nano_npu.config import EngineConfig
+from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.plan import Plan, Shape
+from nano_npu.processors import LogitsProcessor, find_processors
+from nano_npu.ranks import Ranks
+from nano_npu.request import Prompt, Request, SamplingParams, Update, check_request
+from nano_npu.scheduler import Chunk, Scheduler
+from nano_npu.speculative import HeadProposer, NgramProposer, Proposer
+from nano_npu.trace import StepTrace
+
+logger = logging.getLogger(__name__)
+
+
+class Step(NamedTuple):
+    chunks: list[list[Chunk]]  # for each attention group
+    plans: list[Plan]
+    shape: Shape
+
+
+class Engine:
+    """Runs on the calling thread: `add` requests, then call `step` while it is `busy`."""
+
+    def __init__(self, config: EngineConfig, processors: Sequence[type[LogitsProcessor]] = ()) -> None:
+        """`processors` run last, after the built-in ones and the user's."""
+        folder = find_folder(config.model, weights=config.load_format != "dummy")
+        self.config = config = replace(config, model=str(folder))
+        self.model_config = ModelConfig(folder)
+        self.eos_token_ids = self.model_config.eos_token_ids
+        self.processors = [*find_processors(config.logits_processors), *processors]
+        self.ranks = Ranks(config, self.processors)
+        self.capacity = self.ranks.runner.capacity
+        self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
+        self.requests: dict[int, tuple[Request, Scheduler]] = {}
+        self.in_flight: deque[Step] = deque()
+        self.totals: Counter[str] = Counter()
+        self.tracers: list[Callable[[StepTrace], None]] = [logger.info] if config.trace else []
+
+        self.proposer: Proposer | None = None
+        self.undrafted: Step | None = None  # committed, but not yet shown to the proposer
+        if config.has_draft_head:
+            self.proposer = HeadProposer(config, self.capacity, self.ranks.gather)
+        elif config.speculative_config:
+            self.proposer = NgramProposer(config.speculative_config)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.requests or self.in_flight)
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> tuple[int, ...]:
+        """Raise ValueError for a bad request. Returns the logits processors that apply to a good one."""
+        check_request(prompt, params, self.model_config.vocab_size, self.capacity.max_model_len)
+        return tuple(index for index, processor in enumerate(self.processors) if processor.applies_to(params))
+
+    def add(self, request_id: int, prompt: Prompt, params: SamplingParams, choice: int = 0) -> None:
+        """Queue one of a prompt's `n` choices. Its last `Update` has a finish reason, unless it is aborted."""
+        processors = self.check(prompt, params)
+        limit = self.capacity.max_model_len
+        max_len = min(len(prompt.token_ids) + (params.max_tokens or limit), limit)
+        stop_ids = frozenset(() if params.ignore_eos else self.eos_token_ids).union(params.stop_token_ids or ())
+        request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
+        scheduler = min(self.schedulers, key=lambda group: len(group.waiting) + len(group.running))
+        scheduler.add(request)
+        self.requests[request_id] = request, scheduler
+
+    def abort(self, request_id: int) -> None:
+        """Drop a request, if it has not ended already."""
+        if request_id in self.requests:
+            request, scheduler = self.requests[request_id]
+            scheduler.finish(request)
+            self._forget(request_id)
+
+    def step(self) -> list[Update]:
+        # Drafting waits until now so that the caller has already sent the last step's tokens.
+        if self.proposer and self.undrafted:
+            self.proposer.propose(*self.undrafted)
+            self.undrafted = None
+
+        step = self._launch()
+        # One step stays in flight while the next is planned, unless that plan needs its tokens on the host.
+        overlap = step and self.config.overlap and not self.proposer
+        stays = int(bool(step and overlap and not any(plan.draws.histories for plan in step.plans)))
+        updates = []
+        while len(self.in_flight) > stays:
+            updates += self._commit(self.in_flight.popleft())
+        return updates
+
+    def _launch(self) -> Step | None:
+        chunks = [scheduler.schedule() for scheduler in self.schedulers]
+        if not any(chunks):
+            return None
+        plans = [scheduler.plan(own) for scheduler, own in zip(self.schedulers, chunks, strict=True)]
+        step = Step(chunks, plans, Shape.covering(plans, self.config.num_drafts))
+        mode, padded = self.ranks.call("launch", plans, step.shape)
+        self.in_flight.append(step)
+        self.totals["steps"] += 1
+        self.totals["graph_replays"] += mode != "eager"
+        for tracer in self.tracers:
+            tracer(StepTrace.of(chunks, mode, padded, self.stats()))
+        return step
+
+    def _commit(self, step: Step) -> list[Update]:
+        results = self.ranks.gather("collect")
+        updates = []
+        for scheduler, chunks, result in zip(self.schedulers, step.chunks, results, strict=True):
+            updates += scheduler.commit(chunks, result)
+        for update in updates:
+            if update.finish_reason:
+                self._forget(update.request_id)
+        if self.proposer:
+            self.undrafted = step
+        return updates
+
+    def _forget(self, request_id: int) -> None:
+        request, _ = self.requests.pop(request_id)
+        if request.processors:
+            self.ranks.call("forget", request_id)
+
+    def stats(self) -> dict[str, int]:
+        """Running totals, then the state of the queues and the pool now."""
+        totals = sum((scheduler.totals for scheduler in self.schedulers), self.totals)
+        names = ["steps", "graph_replays", "preemptions", "prompt_tokens", "cached_tokens", "output_tokens"]
+        total_blocks = self.capacity.num_blocks * len(self.schedulers)
+        return {name: totals[name] for name in [*names, "draft_tokens", "accepted_tokens"]} | {
+            "running": sum(len(scheduler.running) for scheduler in self.schedulers),
+            "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
+            "used_blocks": total_blocks - sum(len(scheduler.cache.pool.free) for scheduler in self.schedulers),
+            "total_blocks": total_blocks,
+        }
+
+    def close(self) -> None:
+        self.ranks.close()

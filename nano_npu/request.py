@@ -1,0 +1,192 @@
+"""A request: what it asks for, how far it has come, and what each step reports about it."""
+
+import operator
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nano_npu.config import check_choice, check_number
+
+
+def as_token_ids(name: str, values: Any) -> list[int]:
+    try:
+        if isinstance(values, str | bytes | dict) or any(isinstance(value, bool) for value in values):
+            raise TypeError
+        return [operator.index(value) for value in values]
+    except TypeError:
+        raise ValueError(f"{name} must be a list of integer token ids, not {values!r:.80}") from None
+
+
+@dataclass(kw_only=True)
+class SamplingParams:
+    """How to continue a prompt. The names and defaults are vLLM's."""
+
+    n: int = 1
+    temperature: float = 1.0
+    top_k: int = 0  # 0 and -1 keep every token
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int | None = None
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    structured_outputs: dict[str, Any] | None = None
+    extra_args: dict[str, Any] | None = None  # for the user's own logits processors
+
+    max_tokens: int | None = 16  # None: up to max_model_len
+    min_tokens: int = 0
+    ignore_eos: bool = False
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    def __post_init__(self) -> None:
+        check_number("n", self.n, 1, whole=True)
+        check_number("temperature", self.temperature, 0)
+        check_number("top_k", self.top_k, -1, whole=True)
+        check_number("min_p", self.min_p, 0, 1)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("top_p", self.top_p, 0, 1)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
+        check_number("min_tokens", self.min_tokens, 0, whole=True)
+        if self.top_p == 0:
+            raise ValueError("top_p must be above 0; for the likeliest token alone, set temperature to 0")
+        for name, low in {"max_tokens": 1, "seed": -(2**63), "logprobs": 0, "prompt_logprobs": 0}.items():
+            if getattr(self, name) is not None:
+                check_number(name, getattr(self, name), low, whole=True)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
+            check_choice(name, getattr(self, name), (True, False))
+        for name in ("logit_bias", "structured_outputs", "extra_args"):
+            if not isinstance(getattr(self, name), dict | None):
+                raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.80}")
+        for bias in (self.logit_bias or {}).values():
+            check_number("each value of logit_bias", bias, -100, 100)
+
+        stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
+        if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
+            raise ValueError(f"stop must be a string or a list of strings, none empty, not {self.stop!r:.80}")
+        if stop and not self.detokenize:
+            raise ValueError("stop strings need detokenize=True; use stop_token_ids without it")
+
+    @property
+    def stop_strings(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+
+
+@dataclass(frozen=True)
+class Image:
+    """One picture of a prompt, ready for the vision tower."""
+
+    start: int  # the position of its first placeholder token
+    num_tokens: int
+    digest: bytes  # of the pixels and the grid
+    grid: tuple[int, int]  # patches down and across
+    pixels: np.ndarray  # a row per patch
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    images: Sequence[Image] = ()
+    # [L + 1, 3]: M-RoPE position minus cache position. The last row holds for every output token.
+    rope_offsets: np.ndarray | None = None
+
+
+def check_request(prompt: Prompt, params: SamplingParams, vocab_size: int, max_model_len: int) -> None:
+    """Refuse a request that this model cannot serve, before it can disturb the others."""
+
+    def check_ids(name: str, values: Iterable[Any]) -> None:
+        for token in as_token_ids(name, values):
+            if not 0 <= token < vocab_size:
+                raise ValueError(
+                    f"token id {token} in {name} is out of range; the vocabulary is 0 to {vocab_size - 1}"
+                )
+
+    params.__post_init__()  # its fields may have been assigned since
+    if not prompt.token_ids:
+        raise ValueError("the prompt is empty; give at least one token")
+    if len(prompt.token_ids) >= max_model_len:
+        raise ValueError(
+            f"the prompt is too long: its {len(prompt.token_ids)} tokens leave no room for output within "
+            f"max_model_len={max_model_len}; shorten it or raise max_model_len"
+        )
+    check_ids("the prompt", prompt.token_ids)
+    check_ids("stop_token_ids", () if params.stop_token_ids is None else params.stop_token_ids)
+    check_ids("logit_bias", list(params.logit_bias or ()))
+    for name in ("logprobs", "prompt_logprobs"):
+        check_number(name, getattr(params, name) or 0, 0, vocab_size, whole=True)
+
+
+class Logprob(NamedTuple):
+    logprob: float
+    rank: int  # 1 for the likeliest token
+
+
+# One position: the likeliest tokens in order, then the chosen token if it is not among them.
+Logprobs = dict[int, Logprob]
+
+
+@dataclass(slots=True)
+class Update:
+    """What one step added to one request. The last one has a `finish_reason`."""
+
+    request_id: int
+    token_ids: list[int]
+    logprobs: list[Logprobs] | None = None
+    finish_reason: str | None = None  # "stop", "length" or "error"
+    error: str | None = None
+    # The first update alone has these two.
+    num_cached_tokens: int = 0
+    prompt_logprobs: list[Logprobs | None] | None = None
+
+
+@dataclass(eq=False)
+class Request:
+    """One sequence. A step closes some of the gap between `num_launched` and `len(tokens)`.
+
+    |------- in the cache -------|--- in the step in flight ---|--- still to do ---|
+    0                       num_computed                  num_launched        len(tokens)
+
+    When `num_launched` reaches `len(tokens)`, the next token is being drawn on the device.
+    """
+
+    id: int
+    prompt: Prompt
+    params: SamplingParams
+    choice: int  # which of the prompt's `n` continuations this is
+    max_len: int  # the length at which it ends
+    stop_ids: frozenset[int]
+    processors: tuple[int, ...] = ()  # the logits processors that apply, by index
+
+    tokens: list[int] = field(init=False)  # the prompt and the committed output
+    drafts: list[int] = field(default_factory=list)  # guesses at what follows
+    num_computed: int = 0
+    num_launched: int = 0
+    draw: int = 0  # where its next token is among the draws of the step in flight
+    finished: bool = False
+    num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
+    prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+
+    # The cache's bookkeeping.
+    seat: int = 0  # its row of the block table while it runs
+    num_blocks: int = 0
+    hashes: list[bytes] = field(default_factory=list)  # one per full block
+
+    def __post_init__(self) -> None:
+        self.tokens = list(self.prompt.token_ids)
+        self.prompt_len = len(self.tokens)
+
+    @property
+    def lacks_prompt_logprobs(self) -> bool:
+        return self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len
