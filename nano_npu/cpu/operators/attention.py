@@ -225,13 +225,12 @@ def npu_fused_infer_attention_score_v2(
 
 def npu_attention_update(
     lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor | None]:
     """Merge attention over disjoint sets of keys, given each set's LSE [M] and output [M, D].
 
-    The merged LSE is written only when `update_type` is 1.
+    The merged LSE is returned only when `update_type` is 1.
     """
     only("update_type", update_type, 0, 1)
     lses = torch.stack(list(lse)).float()
     out = (lses.softmax(0)[..., None] * torch.stack(list(local_out)).float()).sum(0)
-    merged = lses.logsumexp(0) if update_type else uninitialised(lses, lses.shape[1:])
-    return rounded(out, local_out[0].dtype), merged
+    return rounded(out, local_out[0].dtype), lses.logsumexp(0) if update_type else None
