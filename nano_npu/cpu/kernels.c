@@ -1,0 +1,788 @@
+// The hot operators, for a CPU. operators/ defines what they compute; kernels.py says when each applies.
+//
+// A kernel is a function of its arguments and of the number of one item of work: a row, a few columns of a
+// weight, one head of a request. `run`, at the end, shares the items of a list of calls among the threads.
+// Every argument is one 64-bit word, in the order of the kernel's struct. Strides count elements.
+
+#include <math.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdint.h>
+#include <string.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))  // so that tile sizes and formats are constants
+#define UNROLL _Pragma("GCC unroll 8")
+#define MIN(a, b) ((a) < (b) ? (a) : (b))
+#define MAX(a, b) ((a) > (b) ? (a) : (b))
+#define ROUND_UP(n, step) (((n) + (step) - 1) / (step) * (step))
+
+typedef int64_t i64;
+typedef const char *Error;  // what a kernel returns: NULL, or the message of an exception
+enum Format { FLOAT32, FLOAT16, BFLOAT16, INT8 };
+
+// Vectors. These are the compiler's own, and only this first block knows an instruction set.
+
+enum { LANES = 8, CACHE_LINE = 64 };
+typedef float Floats __attribute__((vector_size(32), aligned(4)));
+typedef int32_t Ints __attribute__((vector_size(32), aligned(2)));
+typedef uint32_t Bits __attribute__((vector_size(32), aligned(4)));
+#define AT(address) (*(Floats *)(address))
+
+INLINE Floats splat(float x) { return x - (Floats){0}; }
+INLINE Floats choose(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
+
+INLINE float sum_lanes(Floats v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
+
+#if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__) && !defined(PORTABLE)
+#include <immintrin.h>
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
+INLINE void store_halves(void *to, Floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, 0)); }
+INLINE Ints load_pairs(const void *from) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE void relax(void) { _mm_pause(); }
+
+INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
+    c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+    __asm__("" : "+x"(c));  // or gcc makes all of a tile's products first, and runs out of registers
+    return c;
+}
+
+INLINE Floats sum_each(const Floats v[LANES]) {
+    Floats a = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
+    Floats b = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));
+    return _mm256_permute2f128_ps(a, b, 0x21) + _mm256_blend_ps(a, b, 0xf0);
+}
+#else
+typedef _Float16 Halves __attribute__((vector_size(16), aligned(2)));
+typedef int8_t Bytes __attribute__((vector_size(16), aligned(1)));
+typedef int16_t Shorts __attribute__((vector_size(32)));
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }  // b, if either is NaN
+INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
+INLINE Floats load_halves(const void *from) { return __builtin_convertvector(*(Halves *)from, Floats); }
+INLINE void store_halves(void *to, Floats v) { *(Halves *)to = __builtin_convertvector(v, Halves); }
+INLINE void relax(void) {}
+
+// Sixteen int8, as two int16 in each lane.
+INLINE Ints load_pairs(const void *from) { return (Ints)__builtin_convertvector(*(Bytes *)from, Shorts); }
+
+INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
+    return c + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+}
+
+// Lane i is the sum of the lanes of v[i].
+INLINE Floats sum_each(const Floats v[LANES]) {
+    Floats sums;
+    for (int i = 0; i < LANES; i++) sums[i] = sum_lanes(v[i]);
+    return sums;
+}
+#endif
+
+static const Ints LANE = {0, 1, 2, 3, 4, 5, 6, 7};
+static const float ROUNDER = 0x1.8p23f;  // adding this leaves the nearest integer in the low bits
+
+INLINE i64 width_of(enum Format format) { return format == FLOAT32 ? 4 : format == INT8 ? 1 : 2; }
+
+INLINE float max_lane(Floats v) {
+    float top = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = MAX(v[i], top);
+    return top;
+}
+
+// The ends of rows are rare, so they take one slow copy, out of line.
+static __attribute__((noinline, cold)) Floats load_bytes(const void *from, i64 size) {
+    Floats v = {0};
+    memcpy(&v, from, MAX(size, 0));
+    return v;
+}
+
+static __attribute__((noinline, cold)) void store_bytes(void *to, Floats v, i64 size) {
+    memcpy(to, &v, MAX(size, 0));
+}
+
+// Elements i onwards of a row of n, with zeros past its end.
+INLINE Floats load(const float *row, i64 i, i64 n) {
+    return i + LANES <= n ? AT(row + i) : load_bytes(row + i, 4 * (n - i));
+}
+
+INLINE void store(float *row, i64 i, i64 n, Floats v) {
+    if (i + LANES <= n) AT(row + i) = v;
+    else store_bytes(row + i, v, 4 * (n - i));
+}
+
+// e^x, as 2^n e^r with a small r. Zero below -80, so that no slow subnormal number follows.
+INLINE Floats exponential(Floats x) {
+    x = smaller(splat(88), x);
+    Floats rounded = x * (float)M_LOG2E + ROUNDER, n = rounded - ROUNDER;
+    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
+    Floats series = splat(1.f / 720);
+    const float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
+    UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, r, splat(terms[i]));
+    Floats power = (Floats)(((Bits)rounded + 127) << 23);
+    return (Floats)((Ints)(series * power) & ~(x < -80));
+}
+
+// ln x for x > 0, as n ln 2 + ln m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
+INLINE Floats logarithm(Floats x) {
+    Ints n = ((Ints)x - (Ints)splat(M_SQRT1_2)) >> 23;
+    Floats m = (Floats)((Bits)x - ((Bits)n << 23)), s = (m - 1) / (m + 1), s2 = s * s;
+    Floats series = 2 + s2 * (2.f / 3 + s2 * (2.f / 5 + s2 * (2.f / 7)));
+    return __builtin_convertvector(n, Floats) * (float)M_LN2 + s * series;
+}
+
+// Norms, rope, activation and cache writes. An item is a token.
+
+// [tokens, heads, width], perhaps a slice of a wider tensor.
+typedef struct {
+    const float *data;
+    i64 token_stride, head_stride, heads, width;
+} Rows;
+
+INLINE const float *row_of(const Rows *rows, i64 token, i64 head) {
+    return rows->data + token * rows->token_stride + head * rows->head_stride;
+}
+
+typedef struct {
+    Rows x;
+    const float *residual, *gamma;  // with a residual, `total` gets x + residual, and that is normalised
+    float *y, *rstd, *total;
+    double epsilon;
+} RmsNorm;
+
+Error rms_norm(const RmsNorm *a, i64 token) {
+    i64 n = a->x.width;
+    for (i64 head = 0; head < a->x.heads; head++) {
+        i64 row = token * a->x.heads + head;
+        const float *x = row_of(&a->x, token, head), *gamma = a->gamma;
+        if (a->residual) {
+            const float *residual = a->residual + row * n;
+            float *total = a->total + row * n;
+            for (i64 i = 0; i < n; i += LANES) store(total, i, n, load(x, i, n) + load(residual, i, n));
+            x = total;
+        }
+        Floats squares = {0};
+        for (i64 i = 0; i < n; i += LANES) squares += load(x, i, n) * load(x, i, n);
+        float rstd = a->rstd[row] = 1 / sqrtf(sum_lanes(squares) / n + (float)a->epsilon);
+        float *y = a->y + row * n;
+        for (i64 i = 0; i < n; i += LANES) store(y, i, n, load(x, i, n) * rstd * load(gamma, i, n));
+    }
+    return NULL;
+}
+
+typedef struct {
+    Rows x, cos, sin;
+    float *y;
+} Rotary;
+
+Error rotary(const Rotary *a, i64 token) {
+    i64 n = a->x.width / 2;
+    const float *cos = row_of(&a->cos, token, 0), *sin = row_of(&a->sin, token, 0);
+    for (i64 head = 0; head < a->x.heads; head++) {
+        const float *x = row_of(&a->x, token, head);
+        float *y = a->y + (token * a->x.heads + head) * 2 * n;
+        for (i64 i = 0; i < n; i += LANES) {
+            Floats first = load(x, i, n), second = load(x + n, i, n);
+            store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
+            store(y + n, i, n, second * load(cos + n, i, n) + first * load(sin + n, i, n));
+        }
+    }
+    return NULL;
+}
+
+typedef struct {
+    const float *x;
+    float *y;
+    i64 width;  // of y
+} SwiGlu;
+
+Error swiglu(const SwiGlu *a, i64 token) {
+    i64 n = a->width;
+    const float *gates = a->x + token * 2 * n, *ups = gates + n;
+    float *y = a->y + token * n;
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats gate = load(gates, i, n);
+        store(y, i, n, gate / (1 + exponential(-gate)) * load(ups, i, n));
+    }
+    return NULL;
+}
+
+typedef struct {
+    Rows updates;
+    char *cache;  // [slots, heads, width]
+    i64 format, slots;
+    const void *indices;
+    i64 index_width;
+} Scatter;
+
+Error scatter(const Scatter *a, i64 token) {
+    i64 slot = a->index_width == 4 ? ((int32_t *)a->indices)[token] : ((i64 *)a->indices)[token];
+    if (slot < 0 || slot >= a->slots) return "npu_scatter_nd_update_: an index is out of range.";
+    i64 n = a->updates.width;
+    for (i64 head = 0; head < a->updates.heads; head++) {
+        const float *from = row_of(&a->updates, token, head);
+        char *to = a->cache + (slot * a->updates.heads + head) * n * width_of(a->format);
+        if (a->format == FLOAT32) {
+            memcpy(to, from, 4 * n);
+            continue;
+        }
+        for (i64 i = 0; i < n; i += LANES) {
+            Floats finite = smaller(splat(65504), larger(splat(-65504), load(from, i, n))), last;
+            store_halves(i + LANES <= n ? to + 2 * i : (char *)&last, finite);
+            if (i + LANES > n) store_bytes(to + 2 * i, last, 2 * (n - i));
+        }
+    }
+    return NULL;
+}
+
+// Matrix products. A weight is packed in panels of 16 columns, each a run of memory that is read in order:
+// [K, 16] for float32 and float16, and [K / 2, 16, 2] for bfloat16 and int8, whose instructions like pairs.
+// A tile, some rows by one or two panels, keeps its sums in registers. Each sum runs over k in order,
+// whatever the tile, so a row's result never depends on the rest of the batch.
+
+enum { PANEL = 2 * LANES, TILE_ROWS = 6 };
+
+// For int8 weights, a row of x is rounded to int16, which multiplies twice as fast as float32.
+typedef struct {
+    float scale, sum;
+    int16_t values[];  // an even number
+} IntegerRow;
+
+typedef struct {
+    const void *x;
+    i64 format, k;
+    const float *scales;  // per row, for int8 input; may be NULL
+    char *rows;
+    i64 row_size;
+} ToIntegers;
+
+Error to_integers(const ToIntegers *a, i64 token) {
+    IntegerRow *row = (IntegerRow *)(a->rows + token * a->row_size);
+    i64 n = a->k;
+    if (a->format == INT8) {
+        const int8_t *x = (int8_t *)a->x + token * n;
+        for (i64 i = 0; i < ROUND_UP(n, 2); i++) row->values[i] = i < n ? x[i] : 0;
+        row->scale = a->scales ? a->scales[token] : 1;
+        return NULL;
+    }
+    const float *x = (float *)a->x + token * n;
+    Floats top = {0}, sizes = {0}, sum = {0};
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats v = load(x, i, n), size = larger(v, -v);
+        top = larger(top, size), sizes += size, sum += v;
+    }
+    // The finest step at which a value fits int16 and no sum of products can overflow int32.
+    float for_values = fmaxf(max_lane(top) / INT16_MAX, 1e-30f), for_sums = sum_lanes(sizes) / (0x1p24f - n - 1024);
+    row->scale = MAX(for_values, for_sums);  // NaN if x holds one
+    row->sum = sum_lanes(sum);
+    float inverse = 1 / row->scale;
+    typedef int16_t Rounded __attribute__((vector_size(16), aligned(2)));
+    for (i64 i = 0; i < n; i += LANES)  // the row has room for a whole last vector
+        *(Rounded *)(row->values + i) = __builtin_convertvector((Ints)(load(x, i, n) * inverse + ROUNDER), Rounded);
+    return NULL;
+}
+
+// y = (x @ (weight + offset) + integer_bias) * scale + bias. All but the weight are [N], and optional.
+// The rows come in groups: each with its own expert's weight, or else just blocks that fit the cache.
+typedef struct {
+    const char *x, *weight;  // x is float32 rows, or IntegerRows for an int8 weight
+    float *y;
+    i64 row_size, m, k, n;
+    const i64 *expert_rows;  // where the rows of each expert begin, and where the last end
+    i64 block_rows;
+    const float *bias, *scale, *offset;
+    const int32_t *integer_bias;
+} Matmul;
+
+typedef struct {
+    i64 row, column, expert;
+    const char *panel;
+    const char *ahead;  // what to prefetch meanwhile,
+    i64 ahead_step;     // and how many bytes of it for each pair of k
+} Tile;
+
+INLINE i64 pair_size(enum Format format) { return 2 * PANEL * width_of(format); }
+INLINE i64 panel_size(enum Format format, i64 k) { return (k + 1) / 2 * pair_size(format); }
+
+// Eight columns of a panel, for the first or the second k of a pair.
+INLINE Floats load_weights(enum Format format, const char *pair, int second, int half) {
+    if (format == FLOAT32) return AT(pair + 64 * second + 32 * half);
+    if (format == FLOAT16) return load_halves(pair + 32 * second + 16 * half);
+    Bits both = *(Bits *)(pair + 32 * half);
+    return (Floats)(second ? both & 0xffff0000 : both << 16);
+}
+
+INLINE void prefetch_pair(enum Format format, int panels, const char *ahead) {
+    UNROLL for (int byte = 0; byte < panels * pair_size(format); byte += CACHE_LINE)
+        __builtin_prefetch(ahead + byte, 0, 3);
+}
+
+INLINE void float_tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
+    i64 k = a->k, n = a->n, size = panel_size(format, k);
+    const float *x = (float *)a->x + t.row * k;
+    Floats sums[TILE_ROWS][4] = {0};
+    for (i64 i = 0; i < k; i += 2, t.panel += pair_size(format), t.ahead += t.ahead_step) {
+        prefetch_pair(format, panels, t.ahead);
+        UNROLL for (int second = 0; second < 2; second++) {
+            if (second && __builtin_expect(i + 1 == k, 0)) break;
+            Floats w[4];
+            UNROLL for (int j = 0; j < 2 * panels; j++)
+                w[j] = load_weights(format, t.panel + j / 2 * size, second, j % 2);
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++)
+                sums[r][j] = multiply_add(splat(x[r * k + i + second]), w[j], sums[r][j]);
+        }
+    }
+    Floats results[TILE_ROWS][4];  // a copy, which can be indexed without taking `sums` out of registers
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++) results[r][j] = sums[r][j];
+    for (i64 j = 0, column = t.column; j < 2 * panels; j++, column += LANES) {
+        Floats bias = a->bias ? load(a->bias + t.expert * n, column, n) : splat(0);
+        for (int r = 0; r < rows; r++) store(a->y + (t.row + r) * n, column, n, results[r][j] + bias);
+    }
+}
+
+INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
+    i64 pairs = (a->k + 1) / 2, n = a->n, size = panel_size(INT8, a->k), row_size = a->row_size;
+    const char *x = a->x + t.row * row_size;
+    Ints sums[TILE_ROWS][4] = {0};
+    for (i64 i = 0; i < pairs; i++, t.panel += pair_size(INT8), t.ahead += t.ahead_step) {
+        prefetch_pair(INT8, panels, t.ahead);
+        Ints w[4];
+        UNROLL for (int j = 0; j < 2 * panels; j++) w[j] = load_pairs(t.panel + j / 2 * size + j % 2 * 16);
+        UNROLL for (int r = 0; r < rows; r++) {
+            Ints pair = (Ints){0} + ((int32_t *)((IntegerRow *)(x + r * row_size))->values)[i];
+            UNROLL for (int j = 0; j < 2 * panels; j++) sums[r][j] = multiply_add_pairs(pair, w[j], sums[r][j]);
+        }
+    }
+    Ints results[TILE_ROWS][4];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++) results[r][j] = sums[r][j];
+    for (i64 j = 0, column = t.column, first = t.expert * n; j < 2 * panels; j++, column += LANES) {
+        Floats scale = load(a->scale + first, column, n);
+        Floats bias = a->bias ? load(a->bias + first, column, n) : splat(0);
+        Ints integer_bias = a->integer_bias ? (Ints)load((float *)a->integer_bias + first, column, n) : (Ints){0};
+        for (int r = 0; r < rows; r++) {
+            const IntegerRow *row = (IntegerRow *)(x + r * row_size);
+            Floats y = __builtin_convertvector(results[r][j] + integer_bias, Floats) * row->scale;
+            if (a->offset) y = multiply_add(load(a->offset + first, column, n), splat(row->sum), y);
+            store(a->y + (t.row + r) * n, column, n, multiply_add(y, scale, bias));
+        }
+    }
+}
+
+INLINE void tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
+    if (format == INT8) integer_tile(rows, panels, a, t);
+    else float_tile(format, rows, panels, a, t);
+}
+
+// An item is one group of rows by two panels.
+INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
+    i64 across = (a->n + 2 * PANEL - 1) / (2 * PANEL), group = item / across, size = panel_size(format, a->k);
+    i64 first = a->expert_rows ? a->expert_rows[group] : group * a->block_rows;
+    i64 rows = a->expert_rows ? a->expert_rows[group + 1] - first : MIN(a->block_rows, a->m - first);
+    Tile t = {.row = first, .column = item % across * 2 * PANEL, .expert = a->expert_rows ? group : 0};
+    t.panel = a->weight + (t.expert * across + item % across) * 2 * size;
+
+    if (rows <= 2) {  // Memory sets the pace. Both panels go at once, to have enough sums under way.
+        t.ahead = t.panel + 2 * size, t.ahead_step = 2 * pair_size(format);
+        if (rows == 1) tile(format, 1, 2, a, t);
+        if (rows == 2) tile(format, 2, 2, a, t);
+        return;
+    }
+    i64 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
+    t.ahead_step = (pair_size(format) + tiles - 1) / tiles;  // each tile fetches its share of the next panel
+    for (int panel = 0; panel < 2; panel++, t.panel += size, t.column += PANEL) {
+        t.row = first, t.ahead = t.panel + size;
+        for (i64 i = 0, shortest = rows / tiles, longer = rows % tiles; i < tiles; i++) {
+            i64 height = shortest + (i < longer);
+            if (height == 3) tile(format, 3, 1, a, t);
+            if (height == 4) tile(format, 4, 1, a, t);
+            if (height == 5) tile(format, 5, 1, a, t);
+            if (height == 6) tile(format, 6, 1, a, t);
+            t.row += height, t.ahead += t.ahead_step * (a->k / 2);
+        }
+    }
+}
+
+Error matmul_float32(const Matmul *a, i64 item) { return multiply(FLOAT32, a, item), NULL; }
+Error matmul_float16(const Matmul *a, i64 item) { return multiply(FLOAT16, a, item), NULL; }
+Error matmul_bfloat16(const Matmul *a, i64 item) { return multiply(BFLOAT16, a, item), NULL; }
+Error matmul_int8(const Matmul *a, i64 item) { return multiply(INT8, a, item), NULL; }
+
+typedef struct {
+    const i64 *group_list;
+    i64 experts, are_counts;  // or else running totals
+    i64 *expert_rows;
+    float *y;
+    i64 m, n;
+    double unset;  // for the rows of y that no expert has
+} FindExpertRows;
+
+Error find_expert_rows(const FindExpertRows *a, i64 only_item) {
+    i64 *rows = a->expert_rows;
+    rows[0] = 0;
+    for (i64 e = 0; e < a->experts; e++) {
+        rows[e + 1] = a->group_list[e] + (a->are_counts ? rows[e] : 0);
+        if (rows[e + 1] < rows[e] || rows[e + 1] > a->m) return "npu_grouped_matmul: group_list does not fit x.";
+    }
+    for (i64 i = rows[a->experts] * a->n; i < a->m * a->n; i++) a->y[i] = a->unset;
+    return NULL;
+}
+
+// Attention. The queries of a request that share a KV head are its rows: token by token, head by head.
+// A band of rows meets the keys a chunk at a time, keeping for each row the largest score so far, the sum
+// of the weights and the weighted sum of the values. So memory does not grow with the context.
+
+enum { CHUNK = 32, STRIP = 3 * LANES, BAND = 4 * STRIP, FEW_ROWS = 8, SPAN = 8 * LANES };
+static const float NO_SCORE = -1e30f;  // finite, so that a row that sees no key makes no NaN
+
+typedef struct {
+    Rows query;
+    const char *keys, *values;  // [slots, kv_heads, width]
+    float *out;
+    i64 format, slots, kv_heads, tokens, requests;
+    const i64 *query_ends, *kv_lengths;  // kv_lengths are running totals too, when there is no table
+    const int32_t *table;
+    i64 table_width, block_size, causal;
+    double scale;
+} Attention;
+
+typedef struct {
+    const Attention *call;
+    i64 request, kv_head, group;
+    i64 first_token, tokens, first_slot, length;  // of the request
+    i64 first_row, rows;
+    i64 pitch;             // a head's width, padded with zeros to whole spans
+    float *keys, *values;  // the chunk in hand, as float32 [CHUNK, pitch]
+} Band;
+
+// How many keys a row of the band sees. The causal mask is aligned to the last key.
+INLINE i64 visible(const Band *b, i64 row) {
+    return b->call->causal ? b->length - b->tokens + (b->first_row + row) / b->group + 1 : b->length;
+}
+
+INLINE i64 token_of(const Band *b, i64 row) { return b->first_token + (b->first_row + row) / b->group; }
+INLINE i64 head_of(const Band *b, i64 row) { return b->kv_head * b->group + (b->first_row + row) % b->group; }
+
+INLINE const float *query_of(const Band *b, i64 row) {
+    return row_of(&b->call->query, token_of(b, row), head_of(b, row));
+}
+
+INLINE float *out_of(const Band *b, i64 row) {
+    const Rows *query = &b->call->query;
+    return b->call->out + (token_of(b, row) * query->heads + head_of(b, row)) * query->width;
+}
+
+// Where a chunk's keys are in the cache, in bytes. Returns how many there are.
+static i64 locate(const Band *b, i64 start, i64 end, i64 places[CHUNK]) {
+    const Attention *a = b->call;
+    i64 count = MAX(0, MIN(CHUNK, end - start)), head_size = a->query.width * width_of(a->format);
+    for (i64 i = 0; i < count;) {
+        i64 slot = b->first_slot + start + i, run = count - i;
+        if (a->table) {
+            i64 block = (start + i) / a->block_size, within = (start + i) % a->block_size;
+            slot = a->table[b->request * a->table_width + block] * a->block_size + within;
+            run = MIN(run, a->block_size - within);
+        }
+        while (run--) places[i++] = (slot++ * a->kv_heads + b->kv_head) * head_size;
+    }
+    return count;
+}
+
+INLINE void widen(float *to, const char *from, enum Format format, i64 n) {
+    if (format == FLOAT32) {
+        for (i64 i = 0; i < n; i += LANES) AT(to + i) = load((float *)from, i, n);
+        return;
+    }
+    i64 i = 0;
+    for (; i + LANES <= n; i += LANES) AT(to + i) = load_halves(from + 2 * i);
+    if (i < n) AT(to + i) = load_halves((Floats[]){load_bytes(from + 2 * i, 2 * (n - i))});
+}
+
+// Takes in the chunk of keys from `start`, with zeros from `end` on, and prefetches the next.
+static void gather(const Band *b, i64 start, i64 end) {
+    const Attention *a = b->call;
+    const char *keys = a->keys, *values = a->values;
+    i64 places[CHUNK], later[CHUNK], n = a->query.width, format = a->format, pitch = b->pitch;
+    i64 count = locate(b, start, end, places), more = locate(b, start + CHUNK, end, later);
+    for (i64 i = 0; i < count; i++) {
+        for (i64 byte = 0; i < more && byte < n * width_of(format); byte += CACHE_LINE) {
+            __builtin_prefetch(keys + later[i] + byte, 0, 2);
+            __builtin_prefetch(values + later[i] + byte, 0, 2);
+        }
+        widen(b->keys + i * pitch, keys + places[i], format, n);
+        widen(b->values + i * pitch, values + places[i], format, n);
+    }
+    memset(b->keys + count * pitch, 0, (CHUNK - count) * pitch * sizeof(float));
+    memset(b->values + count * pitch, 0, (CHUNK - count) * pitch * sizeof(float));
+}
+
+// Decoding: few rows, so a vector runs along a head.
+static void attend_few(const Band *b) {
+    i64 n = b->call->query.width, pitch = b->pitch, end = visible(b, b->rows - 1);
+    float queries[FEW_ROWS][pitch], outs[FEW_ROWS][pitch], tops[FEW_ROWS];
+    Floats totals[FEW_ROWS] = {0};
+    i64 seen[FEW_ROWS];
+    for (i64 row = 0; row < b->rows; row++) {
+        const float *query = query_of(b, row);
+        for (i64 i = 0; i < pitch; i += LANES) {
+            AT(queries[row] + i) = load(query, i, n) * (float)b->call->scale;
+            AT(outs[row] + i) = splat(0);
+        }
+        tops[row] = NO_SCORE, seen[row] = visible(b, row);
+    }
+    for (i64 start = 0; start < end; start += CHUNK) {
+        gather(b, start, end);
+        float weights[FEW_ROWS][CHUNK], shrink[FEW_ROWS];
+        for (i64 row = 0; row < b->rows; row++) {
+            Floats top = splat(tops[row]);
+            for (int key = 0; key < CHUNK; key += LANES) {
+                Floats products[LANES] = {0};
+                for (i64 i = 0; i < n; i += LANES) UNROLL for (int j = 0; j < LANES; j++)
+                    products[j] = multiply_add(AT(queries[row] + i), AT(b->keys + (key + j) * pitch + i), products[j]);
+                Floats scores = choose(LANE < (int)(seen[row] - start - key), sum_each(products), splat(-INFINITY));
+                AT(weights[row] + key) = scores, top = larger(scores, top);
+            }
+            shrink[row] = tops[row], tops[row] = max_lane(top);
+        }
+        for (i64 row = 0; row < b->rows; row++) {
+            shrink[row] = exponential(splat(shrink[row] - tops[row]))[0];
+            totals[row] *= shrink[row];
+            for (int key = 0; key < CHUNK; key += LANES)
+                totals[row] += AT(weights[row] + key) = exponential(AT(weights[row] + key) - tops[row]);
+        }
+        for (i64 row = 0; row < b->rows; row++) {
+            for (i64 i = 0; i < pitch; i += SPAN) {
+                Floats sums[8], *out = (Floats *)(outs[row] + i);
+                UNROLL for (int j = 0; j < 8; j++) sums[j] = out[j] * shrink[row];
+                for (int key = 0; key < CHUNK; key++) UNROLL for (int j = 0; j < 8; j++)
+                    sums[j] = multiply_add(splat(weights[row][key]), AT(b->values + key * pitch + i + j * LANES), sums[j]);
+                UNROLL for (int j = 0; j < 8; j++) out[j] = sums[j];
+            }
+        }
+    }
+    for (i64 row = 0; row < b->rows; row++) {
+        float total = sum_lanes(totals[row]), inverse = total ? 1 / total : 0, *out = out_of(b, row);
+        for (i64 i = 0; i < n; i += LANES) store(out, i, n, AT(outs[row] + i) * inverse);
+    }
+}
+
+typedef Floats Strip[STRIP / LANES];  // one number for each of 24 rows
+
+// sums[i] += x[i * across + j * along] * strips[j], for four i and `count` j.
+INLINE void strip_tile(Strip sums[4], const float *x, i64 across, i64 along, const Strip *strips, i64 count) {
+    for (i64 j = 0; j < count; j++) UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++)
+        sums[i][v] = multiply_add(splat(x[i * across + j * along]), strips[j][v], sums[i][v]);
+}
+
+// Prefill: many rows, so a vector runs across them, and the softmax needs no sums within a vector.
+static void attend_many(const Band *b) {
+    i64 n = b->call->query.width, padded = ROUND_UP(n, 4), strips = (b->rows + STRIP - 1) / STRIP;
+    Strip queries[strips][n] __attribute__((aligned(CACHE_LINE)));
+    Strip outs[strips][padded] __attribute__((aligned(CACHE_LINE)));
+    Strip tops[strips], totals[strips];
+    int32_t seen[strips][STRIP];
+    memset(outs, 0, sizeof outs);
+    memset(totals, 0, sizeof totals);
+    for (i64 row = 0; row < strips * STRIP; row++) {
+        i64 real = MIN(row, b->rows - 1), s = row / STRIP, lane = row % STRIP;
+        const float *query = query_of(b, real), scale = b->call->scale;
+        for (i64 i = 0; i < n; i++) ((float *)queries[s][i])[lane] = query[i] * scale;
+        ((float *)tops[s])[lane] = NO_SCORE, seen[s][lane] = visible(b, real);
+    }
+    for (i64 start = 0, end = visible(b, b->rows - 1); start < end; start += CHUNK) {
+        gather(b, start, end);
+        for (i64 s = 0; s < strips; s++) {
+            i64 count = MIN(CHUNK, ROUND_UP(seen[s][STRIP - 1] - start, 4));
+            if (count <= 0) continue;
+            Strip weights[CHUNK] __attribute__((aligned(CACHE_LINE))), shrink;
+            for (i64 key = 0; key < count; key += 4) {
+                Strip sums[4] = {0};
+                strip_tile(sums, b->keys + key * b->pitch, b->pitch, 1, queries[s], n);
+                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) weights[key + i][v] = sums[i][v];
+            }
+            for (i64 key = MAX(0, seen[s][0] - start); key < count; key++) UNROLL for (int v = 0; v < 3; v++) {
+                Ints sees = *(Ints *)(seen[s] + v * LANES) > (int)(start + key);
+                weights[key][v] = choose(sees, weights[key][v], splat(-INFINITY));
+            }
+            for (int v = 0; v < 3; v++) {
+                Floats top = tops[s][v], total = {0};
+                for (i64 key = 0; key < count; key++) top = larger(weights[key][v], top);
+                for (i64 key = 0; key < count; key++) total += weights[key][v] = exponential(weights[key][v] - top);
+                shrink[v] = exponential(tops[s][v] - top);
+                tops[s][v] = top, totals[s][v] = totals[s][v] * shrink[v] + total;
+            }
+            for (i64 d = 0; d < padded; d += 4) {
+                Strip sums[4], *out = outs[s] + d;
+                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) sums[i][v] = out[i][v] * shrink[v];
+                strip_tile(sums, b->values + d, 1, b->pitch, weights, count);
+                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) out[i][v] = sums[i][v];
+            }
+        }
+    }
+    for (i64 row = 0; row < b->rows; row++) {
+        i64 s = row / STRIP, lane = row % STRIP;
+        float total = ((float *)totals[s])[lane], inverse = total ? 1 / total : 0, *out = out_of(b, row);
+        for (i64 i = 0; i < n; i++) out[i] = ((float *)outs[s][i])[lane] * inverse;
+    }
+}
+
+// A graph's update() changes the lengths and its user the table, so they are checked on every run.
+Error check_attention(const Attention *a, i64 only_item) {
+    if (a->query_ends[a->requests - 1] != a->tokens) return "Attention: the last query length must be T.";
+    for (i64 r = 0; r < a->requests; r++) {
+        i64 length = a->kv_lengths[r], least = a->table || r == 0 ? 0 : a->kv_lengths[r - 1];
+        if (a->query_ends[r] < (r ? a->query_ends[r - 1] : 0)) return "Attention: query lengths must be running totals.";
+        if (length < least || length > (a->table ? a->table_width * a->block_size : a->slots))
+            return "Attention: a KV length does not fit the keys or the block table.";
+        for (i64 i = 0; a->table && i * a->block_size < length; i++) {
+            i64 block = a->table[r * a->table_width + i];
+            if (block < 0 || block * a->block_size >= a->slots) return "Attention: a block id is out of range.";
+        }
+    }
+    return NULL;
+}
+
+// An item is a token and a KV head, and does the bands that begin at that token: most have none.
+// So the number of items is known at capture, although the lengths are not.
+Error attention(const Attention *a, i64 item) {
+    i64 token = item / a->kv_heads, r = 0;
+    for (i64 last = a->requests - 1; r < last;) {
+        i64 middle = (r + last) / 2;
+        if (a->query_ends[middle] > token) last = middle;
+        else r = middle + 1;
+    }
+    Band b = {.call = a, .request = r, .kv_head = item % a->kv_heads, .group = a->query.heads / a->kv_heads};
+    b.first_token = r ? a->query_ends[r - 1] : 0, b.tokens = a->query_ends[r] - b.first_token;
+    b.first_slot = r && !a->table ? a->kv_lengths[r - 1] : 0, b.length = a->kv_lengths[r] - b.first_slot;
+    b.pitch = ROUND_UP(a->query.width, SPAN);
+    i64 row = (token - b.first_token) * b.group;
+    for (b.first_row = ROUND_UP(row, BAND); b.first_row < row + b.group; b.first_row += BAND) {
+        float chunk[2][CHUNK * b.pitch] __attribute__((aligned(CACHE_LINE)));
+        if (b.pitch > a->query.width) memset(chunk, 0, sizeof chunk);
+        b.keys = chunk[0], b.values = chunk[1];
+        b.rows = MIN(BAND, b.tokens * b.group - b.first_row);
+        (b.rows <= FEW_ROWS ? attend_few : attend_many)(&b);
+    }
+    return NULL;
+}
+
+// Sampling. An item is a row.
+
+typedef struct {
+    const uint32_t (*seeds)[2];
+    float *noise;
+    i64 width;
+} Gumbel;
+
+INLINE Bits scramble(Bits x) {
+    x = (x ^ x >> 16) * 0x7feb352d;
+    x = (x ^ x >> 15) * 0x846ca68b;
+    return x ^ x >> 16;
+}
+
+// -ln(-ln(1 - v)) for a uniform v. The winners come from v near 0, where float32 is finest.
+Error gumbel(const Gumbel *a, i64 row) {
+    i64 n = a->width;
+    float *noise = a->noise + row * n;
+    Bits low = (Bits){0} + a->seeds[row][0], high = (Bits){0} + a->seeds[row][1];
+    Bits first = scramble(low ^ scramble(high + 1)), second = scramble(high ^ scramble(first + 1));
+    for (i64 i = 0; i < n; i += LANES) {
+        Bits bits = scramble(scramble((Bits)LANE + (uint32_t)i + first) ^ second);
+        Floats v = smaller((__builtin_convertvector((Ints)(bits >> 1), Floats) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
+        Floats u = 1 - v, rounded_away = v - (1 - u);
+        store(noise, i, n, rounded_away - logarithm(u));
+    }
+    for (i64 i = 0; i < n; i += LANES) store(noise, i, n, -logarithm(load(noise, i, n)));
+    return NULL;
+}
+
+typedef struct {
+    const float *x;
+    i64 stride, width;
+    float *values;
+    i64 *indices;
+} ArgMax;
+
+// The first NaN, or else the first of the largest. Vectors find the stretch that holds it.
+Error argmax(const ArgMax *a, i64 row) {
+    enum { STRETCH = 32 * LANES };
+    const float *x = a->x + row * a->stride;
+    i64 n = a->width, best = 0;
+    for (i64 start = 0; start < n && !isnan(x[best]); start += STRETCH) {
+        if (start + STRETCH <= n) {
+            Ints lower = ~(Ints){0};
+            for (i64 i = start; i < start + STRETCH; i += LANES) lower &= AT(x + i) <= x[best];
+            if (sum_lanes(__builtin_convertvector(lower, Floats)) == -LANES) continue;
+        }
+        for (i64 i = start; i < MIN(start + STRETCH, n) && !isnan(x[best]); i++)
+            if (!(x[i] <= x[best])) best = i;
+    }
+    a->values[row] = x[best], a->indices[row] = best;
+    return NULL;
+}
+
+// Running a list of calls. Each thread has its own share of a call's jobs, so it reads memory in order;
+// when that is done it takes from the others' shares. A call ends when its jobs are done, not when every
+// thread has arrived, so a thread that has lost its core to another process holds up one job at most.
+// Jobs are numbered on through the whole list, which is why no counter is ever reset.
+
+typedef struct {
+    Error (*kernel)(const void *arguments, i64 item);
+    i64 items, items_per_job, words;
+    i64 arguments[];
+} Call;
+
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic i64 value;
+} Counter;
+
+// The next job of a share that runs from `first` to `end`, or -1.
+INLINE i64 claim(Counter *next, i64 first, i64 end) {
+    i64 value = atomic_load(&next->value);
+    while (MAX(value, first) < end)
+        if (atomic_compare_exchange_weak(&next->value, &value, MAX(value, first) + 1)) return MAX(value, first);
+    return -1;
+}
+
+static void work(const Call *call, const Call *end, int me, int threads, Counter *next, Counter *done, _Atomic Error *error) {
+    for (i64 base = 0; call < end; call = (Call *)(call->arguments + call->words)) {
+        i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job, mine = 0;
+        // A lone job is always the first thread's, which keeps a run of small calls in one core's cache.
+        for (int i = 0; i < (jobs > 1 ? threads : me == 0); i++) {
+            int share = (me + i) % threads;
+            i64 first = base + (jobs * share + threads - 1) / threads;
+            i64 last = base + (jobs * (share + 1) + threads - 1) / threads;
+            for (i64 job; (job = claim(next + share, first, last)) >= 0; mine++) {
+                i64 item = (job - base) * call->items_per_job, stop = MIN(item + call->items_per_job, call->items);
+                for (Error failure; item < stop && !*error; item++)
+                    if ((failure = call->kernel(call->arguments, item))) *error = failure;
+            }
+        }
+        if (mine) atomic_fetch_add(&done->value, mine);
+        base += jobs;
+        for (int spins = 0; atomic_load(&done->value) < base; spins++) {
+            if (spins < 2000) relax();
+            else sched_yield();
+        }
+    }
+}
+
+Error run(const char *calls, i64 size, int threads) {
+    const Call *first = (Call *)calls, *end = (Call *)(calls + size);
+    if ((Call *)(first->arguments + first->words) == end && first->items <= first->items_per_job) threads = 1;
+    Counter next[threads], done = {0};
+    _Atomic Error error = NULL;
+    memset(next, 0, sizeof next);
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads) if (threads > 1)
+    work(first, end, omp_get_thread_num(), threads, next, &done, &error);
+#else
+    work(first, end, 0, 1, next, &done, &error);
+#endif
+    return error;
+}

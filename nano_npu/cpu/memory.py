@@ -1,0 +1,45 @@
+"""A caching allocator, like the card's: memory goes back to its pool when the last tensor on it dies."""
+
+import math
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+class Allocator:
+    def __init__(self) -> None:
+        self._blocks: dict[int, torch.UntypedStorage] = {}  # by address
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size, a power of two
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        count = math.prod(shape)
+        if count == 0:
+            return torch.empty(shape, dtype=dtype)
+        size = 1 << (count * dtype.itemsize - 1).bit_length()
+        free = self._free[size]
+        block = free.pop() if free else torch.empty(size, dtype=torch.uint8)  # the last freed is the warmest
+        self._blocks[block.data_ptr()] = block.untyped_storage()
+        lease = block.numpy()  # lives as long as any view of the tensor made from it
+        weakref.finalize(lease, free.append, block)
+        return torch.frombuffer(lease, dtype=dtype, count=count).view(shape)
+
+    def clone(self, tensor: Tensor) -> Tensor:
+        """A copy with the same order of axes in memory, so that the same views of it are legal."""
+        if tensor.is_contiguous():
+            return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
+        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        copy = self.empty(tensor.permute(order).shape, tensor.dtype)
+        return copy.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
+
+    def storage(self, tensor: Tensor) -> torch.UntypedStorage:
+        """The tensor's memory. Holding this keeps it valid, but does not keep it from being reused."""
+        storage = tensor.untyped_storage()
+        return self._blocks.get(storage.data_ptr(), storage)
+
+    def alias(self, tensor: Tensor) -> Tensor:
+        """The same elements, held in that way."""
+        alias = torch.empty(0, dtype=tensor.dtype)
+        return alias.set_(self.storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,0 +1,258 @@
+"""The CPU's graph: it replays what eager computes, and raises where a card would hang or race."""
+
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from nano_npu import cpu
+from nano_npu.cpu import native
+
+
+@pytest.fixture(autouse=True)
+def inference():
+    torch.manual_seed(0)
+    with torch.inference_mode():
+        yield
+
+
+class Model:
+    """Layers of one head of 8. Only float32 has kernels, so bfloat16 is recorded as Python calls."""
+
+    def __init__(self, dtype=torch.float32, layers=2):
+        self.x, self.gamma = torch.randn(2, 8).to(dtype), torch.ones(8, dtype=dtype)
+        self.weights = [cpu.pack(torch.randn(8, 8).bfloat16(), "linear") for _ in range(layers)]
+        self.cache, self.table = torch.randn(4, 4, 8).to(dtype), torch.arange(4, dtype=torch.int32).view(2, 2)
+
+    def attend(self, x, lengths):
+        paging = {"block_table": self.table, "block_size": 4, "input_layout": "TND"}
+        lengths = {"actual_seq_lengths": [1, 2], "actual_seq_lengths_kv": lengths}
+        return cpu.npu_fused_infer_attention_score(x[:, None], self.cache, self.cache, **paging, **lengths)[
+            0
+        ][:, 0]
+
+    def forward(self, lengths, attend=None):
+        x = residual = self.x
+        for layer, weight in enumerate(self.weights):
+            x, _, residual = cpu.npu_add_rms_norm(x, residual, self.gamma)
+            x = (attend or self.attend)(cpu.linear(x, weight), lengths[layer % len(lengths)])
+        return x
+
+    def capture(self, pool=None, auto=True):
+        graph = cpu.NPUGraph()
+        with cpu.graph(graph, pool=pool, auto_dispatch_capture=auto):
+            out = self.forward([[1, 1]])
+        return graph, out
+
+
+def step(graph, *lengths, key="actual_seq_lengths_kv"):
+    cpu.synchronize()
+    graph.replay()
+    graph.update(cpu_update_input=[{key: values} for values in lengths])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_replay_follows_buffers_and_updates(dtype):
+    model = Model(dtype)
+    graph, out = model.capture()
+    for lengths in ([[8, 3]], [[2, 5], [7, 1]]):
+        model.x.normal_()
+        model.table.copy_(model.table.flip(0))
+        step(graph, *lengths)
+        assert torch.equal(out, model.forward(lengths))
+    step(graph, [4, 4], key="actual_seq_kvlen")  # the other front end's name: the last values stay
+    assert torch.equal(out, model.forward(lengths))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_host_arguments_are_frozen_without_auto_dispatch(dtype):
+    model, lengths, graph = Model(dtype), [3, 4], cpu.NPUGraph()
+    with cpu.graph(graph):
+        out = model.forward([lengths])
+    lengths[0] = 8
+    model.x.normal_()
+    graph.replay()
+    assert torch.equal(out, model.forward([[3, 4]]))
+    with pytest.raises(RuntimeError, match="auto_dispatch_capture"):
+        graph.update([{}])
+
+
+def test_torch_operators_views_and_writes():
+    def compute(x, total):
+        y = (
+            x.T.reshape(-1).to(torch.float32).view(3, 2).T * 2
+        )  # a copy, a cast that is none, a permuted result
+        y[0] = 1
+        constant = torch.tensor([1.0, 2.0, 3.0]).add_(y[1])
+        values, order = cpu.npu_swiglu(torch.cat((y, y + constant), 1)).topk(2)
+        total += values.sum()
+        y.t_()
+        return torch.zeros(2, 3).scatter_add_(1, order, values), y.view(-1)[order]
+
+    x, total, graph = torch.randn(2, 3), torch.zeros(()), cpu.NPUGraph()
+    with cpu.graph(graph):
+        out = compute(x, total)
+    for _ in range(2):
+        expected_total = total.clone()
+        expected = compute(x.normal_(), expected_total)
+        graph.replay()
+        assert_close((out, total), (expected, expected_total))
+
+
+def test_c_calls_replay_together_and_stop_at_attention(monkeypatch):
+    runs, run = [], native.run
+    monkeypatch.setattr(native, "run", lambda calls: runs.append(run(calls)))
+    graph, out = Model(layers=5).capture()
+    runs.clear()
+    out.fill_(torch.nan)
+    graph.replay()
+    assert len(runs) == 1
+    graph.update([{}])
+    assert len(runs) == 2 and out.isfinite().all()
+
+
+def test_layers_and_graphs_share_memory_but_live_outputs_do_not():
+    pool, small, large = cpu.graph_pool_handle(), Model(layers=3), Model(layers=30)
+    first, first_out = small.capture(pool)
+    blocks = len(pool._blocks)
+    second, second_out = large.capture(pool)
+    assert len(pool._blocks) <= blocks + 1
+    step(first, [2, 6])
+    step(second, [5, 5])
+    assert torch.equal(first_out, small.forward([[2, 6]]))
+    assert torch.equal(second_out, large.forward([[5, 5]]))
+
+
+def test_pieces_with_eager_attention_between():
+    model, pool, pieces, gaps = Model(layers=3), cpu.graph_pool_handle(), [cpu.NPUGraph()], []
+
+    def split(x, lengths):
+        pieces[-1].capture_end()
+        gaps.append((x, model.attend(x, lengths)))
+        pieces.append(cpu.NPUGraph())
+        pieces[-1].capture_begin(pool)
+        return gaps[-1][1]
+
+    pieces[0].capture_begin(pool)
+    out = model.forward([[1, 1]], split) + 1
+    pieces[-1].capture_end()
+    model.x.normal_()
+    for piece, (x, attended) in zip(pieces, gaps, strict=False):
+        piece.replay()
+        attended.copy_(model.attend(x, [6, 7]))
+    pieces[-1].replay()
+    assert torch.equal(out, model.forward([[6, 7]]) + 1)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x: x[0].item(),
+        lambda x: x.tolist(),
+        lambda x: x.numpy(),
+        lambda x: x.cpu(),
+        lambda x: bool(x[0]),
+        lambda x: int(x[0]),
+        lambda x: x.nonzero(),
+        lambda x: x.unique(),
+        lambda x: x.bincount(),
+        lambda x: x[x > 0],
+        lambda x: torch.where(x > 0),
+        lambda x: x.repeat_interleave(x),
+        lambda x: torch.nn.functional.one_hot(x),
+        lambda x: torch.equal(x, x),
+        lambda x: cpu.synchronize(),
+    ],
+)
+def test_host_reads_cannot_be_captured(read):
+    x, graph = torch.arange(3), cpu.NPUGraph()
+    with pytest.raises(RuntimeError, match="cannot capture"), cpu.graph(graph):
+        read(x)
+    read(x)  # the failed capture has left nothing behind
+    with pytest.raises(RuntimeError, match="finished capture"):
+        graph.replay()
+
+
+def test_a_waiting_replay_allows_only_its_update():
+    graph, _ = Model().capture()
+    with pytest.raises(RuntimeError, match="No replay waits"):
+        graph.update([{}])
+    for wrong in (graph.replay, cpu.synchronize, cpu.Event().synchronize):
+        graph.replay()
+        with pytest.raises(RuntimeError, match="waits for its update"):
+            wrong()
+    step(graph, [2, 2])
+    with pytest.raises(RuntimeError, match="No replay waits"):
+        graph.update([{}])
+
+
+@pytest.mark.parametrize("fence", ["none", "too early", "not waited for", "right"])
+def test_an_update_needs_the_previous_replay_fenced(fence):
+    pool, model, event = cpu.graph_pool_handle(), Model(), cpu.Event()
+    (first, _), (second, out) = model.capture(pool), model.capture(pool)
+    event.record()
+    step(first, [2, 2])
+    if fence in ("not waited for", "right"):
+        event.record()
+    if fence in ("too early", "right"):
+        event.synchronize()
+    second.replay()
+    if fence == "right":
+        second.update([{"actual_seq_lengths_kv": [3, 3]}])
+        assert torch.equal(out, model.forward([[3, 3]]))
+    else:
+        with pytest.raises(RuntimeError, match="race"):
+            second.update([{}])
+
+
+def test_bad_updates():
+    graph, _ = Model().capture()
+    with pytest.raises(RuntimeError, match="1 or 2 dicts"):
+        step(graph, [1, 1], [1, 1], [1, 1])
+    with pytest.raises(RuntimeError, match="2 entries"):
+        step(graph, [1])
+    with pytest.raises(ValueError, match="KV length"):
+        step(graph, [1, 9])
+
+
+def test_an_abandoned_replay_does_not_reach_the_next_engine():
+    graph, _ = Model().capture()
+    graph.replay()
+    del graph
+    model = Model()
+    graph, out = model.capture()
+    step(graph, [2, 3])
+    assert torch.equal(out, model.forward([[2, 3]]))
+
+
+def test_collectives_on_two_ranks(tmp_path):
+    script = """
+        import sys, torch, torch.distributed as dist
+        from nano_npu import cpu
+
+        rank = int(sys.argv[1])
+        dist.init_process_group("gloo", init_method=sys.argv[2], rank=rank, world_size=2)
+        with torch.inference_mode():
+            x, graph = torch.zeros(2), cpu.NPUGraph()
+            with cpu.graph(graph):
+                total, both, part = x * 2, x.new_empty(4), x.new_empty(2)
+                dist.all_reduce(total)
+                dist.all_gather_into_tensor(both, total + rank)
+                dist.reduce_scatter_tensor(part, both)
+            for value in (1, 5):
+                x.fill_(value + rank)
+                graph.replay()
+                assert part.tolist() == [2 * (4 * value + 2 + rank)] * 2, part
+        assert "torch._dynamo" not in sys.modules  # importing it would add seconds to the start
+        dist.destroy_process_group()
+    """
+    command = [sys.executable, "-c", textwrap.dedent(script)]
+    ranks = [subprocess.Popen([*command, str(rank), f"file://{tmp_path}/store"]) for rank in range(2)]
+    try:
+        assert [rank.wait(120) for rank in ranks] == [0, 0]
+    finally:
+        for rank in ranks:
+            rank.kill()
