@@ -1,0 +1,222 @@
+"""`LLM`: the engine for scripts, with vLLM's interface."""
+
+import itertools
+import logging
+import signal
+import threading
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from nano_npu.config import EngineConfig
+from nano_npu.engine import Engine
+from nano_npu.grammar import Grammar
+from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.outputs import Completion, RequestOutput
+from nano_npu.prompts import Prompter
+from nano_npu.request import Prompt, SamplingParams
+from nano_npu.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+def start_engine(config: EngineConfig) -> Engine:
+    """An engine that knows structured output. Its log goes to stderr unless the program has set up logging."""
+    package = logging.getLogger("nano_npu")
+    if not package.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+        handler.addFilter(lambda _: not logging.root.handlers)  # step aside if logging is set up later
+        package.addHandler(handler)
+        package.setLevel(package.level or logging.INFO)
+    return Engine(config, [Grammar])
+
+
+class LLM:
+    """A loaded model. `options` are the fields of `EngineConfig`."""
+
+    def __init__(self, model: Any, **options: Any) -> None:
+        config = EngineConfig.from_options(model, **options)
+        folder = find_folder(config.model, weights=config.load_format != "dummy")
+        self.prompter = Prompter(ModelConfig(folder), config.max_image_tokens, allow_paths=True)
+        self.tokenizer = self.prompter.tokenizer  # a corrupt one fails now, before the weights load
+        self.engine = start_engine(replace(config, model=str(folder)))
+        self.prompter.max_model_len = self.engine.capacity.max_model_len
+        self._release = weakref.finalize(self, self.engine.close)
+        self._lock = threading.Lock()  # calls from several threads take turns
+        self._request_ids = itertools.count()
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Continue one prompt or a list of them. The results come in the same order.
+
+        A prompt is a string, or a dict with "prompt" or "prompt_token_ids" and perhaps "multi_modal_data".
+        """
+        prompts = prompts if isinstance(prompts, list | tuple) else [prompts]
+        return self._run([self._read_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Any,
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        tools: list[dict[str, Any]] | None = None,
+        chat_template_kwargs: dict[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Reply to one conversation, in OpenAI's format, or to a list of them."""
+        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        prompts: list[tuple[str | None, Prompt]] = []
+        for conversation in messages if several else [messages]:
+            chat = self.prompter.render(
+                conversation,
+                tools,
+                add_generation_prompt,
+                chat_template_kwargs,
+                chat_template=chat_template,
+                continue_final_message=continue_final_message,
+            )
+            prompts.append((chat.text, self.prompter.from_rendered(chat)))
+        return self._run(prompts, sampling_params, use_tqdm)
+
+    def get_tokenizer(self) -> Tokenizer:
+        return self.tokenizer
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What the model's generation_config.json recommends."""
+        return SamplingParams(**self.engine.model_config.sampling_defaults)
+
+    def stats(self) -> dict[str, int]:
+        return self.engine.stats()
+
+    def close(self) -> None:
+        """Release the devices and stop the other ranks."""
+        with self._lock:
+            self._release()
+
+    def __enter__(self) -> "LLM":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def _read_prompt(self, prompt: Any) -> tuple[str | None, Prompt]:
+        if isinstance(prompt, str):
+            prompt = {"prompt": prompt}
+        elif isinstance(prompt, list):
+            prompt = {"prompt_token_ids": prompt}
+        keys = prompt.keys() - {"multi_modal_data"} if isinstance(prompt, dict) else None
+        if not keys or not keys <= {"prompt", "prompt_token_ids"}:
+            raise ValueError(
+                'a prompt must be a string, or a dict with "prompt" or "prompt_token_ids" and perhaps '
+                f'"multi_modal_data", not {prompt!r:.80}'
+            )
+        media = prompt.get("multi_modal_data") or {}
+        if not isinstance(media, dict) or media.keys() - {"image"}:
+            raise ValueError(f'multi_modal_data takes only {{"image": ...}}, and no video; got {media!r:.80}')
+        images = media.get("image", [])
+        images = images if isinstance(images, list | tuple) else [images]
+        if "prompt_token_ids" in prompt:
+            return prompt.get("prompt"), self.prompter.from_ids(prompt["prompt_token_ids"], images)
+        return prompt["prompt"], self.prompter.from_text(prompt["prompt"], images)
+
+    def _params_for(self, given: Params, num_prompts: int) -> Sequence[SamplingParams]:
+        if given is None:
+            given = self.get_default_sampling_params()
+        if isinstance(given, SamplingParams):
+            return [given] * num_prompts
+        if not isinstance(given, list | tuple) or not all(isinstance(one, SamplingParams) for one in given):
+            raise ValueError(f"sampling_params must be a SamplingParams or a list of them, not {given!r:.80}")
+        if len(given) != num_prompts:
+            raise ValueError(
+                f"got {len(given)} sampling_params for {num_prompts} prompts; give one, or one each"
+            )
+        return given
+
+    def _run(
+        self, prompts: list[tuple[str | None, Prompt]], given: Params, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        jobs = list(zip(prompts, self._params_for(given, len(prompts)), strict=True))
+        with self._lock:
+            if not self._release.alive:
+                raise ValueError("this LLM is closed; make a new one")
+            for (_, prompt), params in jobs:
+                self.engine.check(prompt, params)
+                self.prompter.check(params)
+
+            choices: list[dict[int, Completion]] = []  # for each prompt, by request id
+            running: dict[int, Completion] = {}
+            with _deferred_interrupt() as interrupted:
+                try:
+                    for (_, prompt), params in jobs:
+                        choices.append({})
+                        for choice in range(params.n):
+                            request_id = next(self._request_ids)
+                            completion = Completion(self.tokenizer, params, prompt.token_ids)
+                            running[request_id] = choices[-1][request_id] = completion
+                            self.engine.add(request_id, prompt, params, choice)
+                    self._drive(running, interrupted, use_tqdm)
+                finally:
+                    for request_id in running:
+                        self.engine.abort(request_id)
+        return [_result(text, own) for (text, _), own in zip(prompts, choices, strict=True)]
+
+    def _drive(self, running: dict[int, Completion], interrupted: list[bool], use_tqdm: bool) -> None:
+        """Step the engine until it is idle. Requests leave `running` as they end."""
+        with tqdm(total=len(running), desc="Generating", unit="request", disable=not use_tqdm) as progress:
+            while self.engine.busy and not interrupted:
+                for update in self.engine.step():
+                    completion = running.get(update.request_id)
+                    if completion is None:  # a stop string ended it
+                        continue
+                    completion.feed(update)
+                    if completion.finish_reason:
+                        self.engine.abort(update.request_id)
+                        del running[update.request_id]
+                        progress.update()
+                        if completion.error:
+                            logger.warning("request %d failed: %s", update.request_id, completion.error)
+
+
+def _result(text: str | None, choices: dict[int, Completion]) -> RequestOutput:
+    request_id, first = next(iter(choices.items()))
+    outputs = [completion.output(index) for index, completion in enumerate(choices.values())]
+    prompt_ids = list(first.prompt_token_ids)
+    return RequestOutput(
+        str(request_id), text, prompt_ids, first.prompt_logprobs, outputs, first.num_cached_tokens
+    )
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[list[bool]]:
+    """Note a Ctrl-C in the list, and raise it on leaving: a step cut in half would corrupt the engine.
+
+    A second Ctrl-C is raised at once.
+    """
+    interrupted: list[bool] = []
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield interrupted
+        return
+
+    def note(*_: object) -> None:
+        interrupted.append(True)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+    signal.signal(signal.SIGINT, note)
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+    if interrupted:
+        raise KeyboardInterrupt
