@@ -1,0 +1,66 @@
+"""Results for the terminal, and as JSON that says what they were measured on."""
+
+import argparse
+import json
+import os
+import platform
+from datetime import datetime, timezone
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+Figures = dict[str, Any]
+
+_PACKAGES = ("nano-npu", "torch", "torch_npu", "tokenizers")
+_UNITS = {"duration": "s", "latency": "s", "request_throughput": "req/s", "throughput": "tok/s"}
+
+
+def output_file(text: str) -> Path:
+    """An argparse type. A path that cannot be written fails now, and not after an hour's run."""
+    path = Path(text).expanduser()
+    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+        raise argparse.ArgumentTypeError(f"cannot write {text}; name a file in an existing, writable folder")
+    return path
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--output-json", type=output_file, metavar="FILE", help="also save the results here")
+
+
+def versions() -> dict[str, str]:
+    """Read from the installed packages' metadata, which imports none of them."""
+    found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
+    return {"python": platform.python_version(), **found}
+
+
+def show(title: str, figures: Figures) -> None:
+    """Print a line for each figure, then those that are dicts as the rows of a table."""
+
+    def cell(value: Any) -> str:
+        return f"{value:>11.3f}" if isinstance(value, float) else f"{'-' if value is None else value!s:>11}"
+
+    print(f" {title} ".center(79, "="))
+    rows = {name: value for name, value in figures.items() if isinstance(value, dict)}
+    for name, value in figures.items():
+        if name not in rows:
+            unit = next((f" ({unit})" for ending, unit in _UNITS.items() if name.endswith(ending)), "")
+            print(f"{name.replace('_', ' ').capitalize() + unit:<35}{cell(value)}")
+    for index, (name, row) in enumerate(rows.items()):
+        if index == 0:
+            print(f"{'':<24}" + "".join(map(cell, row)))
+        print(f"{name.upper().replace('_MS', ' (ms)'):<24}" + "".join(map(cell, row.values())))
+
+
+def save(args: argparse.Namespace, device: str | None, results: Any) -> None:
+    """Write `--output-json`, if it was given."""
+    if not args.output_json:
+        return
+    content = {
+        "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "device": device,
+        "host": {"platform": platform.platform(), "cores": os.cpu_count()},
+        "versions": versions(),
+        "flags": {name: value for name, value in vars(args).items() if value is not None and name != "api_key"},
+        "results": results,
+    }
+    args.output_json.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")
