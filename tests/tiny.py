@@ -220,7 +220,7 @@ def _vision_config(family, real, out_size):
 def build(family, real_heads=False, dtype="bfloat16", seed=0, **overrides):
     """A model's folder. `real_heads` gives it the published head sizes, which a card needs."""
     values = config(family, real_heads, str(dtype).removeprefix("torch."), **overrides)
-    return cached(family, [values, seed], lambda folder: _write_model(folder, values, seed))
+    return cached(family, [values, seed], lambda folder: write_model(folder, values, seed))
 
 
 def cached(name, key, write):
@@ -264,7 +264,7 @@ def write_weights(folder, weights, file="model.safetensors"):
     save_file(tensors, Path(folder, file), metadata={"format": "pt"})
 
 
-def _write_model(folder, values, seed):
+def write_model(folder, values, seed):
     import transformers
 
     write_json(folder / "config.json", values)

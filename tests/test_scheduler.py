@@ -1,0 +1,332 @@
+"""The real scheduler and cache, driving an invented model whose answers depend on what its memory holds.
+
+A wrong block, state slot, position or cache hit therefore changes a token, as it would in a real model.
+"""
+
+import random
+from collections import Counter, defaultdict, deque
+
+import numpy as np
+import pytest
+
+from nano_npu.config import EngineConfig
+from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity, Result
+from nano_npu.request import Image, Prompt, Request, SamplingParams
+from nano_npu.scheduler import Scheduler
+
+VOCAB_SIZE, PLACEHOLDER, STOP = 23, 23, 0
+
+
+def activation(token, picture_row, rope_offset, earlier, state):
+    return hash((token, picture_row, rope_offset, tuple(earlier), state))
+
+
+def activations(prompt, tokens, recurrent):
+    """The model without a cache. A position's activation is its KV, its state and, reduced, its draw."""
+    pictures = {
+        image.start + row: (image.digest[0], row)
+        for image in prompt.images
+        for row in range(image.num_tokens)
+    }
+    values = []
+    for position, token in enumerate(tokens):
+        offset = prompt.rope_offsets[min(position, len(prompt.token_ids)), 0] if prompt.images else 0
+        state = values[-1] if values and recurrent else 0
+        values.append(activation(token, pictures.get(position, ()), int(offset), values, state))
+    return values
+
+
+def continuation(request, recurrent, length):
+    tokens = list(request.tokens)
+    for _ in range(length):
+        tokens.append(activations(request.prompt, tokens, recurrent)[-1] % VOCAB_SIZE)
+    return tokens[len(request.tokens) :]
+
+
+class Model:
+    """The same model behind a plan, which is all that it sees."""
+
+    def __init__(self, cache):
+        self.cache = cache
+        self.kv, self.head_kv, self.states = {}, {}, {ZERO_STATE: 0}
+        self.draws = []
+
+    def slots(self, blocks, end):
+        size = self.cache.block_size
+        assert SCRATCH not in blocks[: -(-end // size)]
+        return [(blocks[position // size], position % size) for position in range(end)]
+
+    def run(self, plan):
+        tokens = [token if token >= 0 else self.draws[~token] for token in plan.token_ids]
+        pictures = {
+            row + index: (image.digest[0], first + index)
+            for image, first, last, row in plan.images
+            for index in range(last - first)
+        }
+        values = []
+        for index, (start, length) in enumerate(zip(plan.starts, plan.lengths, strict=True)):
+            slots = self.slots(plan.block_table[index].tolist(), start + length)
+            earlier = [self.kv[slot] for slot in slots[:start]]
+            state = self.states[plan.state_reads[index]] if self.cache.states else 0
+            for block, offset in slots[start:]:
+                row = len(values)
+                rope_offset = 0 if plan.rope_offsets is None else int(plan.rope_offsets[row, 0])
+                value = activation(tokens[row], pictures.get(row, ()), rope_offset, earlier, state)
+                assert self.cache.pool.refs[block] == 1 and block not in self.cache.pool.hash_of
+                self.kv[block, offset] = value
+                earlier.append(value)
+                values.append(value)
+                if self.cache.states:
+                    assert plan.state_writes[row] not in (ZERO_STATE, *self.cache.states.pool.hash_of)
+                    self.states[plan.state_writes[row]] = state = value
+        assert len(values) == len(tokens) and len(plan.draws.filters) == len(plan.rows)
+        self.draws = [values[row] % VOCAB_SIZE for row in plan.rows]
+        scores = {
+            request_id: list(zip(values[first_row:], following, strict=False))
+            for request_id, first_row, following, _ in plan.scorings
+        }
+        return Result(self.draws, {}, {}, scores)
+
+    def run_head(self, chunks, plan, num_drafts, max_model_len):
+        """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
+        for (request, start, _, num_draws), blocks in zip(chunks, plan.block_table.tolist(), strict=True):
+            known = request.num_computed
+            ahead = num_drafts - 1 if num_draws else 0
+            slots = self.slots(blocks, min(known + ahead, max_model_len))
+            right = [
+                (self.kv[slot], token) for slot, token in zip(slots[:known], request.tokens[1:], strict=False)
+            ]
+            assert [self.head_kv[slot] for slot in slots[:start]] == right[:start]
+            self.head_kv |= dict.fromkeys(slots[known:])
+            self.head_kv |= zip(slots[start:known], right[start:], strict=True)
+
+
+class Loop:
+    """Launch and commit as the engine does, and audit the pools after each."""
+
+    def __init__(self, method=None, num_drafts=3, overlap=False, block_size=4, caching=True, **sizes):
+        speculative = method and {"method": method, "num_speculative_tokens": num_drafts}
+        self.config = EngineConfig.from_options(
+            "", block_size=block_size, enable_prefix_caching=caching, speculative_config=speculative
+        )
+        self.capacity = Capacity(48, 4, 64, 48, None)._replace(**sizes)
+        self.scheduler = Scheduler(self.config, self.capacity)
+        self.cache, self.model = self.scheduler.cache, Model(self.scheduler.cache)
+        self.recurrent = self.cache.states is not None
+        self.overlap, self.in_flight = overlap, deque()
+        self.requests, self.updates = [], defaultdict(list)
+        self.guess = lambda request: []
+
+    def add(self, prompt, max_tokens=4, stop_ids=(), **params):
+        prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
+        max_len = min(len(prompt.token_ids) + max_tokens, self.capacity.max_model_len)
+        params = SamplingParams(**params)
+        request = Request(len(self.requests), prompt, params, 0, max_len, frozenset(stop_ids))
+        self.requests.append(request)
+        self.scheduler.add(request)
+        return request
+
+    @property
+    def busy(self):
+        return bool(self.scheduler.waiting or self.scheduler.running or self.in_flight)
+
+    def step(self):
+        """Returns the rows launched, as (request, start, end)."""
+        chunks = self.scheduler.schedule()
+        assert chunks or self.in_flight or not self.busy, "requests wait, but nothing runs"
+        if chunks:
+            plan = self.scheduler.plan(chunks)
+            assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.lengths) > 0
+            self.in_flight.append((chunks, plan, self.model.run(plan)))
+        self.audit()
+        while len(self.in_flight) > bool(chunks and self.overlap):
+            self.commit(*self.in_flight.popleft())
+            self.audit()
+        return [chunk[:3] for chunk in chunks]
+
+    def commit(self, chunks, plan, result):
+        for update in self.scheduler.commit(chunks, result):
+            self.updates[update.request_id].append(update)
+        if self.config.has_draft_head:
+            self.model.run_head(chunks, plan, self.config.num_drafts, self.capacity.max_model_len)
+        for request, _, _, num_draws in chunks:
+            if self.config.num_drafts and num_draws and not request.finished:
+                request.drafts = self.guess(request)[: request.max_len - len(request.tokens)]
+
+    def drain(self):
+        steps = []
+        while self.busy:
+            steps.append(self.step())
+            assert len(steps) < 5000, "the requests preempt each other for ever"
+        return steps
+
+    def audit(self):
+        cache, running = self.cache, self.scheduler.running
+        seats = [request.seat for request in running]
+        assert sorted(seats + cache.free_seats) == list(range(self.capacity.max_num_seqs))
+        blocks = [block for one in running for block in cache.table[one.seat, : one.num_blocks].tolist()]
+        assert np.count_nonzero(cache.table) == len(blocks)
+        audit_pool(cache.pool, blocks)
+        for request in running:
+            assert request.num_computed <= request.num_launched <= request.num_blocks * cache.block_size
+        for request in self.scheduler.waiting:
+            assert request.num_blocks == request.num_launched == request.num_computed == 0
+        if cache.states:
+            progress = cache.states.progress
+            assert progress.keys() == set(running)
+            audit_pool(cache.states.pool, [s for one in progress.values() for s in one.snapshots.values()])
+
+    def check(self, request, aborted=False):
+        """Its updates are the model's own answer, and say once why it ended."""
+        updates, length = self.updates[request.id], request.prompt_len
+        output = [token for update in updates for token in update.token_ids]
+        values = activations(request.prompt, request.prompt.token_ids + output, self.recurrent)
+        assert output == [value % VOCAB_SIZE for value in values[length - 1 : -1]]
+        assert request.stop_ids.isdisjoint(output[:-1])
+        reasons = [update.finish_reason for update in updates]
+        if not aborted:
+            assert reasons.pop() == ("stop" if output[-1] in request.stop_ids else "length")
+            assert output[-1] in request.stop_ids or length + len(output) == request.max_len
+        assert not any(reasons)
+        if updates and request.params.prompt_logprobs is not None:
+            assert updates[0].prompt_logprobs == [None, *zip(values, request.tokens[1:length], strict=False)]
+
+
+def audit_pool(pool, held):
+    assert Counter(pool.refs) == Counter(held)
+    assert pool.free.keys() == pool.refs.keys() - set(held)
+    assert pool.by_hash == {hash: id for id, hash in pool.hash_of.items()}
+
+
+def random_prompt(rng, stem, earlier):
+    """Prompts share beginnings, go on from earlier answers, and hold different pictures under one text."""
+    kind = rng.random()
+    if kind < 0.2 and (texts := [request.tokens for request in earlier if not request.prompt.images]):
+        return Prompt(rng.choice(texts)[: len(stem)])
+    tokens = stem[: rng.randrange(len(stem))] + rng.choices(range(3), k=rng.randrange(2))
+    if kind < 0.7 or len(tokens) < 9:
+        return Prompt(tokens or [1])
+    tokens[4:9] = [PLACEHOLDER] * 5
+    image = Image(4, 5, bytes([rng.randrange(2)]), (2, 10), np.empty(0))
+    offsets = -np.clip(np.arange(len(tokens) + 1) - 4, 0, 5)
+    return Prompt(tokens, [image], np.stack([offsets] * 3, axis=1))
+
+
+def random_run(seed, method, overlap, recurrent):
+    rng = random.Random(seed)
+    block_size, max_model_len = rng.choice([1, 2, 4, 4, 8]), rng.randrange(16, 41)
+    least_blocks = -(-max_model_len // block_size)
+    loop = Loop(
+        method,
+        rng.randint(1, 4),
+        overlap,
+        block_size,
+        caching=rng.random() < 0.85,
+        max_model_len=max_model_len,
+        max_num_seqs=rng.randint(1, 6),
+        max_num_tokens=rng.choice([1, 3, 5, 16, 64]),
+        num_blocks=int(least_blocks * rng.choice([1, 1, 1.5, 4])),
+        num_snapshots=rng.choice([0, 1, 3, 16]) if recurrent else None,
+    )
+
+    def guess(request):
+        right = continuation(request, recurrent, rng.randint(0, loop.config.num_drafts))
+        return [token if rng.random() < 0.7 else token ^ 1 for token in right]
+
+    loop.guess = guess
+    stem, aborted = rng.choices(range(3), k=max_model_len - 1), []
+    while len(loop.requests) < 16:
+        for _ in range(rng.choice([0, 0, 0, 1, 3])):
+            prompt = random_prompt(rng, stem, loop.requests)
+            scored = 0 if rng.random() < 0.2 else None
+            loop.add(prompt, rng.choice([1, 2, 8, 40]), rng.choice([(), [STOP]]), prompt_logprobs=scored)
+        if rng.random() < 0.1 and (alive := [request for request in loop.requests if not request.finished]):
+            aborted.append(rng.choice(alive))
+            loop.scheduler.finish(aborted[-1])
+        loop.step()
+    loop.drain()
+    for request in loop.requests:
+        loop.check(request, request in aborted)
+    assert len(loop.cache.pool.free) == loop.capacity.num_blocks
+    return loop.scheduler.totals + Counter(aborts=len(aborted))
+
+
+@pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "recurrent"])
+@pytest.mark.parametrize("method, overlap", [(None, False), (None, True), ("ngram", False), ("mtp", False)])
+def test_random_traffic_gets_the_models_own_answers(method, overlap, recurrent):
+    totals = Counter()
+    for seed in range(40):
+        totals += random_run(seed, method, overlap, recurrent)
+    assert totals["preemptions"] and totals["cached_tokens"] and totals["aborts"]
+    assert method is None or 0 < totals["accepted_tokens"] < totals["draft_tokens"]
+
+
+def test_a_prompt_is_chunked_behind_the_decodes_of_the_same_step():
+    loop = Loop(max_num_tokens=8)
+    short = loop.add([1, 2], max_tokens=8)
+    loop.step()
+    long = loop.add(range(10))
+    assert loop.step() == [(short, 2, 3), (long, 0, 7)]
+    assert loop.updates[long.id] == []
+    assert loop.step() == [(short, 3, 4), (long, 7, 10)]
+
+
+@pytest.mark.parametrize("length, num_cached", [(4, 0), (5, 4), (8, 4), (9, 8)])
+@pytest.mark.parametrize("num_snapshots", [None, 2])
+def test_a_repeated_prompt_hits_whole_blocks_and_leaves_a_token(length, num_cached, num_snapshots):
+    loop = Loop(num_snapshots=num_snapshots)
+    for expected in (0, num_cached):
+        request = loop.add(range(length))
+        assert loop.drain()[0][0][1] == loop.updates[request.id][0].num_cached_tokens == expected
+
+
+def test_a_shared_beginning_gets_a_snapshot_once_two_prompts_have_parted_there():
+    loop = Loop(num_snapshots=8)
+    for ending in range(3):
+        loop.add([*range(8), *[ending] * 6])
+        loop.drain()
+    assert [request.num_cached_tokens for request in loop.requests] == [0, 0, 8]
+
+
+def test_eviction_takes_tails_before_heads():
+    loop = Loop(max_model_len=20, num_blocks=5)
+    for prompt in (range(17), [7] * 7, range(17)):
+        request = loop.add(prompt, max_tokens=1)
+        loop.drain()
+    assert request.num_cached_tokens == 12
+
+
+def test_the_youngest_request_is_preempted_and_resumes_before_newcomers():
+    loop = Loop(max_model_len=16, num_blocks=4, max_num_seqs=2)
+    old, young, newcomer = (loop.add([token] * 7, max_tokens=9) for token in range(3))
+    while not loop.scheduler.totals["preemptions"]:
+        loop.step()
+    assert loop.scheduler.running == [old] and list(loop.scheduler.waiting) == [young, newcomer]
+
+
+def test_overlap_launches_nothing_past_max_tokens():
+    loop = Loop(overlap=True)
+    request = loop.add([1, 2, 3], max_tokens=2)
+    assert loop.drain() == [[(request, 0, 3)], [(request, 3, 4)], []]
+
+
+def test_accepted_drafts_save_steps():
+    loop = Loop("ngram")
+    loop.guess = lambda request: continuation(request, False, 3)
+    request = loop.add([1, 2, 3], max_tokens=9)
+    loop.drain()
+    assert [len(update.token_ids) for update in loop.updates[request.id]] == [1, 4, 4]
+    assert loop.scheduler.totals["draft_tokens"] == loop.scheduler.totals["accepted_tokens"] == 6
+
+
+def test_a_failed_draw_ends_its_request_alone_and_publishes_nothing():
+    loop = Loop()
+    bad, good = loop.add(range(9)), loop.add([5] * 9)
+    chunks = loop.scheduler.schedule()
+    plan = loop.scheduler.plan(chunks)
+    loop.commit(chunks, plan, loop.model.run(plan)._replace(errors={0: "not a number"}))
+    again = loop.add(range(9))
+    loop.drain()
+    assert [(update.finish_reason, update.token_ids) for update in loop.updates[bad.id]] == [("error", [])]
+    assert again.num_cached_tokens == 0
+    loop.check(good)
