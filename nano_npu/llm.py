@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 
 from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
-from nano_npu.grammar import Grammar
+from nano_npu.grammar import Grammar, PreparedGrammar
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.outputs import Completion, RequestOutput
 from nano_npu.prompts import Prompter
@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-def start_engine(config: EngineConfig) -> Engine:
+def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
     """An engine that knows structured output. Its log goes to stderr unless the program has set up logging."""
     package = logging.getLogger("nano_npu")
     if not package.hasHandlers():
@@ -35,18 +35,22 @@ def start_engine(config: EngineConfig) -> Engine:
         handler.addFilter(lambda _: not logging.root.handlers)  # step aside if logging is set up later
         package.addHandler(handler)
         package.setLevel(package.level or logging.INFO)
-    return Engine(config, [Grammar])
+    return Engine(config, [PreparedGrammar if serving else Grammar])
 
 
 class LLM:
     """A loaded model. `options` are the fields of `EngineConfig`."""
 
-    def __init__(self, model: Any, **options: Any) -> None:
+    def __init__(self, model: Any, *, allowed_media_domains: Sequence[str] = (), **options: Any) -> None:
+        if not isinstance(allowed_media_domains, list | tuple):
+            raise ValueError(f"allowed_media_domains must be a list of hosts, not {allowed_media_domains!r}")
         config = EngineConfig.from_options(model, **options)
         folder = find_folder(config.model, weights=config.load_format != "dummy")
-        self.prompter = Prompter(ModelConfig(folder), config.max_image_tokens, allow_paths=True)
+        self.prompter = Prompter(
+            ModelConfig(folder), config.max_image_tokens, allowed_media_domains, allow_paths=True
+        )
         self.tokenizer = self.prompter.tokenizer  # a corrupt one fails now, before the weights load
-        self.engine = start_engine(replace(config, model=str(folder)))
+        self.engine = start_engine(replace(config, model=str(folder)), serving=False)
         self.prompter.max_model_len = self.engine.capacity.max_model_len
         self._release = weakref.finalize(self, self.engine.close)
         self._lock = threading.Lock()  # calls from several threads take turns

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import Prompt, SamplingParams, as_token_ids
+from nano_npu.schemas import to_grammar
 from nano_npu.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -54,10 +55,12 @@ class Prompter:
         return ImageProcessor(self.model_config, self.max_image_tokens)
 
     def check(self, params: SamplingParams) -> None:
-        """Refuse the parameters that need a tokenizer, if the model has none."""
-        for name in ("stop", "structured_outputs"):
-            if getattr(params, name):
-                self.tokenizer.require(name)
+        """Refuse the parameters that concern text, if they cannot be honoured."""
+        if params.stop:
+            self.tokenizer.require("stop")
+        if params.structured_outputs is not None:
+            self.tokenizer.require("structured_outputs")
+            to_grammar(params.structured_outputs)
 
     def from_ids(self, ids: Any, images: Sequence[Any] = ()) -> Prompt:
         """`ids` holds one placeholder token for each image."""

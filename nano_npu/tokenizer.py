@@ -117,6 +117,10 @@ class Tokenizer:
             raise ValueError(f"the chat template cannot render these messages: {error}") from error
 
 
+def _read_text(path: Path) -> str:
+    return path.read_text(encoding="utf-8-sig")
+
+
 def _read_if_present(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
@@ -131,7 +135,7 @@ def _named_tokens(config: dict[str, Any]) -> dict[str, str]:
 def _load_backend(folder: Path, config: dict[str, Any], named: dict[str, str]) -> tokenizers.Tokenizer | None:
     whole = (folder / "tokenizer.json").exists()
     if whole:
-        backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend = tokenizers.Tokenizer.from_str(_read_text(folder / "tokenizer.json"))
         backend.no_truncation()
         backend.no_padding()
     elif (folder / "vocab.json").exists():
@@ -166,8 +170,9 @@ def _byte_level_bpe(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenize
             f"without tokenizer.json, tokenizer_config.json must name one of {', '.join(_WORD_PATTERNS)} "
             f"as its tokenizer_class, not {kind}"
         )
-    files = (str(folder / name) for name in ("vocab.json", "merges.txt"))
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE.from_file(*files))
+    lines = _read_text(folder / "merges.txt").splitlines()
+    merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(read_json(folder / "vocab.json"), merges))
     words = _WORD_PATTERNS[kind]
     steps: list[Any] = [pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=not words)]
     if words:
@@ -181,7 +186,7 @@ def _byte_level_bpe(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenize
 def _load_templates(folder: Path, config: dict[str, Any]) -> dict[str, str]:
     """The chat templates by name, from the newest of the three places that have held them."""
     if (path := folder / "chat_template.jinja").exists():
-        return {"default": path.read_text(encoding="utf-8-sig")}
+        return {"default": _read_text(path)}
     found = (config | _read_if_present(folder / "chat_template.json")).get("chat_template") or []
     if isinstance(found, str):
         return {"default": found}
