@@ -45,6 +45,7 @@ def _run_kernel(name: str, *args: Any, **kwargs: Any) -> Any:
 _LIBRARY = torch.library.Library("npu", "IMPL")
 for _name in KERNELS:
     _LIBRARY.impl(_name, partial(_run_kernel, _name), "CPU")
+_LIBRARY.impl("npu_grouped_matmul.List", partial(_run_kernel, "npu_grouped_matmul"), "CPU")
 
 
 def _on_npu(tree: Any) -> list[torch.Tensor]:

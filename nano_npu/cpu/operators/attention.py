@@ -11,7 +11,8 @@ from .layouts import Lengths, gather_requests, in_layout, split_requests, token_
 UNBOUNDED = 2**31 - 1
 MAX_SCORES = 2**22  # float32 scores alive at once
 # A suffix is the layout of the output.
-_LAYOUTS = ("BSH", "BSND", "BNSD", "TND", "BNSD_BSND", "BSH_NBSD", "BSND_NBSD", "BNSD_NBSD", "TND_NTD")
+_LAYOUTS = ["BSH", "BSND", "BNSD", "TND", "NTD", "TND_NTD", "NTD_TND", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD"]
+_LAYOUTS += ["BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"]
 
 
 def query_blocks(num_queries: int, scores_per_query: int) -> Iterator[slice]:
@@ -26,9 +27,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, hidden: Tensor) -> tup
     """
     scores = torch.einsum("skgd,lkd->kgsl", q.unflatten(1, (k.shape[1], -1)) * scale, k)
     lse = scores.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
-    lse.masked_fill_(lse == -torch.inf, torch.inf)
-    out = torch.einsum("kgsl,lkd->skgd", scores.sub_(lse).exp_(), v)
-    return out.flatten(1, 2), lse.flatten(0, 1).transpose(0, 1)
+    blind = lse == -torch.inf
+    out = torch.einsum("kgsl,lkd->skgd", scores.softmax(-1).masked_fill_(blind, 0), v)
+    return out.flatten(1, 2), lse.masked_fill_(blind, torch.inf).flatten(0, 1).transpose(0, 1)
 
 
 def _full_masks(mask: Tensor | None, sparse_mode: int, query: Tensor) -> Tensor | None:
@@ -125,7 +126,7 @@ def npu_fused_infer_attention_score(
     out = uninitialised(query, (*query.shape[:-1], kv_view(value).shape[-1]))
     lse = query.new_full((*query.shape[:-1], 1), torch.inf, dtype=torch.float32)
     if out.numel() and not out.is_meta:
-        if layout != "TND" and query.shape[1] == 1:  # the decode kernel has no use for these
+        if "S" in layout and query.shape[1] == 1:  # the decode kernel has no use for these
             actual_seq_lengths = None
             if query_rope is None and (atten_mask is None or atten_mask.shape[-2:] != (2048, 2048)):
                 sparse_mode, pre_tokens, next_tokens = 0, UNBOUNDED, UNBOUNDED
@@ -146,7 +147,7 @@ def npu_fused_infer_attention_score(
                 if masks is not None:
                     hidden |= masks[request, rows, : len(k)]
                 outs[request][rows], lses[request][rows] = attend(q[rows], k, v, scale, hidden)
-    lse = in_layout(lse, "TND" if layout == "TND" else "BNSD") if softmax_lse_flag else lse.new_empty(0)
+    lse = in_layout(lse, "TND" if "T" in layout else "BNSD") if softmax_lse_flag else lse.new_empty(0)
     return in_layout(out, out_layout), lse
 
 

@@ -19,6 +19,8 @@ def _saturated(x: Tensor, dtype: torch.dtype) -> Tensor:
         x = rounded(x.round().clamp(-8, 7), torch.int8)
         return (x[..., ::2] & 15 | x[..., 1::2] << 4).view(torch.int32)
     dtype = _STORED_AS.get(dtype, dtype)
+    if dtype == torch.int32:  # float32 cannot hold its largest value
+        x = x.double()
     return rounded(x.round().clamp(torch.iinfo(dtype).min, torch.iinfo(dtype).max), dtype)
 
 
@@ -37,7 +39,7 @@ def _unpacked_weight(weight: Tensor, num_inputs: int) -> Tensor:
 
 def _as_float(scale: Tensor) -> Tensor:
     """An int64 scale is no number: its low half holds the bits of a float32."""
-    return scale.to(torch.int32).view(torch.float32) if scale.dtype == torch.int64 else scale.float()
+    return scale.float() if scale.is_floating_point() else scale.to(torch.int32).view(torch.float32)
 
 
 def _dequantised(weight: Tensor, scale: Tensor, offset: Tensor | None, group_size: int = 0) -> Tensor:
@@ -235,14 +237,15 @@ def npu_grouped_matmul(
     weights = weight[0] if is_stack else weight
     extras = {name: tensors[0] if is_stack else tensors for name, tensors in optional.items() if tensors}
 
-    def multiply(group: int, rows: Tensor, token_scale: Tensor | None) -> Tensor:
+    def multiply(group: int, part: int, rows: slice = slice(None)) -> Tensor:
         own = {name: tensors[group] for name, tensors in extras.items()}
-        return store(_one_group(rows, weights[group], token_scale, **own), dtype)
+        token_scale = per_token_scale[part][rows] if per_token_scale else None
+        return store(_one_group(x[part][rows], weights[group], token_scale, **own), dtype)
 
     if len(x) > 1 or group_list is None:
         if len(x) != len(weights):
             raise ValueError(f"{len(x)} inputs for {len(weights)} weights need a group_list")
-        ys = [multiply(i, rows, per_token_scale[i] if per_token_scale else None) for i, rows in enumerate(x)]
+        ys = [multiply(group, group) for group in range(len(x))]
         return [torch.cat(ys)] if split_item > 1 else ys
 
     packed_along_n = is_int4 and weights[0].shape[0] == x[0].shape[1]
@@ -255,8 +258,10 @@ def npu_grouped_matmul(
     ends = [0, *totals.tolist()]
     if len(totals) != len(weights) or ends != sorted(ends) or ends[-1] > len(out):
         raise ValueError(f"group_list does not split {len(out)} rows into {len(weights)} groups: {ends}")
-    for group, (start, end) in enumerate(pairwise(ends)):
-        if end > start:
-            token_scale = per_token_scale[0][start:end] if per_token_scale else None
-            out[start:end] = multiply(group, x[0][start:end], token_scale)
-    return [out] if split_item > 1 else [out[start:end].clone() for start, end in pairwise(ends)]
+    groups = [slice(start, end) for start, end in pairwise(ends)]
+    if split_item < 2:  # then the weights may differ in width
+        return [multiply(group, 0, rows) for group, rows in enumerate(groups)]
+    for group, rows in enumerate(groups):
+        if rows.stop > rows.start:
+            out[rows] = multiply(group, 0, rows)
+    return [out]
