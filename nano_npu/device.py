@@ -33,6 +33,7 @@ class Device:
     backend: str  # for torch.distributed
     default_max_num_seqs: int
     default_max_num_tokens: int
+    profiler: Any = torch.profiler
 
     def __init__(self, where: torch.device, ops: Any, runtime: Any, dtype: torch.dtype, seed: int) -> None:
         self.where = where
@@ -90,6 +91,10 @@ class Device:
     def capture(self, graph: Any, pool: Any, updatable: bool) -> AbstractContextManager[Any]:
         return self.runtime.graph(graph, pool=pool, auto_dispatch_capture=updatable)
 
+    def profile(self, folder: str) -> AbstractContextManager[Any]:
+        """Trace the host and the device while the context is open, and write the trace into `folder`."""
+        return self.profiler.profile(on_trace_ready=self.profiler.tensorboard_trace_handler(folder))
+
     def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
         """Bytes for the cache. `wanted` is what the options need; `rehearse` runs the largest step."""
         raise NotImplementedError
@@ -118,6 +123,7 @@ class Npu(Device):
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
         super().__init__(torch.device("npu", index), torch_npu, npu, dtype, seed)
         self.format_cast = torch_npu.npu_format_cast
+        self.profiler = torch_npu.profiler
         self.generator = torch.Generator(self.where).manual_seed(seed)
         self.row_generator = torch.Generator(self.where)
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)

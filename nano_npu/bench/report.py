@@ -18,7 +18,11 @@ _UNITS = {"duration": "s", "latency": "s", "request_throughput": "req/s", "throu
 def output_file(text: str) -> Path:
     """An argparse type. A path that cannot be written fails now, and not after an hour's run."""
     path = Path(text).expanduser()
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    if (
+        path.is_dir()
+        or not path.parent.is_dir()
+        or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
         raise argparse.ArgumentTypeError(f"cannot write {text}; name a file in an existing, writable folder")
     return path
 
@@ -31,6 +35,21 @@ def versions() -> dict[str, str]:
     """Read from the installed packages' metadata, which imports none of them."""
     found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **found}
+
+
+def throughputs(requests: int, input_tokens: int, output_tokens: int, duration: float) -> Figures:
+    counts = {
+        "request": requests,
+        "input": input_tokens,
+        "output": output_tokens,
+        "total": input_tokens + output_tokens,
+    }
+    return {f"{name}_throughput": count / duration for name, count in counts.items()}
+
+
+def acceptance(drafted: int, accepted: int) -> Figures:
+    rate = accepted / drafted if drafted else None
+    return {"draft_tokens": drafted, "accepted_tokens": accepted, "acceptance_rate": rate}
 
 
 def show(title: str, figures: Figures) -> None:
@@ -60,7 +79,9 @@ def save(args: argparse.Namespace, device: str | None, results: Any) -> None:
         "device": device,
         "host": {"platform": platform.platform(), "cores": os.cpu_count()},
         "versions": versions(),
-        "flags": {name: value for name, value in vars(args).items() if value is not None and name != "api_key"},
+        "flags": {
+            name: value for name, value in vars(args).items() if value is not None and name != "api_key"
+        },
         "results": results,
     }
     args.output_json.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")

@@ -1,0 +1,52 @@
+"""A run as one HTML page: requests against steps, with the batch and the cache beneath."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import resources
+from itertools import groupby
+
+import jinja2
+
+from nano_npu.trace import StepTrace
+
+
+@dataclass
+class Span:
+    """Consecutive steps in which a request did one kind of work, and the positions that they computed."""
+
+    kind: str
+    first_step: int
+    num_steps: int
+    start: int
+    end: int
+
+
+def lanes(steps: Sequence[StepTrace]) -> list[list[Span]]:
+    """Each request's spans, in the order of arrival."""
+    found: dict[int, list[Span]] = {}
+    for index, step in enumerate(steps):
+        for request_id, kind, start, end, num_cached in step.chunks:
+            lane = found.setdefault(request_id, [])
+            if kind == "prefill" and lane and start < max(span.end for span in lane):
+                kind = "recompute"  # it was preempted
+            elif kind == "prefill" and num_cached:
+                kind = "hit"
+            last = lane[-1] if lane else None
+            if last and last.kind == kind and last.first_step + last.num_steps == index:
+                last.num_steps, last.end = last.num_steps + 1, end
+            else:
+                lane.append(Span(kind, index, 1, start, end))
+    return [found[request_id] for request_id in sorted(found)]
+
+
+def draw(steps: Sequence[StepTrace], title: str) -> str:
+    page = resources.files(__package__).joinpath("timeline.html").read_text(encoding="utf-8")
+    template = jinja2.Template(page, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return template.render(
+        title=title,
+        steps=steps,
+        lanes=lanes(steps),
+        modes=[(mode, len(list(run))) for mode, run in groupby(step.mode for step in steps)],
+        tokens=[sum(chunk.end - chunk.start for chunk in step.chunks) for step in steps],
+        blocks=[step.stats["used_blocks"] for step in steps],
+    )

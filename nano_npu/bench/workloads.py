@@ -1,0 +1,141 @@
+"""The requests of a throughput benchmark. A seed gives the same ones offline and over HTTP."""
+
+import argparse
+import random
+import re
+from typing import Any, NamedTuple
+
+from nano_npu.bench import data
+from nano_npu.config import check_number
+from nano_npu.tokenizer import Tokenizer
+
+Lengths = tuple[int, int]  # the lowest and the highest
+
+_DEFAULTS = {
+    "random": {"num_prompts": 32, "input_len": (128, 128), "output_len": (64, 64), "temperature": 0.0},
+    "nano-vllm": {
+        "num_prompts": 256,
+        "input_len": (100, 1024),
+        "output_len": (100, 1024),
+        "temperature": 0.6,
+    },
+    "copy": {"num_prompts": 1, "input_len": (300, 300), "output_len": (256, 256), "temperature": 0.0},
+    "sharegpt": {"num_prompts": 32, "temperature": 0.0},
+}
+_HIGHEST_RANDOM_ID = 10_000
+_SHAREGPT_RECORD = '{"conversations": [{"value": "the prompt"}, {"value": "the reply"}, ...]}'
+_WORDS = (
+    ("Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena"),
+    ("ordered", "returned", "shipped", "counted", "sold", "packed", "bought", "weighed"),
+    ("two", "three", "five", "eight", "twelve", "twenty", "forty", "ninety"),
+    ("crates of", "bags of", "boxes of", "barrels of", "baskets of", "jars of"),
+    ("apples", "rice", "nails", "tea", "olives", "salt", "candles", "wool", "lemons", "paper"),
+    ("in Lisbon", "at the harbour", "in Osaka", "near the station", "in Cairo", "at the market"),
+    ("on Monday.", "last spring.", "before noon.", "on Friday.", "after the storm.", "in March."),
+)
+
+
+class Job(NamedTuple):
+    prompt: str | list[int]
+    output_len: int
+
+
+def _lengths(text: str) -> Lengths:
+    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
+    low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
+    if not 1 <= low <= high:
+        raise argparse.ArgumentTypeError(f"{text} is neither a length like 128 nor a range like 100-1024")
+    return low, high
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("workload").add_argument
+    add("--workload", choices=_DEFAULTS, help="sets the defaults of the flags below (default: random)")
+    add("--sharegpt", "--dataset-path", metavar="FILE", help="prompts in ShareGPT's format: a path or a URL")
+    add("--num-prompts", type=int, metavar="N")
+    add("--input-len", "--random-input-len", type=_lengths, metavar="N[-M]", help="tokens: fixed, or a range")
+    add(
+        "--output-len", "--random-output-len", type=_lengths, metavar="N[-M]", help="likewise; EOS is ignored"
+    )
+    add("--temperature", type=float, metavar="X")
+    add("--max-total-len", type=int, metavar="N", help="skip longer ShareGPT exchanges (default: 4096)")
+
+
+def settle(args: argparse.Namespace) -> None:
+    """Fill in the workload's defaults, and refuse bad values before a model is loaded."""
+    args.workload = args.workload or ("sharegpt" if args.sharegpt else "random")
+    if (args.workload == "sharegpt") != bool(args.sharegpt):
+        raise ValueError("--sharegpt FILE and --workload sharegpt go together; give the file, or drop it")
+    if args.sharegpt and args.input_len:
+        raise ValueError("ShareGPT prompts have their own lengths; drop --input-len")
+    for name, value in _DEFAULTS[args.workload].items():
+        if getattr(args, name) is None:
+            setattr(args, name, value)
+    check_number("--num-prompts", args.num_prompts, 1, whole=True)
+    check_number("--temperature", args.temperature, 0)
+    check_number("--seed", args.seed, 0, whole=True)
+
+
+def make(args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int) -> list[Job]:
+    rng = random.Random(args.seed)
+    if args.workload == "sharegpt":
+        return _sharegpt(args, tokenizer, rng)
+    # Drawn in this order, seed 0 gives the very requests of nano-vllm's benchmark.
+    if args.workload == "copy":
+        prompts = [
+            _copy_prompt(rng.randint(*args.input_len), tokenizer, rng) for _ in range(args.num_prompts)
+        ]
+    else:
+        ids = _plain_ids(tokenizer, vocab_size)
+        prompts = [_random_prompt(rng.randint(*args.input_len), ids, rng) for _ in range(args.num_prompts)]
+    return [Job(prompt, rng.randint(*args.output_len)) for prompt in prompts]
+
+
+def warm_up(jobs: list[Job], count: int, tokenizer: Tokenizer, vocab_size: int) -> list[Job]:
+    """Short requests with prompts of their own, so that no timed request finds itself in the prefix cache."""
+    rng, ids, (prompt, output_len) = random.Random("warm-up"), _plain_ids(tokenizer, vocab_size), jobs[0]
+    length = len(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
+    return [Job(_random_prompt(length, ids, rng), min(output_len, 8)) for _ in range(count)]
+
+
+def _plain_ids(tokenizer: Tokenizer, vocab_size: int) -> list[int]:
+    """A special token may be an image's placeholder, which is refused without an image."""
+    return [token for token in range(vocab_size) if token not in tokenizer.special_ids]
+
+
+def _random_prompt(length: int, ids: list[int], rng: random.Random) -> list[int]:
+    return [ids[rng.randint(0, _HIGHEST_RANDOM_ID) % len(ids)] for _ in range(length)]
+
+
+def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[int]:
+    """A passage of invented sentences, and the start of its copy. The words recur, so drafts also miss."""
+    sentences = [" ".join(map(rng.choice, _WORDS)) for _ in range(length // len(_WORDS) + 1)]
+    opening = tokenizer.encode("Copy the text word for word.\n\nText:\n")
+    closing = tokenizer.encode(f"\n\nCopy:\n{sentences[0]}", add_special_tokens=False)
+    if (room := length - len(opening) - len(closing)) < 1:
+        raise ValueError(f"the copy task needs an --input-len above {length - room}, not {length}")
+    return opening + tokenizer.encode(" ".join(sentences), add_special_tokens=False)[:room] + closing
+
+
+def _first_turns(record: Any) -> list[str]:
+    turns = record["conversations" if "conversations" in record else "conversation"]
+    return [turn["value"].strip() and turn["value"] for turn in turns[:2]]
+
+
+def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Job]:
+    """A conversation's first turn is the prompt, and its second gives the length of the output."""
+    exchanges = [
+        turns for turns in data.load(args.sharegpt, _first_turns, _SHAREGPT_RECORD) if len(turns) == 2
+    ]
+    rng.shuffle(exchanges)
+    jobs, limit = [], args.max_total_len or 4096
+    for prompt, reply in filter(all, exchanges):
+        output_len = rng.randint(*args.output_len) if args.output_len else len(tokenizer.encode(reply, False))
+        if len(tokenizer.encode(prompt)) + output_len <= limit:
+            jobs.append(Job(prompt, output_len))
+        if len(jobs) == args.num_prompts:
+            return jobs
+    raise ValueError(
+        f"{args.sharegpt} has only {len(jobs)} exchanges of at most {limit} tokens; "
+        f"lower --num-prompts from {args.num_prompts}, or raise --max-total-len"
+    )
