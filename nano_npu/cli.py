@@ -125,8 +125,8 @@ def _serve(argv: Sequence[str]) -> int:
 
     from nano_npu.server.engine_loop import run_server
 
-    defaults = {"served_model_name": [config.model], "api_key": os.environ.get("NANO_NPU_API_KEY")}
-    return run_server(config, ServerConfig(**defaults | _given(args, ServerConfig)))
+    options: dict[str, Any] = {"served_model_name": [config.model], "api_key": os.getenv("NANO_NPU_API_KEY")}
+    return run_server(config, ServerConfig(**options | _given(args, ServerConfig)))
 
 
 def _bench(argv: Sequence[str]) -> int:

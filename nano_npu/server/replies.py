@@ -35,7 +35,11 @@ class Choice(Completion):
     def chunk(self, text: str) -> Json:
         """An entry of `choices`, for `text` and the tokens that came since the last one."""
         new = slice(self.num_sent, 0 if self.job.echo_only else None)
-        chunk = {"index": self.index, "finish_reason": self.finish_reason, "stop_reason": self.stop_reason}
+        chunk: Json = {
+            "index": self.index,
+            "finish_reason": self.finish_reason,
+            "stop_reason": self.stop_reason,
+        }
         chunk |= self._shape(text, self.token_ids[new], None if self.logprobs is None else self.logprobs[new])
         if self.job.body.return_token_ids:
             chunk["token_ids"] = self.token_ids[new]
