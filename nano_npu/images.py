@@ -235,4 +235,6 @@ def _levels(settings: dict[str, Any]) -> np.ndarray:
     if not settings.get("do_normalize", True):
         return levels
     mean, std = (np.array(settings[name], np.float32).reshape(-1, 1) for name in ("image_mean", "image_std"))
+    if not (np.isfinite(mean).all() and (std > 0).all()):
+        raise ValueError("image_mean must be finite, and image_std above 0")
     return (levels - mean) / std

@@ -27,7 +27,7 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
-    """An engine that knows structured output. Its log goes to stderr unless the program has set up logging."""
+    """An engine that knows structured output. It logs to stderr unless the program has set up logging."""
     package = logging.getLogger("nano_npu")
     if not package.hasHandlers():
         handler = logging.StreamHandler()

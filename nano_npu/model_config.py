@@ -1,8 +1,11 @@
 """Finding a model's folder and reading its JSON files, in whichever spelling they were saved."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
+
+from nano_npu.request import SamplingParams, as_token_ids
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -44,17 +47,37 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
+def _with_numbers(value: Any) -> Any:
+    """Some tools write 4096 as 4096.0 or "4096", which could not be a tensor's size."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value
+
+
+def _tokenizer_eos(path: Path) -> list[int]:
+    config = read_json(path) if path.exists() else {}
+    eos = config.get("eos_token")
+    text = eos.get("content") if isinstance(eos, dict) else eos
+    listed = config.get("added_tokens_decoder") or {}
+    return [int(token_id) for token_id, token in listed.items() if token.get("content") == text]
+
+
 class ModelConfig:
     """config.json's keys as attributes, with a multimodal model's `text_config` lifted to the top."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        top = read_json(folder / "config.json")
+        top = _with_numbers(read_json(folder / "config.json"))
         # The top level wins: transformers writes a contrary `tie_word_embeddings` into `text_config`.
         pairs = [*(top.get("text_config") or {}).items(), *top.items()]
         self.values = {key: value for key, value in pairs if value is not None}
         generation = folder / "generation_config.json"
-        self.generation = read_json(generation) if generation.exists() else {}
+        self.generation = _with_numbers(read_json(generation)) if generation.exists() else {}
+        self._tokenizer_eos = _tokenizer_eos(folder / "tokenizer_config.json")
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):
@@ -103,11 +126,20 @@ class ModelConfig:
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
-        found = (self.generation.get("eos_token_id"), self.get("eos_token_id"))
+        # A chat model's config.json may know only the end of a text, and its tokenizer the end of a turn.
+        found = (self.generation.get("eos_token_id"), self.get("eos_token_id"), self._tokenizer_eos)
         lists = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
-        return frozenset(token for ids in lists for token in ids if 0 <= token < self.vocab_size)
+        tokens = [token for ids in lists for token in as_token_ids(f"eos_token_id in {self.folder}", ids)]
+        return frozenset(token for token in tokens if 0 <= token < self.vocab_size)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The `SamplingParams` that generation_config.json recommends."""
-        return {key: self.generation[key] for key in _SAMPLING_DEFAULTS if self.generation.get(key) is not None}
+        given = {
+            key: self.generation[key] for key in _SAMPLING_DEFAULTS if self.generation.get(key) is not None
+        }
+        try:
+            SamplingParams(**given)
+        except ValueError as error:
+            raise ValueError(f"mend {self.folder / 'generation_config.json'}: {error}") from None
+        return given

@@ -36,7 +36,7 @@ class RequestOutput:
 class Completion:
     """Follows one choice: collects its tokens, decodes them as they come and watches for stop strings.
 
-    The engine knows nothing of text, so when a stop string sets `finish_reason` the caller aborts the request.
+    The engine knows nothing of text, so if a stop string sets `finish_reason` the caller aborts the request.
     """
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt_token_ids: Sequence[int]) -> None:

@@ -172,7 +172,12 @@ def _byte_level_bpe(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenize
         )
     lines = _read_text(folder / "merges.txt").splitlines()
     merges: list[Any] = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(read_json(folder / "vocab.json"), merges))
+    vocab = read_json(folder / "vocab.json")
+    if not merges or {len(pair) for pair in merges} != {2}:
+        raise ValueError("merges.txt must list pairs of tokens")
+    if {type(token_id) for token_id in vocab.values()} != {int}:
+        raise ValueError("vocab.json must map tokens to integers")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
     words = _WORD_PATTERNS[kind]
     steps: list[Any] = [pre_tokenizers.ByteLevel(bool(config.get("add_prefix_space")), use_regex=not words)]
     if words:

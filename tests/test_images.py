@@ -110,6 +110,7 @@ def test_other_settings(folder, tmp_path, settings, nested):
     [
         ({"patch_size": 14}, "its patch_size is 14, but the model's is 16"),
         ({"image_mean": None}, "'image_mean' is missing"),
+        ({"image_mean": [0.5, None, 0.5]}, "image_mean must be finite"),
         ({"image_std": [0.5, 0.5]}, "cannot use"),
         ({"max_pixels": "many"}, "max_pixels or longest_edge must be a number"),
         (None, "has no preprocessor_config.json"),

@@ -50,7 +50,7 @@ def test_vocab_and_merges(shared):
 
 
 def write_sentencepiece(folder):
-    """A tokenizer of Llama 2's kind: a mark for each space, one before the text, and bytes as a last resort."""
+    """A tokenizer like Llama 2's: a mark for each space, one before the text, and bytes as a last resort."""
     pieces = ["<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁", "a", "b", "▁a", "ab", "▁ab"]
     merges = [("▁", "a"), ("▁a", "b"), ("a", "b")]
     model = tokenizers.models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
@@ -77,13 +77,18 @@ def test_saved_truncation_is_ignored(tmp_path):
     assert Tokenizer(tmp_path).encode("abcd") == list(b"abcd")
 
 
+GPT2 = {"vocab.json": '{"a": "0"}', "tokenizer_config.json": '{"tokenizer_class": "GPT2Tokenizer"}'}
+
+
 @pytest.mark.parametrize(
     ("files", "message"),
     [
         ({"tokenizer.json": '{"model": '}, "cannot read the tokenizer"),
         ({"tokenizer_config.json": "{"}, "tokenizer_config.json is not valid JSON"),
         ({"vocab.json": "{}", "merges.txt": ""}, "must name one of Qwen2Tokenizer"),
-        ({"vocab.json": "{}", "tokenizer_config.json": '{"tokenizer_class": "GPT2Tokenizer"}'}, "merges.txt"),
+        (GPT2, "merges.txt"),
+        (GPT2 | {"merges.txt": ""}, "merges.txt must list pairs"),
+        (GPT2 | {"merges.txt": "a b"}, "vocab.json must map tokens to integers"),
         ({}, "neither tokenizer.json nor vocab.json"),
     ],
 )
@@ -101,6 +106,28 @@ def test_files_saved_on_windows(tmp_path):
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
     prompt = Prompter(ModelConfig(folder), 64).from_chat([{"role": "user", "content": "Hi"}])
     assert prompt.token_ids == [*"éHi\n".encode(), tiny.EOS]
+
+
+def test_the_tokenizers_end_of_turn_ends_generation(tmp_path):
+    tiny.write_json(tmp_path / "config.json", {"vocab_size": 9, "eos_token_id": 1})
+    added = {"2": {"content": "<|im_start|>"}, "3": {"content": "<|im_end|>"}}
+    tiny.write_json(
+        tmp_path / "tokenizer_config.json", {"eos_token": "<|im_end|>", "added_tokens_decoder": added}
+    )
+    assert ModelConfig(tmp_path).eos_token_ids == {1, 3}
+
+
+def test_numbers_as_other_tools_write_them(tmp_path):
+    tiny.write_json(tmp_path / "config.json", {"text_config": {"vocab_size": 9.0, "rms_norm_eps": "1e-06"}})
+    tiny.write_json(
+        tmp_path / "generation_config.json", {"eos_token_id": ["1"], "top_k": 20.0, "top_p": "0.5"}
+    )
+    config = ModelConfig(tmp_path)
+    assert repr([config.vocab_size, config.rms_norm_eps, *config.eos_token_ids]) == "[9, 1e-06, 1]"
+    assert repr(config.sampling_defaults) == "{'top_k': 20, 'top_p': 0.5}"
+    tiny.write_json(tmp_path / "generation_config.json", {"temperature": "n/a"})
+    with pytest.raises(ValueError, match=r"generation_config\.json: temperature must be a number"):
+        _ = ModelConfig(tmp_path).sampling_defaults
 
 
 # Chat templates.
