@@ -6,8 +6,8 @@ import logging
 import os
 import random
 import re
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -57,8 +57,15 @@ class Device:
         """`x @ weight.T + bias`, for a weight packed for "linear"."""
         return torch.nn.functional.linear(x, weight, bias)
 
+    def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """`tensor` on the device, contiguous. It is copied only if it has to be."""
+        return tensor.contiguous().to(self.where, dtype)
+
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.where)
+
+    def seeded(self, seed: int) -> torch.Generator | None:
+        return torch.Generator(self.where).manual_seed(seed)
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Host memory that copies to and from the device without blocking."""
@@ -88,8 +95,15 @@ class Device:
         """Each row's largest value and its index."""
         return x.max(-1)
 
-    def capture(self, graph: Any, pool: Any, updatable: bool) -> AbstractContextManager[Any]:
-        return self.runtime.graph(graph, pool=pool, auto_dispatch_capture=updatable)
+    @contextmanager
+    def capture(self, graph: Any, pool: Any, updatable: bool) -> Iterator[None]:
+        """With `updatable`, torch_npu records each attention call so that `graph.update` can reissue it."""
+        self.capturing = True
+        try:
+            with self.runtime.graph(graph, pool=pool, auto_dispatch_capture=updatable):
+                yield
+        finally:
+            self.capturing = False
 
     def profile(self, folder: str) -> AbstractContextManager[Any]:
         """Trace the host and the device while the context is open, and write the trace into `folder`."""
@@ -124,7 +138,7 @@ class Npu(Device):
         super().__init__(torch.device("npu", index), torch_npu, npu, dtype, seed)
         self.format_cast = torch_npu.npu_format_cast
         self.profiler = torch_npu.profiler
-        self.generator = torch.Generator(self.where).manual_seed(seed)
+        self.generator = self.seeded(seed)
         self.row_generator = torch.Generator(self.where)
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
         logger.info("%s, torch_npu %s, %s", self.name, torch_npu.__version__, settings)
@@ -172,7 +186,9 @@ class Cpu(Device):
         from nano_npu import cpu
 
         exact = dtype in ("auto", "float32")
-        super().__init__(torch.device("cpu"), cpu, cpu, torch.float32 if exact else getattr(torch, dtype), seed)
+        super().__init__(
+            torch.device("cpu"), cpu, cpu, torch.float32 if exact else getattr(torch, dtype), seed
+        )
         self.limited = self.checked
         self.random = random.Random(seed)
         if exact:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from nano_npu.config import EngineConfig
 from nano_npu.model_config import ModelConfig, find_folder
-from nano_npu.plan import Plan, Shape
+from nano_npu.plan import Plan
 from nano_npu.processors import LogitsProcessor, find_processors
 from nano_npu.ranks import Ranks
 from nano_npu.request import Prompt, Request, SamplingParams, Update, check_request
@@ -22,7 +22,6 @@ logger = logging.getLogger(__name__)
 class Step(NamedTuple):
     chunks: list[list[Chunk]]  # for each attention group
     plans: list[Plan]
-    shape: Shape
 
 
 class Engine:
@@ -46,9 +45,9 @@ class Engine:
         self.proposer: Proposer | None = None
         self.undrafted: Step | None = None  # committed, but not yet shown to the proposer
         if config.has_draft_head:
-            self.proposer = HeadProposer(config, self.capacity, self.ranks.gather)
+            self.proposer = HeadProposer(config.num_drafts, self.capacity, self.ranks.gather)
         elif config.speculative_config:
-            self.proposer = NgramProposer(config.speculative_config)
+            self.proposer = NgramProposer(config.speculative_config, self.capacity)
 
     @property
     def busy(self) -> bool:
@@ -64,7 +63,9 @@ class Engine:
         processors = self.check(prompt, params)
         limit = self.capacity.max_model_len
         max_len = min(len(prompt.token_ids) + (params.max_tokens or limit), limit)
-        stop_ids = frozenset(() if params.ignore_eos else self.eos_token_ids).union(params.stop_token_ids or ())
+        stop_ids = frozenset(() if params.ignore_eos else self.eos_token_ids).union(
+            params.stop_token_ids or ()
+        )
         request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
         scheduler = min(self.schedulers, key=lambda group: len(group.waiting) + len(group.running))
         scheduler.add(request)
@@ -85,10 +86,9 @@ class Engine:
 
         step = self._launch()
         # One step stays in flight while the next is planned, unless that plan needs its tokens on the host.
-        overlap = step and self.config.overlap and not self.proposer
-        stays = int(bool(step and overlap and not any(plan.draws.histories for plan in step.plans)))
+        must_wait = not step or self.proposer or any(plan.draws.histories for plan in step.plans)
         updates = []
-        while len(self.in_flight) > stays:
+        while len(self.in_flight) > (1 if self.config.overlap and not must_wait else 0):
             updates += self._commit(self.in_flight.popleft())
         return updates
 
@@ -97,8 +97,8 @@ class Engine:
         if not any(chunks):
             return None
         plans = [scheduler.plan(own) for scheduler, own in zip(self.schedulers, chunks, strict=True)]
-        step = Step(chunks, plans, Shape.covering(plans, self.config.num_drafts))
-        mode, padded = self.ranks.call("launch", plans, step.shape)
+        step = Step(chunks, plans)
+        mode, padded = self.ranks.call("launch", plans)
         self.in_flight.append(step)
         self.totals["steps"] += 1
         self.totals["graph_replays"] += mode != "eager"
@@ -131,7 +131,8 @@ class Engine:
         return {name: totals[name] for name in [*names, "draft_tokens", "accepted_tokens"]} | {
             "running": sum(len(scheduler.running) for scheduler in self.schedulers),
             "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
-            "used_blocks": total_blocks - sum(len(scheduler.cache.pool.free) for scheduler in self.schedulers),
+            "used_blocks": total_blocks
+            - sum(len(scheduler.cache.pool.free) for scheduler in self.schedulers),
             "total_blocks": total_blocks,
         }
 

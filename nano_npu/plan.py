@@ -104,9 +104,7 @@ class Shape(NamedTuple):
         if lengths in ({1}, {1 + num_drafts}):
             (query_len,) = lengths
             return cls(num_tokens, num_tokens // query_len, query_len, has_images)
-        # Surplus rows must belong to a request, so a group with fewer tokens gets one more.
-        num_requests = max(len(plan.lengths) + (len(plan.token_ids) < num_tokens) for plan in plans)
-        return cls(num_tokens, num_requests, 0, has_images)
+        return cls(num_tokens, max(len(plan.lengths) for plan in plans), 0, has_images)
 
 
 class Result(NamedTuple):

@@ -98,7 +98,9 @@ class MinTokens(LogitsProcessor):
         return params.min_tokens, [*eos, *(params.stop_token_ids or ())]
 
     def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
-        barred = [ids if len(output) < least else [] for (least, ids), output in zip(states, outputs, strict=True)]
+        barred = [
+            ids if len(output) < least else [] for (least, ids), output in zip(states, outputs, strict=True)
+        ]
         indices = _flat_indices(logits, barred, self.device)
         return logits.flatten().scatter_(0, indices, -torch.inf).view_as(logits)
 

@@ -1,0 +1,167 @@
+"""Where weights come from: safetensors files, or random numbers. Layers pull what they need by name."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from nano_npu.device import Device
+from nano_npu.model_config import ModelConfig, read_json
+from nano_npu.parallel import Parallel
+
+Index = int | slice
+
+# Stored by some writers, and of no use: a derived table, ModelSlim's second copy of each norm, and its
+# scales for a quantised cache, which ours is not.
+_UNUSED = ("rotary_emb.inv_freq", ".module.weight", ".module.bias", ".kv_cache_scale", ".kv_cache_offset")
+_UNUSED += tuple(f".fa_{part}.{term}" for part in "qkv" for term in ("scale", "offset"))  # type: ignore[assignment]
+
+
+class Checkpoint:
+    """Random weights of whatever shape is asked for, made on the device. It holds no optional tensor."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.description: dict[str, Any] = {}  # ModelSlim's: the type of each tensor
+        self.quantization_config: dict[str, Any] = {}
+
+    def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
+        part = torch.empty(shape, device="meta")[tuple(index)]
+        bound = (3 / shape[-1]) ** 0.5
+        centre = float(len(shape) == 1 and name.endswith(".weight"))  # a norm
+        # Seeded by name, so that ranks agree on what they replicate.
+        generator = self.device.seeded(zlib.crc32(name.encode()))
+        values = torch.empty(
+            part.shape, dtype=self.device.weight_dtype or torch.bfloat16, device=self.device.where
+        )
+        return values.uniform_(centre - bound, centre + bound, generator=generator)
+
+    def skip(self, prefix: str) -> None:
+        """Account for a tensor, or all under a prefix, that this rank has no use for."""
+
+    def finish(self) -> None:
+        """Refuse a checkpoint that holds more than the model took."""
+
+
+class Files(Checkpoint):
+    """A folder of safetensors files. A rank reads only the slices that it asks for."""
+
+    _REMAP_BYTES = 2**25
+
+    def __init__(self, config: ModelConfig, device: Device, show_progress: bool) -> None:
+        super().__init__(device)
+        self.folder = config.folder
+        self.quantization_config = config.get("quantization_config", {})
+        for path in sorted(self.folder.glob("quant_model_description*.json"))[:1]:
+            self.description = read_json(path)
+        self.paths: dict[str, Path] = {}
+        self.open_files: dict[Path, Any] = {}
+        self.mapped_bytes = 0
+        for path in self._find_files():
+            file = self._open(path)
+            for name in file.keys():  # noqa: SIM118
+                self.paths[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+        self.unread = {name for name in self.paths if not name.endswith(_UNUSED)}
+        self.skipped: set[str] = set()
+        self.progress = tqdm(
+            desc="Loading weights", total=len(self.unread), unit="tensor", disable=not show_progress
+        )
+
+    def _find_files(self) -> list[Path]:
+        for stem in ["quant_model_weight*"] * bool(self.description) + ["model", "*"]:
+            for index in sorted(self.folder.glob(f"{stem}.safetensors.index.json")):
+                names = read_json(index).get("weight_map")
+                if not names or not isinstance(names, dict):
+                    raise ValueError(f"{index} has no weight_map; download it again")
+                return [self.folder / name for name in sorted(set(names.values()))]
+            if paths := sorted(self.folder.glob(f"{stem}.safetensors")):
+                return [path for path in paths if not path.name.startswith(".")]
+        raise ValueError(
+            f"{self.folder} has no .safetensors weights; download them, convert other formats with "
+            "transformers' save_pretrained, or use load_format='dummy'"
+        )
+
+    def _open(self, path: Path) -> Any:
+        if path not in self.open_files:
+            if not path.is_file():
+                raise ValueError(f"the weight shard {path} is missing; download it again")
+            try:
+                self.open_files[path] = safe_open(path, "pt")
+            except (SafetensorError, OSError) as error:
+                raise ValueError(f"{path} is truncated or corrupt ({error}); download it again") from None
+        return self.open_files[path]
+
+    def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
+        if name not in self.shapes:
+            raise ValueError(f"the tensor {name} is missing from {self.folder}; download the model again")
+        if self.shapes[name] != tuple(shape):
+            raise ValueError(
+                f"the tensor {name} is {list(self.shapes[name])}, but config.json implies {list(shape)}; "
+                "use the config that came with these weights"
+            )
+        if self.mapped_bytes > self._REMAP_BYTES:  # pages of an open file stay in memory once read
+            self.open_files, self.mapped_bytes = {}, 0
+        tensor = self._open(self.paths[name]).get_slice(name)[(*index, ...)].clone()
+        self.mapped_bytes += tensor.nbytes
+        self.progress.update(name in self.unread)
+        self.unread.discard(name)
+        return tensor
+
+    def skip(self, prefix: str) -> None:
+        self.skipped.add(prefix)
+
+    def finish(self) -> None:
+        self.progress.update(len(self.unread))
+        self.progress.close()
+        for name in sorted(self.unread):
+            words = name.split(".")
+            if not any(".".join(words[:end]) in self.skipped for end in range(1, len(words) + 1)):
+                raise ValueError(
+                    f"{self.paths[name]} holds an unexpected tensor, {name}, and ignoring it could give wrong "
+                    "answers; check that config.json belongs to these weights, and if they are quantised, "
+                    "that they need no rotation, clipping or reordering at run time"
+                )
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A place in a checkpoint, and what a layer needs to build itself there. `weights / "mlp"` goes deeper."""
+
+    checkpoint: Checkpoint
+    device: Device
+    parallel: Parallel
+    quantization: str | None = None  # to apply to float weights
+    name: str = ""
+
+    def __truediv__(self, child: str | int) -> "Weights":
+        return replace(self, name=f"{self.name}.{child}" if self.name else str(child))
+
+    @property
+    def unquantized(self) -> "Weights":
+        return replace(self, quantization=None)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        """The shape of the tensor of this name, if the checkpoint holds one."""
+        return self.checkpoint.shapes.get(self.name)
+
+    def has(self, child: str) -> bool:
+        return (self / child).shape is not None
+
+    def read(self, shape: Sequence[int], *index: Index) -> Tensor:
+        """Part of a tensor of the given shape, as it is stored."""
+        return self.checkpoint.read(self.name, shape, index)
+
+    def load(self, shape: Sequence[int], *index: Index, dtype: torch.dtype | None = None) -> Tensor:
+        """The same on the device, by default in the activations' dtype."""
+        return self.device.place(self.read(shape, *index), dtype or self.device.dtype)
+
+    def skip(self) -> None:
+        self.checkpoint.skip(self.name)

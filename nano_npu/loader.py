@@ -1,0 +1,50 @@
+"""Builds the model and its draft head from their checkpoints."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from nano_npu.checkpoint import Checkpoint, Files, Weights
+from nano_npu.config import EngineConfig
+from nano_npu.device import Device
+from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.models import DraftHead, Eagle3, Model, find_family
+from nano_npu.parallel import Parallel
+
+
+def load(
+    config: EngineConfig, model_config: ModelConfig, device: Device, parallel: Parallel
+) -> tuple[Model, DraftHead | None]:
+    is_dummy, speculative = config.load_format == "dummy", config.speculative_config
+
+    @contextmanager
+    def opened(source: ModelConfig, quantization: str | None) -> Iterator[Weights]:
+        checkpoint = Checkpoint(device) if is_dummy else Files(source, device, parallel.world.rank == 0)
+        _check_quantization(quantization, checkpoint)
+        yield Weights(checkpoint, device, parallel, quantization)
+        checkpoint.finish()
+
+    family = find_family(model_config)
+    with opened(model_config, config.quantization) as weights:
+        model = family(weights, model_config)
+        head = model.make_mtp(weights) if speculative and speculative.method == "mtp" else None
+    if speculative and speculative.model:
+        head_config = ModelConfig(find_folder(speculative.model, weights=not is_dummy))
+        with opened(head_config, None) as weights:
+            head = Eagle3(weights, head_config, model)
+    return model, head
+
+
+def _check_quantization(asked: str | None, checkpoint: Checkpoint) -> None:
+    if asked == "modelslim" and not checkpoint.description:
+        raise ValueError(
+            "quantization='modelslim' needs a quant_model_description.json and the weights that it describes; "
+            "for float or dummy weights, use w8a8 or w8a16"
+        )
+    if asked in ("w8a8", "w8a16") and (checkpoint.description or checkpoint.quantization_config):
+        raise ValueError(
+            f"quantization={asked!r} is for float weights, and these are quantised; leave it unset"
+        )
+    if "quarot" in (checkpoint.description.get("metadata") or {}):
+        raise ValueError(
+            "this checkpoint needs QuaRot's rotations at run time; quantise it with offline ones"
+        )

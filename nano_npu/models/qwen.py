@@ -1,0 +1,45 @@
+"""Qwen2, Qwen3 and Qwen3-VL, dense and MoE."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from nano_npu.checkpoint import Weights
+from nano_npu.model_config import ModelConfig
+from nano_npu.models.llama import Llama, Mixer, SelfAttention
+from nano_npu.models.vision import VisionTower
+from nano_npu.moe import MoE, softmax_router
+
+
+class Qwen2(Llama):
+    def make_mixer(self, layer: Weights, index: int) -> Mixer:
+        return SelfAttention(layer / "self_attn", self.config, qkv_bias=True)
+
+
+class Qwen3(Llama):
+    normalizes_shares = False  # unless the config says otherwise
+
+    def make_mixer(self, layer: Weights, index: int) -> Mixer:
+        bias = self.config.get("attention_bias", False)
+        return SelfAttention(layer / "self_attn", self.config, bias, qk_norm=self.make_norm)
+
+    def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
+        config = self.config
+        is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get(
+            "decoder_sparse_step", 1
+        )
+        if is_dense or not config.num_experts:
+            return super().make_mlp(weights, index)
+        router = softmax_router(
+            weights / "gate", config, config.get("norm_topk_prob", self.normalizes_shares)
+        )
+        return MoE(weights / "experts", config, router)
+
+
+class Qwen3VL(Qwen3):
+    prefix = "model.language_model"
+    normalizes_shares = True
+
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        super().__init__(weights, config)
+        self.vision = VisionTower(weights / "model.visual", config.vision_config)
