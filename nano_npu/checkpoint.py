@@ -1,5 +1,6 @@
 """Where weights come from: safetensors files, or random numbers. Layers pull what they need by name."""
 
+import re
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,8 +20,7 @@ Index = int | slice
 
 # Stored by some writers, and of no use: a derived table, ModelSlim's second copy of each norm, and its
 # scales for a quantised cache, which ours is not.
-_UNUSED = ("rotary_emb.inv_freq", ".module.weight", ".module.bias", ".kv_cache_scale", ".kv_cache_offset")
-_UNUSED += tuple(f".fa_{part}.{term}" for part in "qkv" for term in ("scale", "offset"))  # type: ignore[assignment]
+_UNUSED = re.compile(r"\.(inv_freq|module\.(weight|bias)|(kv_cache_|fa_[qkv]\.)(scale|offset))$")
 
 
 class Checkpoint:
@@ -68,7 +68,7 @@ class Files(Checkpoint):
             file = self._open(path)
             for name in file.keys():  # noqa: SIM118
                 self.paths[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
-        self.unread = {name for name in self.paths if not name.endswith(_UNUSED)}
+        self.unread = {name for name in self.paths if not _UNUSED.search(name)}
         self.skipped: set[str] = set()
         self.progress = tqdm(
             desc="Loading weights", total=len(self.unread), unit="tensor", disable=not show_progress
@@ -124,7 +124,7 @@ class Files(Checkpoint):
             words = name.split(".")
             if not any(".".join(words[:end]) in self.skipped for end in range(1, len(words) + 1)):
                 raise ValueError(
-                    f"{self.paths[name]} holds an unexpected tensor, {name}, and ignoring it could give wrong "
+                    f"{self.paths[name]} holds an unexpected tensor, {name}. Ignoring it could give wrong "
                     "answers; check that config.json belongs to these weights, and if they are quantised, "
                     "that they need no rotation, clipping or reordering at run time"
                 )
@@ -132,7 +132,7 @@ class Files(Checkpoint):
 
 @dataclass(frozen=True)
 class Weights:
-    """A place in a checkpoint, and what a layer needs to build itself there. `weights / "mlp"` goes deeper."""
+    """A place in a checkpoint, with what a layer needs to build itself. `weights / "mlp"` goes deeper."""
 
     checkpoint: Checkpoint
     device: Device

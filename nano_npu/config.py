@@ -83,7 +83,7 @@ class EngineConfig:
     dp_size: int = _option(1, "attention groups among those devices")
     enable_expert_parallel: bool = _option(False, "give each device whole experts", (True, False))
 
-    speculative_config: SpeculativeConfig | None = _option(None, 'for example {"method": "ngram"}')
+    speculative_config: SpeculativeConfig | None = _option(None, 'as {"method": "ngram"}')  # noqa: RUF009
     logits_processors: Sequence[type | str] = _option((), "LogitsProcessor classes, or module:Class")
     seed: int | None = _option(None, "seeds the draws of requests that bring no seed")
     step_timeout: float = _option(600.0, "seconds after which a step counts as hung")

@@ -246,8 +246,8 @@ def _import_torch_npu() -> Any:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:
         raise RuntimeError(
-            f"torch_npu is installed but does not load ({str(error).splitlines()[0]}). Most likely CANN is not "
-            "sourced: run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`, or ask for device 'cpu'"
+            f"torch_npu is installed but does not load ({str(error).splitlines()[0]}). Most likely CANN is "
+            "not sourced: run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`, or ask for device 'cpu'"
         ) from error
     check_versions(torch.__version__, torch_npu.__version__)
     return torch_npu

@@ -59,7 +59,7 @@ class Engine:
         return tuple(index for index, processor in enumerate(self.processors) if processor.applies_to(params))
 
     def add(self, request_id: int, prompt: Prompt, params: SamplingParams, choice: int = 0) -> None:
-        """Queue one of a prompt's `n` choices. Its last `Update` has a finish reason, unless it is aborted."""
+        """Queue one of a prompt's `n` choices. Its last `Update` has a finish reason, unless aborted."""
         processors = self.check(prompt, params)
         limit = self.capacity.max_model_len
         max_len = min(len(prompt.token_ids) + (params.max_tokens or limit), limit)

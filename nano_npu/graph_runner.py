@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
     @property
     def graph(self) -> "Choice":
-        """The graph that serves it. Pieces know nothing of requests, so one set serves any with these tokens."""
+        """The graph that serves it. Pieces know nothing of requests, so only the tokens count."""
         return Choice(self.mode, Shape(self.shape.num_tokens, 1, 0)) if self.mode == "piecewise" else self
 
 

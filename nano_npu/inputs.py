@@ -61,7 +61,7 @@ class Inputs:
         return self.buffer.index_select(0, batch.on_device.sources)
 
     def upload(self, plans: Sequence[Plan], shapes: Sequence[Shape], static: bool) -> list[Batch]:
-        """Pad each plan to its shape. For a whole graph, `static` makes the layout depend on the shapes alone."""
+        """Pad each plan to its shape. With `static`, for a whole graph, the shapes alone fix the layout."""
         layouts = [self._layout_of(plan, shape, static) for plan, shape in zip(plans, shapes, strict=True)]
         staging = self.device.staging([sum(_starts(layout)[-1] for layout in layouts)], torch.int32)
         values = staging.numpy()

@@ -45,6 +45,4 @@ def _check_quantization(asked: str | None, checkpoint: Checkpoint) -> None:
             f"quantization={asked!r} is for float weights, and these are quantised; leave it unset"
         )
     if "quarot" in (checkpoint.description.get("metadata") or {}):
-        raise ValueError(
-            "this checkpoint needs QuaRot's rotations at run time; quantise it with offline ones"
-        )
+        raise ValueError("this checkpoint needs QuaRot's online rotations; quantise it with offline ones")

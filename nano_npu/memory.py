@@ -85,7 +85,8 @@ class Memory:
             options = "num_blocks" if config.num_blocks else "max_num_seqs or max_num_batched_tokens"
             raise ValueError(
                 f"the model does not fit: the {max(budget, 0) / GIB:.2f} GiB left for the cache hold "
-                f"{min(affordable, self.max_blocks)} blocks; lower {options}, or raise gpu_memory_utilization or tp_size"
+                f"{min(affordable, self.max_blocks)} blocks; lower {options}, "
+                "or raise gpu_memory_utilization or tp_size"
             )
 
         room = num_blocks * block_size

@@ -60,8 +60,8 @@ class Matrix:
 
 def _refuse(name: str, problem: str) -> NoReturn:
     raise ValueError(
-        f"the layer {name} {problem}. Convert the model to bfloat16, then quantise it with ModelSlim to W8A8, "
-        "W8A16, W4A8 or W4A16, or load it with quantization='w8a8' or 'w8a16'"
+        f"the layer {name} {problem}. Convert the model to bfloat16, then quantise it with ModelSlim to "
+        "W8A8, W8A16, W4A8 or W4A16, or load it with quantization='w8a8' or 'w8a16'"
     )
 
 
@@ -137,8 +137,8 @@ def _read_groups(part: Part, name: str) -> Tensor:
     size = k // more_axes[0]
     if k % more_axes[0] or part.columns.start % size or part.columns.stop % size:
         raise ValueError(
-            f"the layer {part.weights.name} has a scale for each {size} of its {k} inputs, and this layout cuts "
-            "through those groups; lower tp_size or set enable_expert_parallel"
+            f"the layer {part.weights.name} has a scale for each {size} of its {k} inputs, and this layout "
+            "cuts through those groups; lower tp_size or set enable_expert_parallel"
         )
     groups = slice(part.columns.start // size, part.columns.stop // size)
     return stored.read([n, *more_axes], part.rows, groups).float()
@@ -215,7 +215,7 @@ def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
 
 
 def _packed(weight: Tensor, matrix: Matrix, device: Device, operator: str) -> Any:
-    """[..., N, K] as the quantised and grouped operators want it: [..., K, N], with eight int4 to an int32."""
+    """[..., N, K] as the quantised and grouped operators want it: [..., K, N], eight int4 to an int32."""
     weight = weight.mT
     if matrix.scheme in (W4A8, W4A16):
         if weight.shape[-1] % 8:
@@ -298,7 +298,7 @@ class Grouped:
         self.ops = device.ops
         self.weight = _packed(weight, first, device, "npu_grouped_matmul")
         self.takes_int8 = first.scheme in (DYNAMIC, W4A8)
-        # Type 1 says that `group_list` holds counts. It refuses a single count, which is also a running total.
+        # Type 1 says that `group_list` holds counts. It refuses just one, which is a running total too.
         self.options: dict[str, Any] = {"group_list_type": int(len(matrices) > 1), "output_dtype": dtype}
         if first.scale is None:
             return

@@ -93,7 +93,7 @@ def _step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, bet
 def _chunkwise(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
     """Many tokens, as `_step` would give them. Only the state passes from chunk to chunk.
 
-    Within a chunk each correction depends linearly on those before it, so one triangular system gives them all.
+    In a chunk each correction is linear in those before it, so one triangular system gives them all.
     """
     length = inputs[0].shape[1]
 
@@ -119,7 +119,7 @@ def _chunkwise(state: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _unit_lower_inverse(matrix: Tensor) -> Tensor:
-    """The inverse of 1 + the part below the diagonal, by doubling its blocks: a card has fast matmuls only."""
+    """The inverse of 1 + the part below the diagonal, by doubling its blocks, which takes only matmuls."""
     index = torch.arange(CHUNK, device=matrix.device)
     inverse = (index[:, None] == index).to(matrix.dtype)
     for level in range(CHUNK.bit_length() - 1):

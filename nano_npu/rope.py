@@ -30,7 +30,7 @@ class Rotation(NamedTuple):
 
 
 class Rope:
-    """Positions are [T, A]: one coordinate for plain text, and more for pictures. Each frequency follows one."""
+    """Positions are [T, A]: one coordinate for text, and more for pictures. Each frequency follows one."""
 
     def __init__(self, device: Device, frequencies: Tensor, axes: Tensor, gain: float = 1) -> None:
         self.device, self.gain = device, gain

@@ -82,8 +82,8 @@ def _capture(runner: Runner, graphs: Sequence[Choice], show_progress: bool) -> N
         if not limits.is_out_of_streams(error):
             raise
         raise RuntimeError(
-            "the card ran out of streams for graphs; list fewer sizes in graph_bs_decode and graph_bs_prefill, "
-            "or use graph_mode='full_decode_only'"
+            "the card ran out of streams for graphs; list fewer sizes in graph_bs_decode and "
+            "graph_bs_prefill, or use graph_mode='full_decode_only'"
         ) from error
 
 
@@ -106,6 +106,7 @@ def _check_replay(runner: Runner, choice: Choice) -> None:
     differs = (eager - replayed).square().sum() > _MAX_REPLAY_ERROR**2 * eager.square().sum()
     if runner.parallel.world.smallest(-int(differs)):
         raise RuntimeError(
-            f"a replayed graph ({choice.mode}, {choice.shape.num_tokens} tokens) does not match eager execution. "
-            "Serve with graph_mode='none' (--enforce-eager), and run `nano-npu bench check` to find the cause"
+            f"a replayed graph ({choice.mode}, {choice.shape.num_tokens} tokens) does not match eager "
+            "execution; serve with graph_mode='none' (--enforce-eager), and find the cause with "
+            "`nano-npu bench check`"
         )

@@ -1,4 +1,4 @@
-"""Draft heads: one layer that guesses the model's next tokens, from its hidden states. Each has its own KV."""
+"""Draft heads: one layer, with KV of its own, that guesses tokens from the model's hidden states."""
 
 from collections.abc import Sequence
 
