@@ -17,6 +17,8 @@ SCRATCH = 0
 # State slot 1 is never written, so a request at position 0 reads zeros from it.
 ZERO_STATE = 1
 
+Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
+
 
 class Capacity(NamedTuple):
     """What one attention group has room for, settled at start-up."""
@@ -61,7 +63,7 @@ class ImageRows(NamedTuple):
 class Draws:
     """How to sample. The dicts are keyed by draw, and empty unless a request asks."""
 
-    filters: list[tuple[float, int, float, float]] = field(default_factory=list)  # see Sampler.draw
+    filters: list[Filter] = field(default_factory=list)
     seeds: dict[int, int] = field(default_factory=dict)
     num_logprobs: dict[int, int] = field(default_factory=dict)
     histories: list[History] = field(default_factory=list)

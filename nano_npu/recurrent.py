@@ -55,7 +55,8 @@ class GatedDeltaRule(Stateful):
         length, width = qkv.shape[1], len(self.kernel)
         window, state = (cache.index_select(0, reads) for cache in self.cache)
         window = torch.cat([window, qkv], dim=1)
-        qkv = F.silu(sum(window[:, tap : tap + length] * self.kernel[tap] for tap in range(width)))
+        first, *others = (window[:, tap : tap + length] * self.kernel[tap] for tap in range(width))
+        qkv = F.silu(sum(others, first))
         inputs = (*self._heads(qkv), log_decay, beta)
 
         def keep(column: int, token: int, state: Tensor) -> None:

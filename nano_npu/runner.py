@@ -1,7 +1,7 @@
 """One rank's part in a step: upload the plan, run the model, sample, and hand back the result."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -18,8 +18,9 @@ from nano_npu.loader import load
 from nano_npu.memory import Memory, wanted_capacity
 from nano_npu.model_config import ModelConfig
 from nano_npu.parallel import Parallel
-from nano_npu.plan import Capacity, Plan, Result, Shape
+from nano_npu.plan import Capacity, Plan, Result, Scoring, Shape
 from nano_npu.processors import LogitsProcessor
+from nano_npu.request import Logprobs
 from nano_npu.sampler import Sampler
 
 _SCORED_ROWS = 64  # prompt rows whose logits exist at once
@@ -101,31 +102,38 @@ class Runner:
         return outputs
 
     def sample(self, plan: Plan, batch: Batch, outputs: Outputs) -> Callable[[], Result]:
-        hidden, count = outputs["hidden"], len(plan.rows)
-        scored = []
-        for request_id, first_row, token_ids, num_top in plan.scorings:
-            for start in range(0, len(token_ids), _SCORED_ROWS):
-                own = token_ids[start : start + _SCORED_ROWS]
-                logits = self.model.head(hidden[first_row + start :][: len(own)])
-                scored.append((request_id, self.sampler.score(logits, own, num_top)))
-
-        if not count:
-            done = self.device.download([])  # so that the host never gets more than a step ahead
-        else:
-            if "logits" in outputs and count == len(plan.token_ids):
-                logits = outputs["logits"][:count]
-            else:
-                logits = self.model.head(hidden.index_select(0, batch.on_device.rows[:count]))
-            token_ids, done = self.sampler.draw(logits, plan.draws)
-            self.inputs.keep_draws(token_ids)
+        """Returns a function that waits for the result."""
+        scorings = [
+            (scoring.request_id, part) for scoring in plan.scorings for part in self._score(scoring, outputs)
+        ]
+        drawn = self._draw(plan, batch, outputs)
 
         def wait() -> Result:
-            result = Result(*done() or ([], {}, {}), prompt_logprobs={})
-            for request_id, scores in scored:
-                result.prompt_logprobs.setdefault(request_id, []).extend(scores())
+            result = drawn()
+            for request_id, part in scorings:
+                result.prompt_logprobs.setdefault(request_id, []).extend(part())
             return result
 
         return wait
+
+    def _draw(self, plan: Plan, batch: Batch, outputs: Outputs) -> Callable[[], Result]:
+        count = len(plan.rows)
+        if not count:  # wait all the same, or the host could get many steps ahead
+            done = self.device.download([])
+            return lambda: Result(done(), {}, {}, {})
+        if "logits" in outputs and count == len(plan.token_ids):
+            logits = outputs["logits"][:count]
+        else:
+            logits = self.model.head(outputs["hidden"].index_select(0, batch.on_device.rows[:count]))
+        token_ids, drawn = self.sampler.draw(logits, plan.draws)
+        self.inputs.keep_draws(token_ids)
+        return drawn
+
+    def _score(self, scoring: Scoring, outputs: Outputs) -> Iterator[Callable[[], list[Logprobs]]]:
+        for start in range(0, len(scoring.token_ids), _SCORED_ROWS):
+            token_ids = scoring.token_ids[start : start + _SCORED_ROWS]
+            hidden = outputs["hidden"].narrow(0, scoring.first_row + start, len(token_ids))
+            yield self.sampler.score(self.model.head(hidden), token_ids, scoring.num_top)
 
     # Drafts
 

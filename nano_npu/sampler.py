@@ -1,6 +1,7 @@
 """From logits to tokens, for a whole batch at once and without waiting for the device."""
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from nano_npu import limits
 from nano_npu.device import Device
-from nano_npu.plan import Draws, History
+from nano_npu.plan import Draws, Filter, History, Result
 from nano_npu.processors import LogitsProcessor
 from nano_npu.request import Logprob, Logprobs
 
@@ -23,43 +24,82 @@ NOT_FINITE = (
     "or the request's constraints bar every token"
 )
 
-Drawn = tuple[list[int], dict[int, str], dict[int, Logprobs]]  # tokens, and errors and logprobs by draw
+
+class _Filters:
+    """A batch's settings, on the device. Each stage runs only if some row asks for it."""
+
+    def __init__(self, device: Device, rows: list[Filter], vocab_size: int) -> None:
+        self.device, self.rows = device, rows
+        values = np.array(rows)
+        is_random = values[:, 0] >= GREEDY_BELOW
+        values[~is_random] = 0, 0, 1, 0
+        temperature, top_k, top_p, min_p = values.T
+        top_k[(top_k < 0) | (top_k >= vocab_size)] = 0
+        self.any_random, self.any_top_p, self.any_min_p = is_random.any(), top_p.min() < 1, min_p.any()
+        self.max_top_k = int(top_k.max())
+        self.fused_top_k = top_k.min() >= 1 and self.max_top_k <= limits.MAX_TOP_K  # it has no "off"
+        if self.any_random:
+            with np.errstate(divide="ignore"):
+                columns = [temperature, np.where(is_random, temperature, 1), top_k, top_p, np.log(min_p)]
+            uploaded = device.upload(np.array(columns, np.float32)[..., None])
+            self.temperature, self.divisor, self.top_k, self.top_p, self.log_min_p = uploaded
+
+    def scores(self, logits: Tensor, seeds: dict[int, int]) -> Tensor:
+        """Scores whose argmax is a draw from softmax(logits / temperature), by the Gumbel trick.
+
+        Each token has noise of its own, so the last bits of the logits, which vary with the batch, almost
+        never change a seeded draw. With one number per row and a running sum, they often would.
+        """
+        if not self.any_random:
+            return logits
+        noise = self.device.gumbel(logits.shape, seeds)
+        if not (self.max_top_k or self.any_top_p or self.any_min_p):
+            return torch.addcmul(logits, noise, self.temperature)
+        # The likeliest token is now at 0. A NaN has spread over its row, so no filter can hide it.
+        logits = (logits - logits.amax(1, keepdim=True)).div_(self.divisor)
+        return torch.addcmul(self._truncated(logits), noise, self.temperature.sign())
+
+    def _truncated(self, logits: Tensor) -> Tensor:
+        if self.any_min_p:
+            logits.masked_fill_(logits < self.log_min_p, -torch.inf)
+        if self.max_top_k and not self.fused_top_k:
+            last = logits.topk(self.max_top_k).values.gather(1, (self.top_k.long() - 1).clamp_(min=0))
+            logits.masked_fill_((logits < last) & (self.top_k > 0), -torch.inf)
+        if not (self.fused_top_k or self.any_top_p):
+            return logits
+        top_p = self.top_p[:, 0] if self.any_top_p else None
+        top_k = self.top_k[:, 0].int() if self.fused_top_k else None
+        return self.device.ops.npu_top_k_top_p(logits, top_p, top_k)
 
 
 class Sampler:
     def __init__(self, device: Device, processors: Sequence[LogitsProcessor]) -> None:
         self.device, self.processors = device, processors
         self.states: dict[int, dict[int, Any]] = defaultdict(dict)  # by request, then by processor
+        self.filters: _Filters | None = None
 
-    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Callable[[], Drawn]]:
-        """A token for each row of `logits`, on the device, and a function that waits for the host's copy.
-
-        `draws.filters` has each row's temperature, top_k, top_p and min_p.
-        """
+    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Callable[[], Result]]:
+        """A token for each row of `logits`, on the device, and a function that waits for a host copy."""
         errors: dict[int, str] = {}
         if draws.num_logprobs:  # the model's own, before anything changes them
             asking = self.device.upload(np.array(list(draws.num_logprobs)))
             logprobs = logits.index_select(0, asking).log_softmax(1)
         scores = self._process(logits, draws.histories, errors) if draws.histories else logits
-        filters = np.array(draws.filters, np.float32).T
-        if filters[0].max() >= GREEDY_BELOW:
-            scores = self._randomize(scores, filters, draws.seeds)
-        best, token_ids = self.device.argmax(scores)
+        if not self.filters or self.filters.rows != draws.filters:  # in most steps, nobody joins or leaves
+            self.filters = _Filters(self.device, draws.filters, logits.shape[1])
+        best, token_ids = self.device.argmax(self.filters.scores(scores, draws.seeds))
 
         wanted = [token_ids, best]
         if draws.num_logprobs:
             wanted += _top(logprobs, token_ids.index_select(0, asking), max(draws.num_logprobs.values()))
         download = self.device.download(wanted)
 
-        def wait() -> Drawn:
+        def wait() -> Result:
             token_ids, best, *top = download()
-            failures = dict.fromkeys(np.flatnonzero(~np.isfinite(best)).tolist(), NOT_FINITE)
+            failures = {draw: NOT_FINITE for draw, score in enumerate(best) if not math.isfinite(score)}
             rows = zip(draws.num_logprobs.items(), *top, strict=True)
-            return (
-                token_ids,
-                failures | errors,
-                {draw: _logprobs(count, *row) for (draw, count), *row in rows},
-            )
+            found = {draw: _logprobs(count, *row) for (draw, count), *row in rows}
+            return Result(token_ids, failures | errors, found, {})
 
         return token_ids, wait
 
@@ -76,37 +116,6 @@ class Sampler:
                 self.processors[index].leave(state)
             except Exception:
                 logger.exception("a logits processor failed as request %d left", request_id)
-
-    def _randomize(self, logits: Tensor, filters: np.ndarray, seeds: dict[int, int]) -> Tensor:
-        """Scores whose argmax is a draw from softmax(logits / temperature), by the Gumbel trick.
-
-        Each token has noise of its own, so the last bits of the logits, which vary with the batch, almost
-        never change a seeded draw. With one number per row and a running sum, they often would.
-        """
-        is_random = filters[0] >= GREEDY_BELOW
-        temperature, top_k, top_p, min_p = np.where(is_random, filters, np.float32([[0], [0], [1], [0]]))
-        top_k[(top_k < 0) | (top_k >= logits.shape[1])] = 0
-        noise = self.device.gumbel(logits.shape, seeds)
-        if not (top_k.any() or top_p.min() < 1 or min_p.any()):
-            return torch.addcmul(logits, noise, self.device.upload(temperature[:, None]))
-
-        with np.errstate(divide="ignore"):
-            columns = np.stack([np.where(is_random, temperature, 1), np.log(min_p), top_k, top_p, is_random])
-        divisor, log_min_p, k, p, loudness = self.device.upload(columns.astype(np.float32))[..., None]
-        logits = logits / divisor
-        peak = logits.amax(1, keepdim=True)
-        if min_p.any():
-            logits = logits.masked_fill_(logits < peak + log_min_p, -torch.inf)
-        by_operator = top_k.min() >= 1 and top_k.max() <= limits.MAX_TOP_K
-        if top_k.any() and not by_operator:
-            last = logits.topk(int(top_k.max())).values.gather(1, (k.long() - 1).clamp_(min=0))
-            logits = logits.masked_fill_((logits < last) & (k > 0), -torch.inf)
-        if by_operator or top_p.min() < 1:
-            arguments = (p[:, 0] if top_p.min() < 1 else None, k[:, 0].int() if by_operator else None)
-            logits = self.device.ops.npu_top_k_top_p(logits, *arguments)
-        return torch.addcmul(
-            logits - peak, noise, loudness
-        )  # a NaN that a filter dropped lives on in the peak
 
     def _process(self, logits: Tensor, histories: list[History], errors: dict[int, str]) -> Tensor:
         for index in sorted({index for history in histories for index in history.processors}):
