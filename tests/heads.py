@@ -211,7 +211,7 @@ class Mtp(Head):
 
 
 class Eagle3(Head):
-    """Reads the inputs of three of the target's layers, and carries on its state from before its final norm."""
+    """Reads the inputs of three of the target's layers, and carries on its own state unnormalised."""
 
     def __init__(self, target_folder, folder):
         super().__init__(target_folder)
