@@ -98,7 +98,7 @@ class MinTokens(LogitsProcessor):
         return params.min_tokens, [*eos, *(params.stop_token_ids or ())]
 
     def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
-        barred = [
+        barred: list[list[int]] = [
             ids if len(output) < least else [] for (least, ids), output in zip(states, outputs, strict=True)
         ]
         indices = _flat_indices(logits, barred, self.device)
@@ -107,19 +107,20 @@ class MinTokens(LogitsProcessor):
 
 def find_processors(extra: Sequence[type | str]) -> list[type[LogitsProcessor]]:
     """The built-in processors and then the user's, in the order in which they run."""
-    found: list[type[LogitsProcessor]] = [LogitBias, Penalties, MinTokens]
-    for entry in extra:
-        processor = entry
-        if isinstance(entry, str):
-            module, _, name = entry.partition(":")
-            try:
-                processor = getattr(importlib.import_module(module), name)
-            except (ImportError, AttributeError, ValueError) as error:
-                raise ValueError(
-                    f"cannot load the logits processor {entry!r} ({error}); "
-                    "write it as module:Class, with the module on PYTHONPATH"
-                ) from error
-        if not (isinstance(processor, type) and issubclass(processor, LogitsProcessor)):
-            raise ValueError(f"the logits processor {entry!r} must be a subclass of nano_npu.LogitsProcessor")
-        found.append(processor)
-    return found
+    return [LogitBias, Penalties, MinTokens, *map(import_processor, extra)]
+
+
+def import_processor(entry: type | str) -> type[LogitsProcessor]:
+    processor = entry
+    if isinstance(entry, str):
+        module, _, name = entry.partition(":")
+        try:
+            processor = getattr(importlib.import_module(module), name)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"cannot load the logits processor {entry!r} ({error}); "
+                "write it as module:Class, with the module on PYTHONPATH"
+            ) from error
+    if not (isinstance(processor, type) and issubclass(processor, LogitsProcessor)):
+        raise ValueError(f"the logits processor {entry!r} must be a subclass of nano_npu.LogitsProcessor")
+    return processor
