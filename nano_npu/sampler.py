@@ -135,14 +135,14 @@ class Sampler:
             outputs = [output for user in users for output in user.outputs]
             logits.index_copy_(0, rows, processor.apply(logits.index_select(0, rows), states, outputs))
         except Exception as error:  # a user's code may raise anything
-            if len(users) == 1:
+            if len(draws) == 1:
                 logger.exception("a logits processor failed for request %d", users[0].request_id)
-                errors |= dict.fromkeys(
-                    draws, f"the logits processor {type(processor).__name__} failed: {error!r}"
-                )
+                errors[draws[0]] = f"the logits processor {type(processor).__name__} failed: {error!r}"
                 return
-            for user in users:  # find out whose fault it is
-                self._apply(index, logits, [user], errors)
+            # Find the rows at fault. One that follows a rejected draft will fail nothing.
+            for user in users:
+                for draw, output in enumerate(user.outputs, user.first_draw):
+                    self._apply(index, logits, [user._replace(first_draw=draw, outputs=[output])], errors)
 
 
 def _top(logprobs: Tensor, token_ids: Tensor, count: int) -> list[Tensor]:
