@@ -1,6 +1,5 @@
 """Structured output: a logits processor that bars every token that would break a request's grammar."""
 
-import logging
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -17,8 +16,6 @@ from nano_npu.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
-
-logger = logging.getLogger(__name__)
 
 # The grammar has the last word. What an earlier processor barred (the EOS under `min_tokens`, say)
 # gets this logit, and is drawn only if the grammar allows nothing else.
@@ -67,9 +64,7 @@ class Cursor:
         self.consumed = output[: kept + self.matcher.try_consume_tokens(output[kept:])]
         mask = self.matcher.compute_bitmask()
         if self.matcher.is_error():
-            # Raising would fail every request that has a grammar. An empty row fails this one alone.
-            logger.warning("a request's grammar failed: %s", self.matcher.get_error().partition("\n")[0])
-            return bytes(len(mask))
+            raise ValueError(f"simplify structured_outputs: {self.matcher.get_error().splitlines()[0]:.200}")
         return mask
 
 

@@ -99,13 +99,12 @@ def test_drafts_leave_no_trace(grammar):
             output = [*rows[accepted], rng.choice(masks[accepted])]
 
 
-def test_a_grammar_that_breaks_down_empties_only_its_own_row(grammar, caplog):
-    states = [join(grammar, regex="a+"), join(grammar, regex="a+")]
-    states[0].matcher.consume_token(1)
-    broken, sound = allowed(grammar, states, [[], []])
-    assert not broken
-    assert sound
-    assert "grammar failed" in caplog.text
+def test_a_grammar_that_breaks_down_says_so(grammar):
+    state = join(grammar, regex="a+")
+    state.matcher.consume_token(1)
+    with pytest.raises(ValueError, match="simplify structured_outputs"):
+        allowed(grammar, [state], [[]])
+    assert allowed(grammar, [join(grammar, regex="a+")], [[]]) != [[]]
 
 
 def test_a_model_without_a_tokenizer_still_serves(tmp_path):
