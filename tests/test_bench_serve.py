@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -18,6 +19,7 @@ from nano_npu.tokenizer import Tokenizer
 
 URL = "http://127.0.0.1:1"  # never opened: the script stands in for the transport
 DONE = b"data: [DONE]\n\n"
+HANG_UP = object()
 cached_tokenizer = functools.cache(Tokenizer)
 
 
@@ -59,13 +61,23 @@ def usage(prompt, completion, **details):
     return event({"choices": [], "usage": counts})
 
 
+async def play(script, reader):
+    status, pieces = (script[0], [(0, script[1].encode())]) if isinstance(script, tuple) else (200, script)
+    reader.feed_data(b"HTTP/1.1 %d \r\nTransfer-Encoding: chunked\r\n\r\n" % status)
+    for ms, piece in [*pieces, (0, b"")]:
+        await asyncio.sleep(ms / 1000)
+        if piece is HANG_UP:
+            return reader.feed_eof()
+        reader.feed_data(b"%x\r\n%s\r\n" % (len(piece), piece))
+
+
 class Server:
-    """`script(number, body)` gives a whole response, or the pieces of a stream as (ms to wait, bytes)."""
+    """`script(number, body)` gives (status, text), or the pieces of a stream as (ms to wait, bytes)."""
 
     def __init__(self, folder, tmp_path):
         self.model, self.results = str(folder), tmp_path / "results.json"
         self.script = lambda *_: [(100, chunk(" one", 1)), (20, chunk(" two", 2, "length")), (0, DONE)]
-        self.requests, self.bodies, self.arrivals = [], [], []
+        self.heads, self.bodies, self.arrivals = [], [], []
         self.open = self.most_open = 0
         self.metrics = lambda: httpx.Response(404)
 
@@ -75,24 +87,26 @@ class Server:
         assert request.url.path == "/v1/models"
         return httpx.Response(200, json={"data": [{"id": self.model}]})
 
-    async def post(self, request):
-        self.requests.append(request)
-        self.bodies.append(json.loads(request.content))
-        self.arrivals.append(asyncio.get_running_loop().time())
-        script = self.script(len(self.bodies) - 1, self.bodies[-1])
-        return (
-            script if isinstance(script, httpx.Response) else httpx.Response(200, content=self.play(script))
+    async def connect(self, host, port, ssl):
+        assert (host, port, ssl) == ("127.0.0.1", 1, None)
+        reader, tasks = asyncio.StreamReader(), []
+
+        def close():
+            self.open -= 1
+            tasks[0].cancel()
+
+        return reader, SimpleNamespace(
+            write=lambda sent: tasks.append(self.answer(sent, reader)), close=close
         )
 
-    async def play(self, script):
+    def answer(self, request, reader):
+        head, body = request.decode().split("\r\n\r\n")
+        self.heads.append(head)
+        self.bodies.append(json.loads(body))
+        self.arrivals.append(asyncio.get_running_loop().time())
         self.open += 1
         self.most_open = max(self.open, self.most_open)
-        for ms, piece in script:
-            await asyncio.sleep(ms / 1000)
-            if isinstance(piece, Exception):
-                raise piece
-            yield piece
-        self.open -= 1
+        return asyncio.create_task(play(self.script(len(self.bodies) - 1, self.bodies[-1]), reader))
 
     def bench(self, flags, *more, status=0, command="serve --warmup 0 --input-len 10"):
         argv = [*command.split(), "--url", URL, "--output-json", str(self.results), *flags.split(), *more]
@@ -105,9 +119,7 @@ def server(monkeypatch, smollm, tmp_path):
     server = Server(smollm, tmp_path)
     monkeypatch.setattr("nano_npu.bench.serve.Tokenizer", cached_tokenizer)
     monkeypatch.setattr(httpx.HTTPTransport, "handle_request", lambda _, request: server.get(request))
-    monkeypatch.setattr(
-        httpx.AsyncHTTPTransport, "handle_async_request", lambda _, request: server.post(request)
-    )
+    monkeypatch.setattr(asyncio, "open_connection", server.connect)
     monkeypatch.setattr(asyncio, "run", run_in_virtual_time)
     return server
 
@@ -140,7 +152,8 @@ def test_figures_from_known_timings(server, running_count, capsys):
     assert figures.pop("ttft_ms") == spread(200, 200, 290, 298, 300)
     assert figures.pop("tpot_ms") == spread(37.5, 37.5, 48.75, 49.75, 50)
     assert figures.pop("itl_ms") == spread(200 / 6, 20, 77.5, 87.5, 90)
-    assert (figures.pop("model"), figures.pop("failures")) == (server.model, [])
+    assert (figures.pop("server"), figures.pop("failures")) == ({"url": URL, "model": server.model}, [])
+    assert figures.pop("client_cpu_share") > 0
     assert figures == pytest.approx(
         {
             "successful_requests": 2,
@@ -190,7 +203,7 @@ def test_a_chat_stream_without_usage_cut_at_any_byte(server):
         *trickle(30, delta(content=" two three") + DONE),
     ]
     figures = server.bench("--num-prompts 1 --chat")
-    assert server.requests[0].url.path == "/v1/chat/completions"
+    assert server.heads[0].startswith("POST /v1/chat/completions ")
     assert figures["output_tokens"] == 3
     assert (figures["ttft_ms"]["mean"], figures["tpot_ms"]["mean"]) == pytest.approx((70, 15))
 
@@ -218,18 +231,18 @@ def test_vision_tokens_are_the_prompt_beyond_its_text(server):
 def test_failures_are_counted_and_named(server, capsys):
     scripts = [
         [(100, chunk(" one", 1)), (20, chunk(" two", 2, "length"))],
-        httpx.Response(429, json={"error": {"message": "the queue is full"}}),
+        (429, '{"error":\n {"message": "the queue is full"}}'),
         [(10, chunk(" one", 1))],
         [(10, chunk(" one", 1)), (10, event({"error": {"message": "a rank died"}}) + DONE)],
-        [(10, chunk(" one", 1)), (490, httpx.ReadTimeout(""))],
+        [(10, chunk(" one", 1)), (900, DONE)],
         [(10, event(["unexpected"]))],
     ]
     server.script = lambda number, _: scripts[number]
-    figures = server.bench("--num-prompts 6", status=1)
+    figures = server.bench("--num-prompts 6 --timeout 0.5", status=1)
     assert (figures["successful_requests"], figures["failed_requests"]) == (1, 5)
     assert (figures["output_tokens"], figures["output_throughput"]) == pytest.approx((2, 4))
     errors = capsys.readouterr().err
-    for reason in ("HTTP 429", "the queue is full", "ended early", "a rank died", "ReadTimeout", "format"):
+    for reason in ("HTTP 429", "the queue is full", "ended early", "a rank died", "--timeout", "format"):
         assert reason in errors
 
 
@@ -245,6 +258,12 @@ def test_failures_are_counted_and_named(server, capsys):
 def test_thresholds_set_the_exit_status(server, flags, complaint):
     failures = server.bench(f"--num-prompts 1 {flags}", status=int(bool(complaint)))["failures"]
     assert [complaint in failure for failure in failures] == [True] * bool(complaint)
+
+
+def test_a_connection_that_breaks_is_a_failure(server):
+    server.script = lambda number, _: [(10, chunk(" one", 1)), (10, HANG_UP)]
+    (failure,) = server.bench("--num-prompts 2", status=1)["failures"]
+    assert failure.startswith("2 of 2 requests: peer closed connection")
 
 
 def test_a_tpot_threshold_cannot_pass_without_a_tpot(server):
@@ -265,7 +284,8 @@ def test_arrivals_are_poisson_and_follow_the_seed(server):
     gaps = np.diff(server.arrivals)
     assert (gaps.mean(), gaps.std()) == pytest.approx((0.02, 0.02), rel=0.2)
     server.bench("--num-prompts 5 --request-rate 50")
-    assert (server.arrivals[300:], server.bodies[300:]) == (server.arrivals[:5], server.bodies[:5])
+    assert server.arrivals[300:] == server.arrivals[:5]
+    assert server.bodies[300:] == server.bodies[:5]
     server.bench("--num-prompts 5 --request-rate 50 --seed 1")
     assert server.arrivals[306] != server.arrivals[1] and server.bodies[305] != server.bodies[0]
 
@@ -273,20 +293,22 @@ def test_arrivals_are_poisson_and_follow_the_seed(server):
 def test_the_warm_up_is_untimed_and_has_its_own_prompts(server, capsys):
     assert server.bench("--num-prompts 2 --warmup 3")["output_tokens"] == 4
     assert len({tuple(body["prompt"][:4]) for body in server.bodies}) == 5
-    server.script = lambda *_: httpx.Response(401, text="wrong key")
+    server.script = lambda *_: (401, "wrong key")
     server.bench("--warmup 1", status=1)
     assert len(server.bodies) == 6
     assert "warm-up failed" in capsys.readouterr().err
 
 
 def test_the_request_and_the_record(server):
+    server.metrics = lambda: httpx.Response(200, text='nano_npu:engine_info{device="Ascend910B3"} 1\n')
     extra = '{"ignore_eos": null, "top_k": 5}'
     server.bench("--num-prompts 1 --output-len 7 --api-key sesame --url 127.0.0.1:1/v1/ --extra-body", extra)
-    (request,), (body,) = server.requests, server.bodies
-    assert (str(request.url), request.headers["authorization"]) == (f"{URL}/v1/completions", "Bearer sesame")
+    (head,), (body,) = server.heads, server.bodies
+    assert {"POST /v1/completions HTTP/1.1", "Authorization: Bearer sesame"} <= set(head.splitlines())
     assert (len(body["prompt"]), body["max_tokens"], body["top_k"], "ignore_eos" in body) == (10, 7, 5, False)
     saved = server.results.read_text()
     assert "sesame" not in saved
+    assert json.loads(saved)["device"] == "Ascend910B3"
     assert {"python", "nano-npu", "torch"} <= json.loads(saved)["versions"].keys()
 
 
@@ -310,6 +332,7 @@ def test_acceptance_is_that_of_this_run(server):
         ("--request-rate 0", "--request-rate must be"),
         ("--max-concurrency 0", "--max-concurrency must be"),
         ("--max-tpot-ms nan", "--max-tpot-ms must be"),
+        ("--url 127.0.0.1:port", "is not like http://HOST:PORT"),
         ("--tolerance 2", "--tolerance must be"),
         ("--model an-alias", "--tokenizer"),
         ("--workload sharegpt", "--sharegpt FILE"),
@@ -342,7 +365,7 @@ def test_gsm8k_scores_a_server(server, problems):
 
 
 def test_gsm8k_does_not_score_failures_or_ignore_engine_flags(server, problems, capsys):
-    server.script = lambda *_: httpx.Response(400, text="the prompt is too long")
+    server.script = lambda *_: (400, "the prompt is too long")
     assert server.bench("--data", problems, command="gsm8k", status=1) is None
     assert "too long" in capsys.readouterr().err
     server.bench("--tp-size 2 --data", problems, command="gsm8k", status=1)

@@ -7,11 +7,14 @@ import math
 import os
 import random
 import re
-from collections.abc import AsyncIterator
-from contextlib import suppress
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterable
+from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import h11
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
@@ -51,7 +54,7 @@ def add_flags(parser: argparse.ArgumentParser, url: str | None) -> None:
     add("--api-key", metavar="KEY", help="default: $NANO_NPU_API_KEY")
     add("--max-concurrency", "--parallel", type=int, metavar="N", help="open requests (default: no limit)")
     add("--request-rate", type=float, metavar="X", help="Poisson arrivals a second (default: all at once)")
-    add("--timeout", type=float, default=3600, metavar="SECONDS", help="of silence (default: 3600)")
+    add("--timeout", type=float, default=3600, metavar="SECONDS", help="for one request (default: 3600)")
     add(
         "--extra-body",
         type=_json_object,
@@ -71,23 +74,28 @@ class Client:
         self.url = re.sub(
             r"(/v1(/chat)?(/completions)?)?/*$", "", args.url if "://" in args.url else f"http://{args.url}"
         )
+        try:
+            valid = (
+                httpx.URL(self.url).scheme in ("http", "https") and (httpx.URL(self.url).port or 0) < 2**16
+            )
+        except httpx.InvalidURL:
+            valid = False
+        if not valid:
+            raise ValueError(f"--url {args.url} is not like http://HOST:PORT")
         key = args.api_key or os.environ.get("NANO_NPU_API_KEY")
-        self.options: dict[str, Any] = {
-            "headers": {"Authorization": f"Bearer {key}"} if key else {},
-            # Hosts with cards often set http_proxy, which cannot reach their own loopback.
-            "trust_env": not re.match(r"\w+://(localhost|127\.0\.0\.1|0\.0\.0\.0|\[::1\])([:/]|$)", self.url),
-        }
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self.tls = ssl.create_default_context()
         self.model = args.model or self._first_model()
 
     def _get(self, path: str) -> httpx.Response:
-        return httpx.get(
-            self.url + path, timeout=min(self.args.timeout, 30), **self.options
-        ).raise_for_status()
+        # Like the timed requests, it goes straight to the server, whatever http_proxy says.
+        with httpx.Client(headers=self.headers, verify=self.tls, trust_env=False, timeout=30) as http:
+            return http.get(self.url + path).raise_for_status()
 
     def _first_model(self) -> str:
         try:
             return self._get("/v1/models").json()["data"][0]["id"]
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError) as error:
+        except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise ValueError(
                 f"{self.url}/v1/models names no model ({_reason(error)}); "
                 "check that the server is up, and --url and --api-key, or give --model"
@@ -98,8 +106,14 @@ class Client:
         try:
             families = text_string_to_metric_families(self._get("/metrics").text)
             return [sample for family in families for sample in family.samples]
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError):
+        except (httpx.HTTPError, ValueError):
             return []
+
+    def describe(self) -> dict[str, str]:
+        """What the server says of itself in its info metrics, which may name its `device`."""
+        samples = [sample for sample in self.metrics() if sample.name.endswith("_info")]
+        labels = {name: value for sample in samples for name, value in sample.labels.items()}
+        return labels | {"url": self.url, "model": self.model}
 
     def send(self, bodies: list[Body], description: str) -> list[Reply]:
         """Send the requests at the rate and concurrency asked for. A failure is a reply with an `error`."""
@@ -107,37 +121,37 @@ class Client:
             import resource
 
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-        return asyncio.run(self._send_all(bodies, description))
+        return asyncio.run(self._send_all(list(map(self._request, bodies)), description))
 
-    async def _send_all(self, bodies: list[Body], description: str) -> list[Reply]:
-        slots = asyncio.Semaphore(self.args.max_concurrency or len(bodies))
-        rng, arrivals = random.Random(self.args.seed), [0.0]
-        for _ in bodies[1:]:
-            arrivals.append(arrivals[-1] + rng.expovariate(self.args.request_rate or math.inf))
+    async def _send_all(self, requests: list[httpx.Request], description: str) -> list[Reply]:
+        slots = asyncio.Semaphore(self.args.max_concurrency or len(requests))
+        rng = random.Random(self.args.seed)
+        arrivals = accumulate(
+            (rng.expovariate(self.args.request_rate or math.inf) for _ in requests[1:]), initial=0.0
+        )
 
-        async def send(body: Body, arrival: float) -> Reply:
+        async def send(request: httpx.Request, arrival: float) -> Reply:
             await asyncio.sleep(arrival)
             async with slots:
-                return await self._stream(http, body)
+                return await self._stream(request)
 
-        # No idle connections: httpx's pool takes quadratic time to sort through them.
-        limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
-        async with httpx.AsyncClient(limits=limits, timeout=self.args.timeout, **self.options) as http:
-            tasks = [asyncio.create_task(send(*pair)) for pair in zip(bodies, arrivals, strict=True)]
-            return await tqdm.gather(*tasks, desc=description, unit="request")
+        tasks = [asyncio.create_task(send(*pair)) for pair in zip(requests, arrivals, strict=True)]
+        return await tqdm.gather(*tasks, desc=description, unit="request")
 
-    async def _stream(self, http: httpx.AsyncClient, body: Body) -> Reply:
+    def _request(self, body: Body) -> httpx.Request:
         path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
         body = {"model": self.model} | body | _STREAMING | (self.args.extra_body or {})
         body = {name: value for name, value in body.items() if value is not None}
+        return httpx.Request("POST", self.url + path, json=body, headers=self.headers)
+
+    async def _stream(self, request: httpx.Request) -> Reply:
         reply = Reply(sent=_now())
         try:
-            async with http.stream("POST", self.url + path, json=body) as response:
-                if response.status_code != 200:
-                    await response.aread()
-                    raise ValueError(f"HTTP {response.status_code}: {response.text:.300}")
-                await _follow(response, reply)
-        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            async with aclosing(_post(request, self.tls)) as lines:
+                await asyncio.wait_for(_follow(lines, reply), self.args.timeout)
+        except asyncio.TimeoutError:
+            reply.error = f"not finished within the --timeout of {self.args.timeout:g} s"
+        except (OSError, h11.ProtocolError, ValueError) as error:
             reply.error = _reason(error)
         except (LookupError, TypeError, AttributeError) as error:
             reply.error = f"a chunk is not in OpenAI's format ({error!r})"
@@ -153,19 +167,36 @@ def _reason(error: Exception) -> str:
     return str(error).partition("\n")[0] or type(error).__name__
 
 
-async def _events(response: httpx.Response) -> AsyncIterator[bytes]:
-    """The data of each event. `aiter_lines` would also split at a U+2028 inside the text."""
-    unfinished = b""
-    async for block in response.aiter_bytes():
-        *lines, unfinished = (unfinished + block).split(b"\n")
-        for line in lines:
-            if line.startswith(b"data:"):
-                yield line[5:].strip()
+async def _post(request: httpx.Request, tls: ssl.SSLContext) -> AsyncGenerator[bytes, None]:
+    """The lines of the response. httpx's own client fills a core at a few thousand chunks a second."""
+    url, secure = request.url, request.url.scheme == "https"
+    port = url.port or (443 if secure else 80)
+    reader, writer = await asyncio.open_connection(url.host, port, ssl=tls if secure else None)
+    with closing(writer):
+        http, status, unread = h11.Connection(h11.CLIENT), 0, b""
+        head = h11.Request(method="POST", target=url.raw_path, headers=request.headers.raw)
+        writer.write(http.send(head) + http.send(h11.Data(request.content)) + http.send(h11.EndOfMessage()))
+        while not isinstance(event := http.next_event(), h11.EndOfMessage):
+            if event is h11.NEED_DATA:
+                http.receive_data(await reader.read(2**16))
+            elif isinstance(event, h11.Response):
+                status = event.status_code
+            elif isinstance(event, h11.Data):
+                unread += event.data
+                if status == 200:
+                    *lines, unread = unread.split(b"\n")
+                    for line in lines:
+                        yield line
+    if status != 200:
+        raise ValueError(f"HTTP {status}: {' '.join(unread.decode(errors='replace').split()):.300}")
 
 
-async def _follow(response: httpx.Response, reply: Reply) -> None:
+async def _follow(lines: AsyncIterable[bytes], reply: Reply) -> None:
     finish_reason = None
-    async for data in _events(response):
+    async for line in lines:
+        if not line.startswith(b"data:"):
+            continue
+        data = line[5:].strip()
         if data == b"[DONE]":
             finish_reason = finish_reason or "stop"
             continue

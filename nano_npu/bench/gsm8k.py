@@ -94,7 +94,8 @@ def _ask_server(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
     duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     counts = [reply.usage.get("completion_tokens") for reply in replies]
     throughput = None if None in counts else sum(count or 0 for count in counts) / duration
-    return None, [reply.text for reply in replies], {"duration": duration, "output_throughput": throughput}
+    figures = {"duration": duration, "output_throughput": throughput}
+    return server.describe().get("device"), [reply.text for reply in replies], figures
 
 
 def run(args: argparse.Namespace) -> int:

@@ -4,6 +4,7 @@ import argparse
 import base64
 import io
 import sys
+import time
 from collections import Counter
 from itertools import accumulate, pairwise
 
@@ -108,8 +109,8 @@ def summarise(
             latencies["ttft_ms"].append(arrivals[0][0] - reply.sent)
         if arrivals and num_output > 1:
             latencies["tpot_ms"].append((arrivals[-1][0] - arrivals[0][0]) / (num_output - 1))
-        for (before, _), (time, count) in pairwise(arrivals):
-            latencies["itl_ms"] += [(time - before) / count] * count
+        for (before, _), (after, count) in pairwise(arrivals):
+            latencies["itl_ms"] += [(after - before) / count] * count
 
     successful = len(latencies["e2e_ms"])
     duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
@@ -173,16 +174,19 @@ def run(args: argparse.Namespace) -> int:
             if reply.error:
                 raise RuntimeError(f"the warm-up failed at {server.url}: {reply.error}")
 
-    drafts_before = _draft_counts(server)
+    drafts_before, wall, cpu = _draft_counts(server), time.perf_counter(), time.process_time()
     replies = server.send([body for body, _ in requests], "Benchmarking")
+    client_load = (time.process_time() - cpu) / (time.perf_counter() - wall)
     figures = summarise(replies, [text_len for _, text_len in requests], args.images > 0, tokenizer)
+    figures["client_cpu_share"] = client_load  # near 1, the figures are this process's limit
     drafted, accepted = (_draft_counts(server) - drafts_before).tolist()
     if drafted > 0:
         figures |= report.acceptance(drafted, accepted)
 
     complaints = _complaints(replies, figures, args)
     report.show(f"{server.model} at {server.url}", figures)
-    report.save(args, None, figures | {"model": server.model, "failures": complaints})
+    about = server.describe()
+    report.save(args, about.get("device"), figures | {"server": about, "failures": complaints})
     for complaint in complaints:
         print(f"FAILED: {complaint}", file=sys.stderr)
     return int(bool(complaints))
