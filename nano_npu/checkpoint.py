@@ -23,6 +23,10 @@ Index = int | slice
 _UNUSED = re.compile(r"\.(inv_freq|module\.(weight|bias)|(kv_cache_|fa_[qkv]\.)(scale|offset))$")
 
 
+def read_description(folder: Path) -> dict[str, Any]:
+    return next(map(read_json, sorted(folder.glob("quant_model_description*.json"))), {})
+
+
 class Checkpoint:
     """Random weights of whatever shape is asked for, made on the device. It holds no optional tensor."""
 
@@ -59,8 +63,7 @@ class Files(Checkpoint):
         super().__init__(device)
         self.folder = config.folder
         self.quantization_config = config.get("quantization_config", {})
-        for path in sorted(self.folder.glob("quant_model_description*.json"))[:1]:
-            self.description = read_json(path)
+        self.description = read_description(self.folder)
         self.paths: dict[str, Path] = {}
         self.open_files: dict[Path, Any] = {}
         self.mapped_bytes = 0

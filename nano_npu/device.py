@@ -34,6 +34,7 @@ class Device:
     default_max_num_seqs: int
     default_max_num_tokens: int
     profiler: Any = torch.profiler
+    holds_values = True
 
     def __init__(self, where: torch.device, ops: Any, runtime: Any, dtype: torch.dtype, seed: int) -> None:
         self.where = where
@@ -45,7 +46,10 @@ class Device:
         self.capturing = False
         self.checked = os.environ.get("NANO_NPU_CHECK") == "1"
         self.limited = True  # whether the card's limits apply
-        self.ops = limits.checked(ops, lambda: not self.capturing) if self.checked else ops
+        self.ops = ops
+        if self.checked:  # indices can be checked only where they have values, which a null device may lack
+            has_values = self.holds_values and torch.ones(1, device=where).item() == 1
+            self.ops = limits.checked(ops, lambda: has_values and not self.capturing)
         # Fused attention indexes this one template by the causal diagonal, whatever the lengths. 1 hides.
         self.causal_mask = torch.ones(2048, 2048, dtype=torch.int8).triu_(1).to(where)
 
@@ -116,6 +120,10 @@ class Device:
     def release_memory(self) -> None:
         """Hand the memory of dead tensors back to the system."""
 
+    def versions(self) -> dict[str, str]:
+        """Of the software below torch, for a bug report."""
+        return {}
+
 
 class Npu(Device):
     backend = "cpu:gloo,npu:hccl"
@@ -174,6 +182,9 @@ class Npu(Device):
         self.runtime.synchronize()
         self.runtime.empty_cache()
 
+    def versions(self) -> dict[str, str]:
+        return {part: self.runtime.utils.get_cann_version(part) or "unknown" for part in ("CANN", "DRIVER")}
+
 
 class Cpu(Device):
     name = "CPU"
@@ -217,6 +228,60 @@ class Cpu(Device):
         return min(max(wanted, self._MODEST_CACHE), int(_free_host_memory() * utilization))
 
 
+class Meta(Device):
+    """Shapes without values, as a card would have them, or as the CPU would if `name` asks for that."""
+
+    name = "meta"
+    holds_values = False
+
+    def __init__(self, name: str, dtype: str, model_dtype: str, memory: int) -> None:
+        from nano_npu import cpu
+        from nano_npu.cpu.shapes import Footprint
+
+        self.footprint, self.memory = Footprint(), memory
+        self.activations = self.graph_pool = 0  # bytes
+        operators = self.footprint.operators()
+        super().__init__(torch.device("meta"), operators, cpu, card_dtype(dtype, model_dtype), 0)
+        like: Any = Cpu(dtype, 0) if name == "cpu" else Npu
+        self.default_max_num_seqs = like.default_max_num_seqs
+        self.default_max_num_tokens = like.default_max_num_tokens
+        if name == "cpu":
+            self.dtype, self.cache_dtype, self.weight_dtype = like.dtype, like.cache_dtype, like.weight_dtype
+            self.ops, self.limited = operators, False
+        else:
+            self.ops = limits.checked(operators, lambda: False)
+            _set_ascend_defaults()  # they decide how many graphs a card has streams for
+
+    def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        return x.new_empty(*x.shape[:-1], len(weight))
+
+    def seeded(self, seed: int) -> None:
+        return None
+
+    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
+        return list
+
+    def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
+        return self.zeros(shape, torch.float32)
+
+    @contextmanager
+    def capture(self, graph: Any, pool: Any, updatable: bool) -> Iterator[None]:
+        with self.footprint.rise() as rise:
+            yield
+        self.graph_pool = max(self.graph_pool, rise.size)
+
+    def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
+        weights = self.footprint.live
+        with self.footprint.rise() as rise:
+            rehearse()
+        self.activations = rise.size + self.graph_pool  # graphs keep their memory to themselves
+        return int(utilization * self.memory) - weights - self.activations
+
+    def grant(self, budget: int, wanted: int) -> int:
+        """How much of the budget the cache takes. A card gives it all."""
+        return budget if self.limited else min(max(wanted, Cpu._MODEST_CACHE), budget)
+
+
 def _free_host_memory() -> int:
     if os.path.exists("/proc/meminfo"):
         with open("/proc/meminfo") as lines:
@@ -239,9 +304,13 @@ def check_versions(torch_version: str, torch_npu_version: str) -> None:
         )
 
 
-def _import_torch_npu() -> Any:
+def _set_ascend_defaults() -> None:
     for name, value in ASCEND_DEFAULTS.items():
         os.environ.setdefault(name, value)
+
+
+def _import_torch_npu() -> Any:
+    _set_ascend_defaults()
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:

@@ -8,6 +8,7 @@ from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import DraftHead, Eagle3, Model, find_family
+from nano_npu.outline import Outline
 from nano_npu.parallel import Parallel
 
 
@@ -15,10 +16,14 @@ def load(
     config: EngineConfig, model_config: ModelConfig, device: Device, parallel: Parallel
 ) -> tuple[Model, DraftHead | None]:
     is_dummy, speculative = config.load_format == "dummy", config.speculative_config
+    reads_files = device.holds_values and not is_dummy
 
     @contextmanager
     def opened(source: ModelConfig, quantization: str | None) -> Iterator[Weights]:
-        checkpoint = Checkpoint(device) if is_dummy else Files(source, device, parallel.world.rank == 0)
+        if reads_files:
+            checkpoint: Checkpoint = Files(source, device, parallel.world.rank == 0)
+        else:
+            checkpoint = Checkpoint(device) if is_dummy else Outline(source, device)
         _check_quantization(quantization, checkpoint)
         yield Weights(checkpoint, device, parallel, quantization)
         checkpoint.finish()
@@ -28,7 +33,7 @@ def load(
         model = family(weights, model_config)
         head = model.make_mtp(weights) if speculative and speculative.method == "mtp" else None
     if speculative and speculative.model:
-        head_config = ModelConfig(find_folder(speculative.model, weights=not is_dummy))
+        head_config = ModelConfig(find_folder(speculative.model, weights=reads_files))
         with opened(head_config, None) as weights:
             head = Eagle3(weights, head_config, model)
     return model, head

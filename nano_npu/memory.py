@@ -19,6 +19,10 @@ _EXPERT_PARALLEL_TOKENS = 2048  # every rank holds a row for each choice of each
 _AMPLE_BLOCKS = 2**16  # a tiny model would otherwise get millions
 
 
+class DoesNotFit(ValueError):
+    """The memory is too small for the model with these options."""
+
+
 def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) -> Capacity:
     """What the options ask for, before memory has its say. It has no blocks yet."""
     longest = min(model.context_len, limits.MAX_KV_LEN) if device.limited else model.context_len
@@ -83,7 +87,7 @@ class Memory:
         num_blocks = config.num_blocks or min(affordable, self.max_blocks, max(_AMPLE_BLOCKS, blocks_asked))
         if not 0 < num_blocks <= min(affordable, self.max_blocks):
             options = "num_blocks" if config.num_blocks else "max_num_seqs or max_num_batched_tokens"
-            raise ValueError(
+            raise DoesNotFit(
                 f"the model does not fit: the {max(budget, 0) / GIB:.2f} GiB left for the cache hold "
                 f"{min(affordable, self.max_blocks)} blocks; lower {options}, "
                 "or raise gpu_memory_utilization or tp_size"
@@ -92,7 +96,7 @@ class Memory:
         room = num_blocks * block_size
         if room < wanted.max_model_len and (config.max_model_len or room < 2):
             remedy = "num_blocks" if config.num_blocks else "gpu_memory_utilization or tp_size"
-            raise ValueError(
+            raise DoesNotFit(
                 f"a request of max_model_len={wanted.max_model_len} tokens does not fit in the cache, whose "
                 f"{num_blocks} blocks hold {room}; lower max_model_len, or raise {remedy}"
             )

@@ -120,7 +120,9 @@ class Experts:
             quant_mode=1 if quantize else -1,
         )
         gate_up = [part(rows, counts, scale if quantize else None) for part in self.gate_up]
-        rows = self.down(self.ops.npu_swiglu(torch.cat(gate_up, 1) if gate_up[1:] else gate_up[0]), counts)
+        rows = self.ops.npu_swiglu(torch.cat(gate_up, 1) if gate_up[1:] else gate_up[0])
+        del gate_up  # with many attention groups, each of these tensors takes a GiB or two
+        rows = self.down(rows, counts)
         if self.last - self.first < self.num_experts:
             # The kernel does not check for -1, but it skips a row whose weight is zero.
             shares, places = shares.masked_fill(places.view_as(ids) < 0, 0), places.abs()

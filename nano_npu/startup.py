@@ -39,8 +39,8 @@ def size_cache(runner: Runner) -> Capacity:
     config, wanted = runner.config, runner.capacity
 
     def find_budget(asked: int) -> int:
-        rehearse = (lambda: None) if config.num_blocks else (lambda: _rehearse(runner, wanted))
-        budget = runner.device.cache_budget(config.gpu_memory_utilization, asked, rehearse)
+        largest_step = (lambda: None) if config.num_blocks else (lambda: rehearse(runner, wanted))
+        budget = runner.device.cache_budget(config.gpu_memory_utilization, asked, largest_step)
         return runner.parallel.world.smallest(budget)
 
     capacity = runner.memory.fit(wanted, find_budget)
@@ -49,7 +49,7 @@ def size_cache(runner: Runner) -> Capacity:
     return capacity
 
 
-def _rehearse(runner: Runner, wanted: Capacity) -> Any:
+def rehearse(runner: Runner, wanted: Capacity) -> Any:
     """Take as much memory as serving ever will, apart from the cache. All of it runs on the scratch block."""
     runner.resize(wanted)
     _capture(runner, _one_of_each_kind(runner.dispatcher.graphs), show_progress=False)
