@@ -9,7 +9,9 @@ import asyncio
 import json
 import random
 import time
+import warnings
 from collections import Counter
+from contextlib import suppress
 
 import openai
 import psutil
@@ -43,7 +45,7 @@ MAX_GROWTH = 0.05  # of each process's memory, after the first quarter
 
 
 async def send(client, model, rng, fate):
-    """One request. Returns the number of sequences that it put into the engine."""
+    """One request. Returns what became of it, and its number of sequences."""
     text = "A shared beginning. " * rng.randrange(4) + rng.randbytes(rng.randrange(1, 30)).hex()
     extra = rng.choice(
         {"whole": EXTRAS, "dropped": [{"ignore_eos": True, "max_tokens": 800}]}.get(fate, MALFORMED)
@@ -55,22 +57,24 @@ async def send(client, model, rng, fate):
     else:
         request = client.completions.create(prompt=text, **fields)
 
-    async def finish_reasons():
-        reply = await request
-        if not stream:
-            return [choice.index for choice in reply.choices if choice.finish_reason]
-        async with reply:
-            return [choice.index async for chunk in reply for choice in chunk.choices if choice.finish_reason]
-
+    if fate == "dropped" and not stream:
+        with suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(request, rng.uniform(0.1, 1))
+        return "hung up", 1  # perhaps before the server had read it
     try:
-        ended = await asyncio.wait_for(finish_reasons(), rng.uniform(0.3, 2) if fate == "dropped" else None)
+        reply = await request
     except (openai.BadRequestError, openai.NotFoundError):
         assert fate == "malformed", extra
-        return 0
-    except asyncio.TimeoutError:
-        return 1
-    assert fate != "malformed" and sorted(ended) == list(range(n)), (extra, ended)
-    return n
+        return fate, 1
+    if fate == "dropped":
+        async with reply:
+            for _ in range(rng.randrange(10)):
+                await anext(reply)
+        return fate, 1
+    chunks = [chunk async for chunk in reply] if stream else [reply]
+    ended = [choice.index for chunk in chunks for choice in chunk.choices if choice.finish_reason]
+    assert fate == "whole" and sorted(ended) == list(range(n)), (extra, ended)
+    return fate, n
 
 
 async def soak(server, num_requests, num_clients):
@@ -86,7 +90,7 @@ async def soak(server, num_requests, num_clients):
         ) as client:
             for index in pending:
                 fate = {3: "dropped", 7: "malformed"}.get(index % 10, "whole")
-                count = await send(client, server.model, random.Random(index), fate)
+                fate, count = await send(client, server.model, random.Random(index), fate)
                 sequences[fate] += count
                 if (index + 1) % (num_requests // 4) == 0:
                     memory.append([process.memory_info().rss >> 20 for process in processes])
@@ -101,6 +105,7 @@ def main():
     parser.add_argument("--requests", type=int, default=2000)
     parser.add_argument("--clients", type=int, default=64)
     args, flags = parser.parse_known_args()
+    warnings.filterwarnings("ignore", "deprecated")  # openai says so of /v1/completions
     with serve(args.model or tiny.build("qwen3"), *FLAGS.split(), *flags) as server:
         start = time.monotonic()
         sequences, memory = asyncio.run(soak(server, args.requests, args.clients))
@@ -112,8 +117,8 @@ def main():
         report = {"seconds": round(time.monotonic() - start), "sent": sequences, "ended": ended}
         report |= {name: metrics[name] for name in ("num_preemptions_total", "kv_cache_usage_perc")}
         print(json.dumps(report | {"MiB of the engine and HTTP processes, by quarter": memory}))
-        assert sum(ended.values()) == sequences.total() and not ended["error"]
-        assert 0 < ended["abort"] <= sequences["dropped"]
+        assert ended["stop"] + ended["length"] == sequences["whole"] and not ended["error"]
+        assert sequences["dropped"] < ended["abort"] <= sequences["dropped"] + sequences["hung up"]
         assert all(
             last <= first * (1 + MAX_GROWTH) for first, last in zip(memory[0], memory[-1], strict=True)
         )

@@ -14,6 +14,8 @@ import pytest
 from tests import tiny
 from tests.serving import serve, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of /v1/completions
+
 TEMPLATE = (
     "{# <think> <tool_call> #}{% if refuse %}{{ raise_exception('no thanks') }}{% endif %}{{ greeting }}"
     "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}" + tiny.CHAT_TEMPLATE

@@ -17,13 +17,15 @@ import pytest
 from tests import tiny
 from tests.serving import serve, wait_for
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of /v1/completions
+
 PUPPET = ("--logits-processors", "tests.puppet:Puppet", "--max-model-len", 1024, "--max-num-seqs", 4)
 
 
 def complete(server, max_tokens=900, stream=False, **wish):
     extra = {"ignore_eos": True, "vllm_xargs": {"sleep": 0.05} | wish}
     return server.client.completions.create(
-        model=server.model, prompt="Hi", max_tokens=max_tokens, stream=stream, extra_body=extra
+        model=server.model, prompt=[1, 2], max_tokens=max_tokens, stream=stream, extra_body=extra
     )
 
 
@@ -39,8 +41,11 @@ def has_ended(process):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_drains_and_exits(number):
-    with serve(tiny.build("llama"), *PUPPET, "--drain-timeout", 4) as server:
+def test_a_signal_drains_and_exits(number, tmp_path):
+    tiny.write_json(tmp_path / "config.json", tiny.config("llama"))  # which is enough to serve token ids
+    with serve(tmp_path, *PUPPET, "--load-format", "dummy", "--drain-timeout", 4) as server:
+        with pytest.raises(openai.BadRequestError, match="needs a tokenizer"):
+            server.client.completions.create(model=server.model, prompt="Hi")
         others = children(server)
         short, endless = complete(server, 15, stream=True), complete(server, stream=True)
         # A supervisor signals the process, and a terminal its whole group.
@@ -150,14 +155,3 @@ def test_a_real_model_with_drafts(smollm):
             < metrics["spec_decode_num_accepted_tokens_total"]
             <= metrics["spec_decode_num_draft_tokens_total"]
         )
-
-
-def test_a_config_alone_serves_token_ids(tmp_path):
-    tiny.write_json(tmp_path / "config.json", tiny.config("llama"))
-    with serve(tmp_path, "--load-format", "dummy", "--max-num-seqs", 2) as server:
-        fields = {"model": server.model, "max_tokens": 4, "extra_body": {"ignore_eos": True}}
-        assert (
-            server.client.completions.create(prompt=[1, 2], logprobs=1, **fields).usage.completion_tokens == 4
-        )
-        with pytest.raises(openai.BadRequestError, match="needs a tokenizer"):
-            server.client.completions.create(prompt="Hi", **fields)
