@@ -2,12 +2,11 @@
 
 import os
 import re
-import signal
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -78,11 +77,7 @@ def serve(model, *flags, api_key=None, env=None, wait=True):
     command += ["--api-key", api_key] if api_key else []
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
-            list(map(str, command)),
-            stdout=log,
-            stderr=log,
-            env=os.environ | (env or {}),
-            start_new_session=True,
+            list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {})
         )
         try:
             server = Server(process, Path(log.name), str(model), api_key)
@@ -90,8 +85,5 @@ def serve(model, *flags, api_key=None, env=None, wait=True):
                 server.http.get("/health").raise_for_status()
             yield server
         finally:
-            with suppress(ProcessLookupError):
-                os.killpg(
-                    process.pid, signal.SIGKILL
-                )  # the group that it leads: its HTTP process and its ranks
+            process.kill()  # its HTTP process and its ranks end with it
             process.wait()

@@ -2,7 +2,6 @@
 
 import base64
 import io
-import os
 import signal
 import socket
 import subprocess
@@ -49,7 +48,8 @@ def test_a_signal_drains_and_exits(number, tmp_path):
         others = children(server)
         short, endless = complete(server, 15, stream=True), complete(server, stream=True)
         # A supervisor signals the process, and a terminal its whole group.
-        (os.kill if number == signal.SIGTERM else os.killpg)(server.process.pid, number)
+        for process in [server.process, *(others if number == signal.SIGINT else ())]:
+            process.send_signal(number)
         assert list(short)[-1].choices[0].finish_reason == "length"
         with pytest.raises(openai.APIError, match="the server is stopping"):
             list(endless)
