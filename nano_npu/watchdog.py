@@ -1,10 +1,8 @@
 """Ends a process that is stuck, or whose partner has died. A wait on a device cannot be interrupted."""
 
 import logging
-import math
 import os
 import threading
-import time
 from collections.abc import Callable
 
 logger = logging.getLogger(__name__)
@@ -21,26 +19,29 @@ class Watchdog:
     ) -> None:
         self.timeout, self.find_death, self.on_failure = timeout, find_death, on_failure
         self.failure: str | None = None
-        self.deadline = math.inf
+        self.num_calls, self.in_call = 0, False
         self.stopped = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def __enter__(self) -> None:
         """Time a call. Between calls there is no deadline, so an idle engine may wait for ever."""
-        self.deadline = time.monotonic() + self.timeout
+        self.num_calls, self.in_call = self.num_calls + 1, True
 
     def __exit__(self, *exception: object) -> None:
-        self.deadline = math.inf
+        self.in_call = False
 
     def stop(self) -> None:
         self.stopped.set()
 
     def _watch(self) -> None:
+        waited = 0.0  # counted in looks, not by the clock, so that Ctrl-Z or a laptop's sleep is no hang
         while not self.failure:
+            call = self.in_call and self.num_calls
             failure = self.find_death(_PERIOD)
             if self.stopped.is_set():
                 return
-            if not failure and time.monotonic() > self.deadline:
+            waited = waited + _PERIOD if self.in_call and call == self.num_calls else 0
+            if not failure and waited >= self.timeout:
                 failure = f"a step hung for step_timeout={self.timeout:g} s (raise it if steps are that slow)"
             self.failure = self.failure or failure
         self.on_failure()
