@@ -25,6 +25,7 @@ MAX_STREAMS = 1800  # of an older driver's 2048; each graph holds at least one
 HALF = (bfloat16, float16)
 FLOAT = (*HALF, float32)
 HEAD_SIZES = range(16, 257, 16)
+W4A8_INPUTS = range(64, 18433, 64)
 LATENT_SIZE, ROPE_SIZE, INDEX_HEAD_SIZE = 512, 64, 128
 LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 INDEX_TOP_K = (range(1, 2049), range(3072, 8193, 1024))
@@ -82,6 +83,16 @@ def check_attention(
         _allow("index_head_dim", index_head_dim, [INDEX_HEAD_SIZE], unfit)
         _allow("the number of indexer heads", index_heads, _up_to(64), unfit)
         _allow("index_topk", index_topk, INDEX_TOP_K[index_topk > 2048], unfit)
+
+
+def check_matmul(layer: str, n: int, k: int, num_groups: int, w4a8_kernel: bool) -> None:
+    """One rank's part of a quantised or grouped matmul, whose K inputs have `num_groups` scales."""
+    _allow(f"the longer side of {layer}", max(n, k), _up_to(MAX_MATMUL_DIM), "raise tp_size or keep it float")
+    if num_groups > 1:
+        _allow(f"the group size of {layer}", k // num_groups, range(32, k + 1, 32), "quantise it again")
+    if w4a8_kernel:
+        remedy = "lower tp_size or set enable_expert_parallel"
+        _allow(f"the number of inputs of the W4A8 layer {layer}", k, W4A8_INPUTS, remedy)
 
 
 def fits_nz(shape: Sequence[int], dtype: torch.dtype) -> bool:
@@ -304,13 +315,6 @@ class _Rules:
         if mode == 3 and any(0 < keys < queries for queries, keys in zip(q_lens, kv_lens, strict=True)):
             raise LimitError(f"{kv_lens_name} must count each request's new tokens too")
 
-    def npu_attention_update(self, lse: list[Tensor], local_out: list[Tensor], update_type: int) -> None:
-        _allow("the length of lse", len(lse), _up_to(16))
-        _allow("the length of local_out", len(local_out), [len(lse)])
-        for part_lse, part in zip(lse, local_out, strict=True):
-            _tensor("lse", part_lse, [float32], len(lse[0]))
-            _tensor("local_out", part, [float32], len(lse[0]), range(8, 513, 8))
-
     def _sparse_batch(self, query: Tensor, key: Tensor, kw: dict[str, Any], suffix: str) -> None:
         """The two sparse operators spell their keys' arguments with different suffixes."""
         _allow("layout_query", kw.get("layout_query", "BSND"), ["TND"])
@@ -414,7 +418,7 @@ class _Rules:
             _tensor(name, (kw.get(name) or [None])[0], dtypes, *axes, optional=optional)
 
         if rows.dtype == int8 and is_int4:
-            _allow("with int4 weights, x's width", k, range(64, 18433, 64))
+            _allow("with int4 weights, x's width", k, W4A8_INPUTS)
             _allow("output_dtype", output, HALF)
             single("scale", [int64], experts, groups, n)
             single("bias", [float32], experts, n)

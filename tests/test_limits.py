@@ -100,11 +100,6 @@ CASES = [
         ("key_rope is missing", {"key_rope": None}),
         ("return_softmax_lse", {"return_softmax_lse": True}),
     ]),
-    ("npu_attention_update", {
-        "lse": [t(4, dtype=float32)], "local_out": [t(4, 64, dtype=float32)], "update_type": 0,
-    }, [
-        ("local_out's dtype", {"local_out": [t(4, 64)]}),
-    ]),
     ("npu_lightning_indexer", SPARSE | {
         "query": t(4, 64, 128), "key": t(4, 128, 1, 128), "weights": t(4, 64),
         "layout_key": "PA_BSND", "actual_seq_lengths_key": ints([200, 1]),

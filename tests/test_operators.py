@@ -274,15 +274,6 @@ def test_absorbed_latent_attention(ops):
     assert_rounds_to(out, torch.stack(exact).permute(2, 0, 1, 3), float16)
 
 
-def test_attention_update_joins_two_sets_of_keys(ops):
-    q, k, v = torch.randn(6, 16), torch.randn(9, 16), torch.randn(9, 16)
-    scores, parts = q @ k.T, (slice(0, 4), slice(4, 9))
-    lses = [scores[:, part].logsumexp(1) for part in parts]
-    out, lse = ops.npu_attention_update(lses, [scores[:, part].softmax(1) @ v[part] for part in parts], 1)
-    assert_rounds_to(out, scores.double().softmax(1) @ v.double(), float32)
-    assert_rounds_to(lse, scores.double().logsumexp(1), float32)
-
-
 @pytest.mark.parametrize("is_paged", [False, True])
 def test_the_indexer_picks_keys_and_sparse_attention_reads_them(ops, is_paged):
     """Unpaged, every layout and mode is the default."""

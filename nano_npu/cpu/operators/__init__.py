@@ -6,7 +6,6 @@ size; `nano_npu.limits` states what the card refuses.
 """
 
 from .attention import (
-    npu_attention_update,
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_v2,
 )
@@ -37,7 +36,6 @@ from .vector import (
 
 __all__ = [
     "npu_add_rms_norm",
-    "npu_attention_update",
     "npu_dynamic_quant",
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",

@@ -1,11 +1,11 @@
 """Fused infer attention: softmax(scale * q k^T) v for each request of a batch, paged or not."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
 
-from .common import Unsupported, only, refuses_unsupported, rounded, uninitialised
+from .common import Unsupported, only, refuses_unsupported, uninitialised
 from .layouts import Lengths, gather_requests, in_layout, split_requests, token_major
 
 UNBOUNDED = 2**31 - 1
@@ -222,16 +222,3 @@ def npu_fused_infer_attention_score_v2(
         block_size=block_size,
         inner_precise=inner_precise,
     )
-
-
-def npu_attention_update(
-    lse: Sequence[Tensor], local_out: Sequence[Tensor], update_type: int
-) -> tuple[Tensor, Tensor | None]:
-    """Merge attention over disjoint sets of keys, given each set's LSE [M] and output [M, D].
-
-    The merged LSE is returned only when `update_type` is 1.
-    """
-    only("update_type", update_type, 0, 1)
-    lses = torch.stack(list(lse)).float()
-    out = (lses.softmax(0)[..., None] * torch.stack(list(local_out)).float()).sum(0)
-    return rounded(out, local_out[0].dtype), lses.logsumexp(0) if update_type else None
