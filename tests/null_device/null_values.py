@@ -13,7 +13,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import (
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
 )
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 from torch_npu.npu import graphs
 
 from nano_npu.cpu import operators
@@ -48,19 +48,30 @@ for _name in KERNELS:
 _LIBRARY.impl("npu_grouped_matmul.List", partial(_run_kernel, "npu_grouped_matmul"), "CPU")
 
 
-def _on_npu(tree: Any) -> list[torch.Tensor]:
+def _leaves(value: Any) -> list[Any]:
+    """torch's own `tree_leaves` and `tree_map` would take most of a small model's time."""
+    if isinstance(value, (list, tuple)):
+        return [leaf for item in value for leaf in _leaves(item)]
+    return [value]
+
+
+def _on_npu(value: Any) -> list[torch.Tensor]:
     return [
-        leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and leaf.device.type == "npu"
+        leaf
+        for leaf in _leaves(value)
+        if isinstance(leaf, torch.Tensor) and not leaf.is_cpu and not leaf.is_meta
     ]
 
 
 def _to_host(value: Any) -> Any:
     """A CPU view of a device tensor's bytes. It does not keep them alive."""
+    if isinstance(value, (list, tuple)):
+        return [_to_host(item) for item in value]
     if isinstance(value, torch.device):
         return torch.device("cpu")
     if isinstance(value, torch.Generator) and value.device.type == "npu":  # the real call moved its offset
         return torch.Generator().manual_seed(hash((value.initial_seed(), value.get_offset())))
-    if not isinstance(value, torch.Tensor) or value.device.type != "npu":
+    if not isinstance(value, torch.Tensor) or value.is_cpu or value.is_meta:
         return value
     memory = value.untyped_storage()
     storage = torch._C._construct_storage_from_data_pointer(
@@ -70,10 +81,15 @@ def _to_host(value: Any) -> Any:
     return view.set_(storage, value.storage_offset(), value.shape, value.stride())
 
 
-def _writes_values(op: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
+@cache
+def _has_values(op: Any) -> bool:
     name = op.overloadpacket.__name__
-    if name.startswith(_NO_VALUES) or name.endswith(_SIZE_QUERIES) or torch.Tag.inplace_view in op.tags:
-        return False
+    return not (
+        name.startswith(_NO_VALUES) or name.endswith(_SIZE_QUERIES) or torch.Tag.inplace_view in op.tags
+    )
+
+
+def _writes_values(op: Any, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> bool:
     if op.namespace == "aten" and outputs and not op._schema.is_mutable:  # a view writes nothing
         storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
         return any(tensor.untyped_storage().data_ptr() not in storages for tensor in outputs)
@@ -92,8 +108,8 @@ def _compute(op: Any, args: Any, kwargs: dict[str, Any], outputs: Any) -> Any:
         args = (args[0].view(-1), args[1].reshape(-1), *args[2:])
     results = op(*args, **kwargs)
     if op.namespace == "c10d":  # ran in place on the group's CPU backend; the last result is the work
-        return tree_leaves(results)[-1].wait()
-    for index, (output, result) in enumerate(zip(tree_leaves(outputs), tree_leaves(results), strict=True)):
+        return _leaves(results)[-1].wait()
+    for index, (output, result) in enumerate(zip(_leaves(outputs), _leaves(results), strict=True)):
         if isinstance(output, torch.Tensor) and result is not None and output.numel():
             if (result.shape, result.dtype) != (output.shape, output.dtype):
                 raise RuntimeError(
@@ -121,18 +137,18 @@ class _Computing(TorchDispatchMode):
         self.lock = threading.Lock()
         self.local = threading.local()  # .group: the group that this thread is filling
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def dispatch(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op is torch.ops.npu.npu_format_cast_.acl_format:  # it swaps the tensor's storage
             values = args[0].cpu()
             _to_host(op(*args, **kwargs)).copy_(values)
             return args[0]
         outputs = op(*args, **kwargs)
-        if not _writes_values(op, _on_npu((args, kwargs)), _on_npu(outputs)):
+        if not (_has_values(op) and _writes_values(op, _on_npu((*args, *kwargs.values())), _on_npu(outputs))):
             return outputs
         drain()
-        args, kwargs, targets = tree_map(_to_host, (args, kwargs, outputs))
-        task = partial(_compute, op, args, kwargs, targets)
+        args, kwargs = _to_host(args), {name: _to_host(value) for name, value in kwargs.items()}
+        task = partial(_compute, op, args, kwargs, _to_host(outputs))
         if group := getattr(self.local, "group", None):
             group.tasks.append(task)
         elif self.graph is not None:
@@ -195,6 +211,10 @@ class _Computing(TorchDispatchMode):
             torch._C._pop_torch_dispatch_stack(None)
         self.local.group.updated, self.local.group = True, None
         self.advance()
+
+
+# Set afterwards: torch wraps a method of this name in a guard that imports its compiler, which takes seconds.
+_Computing.__torch_dispatch__ = _Computing.dispatch
 
 
 def _followed_by(original: Callable[..., Any], hook: Callable[..., None]) -> Callable[..., Any]:
