@@ -1,0 +1,110 @@
+"""A device's operators, each call of which is compared with its definition in `nano_npu.cpu`."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from nano_npu.bench.check.findings import Finding, describe, difference
+from nano_npu.cpu import Packed, extras, operators
+from nano_npu.device import Device
+
+Errors = list[float | None]
+
+
+class Audit:
+    """Takes the place of `device.ops`. The engine gets each definition's result, so no fault spreads."""
+
+    def __init__(self, device: Device, findings: list[Finding]) -> None:
+        self._device, self._ops, self._findings = device, device.ops, findings
+        linear = partial(self._call, device.linear, extras.linear)
+        vars(device).update(ops=self, linear=linear)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, getattr(self._ops, name, None), getattr(operators, name))
+
+    def _call(
+        self, operator: Callable[..., Any] | None, definition: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        name, (host_args, host_kwargs) = definition.__name__, tree_map(_to_host, (args, kwargs))
+        with patch.dict(os.environ, NANO_NPU_CHECK="1"):  # marks the rows that a card leaves unwritten
+            expected = definition(*host_args, **host_kwargs)
+        call = f"called with {describe(host_args)} {describe(host_kwargs)}"
+        try:
+            if operator is None:
+                self._findings.append(Finding(name, "missing", None, "this release lacks the operator"))
+            else:
+                actual = tree_leaves(tree_map(_to_host, operator(*args, **kwargs)))
+                errors = _COMPARISONS.get(name, _compare)(actual, tree_leaves(expected), host_args)
+                error = max((error for error in errors if error is not None), default=None)
+                self._findings.append(Finding.measured(name, error, call))
+        except Exception as error:
+            self._findings.append(Finding.raised(name, error, call))
+        return args[0] if name.endswith("_") else tree_map_only(Tensor, self._device.place, expected)
+
+
+def _to_host(value: Any) -> Any:
+    if isinstance(value, Packed):
+        return value.unpack()
+    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
+
+def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    pairs = zip(actual, expected, strict=True)
+    return [difference(ours, theirs) for ours, theirs in pairs if theirs is not None and theirs.numel()]
+
+
+def _compare_writes(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    """Every slot that differs counts, except that any of several writes to one slot may win."""
+    slots, counts = args[1].long().unique(return_counts=True)
+    ours, theirs = (x.flatten(1).index_fill_(0, slots[counts > 1], 0) for x in (*actual, *expected))
+    return [0.0 if torch.equal(ours, theirs) else difference(ours, theirs)]
+
+
+def _compare_quantised(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    """The integers of a row of NaN may be anything."""
+    values, scales = expected
+    return _compare(actual, (values.masked_fill(scales.isnan()[..., None], 127), scales), args)
+
+
+def _compare_routing(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    """Experts of equal logits are interchangeable, and their order is free."""
+
+    def chosen(shares: Tensor, ids: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        logits, order = args[0].gather(1, ids.long()).sort(1)
+        return logits, shares.gather(1, order)
+
+    return _compare(chosen(*actual), chosen(*expected), args)
+
+
+def _disagreement(actual: Tensor, expected: Tensor) -> float:
+    """The largest share of a row's picks that differs. Rounding may change one at the cut."""
+    changed = ((actual & ~expected).sum(-1).maximum((expected & ~actual).sum(-1)) - 1).clamp(min=0)
+    return float((changed / expected.sum(-1).clamp(min=1)).max())
+
+
+def _compare_picks(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    both = torch.stack([actual[0], expected[0]]).long() + 1  # -1 fills what is left of a row
+    picked = torch.zeros(*both.shape[:-1], int(both.max()) + 1, dtype=torch.bool).scatter_(-1, both, True)
+    return [_disagreement(*picked)]
+
+
+def _compare_filtered(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    dropped = actual[0].isneginf()
+    values = difference(actual[0], expected[0].masked_fill(dropped, torch.nan))
+    return [_disagreement(~dropped, ~expected[0].isneginf()), values]
+
+
+_COMPARISONS = {
+    "npu_scatter_nd_update_": _compare_writes,
+    "npu_dynamic_quant": _compare_quantised,
+    "npu_moe_gating_top_k": _compare_routing,
+    "npu_moe_gating_top_k_softmax": _compare_routing,
+    "npu_lightning_indexer": _compare_picks,
+    "npu_top_k_top_p": _compare_filtered,
+}

@@ -1,0 +1,90 @@
+"""The collectives, eager and replayed. Each rank is a process of its own, so that a hang can be ended."""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from nano_npu.bench.check.findings import Finding, difference, worst
+from nano_npu.device import Device, open_device
+from nano_npu.parallel import Group
+
+TIMEOUT = 300  # seconds; the first collective builds the communicator
+
+
+def compare_collectives(device_name: str, size: int) -> list[Finding]:
+    with tempfile.TemporaryDirectory() as folder:
+        start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as rank; rank.main()"
+        command = [sys.executable, "-c", start, device_name, folder]
+        ranks = [subprocess.Popen([*command, str(rank), str(size)]) for rank in range(size)]
+        try:
+            problem = _wait(ranks)
+        finally:
+            for rank in ranks:
+                rank.kill()
+                rank.wait()
+        reports = [json.loads(line) for path in Path(folder).glob("*.json") for line in path.open()]
+    return worst(
+        [Finding(*report) for report in reports] + [Finding("ranks", "fail", None, problem)] * bool(problem)
+    )
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
+    """What went wrong, if anything."""
+    deadline = time.monotonic() + TIMEOUT
+    while (statuses := [rank.poll() for rank in ranks]) != [0] * len(ranks):
+        for rank, status in enumerate(statuses):
+            if status:
+                return f"rank {rank} ended with status {status}; its error is printed above"
+        if time.monotonic() > deadline:
+            return f"no end after {TIMEOUT} s; try without HCCL_OP_EXPANSION_MODE=AIV"
+        time.sleep(0.1)
+    return ""
+
+
+@torch.inference_mode()
+def main() -> None:
+    device_name, folder, rank, size = *sys.argv[1:3], *map(int, sys.argv[3:])
+    device = open_device(device_name, "auto", "bfloat16", rank, seed=0)
+    dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
+    group = Group(rank, size, dist.group.WORLD)
+    definitions: dict[str, Callable[[Tensor], Tensor]] = {  # of every rank's input, stacked
+        "all_reduce": lambda inputs: inputs.sum(0),
+        "all_gather": lambda inputs: inputs.flatten(0, 1),
+        "reduce_scatter": lambda inputs: inputs.sum(0).chunk(size)[rank],
+    }
+    with open(f"{folder}/{rank}.json", "w", buffering=1) as report:  # by the line, so that a hang loses none
+        for name, definition in definitions.items():
+            for finding in _compare(device, group, name, definition):
+                print(json.dumps(finding), file=report)
+    dist.destroy_process_group()
+
+
+def _compare(
+    device: Device, group: Group, name: str, definition: Callable[[Tensor], Tensor]
+) -> list[Finding]:
+    # Small whole numbers, whose sums are exact in any order.
+    generator = torch.Generator().manual_seed(0)
+    first, second = torch.randint(-4, 5, (2, group.size, 8 * group.size, 4096), generator=generator).to(
+        device.dtype
+    )
+    x, collective, findings = device.place(first[group.rank].clone()), getattr(group, name), []
+    check = name
+    try:
+        findings.append(Finding.measured(check, difference(collective(x.clone()).cpu(), definition(first))))
+        check, graph = f"{name} in a graph", device.runtime.NPUGraph()
+        with device.capture(graph, None, updatable=False):
+            y = collective(x.clone())
+        x.copy_(second[group.rank])
+        graph.replay()
+        findings.append(Finding.measured(check, difference(y.cpu(), definition(second))))
+    except Exception as error:
+        findings.append(Finding.raised(check, error))
+    return findings

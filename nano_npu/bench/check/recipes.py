@@ -1,0 +1,155 @@
+"""What the check runs: the engine's own layers and runner, so its calls are the very ones of serving."""
+
+import json
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from nano_npu import limits, quant
+from nano_npu.bench.check.findings import Finding, difference
+from nano_npu.config import EngineConfig
+from nano_npu.device import Device
+from nano_npu.graph_runner import Choice, Dispatcher
+from nano_npu.model_config import ModelConfig
+from nano_npu.models.samples import FAMILIES, VARIANTS, Sample
+from nano_npu.parallel import Group, Parallel
+from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity, Draws, Plan, Shape
+from nano_npu.runner import Runner
+from nano_npu.sampler import Sampler
+
+SEATS, TOKENS, LONG = 32, 256, 2500  # LONG is past the causal mask's edge and the indexer's top-k
+
+
+class Recipe(NamedTuple):
+    feature: str  # what a failure affects
+    run: Callable[[Device], list[Finding] | None]
+    dtype: str = "auto"
+    audited: bool = True  # whether each operator call is compared with its definition
+
+
+def all_recipes(tiny: bool) -> Iterator[Recipe]:
+    for feature, sample in (FAMILIES | VARIANTS).items():
+        yield Recipe(feature, partial(_steps, sample.tiny() if tiny else sample), sample.dtype)
+    yield Recipe("shared prefixes", partial(_shared_blocks, next(iter(FAMILIES.values())).tiny()))
+    yield Recipe("top-k and top-p", partial(_sampling, 4096 if tiny else 151_936))
+    shape = (64, 512) if tiny else (1536, 2048)
+    yield Recipe("W8A8 static", partial(_linear, shape, quant.STATIC, 0))
+    yield Recipe("float16 W8A8 static", partial(_linear, shape, quant.STATIC, 0), "float16")
+    yield Recipe("W8A16, groups of 128", partial(_linear, shape, quant.W8A16, 128))
+    yield Recipe("W4A16, groups of 128", partial(_linear, shape, quant.W4A16, 128))
+    yield Recipe("W4A16 experts", partial(_experts, shape, quant.W4A16, 32, 3))
+    yield Recipe("W4A8 experts", partial(_experts, shape, quant.W4A8, 0, 3))
+    yield Recipe("W4A8 experts, groups of 256", partial(_experts, shape, quant.W4A8, 256, 3))
+    yield Recipe("float16 W4A8 experts", partial(_experts, shape, quant.W4A8, 0, 3), "float16")
+    yield Recipe("W4A8, one expert a rank", partial(_experts, shape, quant.W4A8, 0, 1))
+    for feature, sample in FAMILIES.items():
+        yield Recipe(feature, partial(_graphs, sample.tiny()), audited=False)
+
+
+def _runner(sample: Sample, device: Device, num_blocks: int) -> Runner:
+    """Its cache is full of noise, so a step can begin anywhere. Its collectives move nothing."""
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(sample.config))
+        model_config = ModelConfig(Path(folder))
+    config = EngineConfig(folder, load_format="dummy", quantization=sample.quantization)
+    world, tp = Group(size=sample.expert_ranks or sample.tp_size), Group(size=sample.tp_size)
+    runner = Runner(config, model_config, (), device, Parallel(world, tp, Group(), sample.expert_ranks > 0))
+    runner.resize(Capacity(4096, SEATS, TOKENS, num_blocks, num_snapshots=SEATS))
+    for index, cache in enumerate(cache for layer in runner.layers for cache in layer.cache):
+        cache.uniform_(-2, 2, generator=device.seeded(index))
+    return runner
+
+
+def _plan(starts: Sequence[int], lengths: Sequence[int]) -> Plan:
+    """No request writes what another reads, nor the state that it reads itself, so a plan can run twice."""
+    blocks = -(-np.add(starts, lengths) // limits.BLOCK_SIZE)
+    table = np.zeros((len(starts), blocks.max()), np.int32)
+    table[np.arange(blocks.max()) < blocks[:, None]] = np.arange(blocks.sum(), 0, -1)
+    reads = [ZERO_STATE + 1 + seat for seat in range(len(starts))]
+    writes = np.full(sum(lengths), SCRATCH)
+    writes[np.cumsum(lengths) - 1] = np.add(reads, SEATS)
+    token_ids = [(37 * row + starts[0]) % 251 for row in range(sum(lengths))]  # the first rank has these
+    return Plan(token_ids, [*starts], [*lengths], table, state_reads=reads, state_writes=writes.tolist())
+
+
+def _run_eagerly(runner: Runner, plan: Plan) -> None:
+    runner.run(plan, Choice("eager", Shape.covering([plan], limits.MAX_DRAFTS)))
+
+
+def _steps(sample: Sample, device: Device) -> None:
+    runner = _runner(sample, device, num_blocks=56)
+    _run_eagerly(runner, _plan([LONG, 0, 300, 0], [1, 3, 20, 130]))  # a decode, prompts and a chunk
+    _run_eagerly(runner, _plan([LONG, *range(0, 5 * (SEATS - 1), 5)], [1] * SEATS))
+    _run_eagerly(runner, _plan([LONG, 120], [1 + limits.MAX_DRAFTS] * 2))
+    if tower := runner.model.vision:
+        tower(np.random.default_rng(0).standard_normal((140, tower.patch_values), np.float32), (10, 14))
+
+
+def _shared_blocks(sample: Sample, device: Device) -> None:
+    """The tables name more blocks than the cache has, which some releases of CANN refuse."""
+    runner = _runner(sample, device, num_blocks=0)
+    for plan in (_plan([300, 0], [20, 40]), _plan([300] * SEATS, [1] * SEATS)):
+        _run_eagerly(runner, replace(plan, block_table=plan.block_table * SCRATCH))
+
+
+def _sampling(vocab_size: int, device: Device) -> None:
+    for top_ks, top_p in (((1, 50, limits.MAX_TOP_K), 0.9), ((0, 0, 0), 0.8), ((2, 20, 200), 1.0)):
+        draws = Draws([(0.7, top_k, top_p, 0.0) for top_k in top_ks])
+        Sampler(device, ()).draw(device.place(2 * torch.randn(3, vocab_size)), draws)
+
+
+def _matrix(shape: tuple[int, int], scheme: str, group_size: int) -> quant.Matrix:
+    (n, k), bound = shape, 8 if scheme in (quant.W4A8, quant.W4A16) else 128
+    scale = (1 + torch.rand(n, k // (group_size or k))) / bound / k**0.5
+    matrix = quant.Matrix(scheme, scheme, torch.randint(-bound, bound, shape, dtype=torch.int8), scale=scale)
+    if scheme in (quant.W8A16, quant.W4A16):
+        matrix.offset = torch.randint(-3, 4, scale.shape).float()
+    return matrix
+
+
+def _linear(shape: tuple[int, int], scheme: str, group_size: int, device: Device) -> None:
+    matrix = replace(_matrix(shape, scheme, group_size), bias=torch.randn(shape[0]))
+    if scheme == quant.STATIC:
+        matrix.bias, matrix.input_range = torch.randint(-(2**15), 2**15, shape[:1]), (0.03, 5)
+    layer = quant.make_linear(matrix, device)
+    for rows in (1, 150):
+        layer(device.place(torch.randn(rows, shape[1]), device.dtype))
+
+
+def _experts(shape: tuple[int, int], scheme: str, group_size: int, count: int, device: Device) -> None:
+    """Among the rows are some of no expert, as under expert parallelism."""
+    layer = quant.Grouped([_matrix(shape, scheme, group_size) for _ in range(count)], device)
+    layer(
+        device.place(torch.randn(64, shape[1]), device.dtype), device.place(torch.tensor([9, 0, 40][:count]))
+    )
+
+
+def _graphs(sample: Sample, device: Device) -> list[Finding]:
+    """Each graph replays a padded batch twice, at lengths that neither its capture nor the other had."""
+    runner, findings = _runner(sample, device, num_blocks=8), []
+    config = replace(runner.config, graph_bs_decode=[4], graph_bs_prefill=[32])
+    captures_mixed = all(layer.captures_mixed for layer in runner.layers)
+    for mode, batch in (("full", "decode"), ("full", "mixed"), ("piecewise", "mixed")):
+        lengths = [1, 1, 1] if batch == "decode" else [1, 5, 20]
+        dispatcher = Dispatcher(replace(config, graph_mode=mode), runner.capacity, captures_mixed, 2)
+        plans = [_plan([130, 7, 0], lengths), _plan([3, 260, 40], lengths[::-1])]
+        choice, check = dispatcher(Shape.covering(plans, 0)), f"{mode} graph, {batch}"
+        if choice.mode != mode:
+            continue
+        try:
+            runner.capture(choice.graph)
+            for plan in plans:
+                replayed, eager = (
+                    runner.run(plan, own)[1]["hidden"][: sum(lengths)].to("cpu", copy=True)
+                    for own in (choice, choice._replace(mode="eager"))
+                )
+                findings.append(Finding.measured(check, difference(replayed, eager), "against eager"))
+        except Exception as error:
+            findings.append(Finding.raised(check, error))
+    return findings

@@ -1,0 +1,102 @@
+"""`bench.py check` on the null device: it passes, and names whatever is planted on the device's side."""
+
+import json
+
+import null_values
+import pytest
+import torch
+import torch_npu
+from torch.utils._pytree import tree_map_only
+
+from nano_npu import bench
+from nano_npu.bench.check import audit
+from nano_npu.cpu import operators
+from tests.test_oldest_torch_npu import check_call
+
+
+@pytest.fixture
+def check(values, tmp_path, capsys):
+    def run(*flags):
+        path = tmp_path / "check.json"
+        status = bench.main(["check", "--device", "npu", "--tiny", "--output-json", str(path), *flags])
+        run.printed, run.saved = capsys.readouterr().out, json.loads(path.read_text())
+        run.rows = run.saved["results"]["checks"]
+        faults = {(row["status"], row["check"]) for row in run.rows if row["status"] != "pass"}
+        assert status == bool(faults)
+        return faults
+
+    return run
+
+
+def test_every_call_passes_within_the_limits_and_exists_in_the_oldest_torch_npu(check, monkeypatch):
+    audited_call = audit.Audit._call
+
+    def call(self, operator, definition, *args, **kwargs):
+        if definition.__name__ != "linear":
+            check_call(definition.__name__, len(args), kwargs)
+        return audited_call(self, operator, definition, *args, **kwargs)
+
+    monkeypatch.setattr(audit.Audit, "_call", call)
+    assert not check(), check.printed
+    graphs = {"full graph, decode", "full graph, mixed", "piecewise graph, mixed"}
+    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs}
+    assert check.saved["device"] == "Ascend910B3"
+    assert "torch_npu 2.13.0" in check.printed and check.saved["results"]["versions"]["CANN"] == "9.0.0"
+
+
+def scaled(result):
+    return tree_map_only(torch.Tensor, lambda x: x * 1.05 if x.is_floating_point() else x, result)
+
+
+# An operator, a feature that calls it, and the operator with a fault.
+FAULTS = [
+    ("npu_swiglu", "Llama", lambda real, x: scaled(real(x))),
+    ("npu_scatter_nd_update_", "Llama", lambda real, cache, slots, x: real(cache, slots ^ 1, x)),
+    (
+        "npu_fused_infer_attention_score",
+        "Llama",
+        lambda real, *args, **kw: real(*args, **kw | {"sparse_mode": 0, "atten_mask": None}),
+    ),
+    ("npu_top_k_top_p", "top-k", lambda real, x, p=None, k=None: real(x, p, k if k is None else k + k // 8)),
+    ("npu_dynamic_quant", "W4A8, one", lambda real, x: (real(x)[0] // 2, real(x)[1])),
+    (
+        "npu_grouped_matmul",
+        "W4A8, one",
+        lambda real, *args, **kw: real(*args, **kw | {"bias": [kw["bias"][0] * 0]}),
+    ),
+    ("npu_quantize", "float16 W8A8 static", lambda real, x, scale, _, *args: real(x, scale, None, *args)),
+    ("npu_moe_gating_top_k_softmax", "expert parallel", lambda real, x, *args: real(x.roll(1, 1), *args)),
+    ("npu_moe_token_unpermute", "expert parallel", lambda real, rows, at, p: real(rows, at, p.flip(1))),
+    ("npu_lightning_indexer", "sparse", lambda real, q, k, weights, **kw: real(q, k, weights.abs(), **kw)),
+]
+
+
+@pytest.mark.parametrize(("name", "feature", "faulty"), FAULTS, ids=[fault[0] for fault in FAULTS])
+def test_a_wrong_operator_is_named_and_no_other(check, monkeypatch, name, feature, faulty):
+    monkeypatch.setattr(bench.check.recipes, "_graphs", lambda *_: None)
+    real = null_values.KERNELS[name]
+    monkeypatch.setitem(null_values.KERNELS, name, lambda *args, **kwargs: faulty(real, *args, **kwargs))
+    assert check("--only", feature) == {("fail", name)}
+    (row,) = (row for row in check.rows if row["check"] == name)
+    assert row["error"] > 0.02 and f"{name} affects: {row['feature']}" in check.printed
+
+
+def test_operators_that_are_missing_or_raise_do_not_stop_the_rest(check, monkeypatch):
+    def raising(text):
+        def operator(*args, **kwargs):
+            raise RuntimeError(text)
+
+        return operator
+
+    monkeypatch.delattr(torch_npu, "npu_rms_norm")
+    monkeypatch.setattr(torch_npu, "npu_rotary_mul", raising("aclnnRope not in libopapi.so"))
+    monkeypatch.setattr(torch_npu, "npu_add_rms_norm", raising("call failed, error code is 561002"))
+    faults = {("missing", "npu_rms_norm"), ("missing", "npu_rotary_mul"), ("fail", "npu_add_rms_norm")}
+    assert check("--only", "shared prefixes") == faults
+    assert "561002" in check.printed and "npu_swiglu" in check.printed
+
+
+def test_a_graph_that_misses_its_update_fails(check, monkeypatch):
+    update = torch.npu.NPUGraph.update
+    monkeypatch.setattr(torch.npu.NPUGraph, "update", lambda graph, cpu_update_input: update(graph, [{}]))
+    assert check("--only", "llama") == {("fail", "full graph, decode"), ("fail", "full graph, mixed")}
