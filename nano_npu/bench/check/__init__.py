@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         if row["status"] != "pass":
             affected[row["check"]].append(row["feature"])
     for check, features in affected.items():
-        print(f"{check} affects: {'; '.join(features)}")
+        print(f"{check} affects: {'; '.join(dict.fromkeys(features))}")
     return int(bool(affected))
 
 
