@@ -1,0 +1,131 @@
+"""The engine on the real torch_npu, with values: bfloat16, real head sizes and the card's limits."""
+
+import pytest
+import torch
+
+from nano_npu import LLM, SamplingParams
+from nano_npu.attention import Attention, LatentAttention
+from nano_npu.config import GRAPH_MODES
+from nano_npu.inputs import Inputs
+from nano_npu.limits import LimitError
+from tests import tiny
+from tests.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
+
+pytestmark = pytest.mark.usefixtures("values")
+
+SMALL = {
+    "device": "npu",
+    "num_blocks": 12,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 8,
+    "max_model_len": 512,
+}
+
+
+def assert_close(folder, prompt, tokens, logprobs, images=()):
+    """Rounding to bfloat16 may swap near-equal tokens or experts, and changes little else."""
+    expected = tiny.logits(folder, prompt + tokens, images)[len(prompt) - 1 : -1].log_softmax(1)
+    found = torch.tensor([[row[token].logprob for token in range(tiny.VOCAB_SIZE)] for row in logprobs])
+    centred = [x - x.mean(1, keepdim=True) for x in (found, expected)]
+    cosine = torch.cosine_similarity(*centred)
+    assert cosine.median() > 0.999 and cosine.mean() > 0.99
+    assert tokens == found.argmax(1).tolist()
+    shortfall = expected.amax(1) - expected[range(len(tokens)), tokens]
+    assert shortfall.median() == 0 and (shortfall[cosine > 0.999] < 0.1 * expected.std()).all()
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("mode", GRAPH_MODES)
+def test_every_mode_gives_the_references_logits(mode, overlap):
+    folder = tiny.build("qwen3", real_heads=True)
+    with LLM(folder, graph_mode=mode, overlap=overlap, **GRAPH_SIZES, **SMALL) as llm:
+        for result in grow_and_shrink(llm, mode, logprobs=tiny.VOCAB_SIZE):
+            assert_close(folder, *result)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_every_family_eager_and_replayed(family, monkeypatch):
+    monkeypatch.setattr(LatentAttention, "PIECE", 50)
+    folder = tiny.build(family, real_heads=True, **({"index_topk": 128} if family == "deepseek_v32" else {}))
+    prompts = [{"prompt_token_ids": tiny.prompt(length)} for length in (3, 140)]
+    images = [tiny.image()] if family in tiny.VISION_FAMILIES else []
+    if images:
+        prompts[0] = {
+            "prompt_token_ids": [1, tiny.VISION_START, tiny.IMAGE, tiny.VISION_END, 2],
+            "multi_modal_data": {"image": images},
+        }
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=tiny.VOCAB_SIZE)
+    options = SMALL | {"max_num_batched_tokens": 96}
+    with LLM(
+        folder, graph_mode="full_and_piecewise", graph_bs_decode=[4], graph_bs_prefill=[16], **options
+    ) as llm:
+        results = llm.generate(prompts, params) + llm.generate(prompts[1], params)
+        assert 0 < llm.stats()["graph_replays"] < llm.stats()["steps"]
+    assert results[2].num_cached_tokens == 128
+    for result, own in zip(results, (images, (), ()), strict=True):
+        (output,) = result.outputs
+        assert_close(folder, result.prompt_token_ids, output.token_ids, output.logprobs, own)
+
+
+def test_every_sampling_stage_runs_on_the_card():
+    folder = tiny.build("qwen3", real_heads=True)
+    prompt, common = {"prompt_token_ids": tiny.prompt(6)}, {"max_tokens": 6, "ignore_eos": True}
+    narrow = [{"top_k": 1}, {"top_p": 1e-6}, {"min_p": 1.0}, {"top_k": 1, "top_p": 0.5, "prompt_logprobs": 2}]
+    steered = {"logit_bias": {7: 100}, "repetition_penalty": 1.2, "frequency_penalty": 0.1, "min_tokens": 2}
+    with LLM(folder, graph_bs_decode=[8], **SMALL) as llm:
+
+        def run(*settings):
+            results = llm.generate(
+                [prompt] * len(settings), [SamplingParams(**own, **common) for own in settings]
+            )
+            return [result.outputs[0].token_ids for result in results]
+
+        greedy, seeded, other, biased, *narrowed = run(
+            {"temperature": 0}, {"seed": 1}, {"seed": 2}, steered, *narrow
+        )
+        assert narrowed == [greedy] * len(narrow) and biased == [7] * 6
+        assert run(narrow[0]) == [greedy]  # alone, top-k is the operator's
+        assert run({"seed": 1}) == [seeded] != [other]
+
+
+def test_padding_full_of_nan_changes_no_live_cache_entry(monkeypatch):
+    def caches():
+        with LLM(tiny.build("qwen3", real_heads=True), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
+            grow_and_shrink(llm)
+            return [cache.cpu() for layer in llm.engine.ranks.runner.layers for cache in layer.cache]
+
+    clean = caches()
+    poison_padding(monkeypatch)
+    for expected, cache in zip(clean, caches(), strict=True):
+        assert cache[0].isnan().any() and torch.equal(cache[1:], expected[1:])
+
+
+def test_a_wrong_update_key_is_caught(monkeypatch):
+    monkeypatch.setattr(Attention, "host_lengths", lambda _, batch: {"actual_seq_kvlen": batch.kv_lens})
+    with pytest.raises(RuntimeError, match="does not match eager"):
+        LLM(tiny.build("qwen3", real_heads=True), graph_bs_decode=[2], **SMALL)
+
+
+def test_slot_minus_one_is_caught(monkeypatch):
+    fill = Inputs._fill
+
+    def pad_with_minus_one(self, host, plan, *args):
+        fill(self, host, plan, *args)
+        host.slots[len(plan.token_ids) :] = -1
+
+    monkeypatch.setattr(Inputs, "_fill", pad_with_minus_one)
+    with pytest.raises(LimitError, match="npu_scatter_nd_update_: a value in indices is -1"):
+        LLM(tiny.build("qwen3", real_heads=True), graph_bs_decode=[2], **SMALL)
+
+
+def test_a_float32_query_is_caught(monkeypatch):
+    attend = Attention._attend
+    monkeypatch.setattr(Attention, "_attend", lambda self, batch, q: attend(self, batch, q.float()))
+    with pytest.raises(LimitError, match=r"query's dtype is torch\.float32"):
+        LLM(tiny.build("qwen3", real_heads=True), graph_bs_decode=[2], **SMALL)
+
+
+@pytest.mark.parametrize(("option", "value"), [("dtype", "float32"), ("block_size", 16)])
+def test_what_only_a_cpu_can_do_is_refused(option, value):
+    with pytest.raises(ValueError, match=f"{option} is .*but an Ascend card needs"):
+        LLM(tiny.build("qwen3", real_heads=True), **SMALL, **{option: value})

@@ -1,0 +1,71 @@
+"""Published models with dummy weights, on the real torch_npu without values: what a decode step costs."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from nano_npu.request import Image, Prompt
+from tests.host_cost import PARAMS, QWEN3_0_6B, decoding, dummy_llm, per_step
+
+QWEN3_8B = QWEN3_0_6B | {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+
+
+@pytest.fixture(autouse=True)
+def zeros(monkeypatch):
+    monkeypatch.setenv("NULL_NPU_ZEROS", "1")
+
+
+@pytest.mark.parametrize(("graph_mode", "max_launches"), [("full_decode_only", 40), ("none", 490)])
+def test_the_host_cost_of_a_decode_step(graph_mode, max_launches):
+    with dummy_llm(QWEN3_0_6B, graph_mode=graph_mode, graph_bs_decode=[1, 32]) as llm:
+        counts = []
+        for case in ((1, 512), (32, 512), (32, 1500)):
+            with decoding(llm.engine, *case):
+                counts.append(per_step(llm.engine))
+    assert counts[0] == counts[1] == counts[2]
+    assert 28 < counts[0]["launches"] <= max_launches
+    assert 1 <= counts[0]["syncs"] <= 2 and 1 <= counts[0]["uploads"] <= 2
+    assert counts[0]["replays"] == (graph_mode != "none")
+
+
+def test_qwen3_8b_fills_the_card_and_decodes_in_one_replay(monkeypatch):
+    monkeypatch.setenv("NANO_NPU_CHECK", "1")
+    with dummy_llm(QWEN3_8B, graph_bs_decode=[4, 256]) as llm:
+        free, total = torch.npu.mem_get_info()
+        assert 0.85 < 1 - free / total <= 0.9
+        with decoding(llm.engine, 3, 9000):
+            assert per_step(llm.engine)["replays"] == 1
+        assert torch.npu.mem_get_info()[0] >= 0.09 * total
+    assert torch.npu.memory_allocated() < 2**26
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options"),
+    [
+        ("DeepSeek-V2-Lite", {}, {}),
+        ("DeepSeek-V3.2", {"num_hidden_layers": 4}, {}),
+        ("Qwen3.5-27B", {}, {"gpu_memory_utilization": 0.95}),
+        ("Qwen3-VL-30B-A3B-Instruct", {}, {"gpu_memory_utilization": 0.98}),
+    ],
+)
+def test_published_configs_decode_in_one_replay(name, changes, options, shared, monkeypatch):
+    monkeypatch.setenv("NANO_NPU_CHECK", "1")
+    config = json.loads((shared / "models" / name / "config.json").read_text()) | changes
+    sizes = {"max_model_len": 4096, "max_num_seqs": 8, "max_num_batched_tokens": 256, "max_image_tokens": 256}
+    with dummy_llm(config, graph_bs_decode=[4], **sizes, **options) as llm:
+        if "vision_config" in config:
+            image = Image(2, 6, b"digest", (4, 6), np.zeros((24, 1536), np.float32))
+            llm.engine.add(-1, Prompt([1] * 10, [image], np.zeros((11, 3), np.int32)), PARAMS)
+            llm.engine.step()
+            llm.engine.abort(-1)
+        with decoding(llm.engine, 2, 200):
+            counts = per_step(llm.engine)
+    assert counts["replays"] == 1 and counts["syncs"] <= 2
