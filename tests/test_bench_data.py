@@ -120,7 +120,7 @@ def test_the_workload_of_nano_vllm_has_its_published_total(tokenizer):
 
 
 def test_random_prompts_fit_a_small_vocabulary_and_follow_the_seed(tokenizer):
-    flags = "--input-len", "30-33", "--output-len", 5
+    flags = "--num-prompts", 32, "--input-len", "30-33", "--output-len", 5
     made = jobs(tokenizer, *flags, vocab_size=40)
     assert {(len(job.prompt), job.output_len) for job in made} == {(30, 5), (31, 5), (32, 5), (33, 5)}
     assert {token for job in made for token in job.prompt} == set(range(40)) - tokenizer.special_ids

@@ -60,8 +60,8 @@ def test_compare_runs_again_without_drafts(run):
     flags = "--compare --workload copy --num-prompts 2 --input-len 200 --output-len 60 --dtype float32"
     figures = run(flags, *NGRAM, "--model", tiny.build("llama"), "--enforce-eager")["results"]
     assert figures["draft_tokens"] > 0
-    assert (figures["identical_outputs"], figures["steps_without_drafts"]) == (2, 60)
-    assert figures["speedup"] == figures["output_throughput"] / figures["without_drafts_output_throughput"]
+    assert (figures["identical_outputs"], figures["baseline_steps"]) == (2, 60)
+    assert figures["speedup"] == figures["output_throughput"] / figures["baseline_output_throughput"]
 
 
 def test_an_unwritable_output_fails_before_the_run(tmp_path, capsys):

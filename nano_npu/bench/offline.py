@@ -96,8 +96,8 @@ def run(args: argparse.Namespace) -> int:
         plain = vars(args) | dict.fromkeys(["speculative_config", "profile", "timeline"])
         _, plain_outputs, baseline = _run_workload(argparse.Namespace(**plain))
         figures |= {
-            "steps_without_drafts": baseline["steps"],
-            "without_drafts_output_throughput": baseline["output_throughput"],
+            "baseline_steps": baseline["steps"],
+            "baseline_output_throughput": baseline["output_throughput"],
             "speedup": figures["output_throughput"] / baseline["output_throughput"],
             "identical_outputs": sum(
                 a.token_ids == b.token_ids for a, b in zip(outputs, plain_outputs, strict=True)
