@@ -20,7 +20,7 @@ def inference():
 
 
 class Model:
-    """Layers of one head of 8. Only float32 has kernels, so bfloat16 is recorded as Python calls."""
+    """Layers of one head of 8. No kernel takes float64, so that is recorded as Python calls."""
 
     def __init__(self, dtype=torch.float32, layers=2):
         self.x, self.gamma = torch.randn(2, 8).to(dtype), torch.ones(8, dtype=dtype)
@@ -54,7 +54,7 @@ def step(graph, *lengths, key="actual_seq_lengths_kv"):
     graph.update(cpu_update_input=[{key: values} for values in lengths])
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_replay_follows_buffers_and_updates(dtype):
     model = Model(dtype)
     graph, out = model.capture()
@@ -67,7 +67,7 @@ def test_replay_follows_buffers_and_updates(dtype):
     assert torch.equal(out, model.forward(lengths))
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
 def test_host_arguments_are_frozen_without_auto_dispatch(dtype):
     model, lengths, graph = Model(dtype), [3, 4], cpu.NPUGraph()
     with cpu.graph(graph):

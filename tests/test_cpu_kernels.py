@@ -10,6 +10,7 @@ from itertools import accumulate
 import pytest
 import torch
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from nano_npu import cpu
 from nano_npu.cpu import extras, kernels, native, operators
@@ -50,31 +51,53 @@ def same(name, *args, tolerance=2e-5, **kwargs):
         args = (args[0], [cpu.pack(args[1][0], name)])
     elif "matmul" in name or name == "linear":
         args = (args[0], cpu.pack(args[1], name), *args[2:])
-    assert_close(
-        getattr(kernels, name)(*args, **kwargs), expected, atol=tolerance, rtol=tolerance, equal_nan=True
-    )
+    actual = getattr(kernels, name)(*args, **kwargs)
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        last_bit = torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
+        assert_close(ours, theirs, atol=tolerance, rtol=max(tolerance, last_bit), equal_nan=True)
 
 
 def int8(*shape):
     return torch.randint(-128, 128, shape, dtype=torch.int8)
 
 
-def heads_of(tokens, heads, width):
+def heads_of(tokens, heads, width, dtype=torch.float32):
     """A slice of a wider projection, between NaNs."""
-    x = torch.full((tokens, heads * width + 5), torch.nan)[:, 2:-3]
+    x = torch.full((tokens, heads * width + 5), torch.nan, dtype=dtype)[:, 2:-3]
     return x.normal_().unflatten(1, (heads, width))
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(("tokens", "heads", "width"), [(1, 1, 2), (3, 2, 22), (70, 3, 64)])
-def test_norms_rope_and_swiglu(build, tokens, heads, width):
-    x, gamma = heads_of(tokens, heads, width), torch.randn(width)
+def test_norms_rope_and_swiglu(build, dtype, tokens, heads, width):
+    x, gamma = heads_of(tokens, heads, width, dtype), torch.randn(width, dtype=dtype)
     same("npu_rms_norm", x, gamma, 0.01)
-    same("npu_add_rms_norm", x[:, 0], torch.randn(tokens, width), gamma)
-    same("npu_rotary_mul", x[None], *heads_of(tokens, 2, width)[None].chunk(2, 2))
-    same("npu_swiglu", torch.randn(tokens, heads * width) * 40)
+    same("npu_add_rms_norm", x[:, 0], torch.randn(tokens, width, dtype=dtype), gamma)
+    same("npu_rotary_mul", x[None], *heads_of(tokens, 2, width, dtype)[None].chunk(2, 2))
+    same("npu_swiglu", torch.randn(tokens, heads * width, dtype=dtype) * 40)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", kernels.HALVES)
+def test_conversions_are_torchs_to_the_bit(build, dtype):
+    every = torch.arange(2**16).to(torch.int16).view(dtype)
+    assert_close(kernels._widened(every), every.float(), atol=0, rtol=0, equal_nan=True)
+    ordered = every.float().sort().values
+    halfway, any_bits = ordered[1:] / 2 + ordered[:-1] / 2, torch.randint(2**32, (999,)).int()
+    x = torch.cat((halfway, torch.cat((any_bits, torch.tensor([-1], dtype=torch.int32))).view(torch.float32)))
+    assert_close(kernels._rounded(x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [1, 13, 64])
+def test_quantizing(build, dtype, width):
+    x = torch.randn(70, width, dtype=dtype)
+    x[0], x[1, 0], x[2, -1] = 0, torch.nan, -torch.inf
+    same("npu_dynamic_quant", x)
+    factors, zeros = torch.rand(width, dtype=dtype) * 99, torch.randn(width, dtype=dtype) * 9
+    same("npu_quantize", x[2:], factors, zeros, torch.qint8, -1, False)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
 def test_scatter_writes_only_its_slots_and_saturates(build, dtype, index_dtype):
     cache, updates = torch.randn(9, 2, 11).to(dtype), heads_of(3, 2, 11)
@@ -100,6 +123,7 @@ def test_linear(build, dtype, m, k, n):
     weight = torch.randn(n, k).to(dtype)
     same("linear", torch.randn(m, k), weight)
     same("linear", torch.randn(m, k), weight, torch.randn(n))
+    same("linear", torch.randn(m, k, dtype=dtype), weight, torch.randn(n, dtype=dtype))
 
 
 @pytest.mark.parametrize(("m", "k", "n"), SHAPES)
@@ -109,6 +133,8 @@ def test_int8_matmuls(build, m, k, n):
     same(
         "npu_weight_quant_batchmatmul", x, weight.T.contiguous().T, scale, bias * 9, bias=bias, tolerance=2e-4
     )
+    same("npu_weight_quant_batchmatmul", x.bfloat16(), weight, scale.bfloat16(), bias=bias, tolerance=2e-4)
+    same("npu_quant_matmul", int8(m, k), weight, scale, output_dtype=torch.float16)
     x, options = int8(m, k), {"output_dtype": torch.float32}
     same("npu_quant_matmul", x, weight, scale, bias=int8(n).int() * 99, **options)
     same("npu_quant_matmul", x, weight, scale, pertoken_scale=torch.rand(m), bias=bias, **options)
@@ -140,6 +166,9 @@ def test_grouped_matmul(build, monkeypatch, check):
     call = {"group_list": counts, "group_list_type": 1, "group_type": 0, "split_item": 2}
     for dtype in FLOATS:
         same("npu_grouped_matmul", [x], [torch.randn(5, 35, 21).to(dtype).mT], bias=[scale], **call)
+        same("npu_grouped_matmul", [x.to(dtype)], [torch.randn(5, 21, 35).to(dtype)], **call)
+    fewer_rows = call | {"group_list": torch.tensor([0, 1, 0, 0, 1])}  # than experts
+    same("npu_grouped_matmul", [x[:2]], [torch.randn(5, 21, 35)], **fewer_rows)
     weight = [int8(5, 21, 35)]
     terms = {"antiquant_scale": [scale], "antiquant_offset": [torch.randn(5, 35)]}
     same("npu_grouped_matmul", [x], weight, **terms, **call, tolerance=2e-4)
@@ -149,6 +178,36 @@ def test_grouped_matmul(build, monkeypatch, check):
     )
     with pytest.raises(ValueError, match="group_list"):
         kernels.npu_grouped_matmul([x[:11]], [cpu.pack(weight[0], "npu_grouped_matmul")], **terms, **call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("experts", "k", "groups"), [(2, 2, 1), (15, 1, 3), (60, 7, 4), (256, 8, 8)])
+def test_gating(build, dtype, experts, k, groups):
+    x = torch.randn(50, experts, dtype=dtype)
+    x[0], x[1], x[2] = 0, x[1].round(), torch.nan  # ties, and a row that must still get real experts
+    same("npu_moe_gating_top_k_softmax", x, None, k)
+    rule = {"group_count": groups, "k_group": (groups + 1) // 2, "routed_scaling_factor": 2.5}
+    same("npu_moe_gating_top_k", x, k, **rule)
+    bias = torch.randn(experts, dtype=dtype)
+    same("npu_moe_gating_top_k", x, k, **rule, bias=bias, norm_type=1, group_select_mode=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "k", "own"), [(1, 1, [0, 7]), (5, 3, [2, 4]), (300, 4, [1, 7])])
+def test_rows_go_to_their_experts_and_back(build, monkeypatch, dtype, tokens, k, own):
+    x, ids = torch.randn(tokens, 21, dtype=dtype), torch.randint(7, (tokens, k), dtype=torch.int32)
+    call = {"expert_num": 7, "active_expert_range": own}
+    call |= {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
+    for check in "01":
+        monkeypatch.setenv("NANO_NPU_CHECK", check)
+        same("npu_moe_init_routing_v2", x, ids, **call)
+        same("npu_moe_init_routing_v2", x, ids, **call, quant_mode=1)
+    rows, places, *_ = kernels.npu_moe_init_routing_v2(x, ids, **call)
+    shares = torch.rand(tokens, k, dtype=dtype) + 0.1
+    same("npu_moe_token_unpermute", rows, places, shares * (places.view_as(ids) >= 0))
+    for place in (-1, len(rows)):
+        with pytest.raises(IndexError):
+            kernels.npu_moe_token_unpermute(rows, places.fill_(place), shares)
 
 
 def paged(requests, heads, kv_heads, width, block, dtype, causal=True):
@@ -162,7 +221,8 @@ def paged(requests, heads, kv_heads, width, block, dtype, causal=True):
         for cache in (key, value):
             cache.flatten(0, 1)[slots] = torch.randn(length, kv_heads * width).to(dtype)
     ends = list(accumulate(new for new, _ in requests))
-    return (heads_of(ends[-1], heads, width), key, value), {
+    query = heads_of(ends[-1], heads, width, dtype if dtype == torch.bfloat16 else torch.float32)
+    return (query, key, value), {
         "input_layout": "TND",
         "block_table": table,
         "block_size": block,
@@ -175,7 +235,7 @@ def paged(requests, heads, kv_heads, width, block, dtype, causal=True):
     }
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
+@pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "width", "block"), [(9, 3, 64, 128), (2, 2, 6, 4), (7, 1, 75, 5), (100, 1, 8, 16)]
 )
@@ -218,6 +278,31 @@ def test_argmax(build, width):
     x[0], x[1], x[2] = -torch.inf, x[1].round(), torch.arange(width)
     x[3, width // 2 :: 3], x[4, -1] = torch.nan, torch.nan
     assert_close(kernels.argmax(x), extras.argmax(x), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 13, 1501])
+@pytest.mark.parametrize("kind", ["spread", "flat", "tied", "masked", "bfloat16"])
+def test_top_k_top_p(build, width, kind):
+    x = torch.randn(8, width) * 3
+    x = {
+        "flat": 5 + x / 1e5,
+        "tied": x.round(),
+        "masked": torch.cat((x[:, :1], x[:, 1:].masked_fill(x[:, 1:] < 2, -torch.inf)), 1),
+        "bfloat16": x.bfloat16(),
+    }.get(kind, x)
+    p = torch.tensor([0, 0.013, 0.317, 0.517, 0.913, 0.953, 0.9913, 1])
+    k = torch.tensor([5, 1, width, 2, 50, 1024, 7, 9999], dtype=torch.int32)
+    for arguments in ((p, None), (None, k), (p, k), (p.flip(0), k)):
+        same("npu_top_k_top_p", x, *arguments, tolerance=0)
+    with pytest.raises(IndexError):
+        kernels.npu_top_k_top_p(x, p, k - 1)
+
+
+def test_top_k_top_p_keeps_a_broken_row_broken(build):
+    x = torch.randn(3, 20)
+    x[0, 19], x[1, 3], x[2] = torch.nan, torch.inf, -torch.inf
+    y = kernels.npu_top_k_top_p(x, torch.full([3], 0.5), torch.full([3], 2, dtype=torch.int32))
+    assert not y.amax(1).isfinite().any()
 
 
 def test_gumbel(build):

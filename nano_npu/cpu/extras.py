@@ -27,7 +27,7 @@ def gumbel(seeds: Sequence[int], width: int) -> Tensor:
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
-    """A bijection of uint32 in which each bit of the input flips each of the output about half of the time."""
+    """A bijection of uint32 in which each input bit flips each output bit about half of the time."""
     x = (x ^ x >> 16) * np.uint32(0x7FEB352D)
     x = (x ^ x >> 15) * np.uint32(0x846CA68B)
     return x ^ x >> 16

@@ -29,6 +29,8 @@ enum { LANES = 8, CACHE_LINE = 64 };
 typedef float Floats __attribute__((vector_size(32), aligned(4)));
 typedef int32_t Ints __attribute__((vector_size(32), aligned(2)));
 typedef uint32_t Bits __attribute__((vector_size(32), aligned(4)));
+typedef uint16_t Pairs __attribute__((vector_size(32)));  // two int16 in each lane, which wrap around
+typedef uint16_t HalfBits __attribute__((vector_size(16), aligned(2)));
 #define AT(address) (*(Floats *)(address))
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
@@ -44,11 +46,12 @@ INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, Floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, 0)); }
-INLINE Ints load_pairs(const void *from) { return (Ints)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
+INLINE Pairs load_pairs(const void *from) { return (Pairs)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE void relax(void) { _mm_pause(); }
+INLINE int any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 
-INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
-    c += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+INLINE Bits multiply_add_pairs(Pairs a, Pairs b, Bits c) {
+    c += (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
     __asm__("" : "+x"(c));  // or gcc makes all of a tile's products first, and runs out of registers
     return c;
 }
@@ -61,7 +64,6 @@ INLINE Floats sum_each(const Floats v[LANES]) {
 #else
 typedef _Float16 Halves __attribute__((vector_size(16), aligned(2)));
 typedef int8_t Bytes __attribute__((vector_size(16), aligned(1)));
-typedef int16_t Shorts __attribute__((vector_size(32)));
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }  // b, if either is NaN
@@ -69,12 +71,13 @@ INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats load_halves(const void *from) { return __builtin_convertvector(*(Halves *)from, Floats); }
 INLINE void store_halves(void *to, Floats v) { *(Halves *)to = __builtin_convertvector(v, Halves); }
 INLINE void relax(void) {}
+INLINE int any(Ints m) { return m[0] | m[1] | m[2] | m[3] | m[4] | m[5] | m[6] | m[7]; }
 
-// Sixteen int8, as two int16 in each lane.
-INLINE Ints load_pairs(const void *from) { return (Ints)__builtin_convertvector(*(Bytes *)from, Shorts); }
+INLINE Pairs load_pairs(const void *from) { return __builtin_convertvector(*(Bytes *)from, Pairs); }
 
-INLINE Ints multiply_add_pairs(Ints a, Ints b, Ints c) {
-    return c + ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16) + (a >> 16) * (b >> 16);
+INLINE Bits multiply_add_pairs(Pairs a, Pairs b, Bits c) {
+    Ints firsts = ((Ints)((Bits)a << 16) >> 16) * ((Ints)((Bits)b << 16) >> 16);
+    return c + (Bits)firsts + (Bits)(((Ints)a >> 16) * ((Ints)b >> 16));
 }
 
 // Lane i is the sum of the lanes of v[i].
@@ -117,6 +120,38 @@ INLINE void store(float *row, i64 i, i64 n, Floats v) {
     else store_bytes(row + i, v, 4 * (n - i));
 }
 
+// The same, for a row of any format of floats.
+INLINE Floats load_as(enum Format format, const char *row, i64 i, i64 n) {
+    if (format == FLOAT32) return load((float *)row, i, n);
+    Floats last;
+    const void *from = i + LANES <= n ? row + 2 * i : (last = load_bytes(row + 2 * i, 2 * (n - i)), (char *)&last);
+    return format == FLOAT16 ? load_halves(from) : (Floats)(__builtin_convertvector(*(HalfBits *)from, Bits) << 16);
+}
+
+INLINE void store_as(enum Format format, char *row, i64 i, i64 n, Floats v) {
+    if (format == FLOAT32) return store((float *)row, i, n, v);
+    Floats last = {0};
+    void *to = i + LANES <= n ? row + 2 * i : (char *)&last;
+    if (format == FLOAT16) {
+        store_halves(to, v);
+    } else {  // to the nearest, and ties to even
+        Bits bits = (Bits)choose(v == v, v, splat(NAN));
+        *(HalfBits *)to = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, HalfBits);
+    }
+    if (i + LANES > n) store_bytes(row + 2 * i, last, 2 * (n - i));
+}
+
+// The largest of a row. It is NaN if any is.
+INLINE float peak_of(const float *row, i64 n) {
+    Floats top = splat(-INFINITY);
+    Ints unordered = {0};
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats v = i + LANES <= n ? AT(row + i) : choose(LANE < (int)(n - i), load(row, i, n), top);
+        top = larger(v, top), unordered |= v != v;
+    }
+    return any(unordered) ? NAN : max_lane(top);
+}
+
 // e^x, as 2^n e^r with a small r. Zero below -80, so that no slow subnormal number follows.
 INLINE Floats exponential(Floats x) {
     x = smaller(splat(88), x);
@@ -145,9 +180,32 @@ typedef struct {
     i64 token_stride, head_stride, heads, width;
 } Rows;
 
-INLINE const float *row_of(const Rows *rows, i64 token, i64 head) {
-    return rows->data + token * rows->token_stride + head * rows->head_stride;
+INLINE i64 place_of(const Rows *rows, i64 token, i64 head) { return token * rows->token_stride + head * rows->head_stride; }
+INLINE const float *row_of(const Rows *rows, i64 token, i64 head) { return rows->data + place_of(rows, token, head); }
+
+// The other kernels compute in float32. For 16-bit activations, this goes before and after them.
+typedef struct {
+    Rows x;
+    i64 from, to;
+    char *y;
+} Convert;
+
+Error convert(const Convert *a, i64 token) {
+    i64 n = a->x.width, from = a->from, to = a->to;
+    for (i64 head = 0; head < a->x.heads; head++) {
+        const char *x = (char *)a->x.data + place_of(&a->x, token, head) * width_of(from);
+        char *y = a->y + (token * a->x.heads + head) * n * width_of(to);
+        for (i64 i = 0; i < n; i += LANES) store_as(to, y, i, n, load_as(from, x, i, n));
+    }
+    return NULL;
 }
+
+typedef struct {
+    char *y;
+    i64 row_size, byte;
+} Fill;
+
+Error fill(const Fill *a, i64 token) { return memset(a->y + token * a->row_size, a->byte, a->row_size), NULL; }
 
 typedef struct {
     Rows x;
@@ -219,24 +277,47 @@ typedef struct {
     i64 format, slots;
     const void *indices;
     i64 index_width;
+    double limit;  // on the size of a value
 } Scatter;
 
 Error scatter(const Scatter *a, i64 token) {
     i64 slot = a->index_width == 4 ? ((int32_t *)a->indices)[token] : ((i64 *)a->indices)[token];
     if (slot < 0 || slot >= a->slots) return "npu_scatter_nd_update_: an index is out of range.";
-    i64 n = a->updates.width;
+    i64 n = a->updates.width, format = a->format;
+    Floats limit = splat(a->limit);
     for (i64 head = 0; head < a->updates.heads; head++) {
         const float *from = row_of(&a->updates, token, head);
-        char *to = a->cache + (slot * a->updates.heads + head) * n * width_of(a->format);
-        if (a->format == FLOAT32) {
-            memcpy(to, from, 4 * n);
-            continue;
-        }
-        for (i64 i = 0; i < n; i += LANES) {
-            Floats finite = smaller(splat(65504), larger(splat(-65504), load(from, i, n))), last;
-            store_halves(i + LANES <= n ? to + 2 * i : (char *)&last, finite);
-            if (i + LANES > n) store_bytes(to + 2 * i, last, 2 * (n - i));
-        }
+        char *to = a->cache + (slot * a->updates.heads + head) * n * width_of(format);
+        for (i64 i = 0; i < n; i += LANES)
+            store_as(format, to, i, n, smaller(limit, larger(-limit, load(from, i, n))));
+    }
+    return NULL;
+}
+
+typedef struct {
+    const float *x;
+    int8_t *y;
+    i64 width;
+    float *scales;                 // each row's, found here, or if this is NULL:
+    const float *factors, *zeros;  // each column's
+} Quantize;
+
+Error quantize(const Quantize *a, i64 token) {
+    typedef int8_t Quantized __attribute__((vector_size(LANES)));
+    i64 n = a->width;
+    const float *x = a->x + token * n;
+    Floats top = {0};  // compared as integers, by which NaN is the largest
+    for (i64 i = 0; a->scales && i < n; i += LANES) {
+        Ints size = (Ints)load(x, i, n) & INT32_MAX;
+        top = choose(size > (Ints)top, (Floats)size, top);
+    }
+    float scale = any(top != top) ? NAN : max_lane(top) / 127;
+    if (a->scales) a->scales[token] = scale;
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats v = a->scales ? load(x, i, n) / scale : load(x, i, n) * load(a->factors, i, n) + load(a->zeros, i, n);
+        v = smaller(splat(127), larger(splat(-128), choose(v == v, v, splat(0))));
+        Quantized y = __builtin_convertvector((Ints)(v + ROUNDER), Quantized);
+        memcpy(a->y + token * n + i, &y, MIN(LANES, n - i));
     }
     return NULL;
 }
@@ -246,12 +327,13 @@ Error scatter(const Scatter *a, i64 token) {
 // A tile, some rows by one or two panels, keeps its sums in registers. Each sum runs over k in order,
 // whatever the tile, so a row's result never depends on the rest of the batch.
 
-enum { PANEL = 2 * LANES, TILE_ROWS = 6 };
+enum { PANEL = 2 * LANES, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4 };
 
-// For int8 weights, a row of x is rounded to int16, which multiplies twice as fast as float32.
+// For int8 weights, a row of x is rounded to int16, which multiplies faster than float32.
 typedef struct {
     float scale, sum;
-    int16_t values[];  // an even number
+    uint32_t own_products;  // see `integer_tile`
+    int16_t values[];       // followed by zeros, and room for a whole last vector
 } IntegerRow;
 
 typedef struct {
@@ -262,31 +344,47 @@ typedef struct {
     i64 row_size;
 } ToIntegers;
 
-Error to_integers(const ToIntegers *a, i64 token) {
-    IntegerRow *row = (IntegerRow *)(a->rows + token * a->row_size);
-    i64 n = a->k;
-    if (a->format == INT8) {
-        const int8_t *x = (int8_t *)a->x + token * n;
-        for (i64 i = 0; i < ROUND_UP(n, 2); i++) row->values[i] = i < n ? x[i] : 0;
-        row->scale = a->scales ? a->scales[token] : 1;
-        return NULL;
-    }
-    const float *x = (float *)a->x + token * n;
+INLINE void round_row(IntegerRow *row, const float *x, i64 n) {
     Floats top = {0}, sizes = {0}, sum = {0};
     for (i64 i = 0; i < n; i += LANES) {
         Floats v = load(x, i, n), size = larger(v, -v);
         top = larger(top, size), sizes += size, sum += v;
     }
-    // The finest step at which a value fits int16 and no sum of products can overflow int32.
-    float for_values = fmaxf(max_lane(top) / INT16_MAX, 1e-30f), for_sums = sum_lanes(sizes) / (0x1p24f - n - 1024);
+    // The finest step at which a value plus a weight fits int16, and no sum of products can overflow int32.
+    float for_values = fmaxf(max_lane(top) / (INT16_MAX - 128), 1e-30f);
+    float for_sums = sum_lanes(sizes) / (0x1p24f - n - 1024);
     row->scale = MAX(for_values, for_sums);  // NaN if x holds one
     row->sum = sum_lanes(sum);
     float inverse = 1 / row->scale;
-    typedef int16_t Rounded __attribute__((vector_size(16), aligned(2)));
-    for (i64 i = 0; i < n; i += LANES)  // the row has room for a whole last vector
-        *(Rounded *)(row->values + i) = __builtin_convertvector((Ints)(load(x, i, n) * inverse + ROUNDER), Rounded);
+    for (i64 i = 0; i < n; i += LANES)
+        *(HalfBits *)(row->values + i) = __builtin_convertvector((Bits)(load(x, i, n) * inverse + ROUNDER), HalfBits);
+}
+
+Error to_integers(const ToIntegers *a, i64 token) {
+    IntegerRow *row = (IntegerRow *)(a->rows + token * a->row_size);
+    i64 n = a->k, i = 0;
+    if (a->format == INT8) {
+        const int8_t *x = (int8_t *)a->x + token * n;
+        for (; i + 2 * LANES <= n; i += 2 * LANES) *(Ints *)(row->values + i) = (Ints)load_pairs(x + i);
+        for (; i < ROUND_UP(n, 2); i++) row->values[i] = i < n ? x[i] : 0;
+        row->scale = a->scales ? a->scales[token] : 1;
+    } else {
+        round_row(row, (float *)a->x + token * n, n);
+    }
+    // Each even lane gets the products of its pair with the next.
+    const int16_t *x = row->values;
+    Bits sums = {0};
+    for (i = 0; i + 2 * LANES < n; i += 2 * LANES)
+        sums = multiply_add_pairs((Pairs)*(Ints *)(x + i), (Pairs)*(Ints *)(x + i + 2), sums);
+    uint32_t total = sums[0] + sums[2] + sums[4] + sums[6];
+    for (; i + 4 <= n; i += 4) total += (uint32_t)(x[i] * x[i + 2]) + x[i + 1] * x[i + 3];
+    row->own_products = total;
     return NULL;
 }
+
+typedef struct {
+    i64 expert, first_row, rows;
+} Group;
 
 // y = (x @ (weight + offset) + integer_bias) * scale + bias. All but the weight are [N], and optional.
 // The rows come in groups: each with its own expert's weight, or else just blocks that fit the cache.
@@ -294,7 +392,7 @@ typedef struct {
     const char *x, *weight;  // x is float32 rows, or IntegerRows for an int8 weight
     float *y;
     i64 row_size, m, k, n;
-    const i64 *expert_rows;  // where the rows of each expert begin, and where the last end
+    const Group *groups;  // or NULL, for blocks
     i64 block_rows;
     const float *bias, *scale, *offset;
     const int32_t *integer_bias;
@@ -302,6 +400,7 @@ typedef struct {
 
 typedef struct {
     i64 row, column, expert;
+    Bits own_products[2];  // of an int8 panel's columns; see `integer_tile`
     const char *panel;
     const char *ahead;  // what to prefetch meanwhile,
     i64 ahead_step;     // and how many bytes of it for each pair of k
@@ -346,29 +445,51 @@ INLINE void float_tile(enum Format format, int rows, int panels, const Matmul *a
     }
 }
 
+// Many cores add integers faster than they multiply them. So tiles of several rows use Winograd's identity,
+//     a u + b v = (a + v)(b + u) - a b - u v,
+// for inputs a, b and weights u, v. Their own products are summed once per row and once per column. The sums
+// may wrap around meanwhile, and the result is still exact.
+INLINE Bits own_products(const char *panel, i64 k, int half) {
+    Bits sums = {0};
+    for (i64 i = 0; i < k / 4; i++, panel += 2 * pair_size(INT8))
+        sums = multiply_add_pairs(load_pairs(panel + half * 16), load_pairs(panel + pair_size(INT8) + half * 16), sums);
+    return sums;
+}
+
+INLINE Pairs splat_pair(const IntegerRow *row, i64 i) { return (Pairs)((Ints){0} + ((int32_t *)row->values)[i]); }
+
 INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
-    i64 pairs = (a->k + 1) / 2, n = a->n, size = panel_size(INT8, a->k), row_size = a->row_size;
-    const char *x = a->x + t.row * row_size;
-    Ints sums[TILE_ROWS][4] = {0};
-    for (i64 i = 0; i < pairs; i++, t.panel += pair_size(INT8), t.ahead += t.ahead_step) {
-        prefetch_pair(INT8, panels, t.ahead);
-        Ints w[4];
-        UNROLL for (int j = 0; j < 2 * panels; j++) w[j] = load_pairs(t.panel + j / 2 * size + j % 2 * 16);
-        UNROLL for (int r = 0; r < rows; r++) {
-            Ints pair = (Ints){0} + ((int32_t *)((IntegerRow *)(x + r * row_size))->values)[i];
-            UNROLL for (int j = 0; j < 2 * panels; j++) sums[r][j] = multiply_add_pairs(pair, w[j], sums[r][j]);
+    i64 i = 0, n = a->n, size = panel_size(INT8, a->k);
+    const IntegerRow *x[TILE_ROWS];
+    UNROLL for (int r = 0; r < rows; r++) x[r] = (IntegerRow *)(a->x + (t.row + r) * a->row_size);
+    Bits sums[TILE_ROWS][4] = {0};
+    if (panels == 1) {
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2; j++)
+            sums[r][j] = -t.own_products[j] - x[r]->own_products;
+        for (i64 end = a->k / 4 * 2; i < end; i += 2, t.panel += 2 * pair_size(INT8), t.ahead += 2 * t.ahead_step) {
+            __builtin_prefetch(t.ahead, 0, 3);
+            Pairs w[4];
+            UNROLL for (int j = 0; j < 4; j++) w[j] = load_pairs(t.panel + j * 16);
+            UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2; j++)
+                sums[r][j] = multiply_add_pairs(splat_pair(x[r], i) + w[2 + j], splat_pair(x[r], i + 1) + w[j], sums[r][j]);
         }
     }
+    for (i64 end = (a->k + 1) / 2; i < end; i++, t.panel += pair_size(INT8), t.ahead += t.ahead_step) {
+        prefetch_pair(INT8, panels, t.ahead);
+        Pairs w[4];
+        UNROLL for (int j = 0; j < 2 * panels; j++) w[j] = load_pairs(t.panel + j / 2 * size + j % 2 * 16);
+        UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++)
+            sums[r][j] = multiply_add_pairs(splat_pair(x[r], i), w[j], sums[r][j]);
+    }
     Ints results[TILE_ROWS][4];
-    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++) results[r][j] = sums[r][j];
+    UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++) results[r][j] = (Ints)sums[r][j];
     for (i64 j = 0, column = t.column, first = t.expert * n; j < 2 * panels; j++, column += LANES) {
         Floats scale = load(a->scale + first, column, n);
         Floats bias = a->bias ? load(a->bias + first, column, n) : splat(0);
         Ints integer_bias = a->integer_bias ? (Ints)load((float *)a->integer_bias + first, column, n) : (Ints){0};
         for (int r = 0; r < rows; r++) {
-            const IntegerRow *row = (IntegerRow *)(x + r * row_size);
-            Floats y = __builtin_convertvector(results[r][j] + integer_bias, Floats) * row->scale;
-            if (a->offset) y = multiply_add(load(a->offset + first, column, n), splat(row->sum), y);
+            Floats y = __builtin_convertvector(results[r][j] + integer_bias, Floats) * x[r]->scale;
+            if (a->offset) y = multiply_add(load(a->offset + first, column, n), splat(x[r]->sum), y);
             store(a->y + (t.row + r) * n, column, n, multiply_add(y, scale, bias));
         }
     }
@@ -381,10 +502,11 @@ INLINE void tile(enum Format format, int rows, int panels, const Matmul *a, Tile
 
 // An item is one group of rows by two panels.
 INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
-    i64 across = (a->n + 2 * PANEL - 1) / (2 * PANEL), group = item / across, size = panel_size(format, a->k);
-    i64 first = a->expert_rows ? a->expert_rows[group] : group * a->block_rows;
-    i64 rows = a->expert_rows ? a->expert_rows[group + 1] - first : MIN(a->block_rows, a->m - first);
-    Tile t = {.row = first, .column = item % across * 2 * PANEL, .expert = a->expert_rows ? group : 0};
+    i64 across = (a->n + 2 * PANEL - 1) / (2 * PANEL), size = panel_size(format, a->k);
+    i64 first = item / across * a->block_rows;
+    Group group = a->groups ? a->groups[item / across] : (Group){0, first, MIN(a->block_rows, a->m - first)};
+    i64 rows = group.rows;
+    Tile t = {.row = group.first_row, .column = item % across * 2 * PANEL, .expert = group.expert};
     t.panel = a->weight + (t.expert * across + item % across) * 2 * size;
 
     if (rows <= 2) {  // Memory sets the pace. Both panels go at once, to have enough sums under way.
@@ -393,16 +515,18 @@ INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
         if (rows == 2) tile(format, 2, 2, a, t);
         return;
     }
-    i64 tiles = (rows + TILE_ROWS - 1) / TILE_ROWS;
+    i64 tallest = format == INT8 ? INTEGER_TILE_ROWS : TILE_ROWS, tiles = (rows + tallest - 1) / tallest;
     t.ahead_step = (pair_size(format) + tiles - 1) / tiles;  // each tile fetches its share of the next panel
     for (int panel = 0; panel < 2; panel++, t.panel += size, t.column += PANEL) {
-        t.row = first, t.ahead = t.panel + size;
+        t.row = group.first_row, t.ahead = t.panel + size;
+        for (int half = 0; format == INT8 && half < 2; half++) t.own_products[half] = own_products(t.panel, a->k, half);
         for (i64 i = 0, shortest = rows / tiles, longer = rows % tiles; i < tiles; i++) {
             i64 height = shortest + (i < longer);
+            if (height == 2 && format == INT8) tile(format, 2, 1, a, t);
             if (height == 3) tile(format, 3, 1, a, t);
             if (height == 4) tile(format, 4, 1, a, t);
-            if (height == 5) tile(format, 5, 1, a, t);
-            if (height == 6) tile(format, 6, 1, a, t);
+            if (height == 5 && format != INT8) tile(format, 5, 1, a, t);
+            if (height == 6 && format != INT8) tile(format, 6, 1, a, t);
             t.row += height, t.ahead += t.ahead_step * (a->k / 2);
         }
     }
@@ -413,23 +537,129 @@ Error matmul_float16(const Matmul *a, i64 item) { return multiply(FLOAT16, a, it
 Error matmul_bfloat16(const Matmul *a, i64 item) { return multiply(BFLOAT16, a, item), NULL; }
 Error matmul_int8(const Matmul *a, i64 item) { return multiply(INT8, a, item), NULL; }
 
+// Mixtures of experts. Each token chooses k of them, and each choice becomes a row.
+
 typedef struct {
     const i64 *group_list;
     i64 experts, are_counts;  // or else running totals
-    i64 *expert_rows;
-    float *y;
-    i64 m, n;
-    double unset;  // for the rows of y that no expert has
-} FindExpertRows;
+    Group *groups;            // room for the fewer of `experts` and `m`
+    i64 m;
+} FindGroups;
 
-Error find_expert_rows(const FindExpertRows *a, i64 only_item) {
-    i64 *rows = a->expert_rows;
-    rows[0] = 0;
-    for (i64 e = 0; e < a->experts; e++) {
-        rows[e + 1] = a->group_list[e] + (a->are_counts ? rows[e] : 0);
-        if (rows[e + 1] < rows[e] || rows[e + 1] > a->m) return "npu_grouped_matmul: group_list does not fit x.";
+// Lists the experts that have rows, so that a decode step spends no jobs on all the others.
+Error find_groups(const FindGroups *a, i64 only_item) {
+    memset(a->groups, 0, MIN(a->experts, a->m) * sizeof(Group));
+    for (i64 expert = 0, first = 0, count = 0; expert < a->experts; expert++) {
+        i64 rows = a->group_list[expert] - (a->are_counts ? 0 : first);
+        if (rows < 0 || rows > a->m - first) return "npu_grouped_matmul: group_list does not fit x.";
+        if (rows) a->groups[count++] = (Group){expert, first, rows};
+        first += rows;
     }
-    for (i64 i = rows[a->experts] * a->n; i < a->m * a->n; i++) a->y[i] = a->unset;
+    return NULL;
+}
+
+// The indices of the k best scores, best first. The lower index wins a tie.
+static void find_best(const float *scores, i64 n, int32_t *best, i64 k) {
+    for (i64 i = 0; i < n; i++) {
+        i64 place = MIN(i, k);
+        for (; place > 0 && scores[i] > scores[best[place - 1]]; place--)
+            if (place < k) best[place] = best[place - 1];
+        if (place < k) best[place] = i;
+    }
+}
+
+typedef struct {
+    const float *x, *bias;  // the bias sways the choice, but not the weights
+    i64 tokens, experts, k;
+    float *weights;
+    int32_t *ids, *row_idx;  // row_idx may be NULL
+    i64 sigmoid, groups, top_groups, best_per_group;
+    double gain, epsilon;
+} Gating;
+
+Error gating(const Gating *a, i64 token) {
+    i64 n = a->experts, k = a->k, size = n / a->groups;
+    const float *x = a->x + token * n, peak = peak_of(x, n);
+    float scores[n], swayed[n], total = 0;
+    for (i64 i = 0; i < n; i += LANES)
+        store(scores, i, n, a->sigmoid ? 1 / (1 + exponential(-load(x, i, n))) : exponential(load(x, i, n) - peak));
+    for (i64 i = 0; i < n; i++) total += scores[i];
+    for (i64 i = 0; i < n; i++) swayed[i] = (scores[i] /= a->sigmoid ? 1 : total) + (a->bias ? a->bias[i] : 0);
+
+    if (a->top_groups < a->groups) {
+        float merits[a->groups];
+        int32_t order[a->groups], best[2];
+        for (i64 group = 0; group < a->groups; group++) {
+            const float *own = swayed + group * size;
+            find_best(own, size, best, a->best_per_group);
+            merits[group] = own[best[0]] + (a->best_per_group == 2 ? own[best[1]] : 0);
+        }
+        find_best(merits, a->groups, order, a->groups);
+        for (i64 dropped = a->top_groups; dropped < a->groups; dropped++)
+            for (i64 i = 0; i < size; i++) swayed[order[dropped] * size + i] = -INFINITY;
+    }
+    int32_t *ids = a->ids + token * k;
+    find_best(swayed, n, ids, k);
+    float chosen = a->epsilon;
+    for (i64 j = 0; j < k; j++) chosen += scores[ids[j]];
+    for (i64 j = 0; j < k; j++) {
+        a->weights[token * k + j] = scores[ids[j]] / (a->sigmoid ? chosen : 1) * (float)a->gain;
+        if (a->row_idx) a->row_idx[token * k + j] = j * a->tokens + token;
+    }
+    return NULL;
+}
+
+typedef struct {
+    const int32_t *ids;
+    i64 choices, first_expert, experts;
+    int32_t *places;  // each choice's row, or -1 if its expert is not among these
+    i64 *counts;
+} SortChoices;
+
+Error sort_choices(const SortChoices *a, i64 only_item) {
+    i64 starts[a->experts];
+    memset(a->counts, 0, sizeof starts);
+    for (i64 i = 0; i < a->choices; i++) {
+        i64 expert = a->ids[i] - a->first_expert;
+        a->places[i] = expert >= 0 && expert < a->experts ? a->counts[expert]++ : -1;
+    }
+    for (i64 expert = 0, total = 0; expert < a->experts; total += a->counts[expert++]) starts[expert] = total;
+    for (i64 i = 0; i < a->choices; i++)
+        if (a->places[i] >= 0) a->places[i] += starts[a->ids[i] - a->first_expert];
+    return NULL;
+}
+
+typedef struct {
+    const char *x;
+    char *rows;
+    const int32_t *places;
+    i64 k, row_size;
+} Permute;
+
+Error permute(const Permute *a, i64 token) {
+    for (const int32_t *place = a->places + token * a->k, *end = place + a->k; place < end; place++)
+        if (*place >= 0) memcpy(a->rows + *place * a->row_size, a->x + token * a->row_size, a->row_size);
+    return NULL;
+}
+
+typedef struct {
+    const float *rows, *weights;
+    const int32_t *places;
+    float *y;
+    i64 count, k, width;
+} Unpermute;
+
+Error unpermute(const Unpermute *a, i64 token) {
+    i64 n = a->width;
+    float *y = memset(a->y + token * n, 0, n * sizeof(float));
+    for (i64 choice = token * a->k; choice < (token + 1) * a->k; choice++) {
+        i64 place = a->places[choice];
+        float weight = a->weights[choice];
+        if (weight == 0) continue;
+        if (place < 0 || place >= a->count) return "npu_moe_token_unpermute: sorted_indices is out of range.";
+        const float *row = a->rows + place * n;
+        for (i64 i = 0; i < n; i += LANES) store(y, i, n, load(y, i, n) + weight * load(row, i, n));
+    }
     return NULL;
 }
 
@@ -493,32 +723,35 @@ static i64 locate(const Band *b, i64 start, i64 end, i64 places[CHUNK]) {
     return count;
 }
 
-INLINE void widen(float *to, const char *from, enum Format format, i64 n) {
-    if (format == FLOAT32) {
-        for (i64 i = 0; i < n; i += LANES) AT(to + i) = load((float *)from, i, n);
-        return;
-    }
+INLINE void widen(enum Format format, float *to, const char *from, i64 n) {
+    typedef float Aligned __attribute__((vector_size(32)));  // or some compilers store it in two halves
     i64 i = 0;
-    for (; i + LANES <= n; i += LANES) AT(to + i) = load_halves(from + 2 * i);
-    if (i < n) AT(to + i) = load_halves((Floats[]){load_bytes(from + 2 * i, 2 * (n - i))});
+    for (; i + 4 * LANES <= n; i += 4 * LANES) UNROLL for (int j = 0; j < 4 * LANES; j += LANES)
+        *(Aligned *)(to + i + j) = load_as(format, from + i * width_of(format), j, 4 * LANES);
+    for (; i < n; i += LANES) AT(to + i) = load_as(format, from, i, n);
 }
 
 // Takes in the chunk of keys from `start`, with zeros from `end` on, and prefetches the next.
-static void gather(const Band *b, i64 start, i64 end) {
-    const Attention *a = b->call;
-    const char *keys = a->keys, *values = a->values;
-    i64 places[CHUNK], later[CHUNK], n = a->query.width, format = a->format, pitch = b->pitch;
+INLINE void gather_as(enum Format format, const Band *b, i64 start, i64 end) {
+    const char *keys = b->call->keys, *values = b->call->values;
+    i64 places[CHUNK], later[CHUNK], n = b->call->query.width, pitch = b->pitch;
     i64 count = locate(b, start, end, places), more = locate(b, start + CHUNK, end, later);
     for (i64 i = 0; i < count; i++) {
         for (i64 byte = 0; i < more && byte < n * width_of(format); byte += CACHE_LINE) {
             __builtin_prefetch(keys + later[i] + byte, 0, 2);
             __builtin_prefetch(values + later[i] + byte, 0, 2);
         }
-        widen(b->keys + i * pitch, keys + places[i], format, n);
-        widen(b->values + i * pitch, values + places[i], format, n);
+        widen(format, b->keys + i * pitch, keys + places[i], n);
+        widen(format, b->values + i * pitch, values + places[i], n);
     }
     memset(b->keys + count * pitch, 0, (CHUNK - count) * pitch * sizeof(float));
     memset(b->values + count * pitch, 0, (CHUNK - count) * pitch * sizeof(float));
+}
+
+static void gather(const Band *b, i64 start, i64 end) {
+    if (b->call->format == FLOAT32) gather_as(FLOAT32, b, start, end);
+    if (b->call->format == FLOAT16) gather_as(FLOAT16, b, start, end);
+    if (b->call->format == BFLOAT16) gather_as(BFLOAT16, b, start, end);
 }
 
 // Decoding: few rows, so a vector runs along a head.
@@ -556,7 +789,7 @@ static void attend_few(const Band *b) {
                 totals[row] += AT(weights[row] + key) = exponential(AT(weights[row] + key) - tops[row]);
         }
         for (i64 row = 0; row < b->rows; row++) {
-            for (i64 i = 0; i < pitch; i += SPAN) {
+            for (i64 i = 0; i < n; i += SPAN) {
                 Floats sums[8], *out = (Floats *)(outs[row] + i);
                 UNROLL for (int j = 0; j < 8; j++) sums[j] = out[j] * shrink[row];
                 for (int key = 0; key < CHUNK; key++) UNROLL for (int j = 0; j < 8; j++)
@@ -701,6 +934,78 @@ Error gumbel(const Gumbel *a, i64 row) {
     return NULL;
 }
 
+// An integer that sorts as its float does, and back again.
+INLINE Bits sort_key(Floats v) { return (Bits)(v + 0) ^ ((Bits)((Ints)(v + 0) >> 31) | 0x80000000); }
+INLINE float from_sort_key(uint32_t key) { return ((Floats)(Bits){key >> 31 ? key ^ 0x80000000 : ~key})[0]; }
+
+// Spends `budget` on the weights of a row's values, lowest value first, and returns the first value that
+// it cannot pay for in full. Instead of a sort, three histograms find its key, some bits at a time.
+static float find_cut(const float *x, const float *weights, i64 n, double *budget) {
+    enum { DIGIT = 11, BINS = 1 << DIGIT };
+    uint32_t key = 0, known = 0;
+    for (int shift = 2 * DIGIT; shift >= 0; known |= (BINS - 1u) << shift, shift -= DIGIT) {
+        double bins[BINS] = {0};
+        for (i64 i = 0; i < n; i += LANES) {
+            Bits keys = sort_key(load(x, i, n));
+            Floats own = choose((keys & known) == key, load(weights, i, n), splat(0));
+            if (!any(own > 0)) continue;
+            UNROLL for (int lane = 0; lane < LANES; lane++) bins[keys[lane] >> shift & (BINS - 1)] += own[lane];
+        }
+        uint32_t bin = 0, last = BINS - 1;
+        while (last > 0 && bins[last] == 0) last--;
+        while (bin < last && bins[bin] <= *budget) *budget -= bins[bin++];
+        key |= bin << shift;
+    }
+    return from_sort_key(key);
+}
+
+typedef struct {
+    const float *x, *p;  // p or k may be NULL
+    const int32_t *k;
+    float *y;
+    i64 width;
+} TopKTopP;
+
+Error top_k_top_p(const TopKTopP *a, i64 row) {
+    i64 n = a->width, k = a->k ? a->k[row] : n;
+    if (k < 1) return "npu_top_k_top_p: k is out of range.";
+    const float *x = a->x + row * n, p = a->p ? a->p[row] : 1, peak = peak_of(x, n);
+    float *y = a->y + row * n, cut = -INFINITY;  // y holds the weights meanwhile
+    if (!isfinite(peak)) return memcpy(y, x, n * sizeof(float)), NULL;
+
+    if (k < n) {  // The peaks of k stretches are k values, so none below them all need be counted.
+        float floor = peak;
+        for (i64 i = 0; i < k; i++) floor = fminf(floor, peak_of(x + i * (n / k), n / k));
+        Ints counted = {0};
+        for (i64 i = 0; i < n; i += LANES) {
+            Ints counts = (load(x, i, n) >= floor) & (LANE < (int)(n - i));
+            store(y, i, n, choose(counts, splat(1), splat(0))), counted -= counts;
+        }
+        double surplus = -k;
+        for (int lane = 0; lane < LANES; lane++) surplus += counted[lane];
+        cut = find_cut(x, y, n, &surplus);
+    }
+    double ties = 0;  // how many of the values that equal the cut are rejected too
+    if (p < 1) {
+        double total = 0;
+        for (i64 i = 0; i < n; i += LANES) {
+            Ints kept = (load(x, i, n) >= cut) & (LANE < (int)(n - i));
+            Floats weights = any(kept) ? choose(kept, exponential(load(x, i, n) - peak), splat(0)) : splat(0);
+            store(y, i, n, weights), total += sum_lanes(weights);
+        }
+        double budget = total * (1 - p);
+        cut = find_cut(x, y, n, &budget);
+        ties = budget / exponential(splat(cut - peak))[0];
+    }
+    for (i64 i = 0; i < n; i += LANES) store(y, i, n, choose(load(x, i, n) < cut, splat(-INFINITY), load(x, i, n)));
+    for (i64 i = 0, previous = -1; ties >= 1 && i < n; i++) {  // each goes only once another is found
+        if (x[i] != cut) continue;
+        if (previous >= 0) y[previous] = -INFINITY, ties--;
+        previous = i;
+    }
+    return NULL;
+}
+
 typedef struct {
     const float *x;
     i64 stride, width;
@@ -717,7 +1022,7 @@ Error argmax(const ArgMax *a, i64 row) {
         if (start + STRETCH <= n) {
             Ints lower = ~(Ints){0};
             for (i64 i = start; i < start + STRETCH; i += LANES) lower &= AT(x + i) <= x[best];
-            if (sum_lanes(__builtin_convertvector(lower, Floats)) == -LANES) continue;
+            if (!any(~lower)) continue;
         }
         for (i64 i = start; i < MIN(start + STRETCH, n) && !isnan(x[best]); i++)
             if (!(x[i] <= x[best])) best = i;

@@ -1,7 +1,7 @@
 """`torch.npu`'s graphs and events on a CPU, with the card's hazards.
 
 A graph replays its calls on the same buffers and with the same host arguments. Where a card would hang
-or race, this raises. Unlike the card's, a capture also runs the calls, since that gives the shapes.
+or race, this raises. A capture's results mean nothing: it runs torch's calls, for their shapes, but no C.
 """
 
 import threading
