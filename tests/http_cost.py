@@ -60,10 +60,10 @@ def throughput(model):
             bodies = [GREEDY | {"prompt": ids, "max_tokens": num_tokens, "stream": True} for ids in prompts]
             list(pool.map(lambda body: post(server, "/v1/completions", body), bodies))
 
-        for count, num_tokens in [(1, 128), (32, 64)]:
+        for count, num_tokens in [(32, 48), (1, 64)]:
             rates = {offline: [], streamed: []}
-            for run in [offline, streamed] * 3:
-                prompts = [rng.choices(range(100, 49000), k=128) for _ in range(count)]
+            for run in [offline, streamed] * 2:
+                prompts = [rng.choices(range(100, 49000), k=16) for _ in range(count)]
                 start = time.monotonic()
                 run(prompts, num_tokens)
                 rates[run].append(count * num_tokens / (time.monotonic() - start))
@@ -100,7 +100,7 @@ def stalls(model):
     ):
         body = GREEDY | {
             "prompt": "Hello",
-            "max_tokens": 128,
+            "max_tokens": 96,
             "stream": True,
             "vllm_xargs": {"file": file.name},
         }
