@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from nano_npu.bench.check.findings import Finding, describe, difference
-from nano_npu.cpu import Packed, extras, operators
+from nano_npu.cpu import extras, operators
 from nano_npu.device import Device
 
 Errors = list[float | None]
@@ -22,16 +22,28 @@ class Audit:
 
     def __init__(self, device: Device, findings: list[Finding]) -> None:
         self._device, self._ops, self._findings = device, device.ops, findings
+        self._weights: dict[int, tuple[Any, Tensor]] = {}  # by id: a packed weight, and what was packed
         linear = partial(self._call, device.linear, extras.linear)
-        vars(device).update(ops=self, linear=linear)
+        vars(device).update(ops=self, linear=linear, pack=partial(self._pack, device.pack))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._call, getattr(self._ops, name, None), getattr(operators, name))
 
+    def _pack(self, pack: Callable[..., Any], weight: Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Definitions get the weight from before its packing, so the packing is checked too."""
+        packed = pack(weight, *args, **kwargs)
+        self._weights[id(packed)] = packed, weight.cpu()
+        return packed
+
+    def _to_host(self, value: Any) -> Any:
+        if id(value) in self._weights:
+            return self._weights[id(value)][1]
+        return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
+
     def _call(
         self, operator: Callable[..., Any] | None, definition: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        name, (host_args, host_kwargs) = definition.__name__, tree_map(_to_host, (args, kwargs))
+        name, (host_args, host_kwargs) = definition.__name__, tree_map(self._to_host, (args, kwargs))
         with patch.dict(os.environ, NANO_NPU_CHECK="1"):  # marks the rows that a card leaves unwritten
             expected = definition(*host_args, **host_kwargs)
         call = f"called with {describe(host_args)} {describe(host_kwargs)}"
@@ -39,19 +51,13 @@ class Audit:
             if operator is None:
                 self._findings.append(Finding(name, "missing", None, "this release lacks the operator"))
             else:
-                actual = tree_leaves(tree_map(_to_host, operator(*args, **kwargs)))
+                actual = tree_leaves(tree_map(self._to_host, operator(*args, **kwargs)))
                 errors = _COMPARISONS.get(name, _compare)(actual, tree_leaves(expected), host_args)
                 error = max((error for error in errors if error is not None), default=None)
                 self._findings.append(Finding.measured(name, error, call))
         except Exception as error:
             self._findings.append(Finding.raised(name, error, call))
         return args[0] if name.endswith("_") else tree_map_only(Tensor, self._device.place, expected)
-
-
-def _to_host(value: Any) -> Any:
-    if isinstance(value, Packed):
-        return value.unpack()
-    return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
 
 def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
