@@ -18,9 +18,10 @@ from nano_npu.parallel import Parallel
 
 Index = int | slice
 
-# Stored by some writers, and of no use: a derived table, ModelSlim's second copy of each norm, and its
-# scales for a quantised cache, which ours is not.
-_UNUSED = re.compile(r"\.(inv_freq|module\.(weight|bias)|(kv_cache_|fa_[qkv]\.)(scale|offset))$")
+# Stored by some writers, and of no use: a derived table, ModelSlim's second copy of each norm, and
+# scales for a quantised cache or attention, which ours are not.
+_UNUSED = re.compile(r"\.(inv_freq|module\.(weight|bias)|(kv_cache_|fa3?_[qkv]\.)(scale|offset)|[kv]_scale)$")
+_RUN_TIME_WORK = re.compile(r"\.(heads_rotation|kronecker_rotation_[mn]|clip_ratio|mul_scale|weight_g_idx)$")
 
 
 def read_description(folder: Path) -> dict[str, Any]:
@@ -33,6 +34,7 @@ class Checkpoint:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.dtypes: dict[str, str] = {}  # as safetensors spells them
         self.description: dict[str, Any] = {}  # ModelSlim's: the type of each tensor
         self.quantization_config: dict[str, Any] = {}
 
@@ -61,37 +63,51 @@ class Files(Checkpoint):
 
     def __init__(self, config: ModelConfig, device: Device, show_progress: bool) -> None:
         super().__init__(device)
-        self.folder = config.folder
+        self.folder, self.description = config.folder, read_description(config.folder)
         self.quantization_config = config.get("quantization_config", {})
-        self.description = read_description(self.folder)
         self.paths: dict[str, Path] = {}
         self.open_files: dict[Path, Any] = {}
         self.mapped_bytes = 0
-        for path in self._find_files():
-            file = self._open(path)
-            for name in file.keys():  # noqa: SIM118
-                self.paths[name], self.shapes[name] = path, tuple(file.get_slice(name).get_shape())
+        self._find_tensors()
+        for name in filter(_RUN_TIME_WORK.search, self.paths):
+            raise ValueError(
+                f"the tensor {name} asks to rotate, clip, scale or reorder inputs at run time, which this "
+                "engine does not do; quantise the model again with methods that fold into the weights"
+            )
         self.unread = {name for name in self.paths if not _UNUSED.search(name)}
         self.skipped: set[str] = set()
         self.progress = tqdm(
             desc="Loading weights", total=len(self.unread), unit="tensor", disable=not show_progress
         )
 
-    def _find_files(self) -> list[Path]:
-        for stem in ["quant_model_weight*"] * bool(self.description) + ["model", "*"]:
+    def _find_tensors(self) -> None:
+        paths, listed = self._find_files()
+        for path in paths:
+            file = self.open(path)
+            for name in file.keys():  # noqa: SIM118
+                if name in self.paths and name not in listed:
+                    raise ValueError(f"both {self.paths[name]} and {path} hold {name}; remove the stale file")
+                if name not in self.paths or listed[name] == path.name:
+                    stored = file.get_slice(name)
+                    self.paths[name], self.shapes[name] = path, tuple(stored.get_shape())
+                    self.dtypes[name] = stored.get_dtype()
+
+    def _find_files(self) -> tuple[list[Path], dict[str, str]]:
+        """The files, and what their index says: the file of each tensor."""
+        for stem in ["quant_model_weight*"] * bool(self.description) + ["model", "[!.]*"]:
             for index in sorted(self.folder.glob(f"{stem}.safetensors.index.json")):
-                names = read_json(index).get("weight_map")
-                if not names or not isinstance(names, dict):
-                    raise ValueError(f"{index} has no weight_map; download it again")
-                return [self.folder / name for name in sorted(set(names.values()))]
+                listed = read_json(index).get("weight_map")
+                if not (listed and isinstance(listed, dict) and set(map(type, listed.values())) == {str}):
+                    raise ValueError(f"{index} has no weight_map from tensors to files; download it again")
+                return [self.folder / name for name in sorted(set(listed.values()))], listed
             if paths := sorted(self.folder.glob(f"{stem}.safetensors")):
-                return [path for path in paths if not path.name.startswith(".")]
+                return paths, {}
         raise ValueError(
             f"{self.folder} has no .safetensors weights; download them, convert other formats with "
             "transformers' save_pretrained, or use load_format='dummy'"
         )
 
-    def _open(self, path: Path) -> Any:
+    def open(self, path: Path) -> Any:
         if path not in self.open_files:
             if not path.is_file():
                 raise ValueError(f"the weight shard {path} is missing; download it again")
@@ -111,7 +127,7 @@ class Files(Checkpoint):
             )
         if self.mapped_bytes > self._REMAP_BYTES:  # pages of an open file stay in memory once read
             self.open_files, self.mapped_bytes = {}, 0
-        tensor = self._open(self.paths[name]).get_slice(name)[(*index, ...)].clone()
+        tensor = self.open(self.paths[name]).get_slice(name)[(*index, ...)].clone()
         self.mapped_bytes += tensor.nbytes
         self.progress.update(name in self.unread)
         self.unread.discard(name)
@@ -128,8 +144,7 @@ class Files(Checkpoint):
             if not any(".".join(words[:end]) in self.skipped for end in range(1, len(words) + 1)):
                 raise ValueError(
                     f"{self.paths[name]} holds an unexpected tensor, {name}. Ignoring it could give wrong "
-                    "answers; check that config.json belongs to these weights, and if they are quantised, "
-                    "that they need no rotation, clipping or reordering at run time"
+                    "answers; check that config.json belongs to these weights"
                 )
 
 

@@ -53,7 +53,7 @@ class Device:
         # Fused attention indexes this one template by the causal diagonal, whatever the lengths. 1 hides.
         self.causal_mask = torch.ones(2048, 2048, dtype=torch.int8).triu_(1).to(where)
 
-    def pack(self, weight: Tensor, operator: str) -> Any:
+    def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
         """`weight` in the layout that `operator` reads fastest. The result is opaque."""
         return weight
 
@@ -151,11 +151,11 @@ class Npu(Device):
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
         logger.info("%s, torch_npu %s, %s", self.name, torch_npu.__version__, settings)
 
-    def pack(self, weight: Tensor, operator: str) -> Any:
-        # NZ pays for int8 against int8. 16-bit weights gain nothing, and the weight-only matmul takes ND.
-        pays = operator in ("npu_quant_matmul", "npu_grouped_matmul") and weight.dtype == torch.int8
-        if pays and limits.fits_nz(weight.shape, weight.dtype):
-            return self.format_cast(weight, self._NZ)
+    def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
+        # NZ pays for int8 inputs. 16-bit weights gain nothing, and the weight-only matmuls take ND.
+        if int8_inputs and limits.fits_nz(weight.shape, weight.dtype):
+            # Tiles are 32 bytes wide, so packed int4 is cast as the bytes that it is.
+            return self.format_cast(weight.view(torch.int8), self._NZ).view(weight.dtype)
         return weight
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -207,7 +207,7 @@ class Cpu(Device):
         if dtype == "auto":
             self.cache_dtype = torch.float16
 
-    def pack(self, weight: Tensor, operator: str) -> Any:
+    def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
         return self.runtime.pack(weight, operator)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:

@@ -10,6 +10,7 @@ from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import DraftHead, Eagle3, Model, find_family
 from nano_npu.outline import Outline
 from nano_npu.parallel import Parallel
+from nano_npu.quant import FLOAT, Linear, Matrix, make_linear
 
 
 def load(
@@ -34,16 +35,26 @@ def load(
         head = model.make_mtp(weights) if speculative and speculative.method == "mtp" else None
     if speculative and speculative.model:
         head_config = ModelConfig(find_folder(speculative.model, weights=reads_files))
+        unrotate = _undo_rotation(weights.checkpoint, model_config, device)
         with opened(head_config, None) as weights:
-            head = Eagle3(weights, head_config, model)
+            head = Eagle3(weights, head_config, model, unrotate)
     return model, head
+
+
+def _undo_rotation(checkpoint: Checkpoint, config: ModelConfig, device: Device) -> Linear:
+    """QuaRot turns a model's hidden states x into x @ Q, and a separate head was trained on x."""
+    rotations = (checkpoint.description.get("optional") or {}).get("quarot")
+    if not rotations or not isinstance(checkpoint, Files):
+        return lambda x: x
+    file = checkpoint.open(config.folder / rotations["rotation_map"]["global_rotation"])
+    return make_linear(Matrix("global_rotation", FLOAT, file.get_tensor("global_rotation").float()), device)
 
 
 def _check_quantization(asked: str | None, checkpoint: Checkpoint) -> None:
     if asked == "modelslim" and not checkpoint.description:
         raise ValueError(
-            "quantization='modelslim' needs a quant_model_description.json and the weights that it describes; "
-            "for float or dummy weights, use w8a8 or w8a16"
+            "quantization='modelslim' needs a quant_model_description.json and the weights that it "
+            "describes; for float or dummy weights, use w8a8 or w8a16"
         )
     if asked in ("w8a8", "w8a16") and (checkpoint.description or checkpoint.quantization_config):
         raise ValueError(

@@ -20,6 +20,7 @@ Linear = Callable[[Tensor], Tensor]
 # ModelSlim's names. "W8A8" has one fixed scale for its inputs; the dynamic schemes find one per token.
 FLOAT, STATIC, DYNAMIC, W8A16, W4A8, W4A16 = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W8A16", "W4A8_DYNAMIC", "W4A16"
 _PACKED = "compressed-tensors W4A16"
+_INT8_INPUTS = (STATIC, DYNAMIC, W4A8)
 _STATIC_TENSORS = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 
 
@@ -50,13 +51,6 @@ class Matrix:
         """Matrices of one kind can share an operator call."""
         return self.scheme, self.input_range, None if self.scale is None else self.scale.shape[1]
 
-    def dequantized(self) -> Tensor:
-        if self.scale is None:
-            return self.weight
-        groups = self.weight.unflatten(1, (self.scale.shape[1], -1)).float()
-        offset = 0 if self.offset is None else self.offset[..., None]
-        return ((groups - offset) * self.scale[..., None] / self.input_range[0]).flatten(1)
-
 
 def _refuse(name: str, problem: str) -> NoReturn:
     raise ValueError(
@@ -65,23 +59,32 @@ def _refuse(name: str, problem: str) -> NoReturn:
     )
 
 
+def _check_unbiased(matrix: Matrix) -> None:
+    if matrix.bias is not None and matrix.bias.any():
+        _refuse(matrix.name, "has a bias, which its operator cannot add")
+
+
 # Reading
 
 
 def _scheme(layer: Weights) -> str:
-    description, config = layer.checkpoint.description, layer.checkpoint.quantization_config
-    if description:
-        return str(description.get(f"{layer.name}.weight", FLOAT))
-    scales = ("weight_scale", "weight_scale_inv", "weight_global_scale")
-    if not config or (layer.has("weight") and not any(map(layer.has, scales))):
+    checkpoint, name = layer.checkpoint, f"{layer.name}.weight"
+    config, stored_as = checkpoint.quantization_config, checkpoint.dtypes.get(name)
+    if (scheme := checkpoint.description.get(name, FLOAT)) != FLOAT:
+        return str(scheme)
+    if stored_as in (None, "BF16", "F16", "F32") and (layer.has("weight") or not config):
         return FLOAT
-    groups = (config.get("config_groups") or {}).values()
+    if str(stored_as).startswith("F8"):
+        return "FP8"
+    if not config:
+        return f"{stored_as}, with no entry in a quant_model_description.json"
     only_int4 = all(
-        group["weights"]["num_bits"] == 4 and not group.get("input_activations") for group in groups
+        group["weights"]["num_bits"] == 4 and not group.get("input_activations")
+        for group in (config.get("config_groups") or {}).values()
     )
     if config.get("format") == "pack-quantized" and only_int4:
         return _PACKED
-    return f"{str(config.get('quant_method')).upper()} {config.get('format', '')}".strip()
+    return f"{config.get('quant_method')} {config.get('format', '')}".strip()
 
 
 def read_matrix(part: Part, static_inputs: bool = True) -> Matrix:
@@ -104,6 +107,17 @@ def read_matrix(part: Part, static_inputs: bool = True) -> Matrix:
     if part.columns.start:  # the ranks' results are summed, so only the first adds the bias
         matrix.bias = None
     return matrix
+
+
+def read_float(part: Part) -> Tensor:
+    """[N, K] in floats, for a layer that is used in a way that no quantised operator covers."""
+    matrix = read_matrix(part._replace(weights=part.weights.unquantized), static_inputs=False)
+    _check_unbiased(matrix)
+    if matrix.scale is None:
+        return matrix.weight
+    groups = matrix.weight.unflatten(1, (matrix.scale.shape[1], -1)).float()
+    offset = 0 if matrix.offset is None else matrix.offset[..., None]
+    return ((groups - offset) * matrix.scale[..., None]).flatten(1)
 
 
 def _read_weight(part: Part, scheme: str) -> Tensor:
@@ -131,26 +145,30 @@ def _read_nibbles(stored: Weights, part: Part, axis: int, per_word: int) -> Tens
 def _read_groups(part: Part, name: str) -> Tensor:
     """The [N, G] scales or offsets that cover this rank's rows and columns."""
     stored, (n, k) = part.weights / name, part.shape
-    more_axes = (stored.shape or ())[1:]
-    if more_axes in ((), (1,)):
-        return stored.read([n, *more_axes], part.rows).float().reshape(-1, 1)
-    size = k // more_axes[0]
-    if k % more_axes[0] or part.columns.start % size or part.columns.stop % size:
+    shape = stored.shape or (n,)
+    if shape == (1,):  # one for the whole matrix
+        return stored.read([1]).repeat(n)[part.rows, None]
+    if len(shape) == 1:
+        return stored.read([n], part.rows)[:, None]
+    size = k // shape[1]
+    if shape[1] > 1 and (k % shape[1] or part.columns.start % size or part.columns.stop % size):
         raise ValueError(
             f"the layer {part.weights.name} has a scale for each {size} of its {k} inputs, and this layout "
             "cuts through those groups; lower tp_size or set enable_expert_parallel"
         )
-    groups = slice(part.columns.start // size, part.columns.stop // size)
-    return stored.read([n, *more_axes], part.rows, groups).float()
+    groups = slice(part.columns.start // size, -(-part.columns.stop // size))
+    if name == "weight_zero_point":  # compressed-tensors' offsets, packed like its weights but along N
+        return _read_nibbles(stored, part._replace(shape=(n, shape[1]), columns=groups), 0, per_word=8) - 8
+    return stored.read([n, shape[1]], part.rows, groups)
 
 
 def _read_static(matrix: Matrix, part: Part, static_inputs: bool) -> None:
     layer, n = part.weights, part.shape[0]
     input_scale, input_offset = (float((layer / name).read([1])) for name in _STATIC_TENSORS[:2])
-    scale = (layer / "deq_scale").read([n], part.rows)
+    scale = _read_groups(part, "deq_scale")
     if scale.dtype == torch.int64:  # a float16 model's: the bits of a float32
         scale = scale.to(torch.int32).view(torch.float32)
-    matrix.scale = scale.float()[:, None]
+    matrix.scale = scale.float()
     for name in ("weight_scale", "weight_offset", "quant_bias"):
         (layer / name).skip()
     if static_inputs:  # quant_bias already contains the float bias
@@ -162,7 +180,7 @@ def _read_static(matrix: Matrix, part: Part, static_inputs: bool) -> None:
 
 def _read_scales(matrix: Matrix, part: Part) -> None:
     layer = part.weights
-    matrix.scale = _read_groups(part, "weight_scale")
+    matrix.scale = _read_groups(part, "weight_scale").float()
     if matrix.scheme == "W8A8_MIX":  # valid in both ways, and closer to the float model as a dynamic layer
         for name in _STATIC_TENSORS:
             (layer / name).skip()
@@ -170,9 +188,9 @@ def _read_scales(matrix: Matrix, part: Part) -> None:
     if layer.has("weight_scale_second"):
         matrix.scale = matrix.scale * _read_groups(part, "weight_scale_second")
     (layer / "scale_bias").skip()  # `Grouped` derives it, for any slice of K
-    for name in filter(layer.has, ("weight_offset", "weight_offset_second")):
+    for name in filter(layer.has, ("weight_offset", "weight_offset_second", "weight_zero_point")):
         if (offset := _read_groups(part, name)).any():
-            matrix.offset = offset.expand_as(matrix.scale)
+            matrix.offset = offset.float().expand_as(matrix.scale)
     if matrix.scheme in (DYNAMIC, W4A8) and matrix.offset is not None:
         _refuse(layer.name, f"is {matrix.scheme} with weight offsets, which no operator takes")
     if matrix.scheme == DYNAMIC and matrix.scale.shape[1] > 1:
@@ -216,13 +234,32 @@ def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
 
 def _packed(weight: Tensor, matrix: Matrix, device: Device, operator: str) -> Any:
     """[..., N, K] as the quantised and grouped operators want it: [..., K, N], eight int4 to an int32."""
-    weight = weight.mT
-    if matrix.scheme in (W4A8, W4A16):
-        if weight.shape[-1] % 8:
+    (n, k), is_int4 = weight.shape[-2:], matrix.scheme in (W4A8, W4A16)
+    if is_int4:
+        if n % 8:
             raise ValueError(f"the int4 layer {matrix.name} needs a multiple of 8 rows a rank; lower tp_size")
-        weight = (weight[..., ::2] & 15 | weight[..., 1::2] << 4).contiguous().view(torch.int32)
-    dtype = device.weight_dtype if matrix.scheme == FLOAT else None
-    return device.pack(device.place(weight, dtype), operator)
+        weight = (weight[..., ::2, :] & 15) + weight[..., 1::2, :] * 16
+    if device.limited:
+        groups = 1 if matrix.scale is None else matrix.scale.shape[1]
+        w4a8_kernel = matrix.scheme == W4A8 and operator == "npu_grouped_matmul"
+        limits.check_matmul(matrix.name, n, k, groups, w4a8_kernel)
+    # Upload first: the device transposes much faster than the host.
+    weight = device.place(device.place(weight, device.weight_dtype if matrix.scheme == FLOAT else None).mT)
+    int8_inputs = matrix.scheme in _INT8_INPUTS and operator != "npu_weight_quant_batchmatmul"
+    return device.pack(weight.view(torch.int32) if is_int4 else weight, operator, int8_inputs)
+
+
+def _as_int4(matrix: Matrix) -> Matrix:
+    """W8A16 as the same bits in W4A16, for inputs that are given twice: the high nibbles, then the low."""
+    assert matrix.scale is not None
+    offset = torch.zeros_like(matrix.scale) if matrix.offset is None else matrix.offset
+    return replace(
+        matrix,
+        scheme=W4A16,
+        weight=torch.cat([matrix.weight >> 4, (matrix.weight & 15) - 8], dim=1),
+        scale=torch.cat([16 * matrix.scale, matrix.scale], dim=1),
+        offset=torch.cat([torch.zeros_like(offset), offset - 8], dim=1),
+    )
 
 
 def _scale_bits(scale: Tensor) -> Tensor:
@@ -238,22 +275,16 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
         return None if matrix.bias is None else device.place(matrix.bias, dtype)
 
     if matrix.scale is None:
-        weight, bias = (
-            device.pack(device.place(matrix.weight, device.weight_dtype), "linear"),
-            placed_bias(dtype),
-        )
+        weight = device.pack(device.place(matrix.weight, device.weight_dtype), "linear")
+        bias = placed_bias(dtype)
         return lambda x: device.linear(x, weight, bias)
 
     if matrix.scheme == STATIC:
         weight, bias = _packed(matrix.weight, matrix, device, "npu_quant_matmul"), placed_bias(torch.int32)
         # For float16 the operator would convert a float32 scale on every call.
-        scale = device.place(
-            _scale_bits(matrix.scale[:, 0]) if dtype == torch.float16 else matrix.scale[:, 0]
-        )
-        input_scale, input_offset = matrix.input_range
-        factor, zero = (
-            device.place(torch.full([k], value), dtype) for value in (1 / input_scale, input_offset)
-        )
+        scale = device.place((_scale_bits(matrix.scale) if dtype == torch.float16 else matrix.scale)[:, 0])
+        factor = device.place(torch.full([k], 1 / matrix.input_range[0]), dtype)
+        zero = device.place(torch.full([k], matrix.input_range[1]), dtype)
 
         def static(x: Tensor) -> Tensor:
             x = ops.npu_quantize(x, factor, zero, torch.qint8, -1, False)
@@ -278,9 +309,8 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
     bias = placed_bias(torch.float16 if dtype == torch.float16 else torch.float32)
     group_size = k // matrix.scale.shape[1] % k  # 0 says that a row has one scale
     scale = device.place(matrix.scale.T.squeeze(0), dtype)
-    offset = (
-        None if matrix.offset is None else device.place(-matrix.offset.T.squeeze(0), dtype)
-    )  # it is added
+    # The operators add their offset.
+    offset = None if matrix.offset is None else device.place(-matrix.offset.T.squeeze(0), dtype)
     return lambda x: ops.npu_weight_quant_batchmatmul(
         x, weight, scale, offset, bias=bias, antiquant_group_size=group_size
     )
@@ -290,14 +320,17 @@ class Grouped:
     """A matrix for each of E experts, all of one kind. It multiplies rows that are sorted by expert."""
 
     def __init__(self, matrices: Sequence[Matrix], device: Device) -> None:
+        # Only the int4 kernel takes scales per group.
+        self.doubles_inputs = matrices[0].scheme == W8A16 and matrices[0].kind[-1] > 1
+        if self.doubles_inputs:
+            matrices = [_as_int4(matrix) for matrix in matrices]
         first, dtype = matrices[0], device.dtype
         for matrix in matrices:
-            if matrix.bias is not None and matrix.bias.any():
-                _refuse(matrix.name, "is an expert with a bias, which the grouped matmul does not add")
+            _check_unbiased(matrix)
         weight = torch.stack([matrix.weight for matrix in matrices])  # [E, N, K]
         self.ops = device.ops
         self.weight = _packed(weight, first, device, "npu_grouped_matmul")
-        self.takes_int8 = first.scheme in (DYNAMIC, W4A8)
+        self.takes_int8 = first.scheme in _INT8_INPUTS
         # Type 1 says that `group_list` holds counts. It refuses just one, which is a running total too.
         self.options: dict[str, Any] = {"group_list_type": int(len(matrices) > 1), "output_dtype": dtype}
         if first.scale is None:
@@ -308,18 +341,11 @@ class Grouped:
             scale_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
             self.options["scale"] = [device.place(scale[..., 0], scale_dtype)]
         elif first.scheme == W4A8:
-            if device.limited and weight.shape[2] % 64:
-                raise ValueError(
-                    f"the W4A8 layer {first.name} needs a multiple of 64 inputs on each rank, not "
-                    f"{weight.shape[2]}; lower tp_size or set enable_expert_parallel"
-                )
             # The kernel takes 8 from each input, and this bias puts it back.
             sums = weight.unflatten(2, (scale.shape[2], -1)).sum(3, dtype=torch.int32)
             self.options["bias"] = [device.place(8 * (sums * scale).sum(2))]
             self.options["scale"] = [device.place(_scale_bits(scale.mT))]
         else:
-            if first.scheme == W8A16 and scale.shape[2] > 1:
-                _refuse(first.name, f"is a {W8A16} expert with scales per group, which no operator takes")
             zeros = torch.zeros_like(first.scale)  # the offset is mandatory here
             offset = torch.stack([zeros if matrix.offset is None else -matrix.offset for matrix in matrices])
             self.options["antiquant_scale"] = [device.place(scale.mT.squeeze(1), dtype)]
@@ -329,11 +355,10 @@ class Grouped:
         """`x` is float, or already int8 with an `x_scale`. Rows past `counts.sum()` come out as garbage."""
         if self.takes_int8 and x_scale is None:
             x, x_scale = self.ops.npu_dynamic_quant(x)
-        per_token = None if x_scale is None else [x_scale]
         (y,) = self.ops.npu_grouped_matmul(
-            [x],
+            [x.repeat(1, 2) if self.doubles_inputs else x],
             [self.weight],
-            per_token_scale=per_token,
+            per_token_scale=None if x_scale is None else [x_scale],
             group_list=counts,
             group_type=0,
             split_item=2,
