@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nano_npu.config import EngineConfig
+from nano_npu.links import check_portable
 from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.models import find_family
 from nano_npu.plan import Plan
 from nano_npu.processors import LogitsProcessor, find_processors
 from nano_npu.ranks import Ranks
@@ -32,6 +34,7 @@ class Engine:
         folder = find_folder(config.model, weights=config.load_format != "dummy")
         self.config = config = replace(config, model=str(folder))
         self.model_config = ModelConfig(folder)
+        find_family(self.model_config)  # first, since an unknown model also lacks the keys that we read
         self.eos_token_ids = self.model_config.eos_token_ids
         self.processors = [*find_processors(config.logits_processors), *processors]
         self.ranks = Ranks(config, self.processors)
@@ -56,6 +59,8 @@ class Engine:
     def check(self, prompt: Prompt, params: SamplingParams) -> tuple[int, ...]:
         """Raise ValueError for a bad request. Returns the logits processors that apply to a good one."""
         check_request(prompt, params, self.model_config.vocab_size, self.capacity.max_model_len)
+        if params.extra_args and self.config.tp_size > 1:
+            check_portable("extra_args", params.extra_args)
         return tuple(index for index, processor in enumerate(self.processors) if processor.applies_to(params))
 
     def add(self, request_id: int, prompt: Prompt, params: SamplingParams, choice: int = 0) -> None:

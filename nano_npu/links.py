@@ -1,7 +1,9 @@
 """The sockets between rank 0 and each other rank. They carry calls and results, and reveal a death."""
 
+import io
 import json
 import os
+import pickle
 import secrets
 import select
 import socket
@@ -10,6 +12,7 @@ import sys
 from collections.abc import Sequence
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client, Connection, Listener, Pipe
+from typing import Any
 
 import torch.distributed as dist
 
@@ -77,6 +80,24 @@ def _tuned(link: Connection) -> Connection:
         for name in _KEEPALIVE.keys() & vars(socket):
             tcp.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), _KEEPALIVE[name])
     return link
+
+
+class _AnotherRank(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "__main__":
+            raise pickle.UnpicklingError(f"{name} is defined in the main script")
+        return super().find_class(module, name)
+
+
+def check_portable(name: str, value: Any) -> None:
+    """Refuse now what would stop the engine when it is sent in a step."""
+    try:
+        _AnotherRank(io.BytesIO(pickle.dumps(value))).load()
+    except Exception as error:  # an object's own pickling may raise anything
+        raise ValueError(
+            f"{name} cannot be sent to the other ranks ({error}); use plain data, or classes defined at "
+            "the top level of a module other than the main script"
+        ) from None
 
 
 def first_closed(descriptors: Sequence[int], timeout: float) -> int | None:
