@@ -102,6 +102,16 @@ def test_torch_operators_views_and_writes():
         assert_close((out, total), (expected, expected_total))
 
 
+def test_warm_up_and_capture_run_no_kernel(monkeypatch):
+    model, runs = Model(), []
+    with monkeypatch.context() as patch:
+        patch.setattr(native, "run", runs.append)
+        with cpu.warm_up():
+            assert not model.forward([[1, 1]]).any()
+        assert not model.capture()[1].any() and not runs
+    assert model.forward([[1, 1]]).all()
+
+
 def test_c_calls_replay_together_and_stop_at_attention(monkeypatch):
     runs, run = [], native.run
     monkeypatch.setattr(native, "run", lambda calls: runs.append(run(calls)))

@@ -11,8 +11,9 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from nano_npu.cpu import extras, kernels, native, operators
+from nano_npu.cpu.memory import empty_cache
 from nano_npu.cpu.packing import PACKED_DTYPES, Packed, pack
-from nano_npu.cpu.recording import Event, NPUGraph, graph, graph_pool_handle, stream, synchronize
+from nano_npu.cpu.recording import Event, NPUGraph, graph, graph_pool_handle, stream, synchronize, warm_up
 
 if TYPE_CHECKING:
     from nano_npu.cpu.operators import *  # noqa: F403
@@ -21,12 +22,14 @@ __all__ = [
     "Event",
     "NPUGraph",
     "argmax",
+    "empty_cache",
     "graph",
     "graph_pool_handle",
     "gumbel",
     "linear",
     "pack",
     "synchronize",
+    "warm_up",
 ]
 __all__ += operators.__all__
 

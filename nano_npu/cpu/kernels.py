@@ -29,9 +29,10 @@ MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
 
 
 def _empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """Zeros, if no kernel will run, since those are valid input for the torch calls that follow."""
     if capturing := stream.capturing:
-        return capturing.pool.empty(shape, dtype).zero_()  # valid input for the torch calls that follow
-    return torch.empty(shape, dtype=dtype, device="cpu")
+        return capturing.pool.empty(shape, dtype).zero_()
+    return (torch.zeros if stream.warming_up else torch.empty)(shape, dtype=dtype, device="cpu")
 
 
 def _uninitialised(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -46,7 +47,7 @@ def _launch(kernel: str, items: int, item_elements: int, *arguments: Any) -> Non
     call = native.encode(kernel, items, JOB_ELEMENTS // item_elements or 1, arguments)
     if capturing := stream.capturing:
         capturing.record_native(call, arguments)
-    else:
+    elif not stream.warming_up:
         native.run(call)
 
 

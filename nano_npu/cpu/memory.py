@@ -1,5 +1,6 @@
 """A caching allocator, like the card's: memory goes back to its pool when the last tensor on it dies."""
 
+import ctypes
 import math
 import weakref
 from collections import defaultdict
@@ -7,6 +8,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+
+
+def empty_cache() -> None:
+    """Hands freed memory back to the system. glibc keeps it, and is poor at reusing aligned blocks."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 class Allocator:

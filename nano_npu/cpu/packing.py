@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.cpu import native
+from nano_npu.cpu.memory import empty_cache
 
 PANEL = 16
 PACKED_DTYPES = {
@@ -62,7 +63,7 @@ def pack(weight: Tensor, operator: str) -> Tensor | Packed:
     has_kernel = weight.dtype in PACKED_DTYPES[operator] and weight.is_cpu and weight.numel()
     if has_kernel and weight.dim() == (3 if operator == "npu_grouped_matmul" else 2) and native.library():
         return Packed(weight.detach(), transposed=operator == "linear")
-    return weight
+    return weight.contiguous()
 
 
 class _Arena:
@@ -77,6 +78,7 @@ class _Arena:
     def take(self, size: int) -> Tensor:
         region = self._region() if self._region else None
         if region is None or self._used + size > len(region):
+            empty_cache()  # what reading the last region's weights left behind
             region = mmap.mmap(-1, max(size, self.SIZE), flags=mmap.MAP_PRIVATE)
             with contextlib.suppress(AttributeError, OSError):  # only Linux has them
                 region.madvise(mmap.MADV_HUGEPAGE)

@@ -44,6 +44,7 @@ class Pool(Allocator):
 class _Stream(threading.local):
     def __init__(self) -> None:
         self.capturing: NPUGraph | None = None
+        self.warming_up = False
         self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
 
 
@@ -292,6 +293,16 @@ def graph(
         npu_graph._captured = False
         raise
     npu_graph.capture_end()
+
+
+@contextmanager
+def warm_up() -> Iterator[None]:
+    """For the run before a capture. The kernels have nothing to set up, so they are skipped."""
+    stream.warming_up = True
+    try:
+        yield
+    finally:
+        stream.warming_up = False
 
 
 def graph_pool_handle() -> Pool:
