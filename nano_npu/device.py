@@ -1,5 +1,6 @@
 """The one thing that differs between a card and a CPU. Nothing else asks which device it is on."""
 
+import gc
 import glob
 import importlib.util
 import logging
@@ -7,7 +8,7 @@ import os
 import random
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -54,8 +55,8 @@ class Device:
         self.causal_mask = torch.ones(2048, 2048, dtype=torch.int8).triu_(1).to(where)
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
-        """`weight` in the layout that `operator` reads fastest. The result is opaque."""
-        return weight
+        """`weight`, of any strides, in the layout that `operator` reads fastest. The result is opaque."""
+        return weight.contiguous()
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         """`x @ weight.T + bias`, for a weight packed for "linear"."""
@@ -98,6 +99,10 @@ class Device:
     def argmax(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Each row's largest value and its index."""
         return x.max(-1)
+
+    def warm_up(self) -> AbstractContextManager[Any]:
+        """Around the run before a capture, whose values nobody reads."""
+        return nullcontext()
 
     @contextmanager
     def capture(self, graph: Any, pool: Any, updatable: bool) -> Iterator[None]:
@@ -152,6 +157,7 @@ class Npu(Device):
         logger.info("%s, torch_npu %s, %s", self.name, torch_npu.__version__, settings)
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
+        weight = weight.contiguous()
         # NZ pays for int8 inputs. 16-bit weights gain nothing, and the weight-only matmuls take ND.
         if int8_inputs and limits.fits_nz(weight.shape, weight.dtype):
             # Tiles are 32 bytes wide, so packed int4 is cast as the bytes that it is.
@@ -179,6 +185,7 @@ class Npu(Device):
         return int(free - (1 - utilization) * total)
 
     def release_memory(self) -> None:
+        gc.collect()
         self.runtime.synchronize()
         self.runtime.empty_cache()
 
@@ -224,8 +231,14 @@ class Cpu(Device):
     def argmax(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return self.runtime.argmax(x)
 
+    def warm_up(self) -> AbstractContextManager[Any]:
+        return self.runtime.warm_up()
+
     def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
         return min(max(wanted, self._MODEST_CACHE), int(_free_host_memory() * utilization))
+
+    def release_memory(self) -> None:
+        self.runtime.empty_cache()
 
 
 class Meta(Device):

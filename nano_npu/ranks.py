@@ -52,6 +52,8 @@ class Ranks:
         self.links: list[Connection] = []  # to ranks 1, 2, ...
         self.processes: list[subprocess.Popen[bytes]] = []  # the same, unless torchrun started them
         self.descriptors: list[int] = []  # of the links that should be open
+        self.errors: dict[Connection, Exception] = {}  # that the other ranks have sent
+        self.first_dead: Connection | None = None
         self.cleanup = ExitStack()
         self.stopped: str | None = None  # why no more calls are taken
         self.watchdog = Watchdog(config.step_timeout, self._find_death, self._kill)
@@ -65,7 +67,7 @@ class Ranks:
                 self._send(arguments)
                 getattr(self.worker, stage)(*arguments)
                 for link in self.links:
-                    _receive(link)
+                    self._receive(link)
         except BaseException as error:
             self._fail(error)
 
@@ -129,7 +131,7 @@ class Ranks:
                 self._send((method, args, gathers))
                 results = [getattr(self.runner, method)(*args)]
                 if gathers:
-                    results += map(_receive, self.links[self.width - 1 :: self.width])
+                    results += map(self._receive, self.links[self.width - 1 :: self.width])
         except BaseException as error:
             if self.links:  # they are out of step now
                 self._fail(error)
@@ -143,13 +145,19 @@ class Ranks:
         for link in self.links:
             link.send_bytes(data)
 
+    def _receive(self, link: Connection) -> Any:
+        if isinstance(message := link.recv(), Exception):
+            self.errors[link] = message
+            raise message
+        return message
+
     # Stopping
 
     def _find_death(self, wait: float) -> str | None:
         index = links.first_closed(self.descriptors, wait)
         if index is None or not self.descriptors:
             return None
-        status = 0
+        self.first_dead, status = self.first_dead or self.links[index], 0
         if self.processes:
             with suppress(subprocess.TimeoutExpired):
                 status = self.processes[index].wait(LINGER / 5)
@@ -170,12 +178,12 @@ class Ranks:
         raise cause from (error.__cause__ if cause is error else None)
 
     def _last_words(self) -> Exception | None:
-        for link in self.links:
-            with suppress(EOFError, OSError):
-                while link.poll():
-                    if isinstance(message := link.recv(), Exception):
-                        return message
-        return None
+        if self.first_dead is None:
+            return None
+        with suppress(EOFError, OSError, ValueError, RuntimeError):
+            while self.first_dead.poll():
+                self._receive(self.first_dead)
+        return self.errors.get(self.first_dead)
 
     def _kill(self) -> None:
         for process in self.processes:
@@ -194,12 +202,6 @@ class Ranks:
                 self._kill()
                 for process in self.processes:
                     process.wait()
-
-
-def _receive(link: Connection) -> Any:
-    if isinstance(message := link.recv(), Exception):
-        raise message
-    return message
 
 
 def _importable_name(processor: type[LogitsProcessor]) -> str:

@@ -1,6 +1,5 @@
 """What every rank does to start, and the loop in which all but rank 0 repeat its calls."""
 
-import gc
 import logging
 import os
 import signal
@@ -72,8 +71,7 @@ class Worker:
         prepare(self.runner)
 
     def close(self) -> None:
-        vars(self).pop("runner", None)
-        gc.collect()  # graphs go before the communicators that they use
+        vars(self).pop("runner", None)  # graphs go before the communicators that they use
         if device := vars(self).pop("device", None):
             device.release_memory()
         if self.connected:
@@ -81,15 +79,15 @@ class Worker:
             dist.destroy_process_group()
 
 
-def serve(worker: Worker, link: Connection) -> NoReturn:
+def serve(worker: Worker, link: Connection, parent: int | None = None) -> NoReturn:
     """Follow rank 0 until it says None, and then end the process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("nano_npu").setLevel(logging.WARNING)
-    parent, descriptors = os.getppid(), [link.fileno()]
+    descriptors = [link.fileno()]
 
     def find_death(wait: float) -> str | None:
         # A child that rank 0 forked would keep the link open.
-        gone = first_closed(descriptors, wait) is not None or os.getppid() != parent
+        gone = first_closed(descriptors, wait) is not None or parent not in (None, os.getppid())
         return "rank 0 has gone" if gone else None
 
     watchdog = Watchdog(worker.config.step_timeout + GRACE, find_death, lambda: None)  # rank 0 speaks first
@@ -149,7 +147,7 @@ def main() -> None:
         except ValueError as error:
             link.send(error)
             return
-        serve(Worker(rank, rank, config, processors), link)
+        serve(Worker(rank, rank, config, processors), link, os.getppid())
 
 
 if __name__ == "__main__":
