@@ -6,7 +6,7 @@ from typing import Any
 
 _KINDS = ("json", "json_object", "regex", "choice", "grammar")
 # With no whitespace allowed between the parts of JSON, a weak model cannot loop on it.
-_COMPACT: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+COMPACT: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
 
 
 def to_grammar(structured_outputs: Any) -> str:
@@ -50,7 +50,7 @@ def _wrap(kind: str, source: str) -> str:
 
     try:
         if kind == "json":
-            return LLMatcher.grammar_from_json_schema(source, overrides=_COMPACT)
+            return LLMatcher.grammar_from_json_schema(source, overrides=COMPACT)
         return (LLMatcher.grammar_from_regex if kind == "regex" else LLMatcher.grammar_from_lark)(source)
     except ValueError as error:
         raise ValueError(f"cannot use the {kind} in structured_outputs: {error!s:.500}") from None

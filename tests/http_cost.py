@@ -60,9 +60,9 @@ def throughput(model):
             bodies = [GREEDY | {"prompt": ids, "max_tokens": num_tokens, "stream": True} for ids in prompts]
             list(pool.map(lambda body: post(server, "/v1/completions", body), bodies))
 
-        for count, num_tokens in [(32, 48), (1, 64)]:
+        for count, num_tokens in [(1, 96), (32, 24)]:
             rates = {offline: [], streamed: []}
-            for run in [offline, streamed] * 2:
+            for run in [offline, streamed] * 3:
                 prompts = [rng.choices(range(100, 49000), k=16) for _ in range(count)]
                 start = time.monotonic()
                 run(prompts, num_tokens)
@@ -79,7 +79,7 @@ def stalls(model):
     short = {"prompt": "A", "max_tokens": 1}
 
     def new_schema():
-        names = [f"field_{next(serial)}" for _ in range(200)]
+        names = [f"field_{next(serial)}" for _ in range(2000)]
         properties = {name: {"type": "string", "pattern": f"^{name}[a-z]+$"} for name in names}
         return {
             "structured_outputs": {"json": {"type": "object", "properties": properties, "required": names}}

@@ -97,7 +97,9 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
         try:
             with suppress(OSError):
                 while True:
-                    inbox.put(receive(link))
+                    if isinstance(message := receive(link), Add):
+                        _compile_grammar(engine, message)
+                    inbox.put(message)
         finally:
             inbox.put(None)
 
@@ -126,6 +128,14 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
             outbox.put(frame(Report(verdicts, [], engine.stats())))
         if engine.busy:
             outbox.put(frame(Report({}, engine.step(), engine.stats())))
+
+
+def _compile_grammar(engine: "Engine", add: Add) -> None:
+    """Leave it in the grammar processor's cache. llguidance frees the GIL, so steps go on meanwhile."""
+    _, params, _ = add.choices[0]
+    if params.structured_outputs is not None:
+        with suppress(ValueError):  # the request's first step raises it again, and fails it
+            engine.ranks.runner.sampler.processors[-1].join(params, [])
 
 
 def _add(engine: "Engine", add: Add) -> Exception | None:

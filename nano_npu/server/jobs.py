@@ -9,7 +9,7 @@ from typing import Any
 from nano_npu.config import check_number
 from nano_npu.prompts import Chat, Prompter
 from nano_npu.request import Prompt, SamplingParams, as_token_ids, check_request
-from nano_npu.schemas import _COMPACT, to_grammar
+from nano_npu.schemas import COMPACT, to_grammar
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.parsers import BARE, END_THINK, MARKS, THINK, Parser, Schemas, call_format
 from nano_npu.server.protocol import (
@@ -217,7 +217,7 @@ def _calls_grammar(schemas: Schemas, several: bool) -> str:
     calls = []
     for name, schema in schemas.items():
         closed = {"additionalProperties": False} if "properties" in schema or not schema else {}
-        arguments = {"type": "object"} | closed | schema | {"x-guidance": _COMPACT}
+        arguments = {"type": "object"} | closed | schema | {"x-guidance": COMPACT}
         head = f'{{"name":{json.dumps(name, ensure_ascii=False)},"arguments":'
         calls.append(f'{json.dumps(head, ensure_ascii=False)} %json {json.dumps(arguments)} "}}"')
     start = '"[" call ("," call)* "]"' if several else "call"
