@@ -55,12 +55,7 @@ def add_flags(parser: argparse.ArgumentParser, url: str | None) -> None:
     add("--max-concurrency", "--parallel", type=int, metavar="N", help="open requests (default: no limit)")
     add("--request-rate", type=float, metavar="X", help="Poisson arrivals a second (default: all at once)")
     add("--timeout", type=float, default=3600, metavar="SECONDS", help="for one request (default: 3600)")
-    add(
-        "--extra-body",
-        type=_json_object,
-        metavar="JSON",
-        help="fields to set in each request; null removes one",
-    )
+    add("--extra-body", type=_json_object, metavar="JSON", help="request fields to set; null removes one")
 
 
 class Client:
@@ -71,17 +66,7 @@ class Client:
             check_number("--request-rate", args.request_rate, 0.001)
         check_number("--timeout", args.timeout, 0.001)
         self.args = args
-        self.url = re.sub(
-            r"(/v1(/chat)?(/completions)?)?/*$", "", args.url if "://" in args.url else f"http://{args.url}"
-        )
-        try:
-            valid = (
-                httpx.URL(self.url).scheme in ("http", "https") and (httpx.URL(self.url).port or 0) < 2**16
-            )
-        except httpx.InvalidURL:
-            valid = False
-        if not valid:
-            raise ValueError(f"--url {args.url} is not like http://HOST:PORT")
+        self.url = _root(args.url)
         key = args.api_key or os.environ.get("NANO_NPU_API_KEY")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         self.tls = ssl.create_default_context()
@@ -125,10 +110,8 @@ class Client:
 
     async def _send_all(self, requests: list[httpx.Request], description: str) -> list[Reply]:
         slots = asyncio.Semaphore(self.args.max_concurrency or len(requests))
-        rng = random.Random(self.args.seed)
-        arrivals = accumulate(
-            (rng.expovariate(self.args.request_rate or math.inf) for _ in requests[1:]), initial=0.0
-        )
+        rng, rate = random.Random(self.args.seed), self.args.request_rate or math.inf
+        arrivals = accumulate((rng.expovariate(rate) for _ in requests[1:]), initial=0.0)
 
         async def send(request: httpx.Request, arrival: float) -> Reply:
             await asyncio.sleep(arrival)
@@ -157,6 +140,16 @@ class Client:
             reply.error = f"a chunk is not in OpenAI's format ({error!r})"
         reply.ended = _now()
         return reply
+
+
+def _root(url: str) -> str:
+    """The server's address without the API's own paths."""
+    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
+    with suppress(httpx.InvalidURL):
+        parts = httpx.URL(root)
+        if parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16:
+            return root
+    raise ValueError(f"--url {url} is not like http://HOST:PORT")
 
 
 def _now() -> float:
