@@ -21,7 +21,7 @@ class Sample:
         sizes |= {"num_attention_heads": 2 * self.tp_size, "num_key_value_heads": self.tp_size}
         sizes |= {"linear_num_value_heads": 2 * self.tp_size, "linear_num_key_heads": self.tp_size}
         sizes |= {"vocab_size": 256 * self.tp_size, "index_n_heads": 16}
-        config = {key: sizes.get(key, value) for key, value in self.config.items()}
+        config: dict[str, Any] = {key: sizes.get(key, value) for key, value in self.config.items()}
         if vision := config.get("vision_config"):
             config["vision_config"] = vision | {"hidden_size": 144, "num_heads": 2, "intermediate_size": 64}
         return replace(self, config=config, expert_ranks=min(self.expert_ranks, 4))

@@ -1,6 +1,7 @@
 """The collectives, eager and replayed. Each rank is a process of its own, so that a hang can be ended."""
 
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -21,19 +22,18 @@ TIMEOUT = 300  # seconds; the first collective builds the communicator
 
 def compare_collectives(device_name: str, size: int) -> list[Finding]:
     with tempfile.TemporaryDirectory() as folder:
-        start = f"import sys; sys.path[:] = {sys.path!r}; import {__name__} as rank; rank.main()"
-        command = [sys.executable, "-c", start, device_name, folder]
-        ranks = [subprocess.Popen([*command, str(rank), str(size)]) for rank in range(size)]
+        start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import run_rank; run_rank"
+        scripts = (start + repr((device_name, folder, rank, size)) for rank in range(size))
+        ranks = [subprocess.Popen([sys.executable, "-c", script]) for script in scripts]
         try:
             problem = _wait(ranks)
         finally:
             for rank in ranks:
                 rank.kill()
                 rank.wait()
-        reports = [json.loads(line) for path in Path(folder).glob("*.json") for line in path.open()]
-    return worst(
-        [Finding(*report) for report in reports] + [Finding("ranks", "fail", None, problem)] * bool(problem)
-    )
+        lines = [line for path in Path(folder).glob("*.json") for line in path.read_text().splitlines()]
+    findings = [Finding(*json.loads(line)) for line in lines]
+    return worst([*findings, Finding("ranks", "fail", None, problem)] if problem else findings)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
@@ -50,9 +50,9 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
 
 
 @torch.inference_mode()
-def main() -> None:
-    device_name, folder, rank, size = *sys.argv[1:3], *map(int, sys.argv[3:])
+def run_rank(device_name: str, folder: str, rank: int, size: int) -> None:
     device = open_device(device_name, "auto", "bfloat16", rank, seed=0)
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
     group = Group(rank, size, dist.group.WORLD)
     definitions: dict[str, Callable[[Tensor], Tensor]] = {  # of every rank's input, stacked
@@ -71,10 +71,8 @@ def _compare(
     device: Device, group: Group, name: str, definition: Callable[[Tensor], Tensor]
 ) -> list[Finding]:
     # Small whole numbers, whose sums are exact in any order.
-    generator = torch.Generator().manual_seed(0)
-    first, second = torch.randint(-4, 5, (2, group.size, 8 * group.size, 4096), generator=generator).to(
-        device.dtype
-    )
+    shape, generator = (2, group.size, 8 * group.size, 4096), torch.Generator().manual_seed(0)
+    first, second = torch.randint(-4, 5, shape, generator=generator).to(device.dtype)
     x, collective, findings = device.place(first[group.rank].clone()), getattr(group, name), []
     check = name
     try:
