@@ -1,0 +1,111 @@
+"""Quantised weights on the real torch_npu: the answers, the memory that they take, and their layout."""
+
+import gc
+import os
+import subprocess
+import sys
+from itertools import product
+
+import pytest
+import torch
+
+from nano_npu.config import EngineConfig
+from nano_npu.device import open_device
+from nano_npu.loader import load
+from nano_npu.model_config import ModelConfig
+from nano_npu.parallel import Parallel
+from tests import quantized, tiny
+from tests.quantized import MODELSLIM, assert_near, engine, slow_except
+from tests.serving import ROOT
+
+ND, NZ = 2, 29
+HALF = ("bfloat16", "float16")
+
+
+@pytest.mark.parametrize("dtype", slow_except(product(HALF), ("bfloat16",)))
+@pytest.mark.parametrize("name", MODELSLIM)
+def test_modelslim_checkpoints(shared, name, dtype, values):
+    folder = shared / "checkpoints/modelslim" / name
+    with engine(folder, device="npu", dtype=dtype) as llm:
+        quantized.check_expected(llm, folder)
+
+
+@pytest.mark.parametrize("dtype", slow_except(product(HALF), ("float16",)))
+def test_mixed_schemes_and_nz_where_inputs_are_int8(dtype, tmp_path, values, monkeypatch):
+    import torch_npu
+
+    layouts = set()
+    for name in ("npu_quant_matmul", "npu_weight_quant_batchmatmul", "npu_grouped_matmul"):
+
+        def spy(x, weight, *args, operator=getattr(torch_npu, name), **kwargs):  # noqa: B008
+            rows, matrix = (x[0], weight[0]) if isinstance(x, list) else (x, weight)
+            layouts.add(
+                (rows.dtype == torch.int8, matrix.dtype, matrix.dim(), int(torch_npu.get_npu_format(matrix)))
+            )
+            return operator(x, weight, *args, **kwargs)
+
+        monkeypatch.setattr(torch_npu, name, spy)
+    folder, floats = quantized.modelslim(quantized.biased_moe(), tmp_path, quantized.MIXED)
+    assert_near(quantized.answers(folder, device="npu", dtype=dtype), floats)
+    assert layouts == {
+        (True, torch.int8, 2, NZ),
+        (True, torch.int8, 3, NZ),
+        (True, torch.int32, 3, NZ),
+        (False, torch.int32, 2, ND),
+        (False, torch.int8, 3, ND),
+        (False, torch.int32, 3, ND),
+        (False, getattr(torch, dtype), 3, ND),
+    }
+
+
+@pytest.mark.parametrize(
+    "family, quantization",
+    slow_except(product(tiny.FAMILIES, ["w8a8", "w8a16"]), ("qwen3_moe", "w8a8"), ("qwen3_moe", "w8a16")),
+)
+def test_quantising_at_load(family, quantization, values):
+    folder = quantized.real_heads(family)
+    assert_near(quantized.answers(folder, device="npu", quantization=quantization), folder)
+
+
+def device_bytes(folder, **options):
+    """What the allocator holds for a loaded model."""
+    device = open_device("npu", "auto", "bfloat16", 0, 0)
+    gc.collect()
+    before = torch.npu.memory_allocated()
+    model = load(EngineConfig(str(folder), **options), ModelConfig(folder), device, Parallel())
+    assert model
+    return torch.npu.memory_allocated() - before
+
+
+@pytest.mark.parametrize("name", MODELSLIM)
+def test_a_checkpoint_takes_no_more_memory_than_its_file(shared, name):
+    folder = shared / "checkpoints/modelslim" / name
+    stored = sum(path.stat().st_size for path in folder.glob("quant*.safetensors"))
+    assert 0.9 < device_bytes(folder) / stored < 1.02
+
+
+@pytest.mark.parametrize("quantization", ["w8a8", "w8a16"])
+def test_quantising_at_load_halves_the_memory(quantization, tmp_path):
+    sizes = {"hidden_size": 1024, "moe_intermediate_size": 768, "num_attention_heads": 8}
+    tiny.write_json(tmp_path / "config.json", tiny.config("qwen3_moe", real_heads=True, **sizes))
+    small, large = (device_bytes(tmp_path, load_format="dummy", quantization=q) for q in (quantization, None))
+    assert 0.5 < small / large < 0.52
+
+
+TWO_RANKS = """
+import sys
+from pathlib import Path
+from tests import quantized
+
+folder, whole_experts = Path(sys.argv[1]), sys.argv[2] == "ep"
+with quantized.engine(folder, device="npu", tp_size=2, enable_expert_parallel=whole_experts) as llm:
+    quantized.check_expected(llm, folder)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, layout", [*product(MODELSLIM, ["tp"]), *product(MODELSLIM[3:], ["ep"])])
+def test_modelslim_checkpoints_on_two_ranks(shared, name, layout):
+    with_values = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
+    command = [*with_values, sys.executable, "-c", TWO_RANKS, shared / "checkpoints/modelslim" / name, layout]
+    subprocess.run(command, env=os.environ | {"NULL_NPU_COUNT": "2", "NANO_NPU_CHECK": "1"}, check=True)
