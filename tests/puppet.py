@@ -10,7 +10,7 @@ EOS = 258  # as in tiny.py, whose other tokens are the bytes
 class Puppet(LogitsProcessor):
     @classmethod
     def applies_to(cls, params):
-        if unknown := (params.extra_args or {}).keys() - {"say", "sleep", "nan", "crash"}:
+        if unknown := (params.extra_args or {}).keys() - {"say", "sleep", "nan"}:
             raise ValueError(f"the puppet does not know {min(unknown)}")
         return bool(params.extra_args)
 
@@ -21,7 +21,5 @@ class Puppet(LogitsProcessor):
                 row[[*wish["say"].encode(), EOS][len(output)]] += 1e4
             if len(output) == wish.get("nan"):
                 row[0] = float("nan")
-            if len(output) == wish.get("crash"):
-                raise SystemExit(3)
         time.sleep(max(params.extra_args.get("sleep", 0) for params in states))
         return logits

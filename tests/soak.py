@@ -86,7 +86,7 @@ async def soak(server, num_requests, num_clients):
     async def one_client():
         http = openai.DefaultAsyncHttpxClient(trust_env=False, verify=False)
         async with openai.AsyncOpenAI(
-            base_url=f"{server.url}/v1", api_key="none", max_retries=0, http_client=http
+            base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=300, http_client=http
         ) as client:
             for index in pending:
                 fate = {3: "dropped", 7: "malformed"}.get(index % 10, "whole")

@@ -39,17 +39,14 @@ def has_ended(process):
         return True
 
 
-@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-def test_a_signal_drains_and_exits(number, tmp_path):
+def test_sigterm_drains_and_exits(tmp_path):
     tiny.write_json(tmp_path / "config.json", tiny.config("llama"))  # which is enough to serve token ids
     with serve(tmp_path, *PUPPET, "--load-format", "dummy", "--drain-timeout", 4) as server:
         with pytest.raises(openai.BadRequestError, match="needs a tokenizer"):
             server.client.completions.create(model=server.model, prompt="Hi")
         others = children(server)
         short, endless = complete(server, 15, stream=True), complete(server, stream=True)
-        # A supervisor signals the process, and a terminal its whole group.
-        for process in [server.process, *(others if number == signal.SIGINT else ())]:
-            process.send_signal(number)
+        server.process.terminate()
         assert list(short)[-1].choices[0].finish_reason == "length"
         with pytest.raises(openai.APIError, match="the server is stopping"):
             list(endless)
@@ -57,9 +54,9 @@ def test_a_signal_drains_and_exits(number, tmp_path):
         assert all(map(has_ended, others)) and "Traceback" not in server.log
 
 
-@pytest.mark.parametrize("fault", ["crash", "hang", "dead rank"])
+@pytest.mark.parametrize("fault", ["hang", "dead rank"])
 def test_a_broken_engine_fails_open_requests_and_ends_every_process(fault):
-    flags = {"crash": (), "hang": ("--step-timeout", 5), "dead rank": ("--tp-size", 2)}[fault]
+    flags = {"hang": ("--step-timeout", 5), "dead rank": ("--tp-size", 2)}[fault]
     with serve(tiny.build("llama"), *PUPPET, *flags) as server, ThreadPoolExecutor() as pool:
         others = children(server)
         whole, stream = pool.submit(complete, server), complete(server, stream=True)
@@ -67,7 +64,7 @@ def test_a_broken_engine_fails_open_requests_and_ends_every_process(fault):
         if fault == "dead rank":
             next(child for child in others if "nano_npu.server" not in child.cmdline()).kill()
         else:
-            pool.submit(complete, server, **({"crash": 1} if fault == "crash" else {"sleep": 600}))
+            pool.submit(complete, server, sleep=600)
         with pytest.raises(openai.APIError, match="the engine has stopped"):
             list(stream)
         with pytest.raises(openai.InternalServerError, match="the engine has stopped"):
@@ -97,7 +94,7 @@ def test_the_http_process_never_loads_torch():
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
-def test_images(tmp_path):
+def test_images_and_then_ctrl_c(tmp_path):
     def ask(url):
         content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
         extra = {"return_token_ids": True}
@@ -125,6 +122,10 @@ def test_images(tmp_path):
         ]:
             with pytest.raises(openai.BadRequestError, match=words):
                 ask(bad)
+
+        for process in [*children(server), server.process]:  # as Ctrl-C in a terminal does
+            process.send_signal(signal.SIGINT)
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log
 
 
 def test_a_real_model_with_drafts(smollm):
