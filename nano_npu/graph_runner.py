@@ -116,6 +116,11 @@ class GraphPool:
     def run(self, forward: Forward, batches: Sequence[Batch]) -> Outputs:
         return {name: self.keep(name, x) for name, x in forward(*batches).items()}
 
+    def warm_up(self, forward: Forward, batches: Sequence[Batch]) -> None:
+        """Kernels and communicators are set up on first use, which no graph can hold."""
+        with self.device.warm_up():
+            self.run(forward, batches)
+
 
 class FullGraph:
     """A whole forward pass, attention included."""
@@ -126,9 +131,7 @@ class FullGraph:
         self.pool, self.graph = pool, pool.device.runtime.NPUGraph()
         # The layers of a model all take the same lengths, so one speaks for the rest.
         self.attention = next((layer for layer in layers if layer.host_lengths(batches[0])), None)
-        pool.run(
-            forward, batches
-        )  # kernels and communicators are set up on first use, which no graph can hold
+        pool.warm_up(forward, batches)
         with pool.device.capture(self.graph, pool.handle, updatable=self.attention is not None):
             self.outputs = pool.run(forward, batches)
 
@@ -169,7 +172,7 @@ class PiecewiseGraph:
             return output
 
         batch.split = split
-        pool.run(forward, [batch])
+        pool.warm_up(forward, [batch])
         with capture:
             begin_piece()
             self.outputs = pool.run(forward, [batch])

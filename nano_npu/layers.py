@@ -4,13 +4,14 @@ Activations are flat: [T, H] for the T tokens of a step, whichever requests they
 """
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.checkpoint import Weights
-from nano_npu.quant import FLOAT, Linear, Matrix, Part, from_float, fuse, make_linear, read_matrix
+from nano_npu.quant import FLOAT, Linear, Matrix, Part, fuse, make_head, make_linear, read_matrix
 
 
 def linear(*parts: Part) -> Linear:
@@ -55,13 +56,13 @@ class LayerNorm:
 class MLP:
     """SwiGLU, with its width split over the attention group. The result is this rank's term of a sum."""
 
-    def __init__(self, weights: Weights, hidden_size: int, width: int) -> None:
-        own = weights.parallel.tp.share(width)
+    def __init__(self, weights: Weights, hidden_size: int, width: int, biased: bool = False) -> None:
+        own, part = weights.parallel.tp.share(width), partial(Part, needs_bias=biased)
         self.ops = weights.device.ops
         self.gate_up = linear(
-            *(Part(weights / name, (width, hidden_size), own) for name in ("gate_proj", "up_proj"))
+            *(part(weights / name, (width, hidden_size), own) for name in ("gate_proj", "up_proj"))
         )
-        self.down = linear(Part(weights / "down_proj", (hidden_size, width), columns=own))
+        self.down = linear(part(weights / "down_proj", (hidden_size, width), columns=own))
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.down(self.ops.npu_swiglu(self.gate_up(x)))
@@ -97,14 +98,11 @@ class Head:
     def __init__(self, weights: Weights, shape: tuple[int, int], tied: Embedding | None = None) -> None:
         self.tp, self.vocab_size = weights.parallel.tp, shape[0]
         own, self.part_size = _own_tokens(weights, self.vocab_size)
-        if weights.quantization != "w8a16":  # 8-bit inputs cost too much accuracy here
-            weights = weights.unquantized
         if tied and not weights.has("weight"):  # a stored head can differ, if a quantiser rotated it
-            self.linear = make_linear(
-                from_float(Matrix(weights.name, FLOAT, tied.table), weights), weights.device
-            )
+            matrix = Matrix(weights.name, FLOAT, tied.table)
         else:
-            self.linear = linear(Part(weights, shape, own))
+            matrix = read_matrix(Part(weights.unquantized, shape, own))
+        self.linear = make_head(matrix, weights)
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.linear(x)

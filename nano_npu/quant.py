@@ -205,11 +205,18 @@ def from_float(matrix: Matrix, weights: Weights) -> Matrix:
     scheme = {"w8a8": DYNAMIC, "w8a16": W8A16}.get(weights.quantization or "")
     if scheme is None or max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
         return matrix
-    weight = weights.device.place(matrix.weight, torch.float32)
+    weight = weights.device.place(matrix.weight).to(torch.float32, copy=True)
+    low, high = weight.amin(1, keepdim=True).clamp_(max=0), weight.amax(1, keepdim=True).clamp_(min=0)
+    # The weight-only operators take an offset, so their integers can span a row's own range.
+    step = (high - low) / 255 if scheme == W8A16 else high.maximum(-low) / 127
     # Some operators take the scale in the activations' dtype, so round it before it is used.
-    scale = (weight.abs().amax(1, keepdim=True) / 127).clamp_(min=1e-7).to(weights.device.dtype).float()
-    weight = (weight / scale).round_().clamp_(-127, 127).to(torch.int8)
-    return replace(matrix, scheme=scheme, weight=weight, scale=scale)
+    scale = step.clamp_(min=1e-7).to(weights.device.dtype).float()
+    weight.div_(scale).round_()
+    if scheme == DYNAMIC:
+        return replace(matrix, scheme=scheme, weight=weight.clamp_(-127, 127).to(torch.int8), scale=scale)
+    offset = -128 - (low / scale).round_()
+    weight = weight.add_(offset).clamp_(-128, 127).to(torch.int8)
+    return replace(matrix, scheme=scheme, weight=weight, scale=scale, offset=offset)
 
 
 def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
@@ -244,9 +251,9 @@ def _packed(weight: Tensor, matrix: Matrix, device: Device, operator: str) -> An
         w4a8_kernel = matrix.scheme == W4A8 and operator == "npu_grouped_matmul"
         limits.check_matmul(matrix.name, n, k, groups, w4a8_kernel)
     # Upload first: the device transposes much faster than the host.
-    weight = device.place(device.place(weight, device.weight_dtype if matrix.scheme == FLOAT else None).mT)
+    weight = device.place(weight, device.weight_dtype if matrix.scheme == FLOAT else None).mT
     int8_inputs = matrix.scheme in _INT8_INPUTS and operator != "npu_weight_quant_batchmatmul"
-    return device.pack(weight.view(torch.int32) if is_int4 else weight, operator, int8_inputs)
+    return device.pack(weight.contiguous().view(torch.int32) if is_int4 else weight, operator, int8_inputs)
 
 
 def _as_int4(matrix: Matrix) -> Matrix:
@@ -314,6 +321,22 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
     return lambda x: ops.npu_weight_quant_batchmatmul(
         x, weight, scale, offset, bias=bias, antiquant_group_size=group_size
     )
+
+
+def make_head(matrix: Matrix, weights: Weights) -> Linear:
+    """An output head. 8-bit inputs cost too much accuracy here, so only w8a16 quantises it.
+
+    Its rows share a large mean, which would take up much of their range. That gets a float row of its own.
+    """
+    device = weights.device
+    if weights.quantization != "w8a16" or max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
+        return make_linear(matrix, device)
+    weight = device.place(matrix.weight, torch.float32)
+    mean = weight.mean(0, keepdim=True).to(device.dtype)
+    weight = weight - mean
+    common = make_linear(Matrix(matrix.name, FLOAT, mean), device)
+    own = make_linear(from_float(replace(matrix, weight=weight), weights), device)
+    return lambda x: own(x).add_(common(x))
 
 
 class Grouped:
