@@ -1,6 +1,6 @@
 """`--dry-run`: start one rank of the real engine on `meta`, and print what its memory would hold."""
 
-from itertools import groupby
+from collections import defaultdict
 
 import torch
 
@@ -65,10 +65,11 @@ def _print_capacity(runner: Runner, capacity: Capacity) -> None:
         f"{capacity.max_model_len}, and {capacity.max_num_seqs * config.dp_size} may run at once)"
     )
 
-    kinds = []
-    graphs = sorted(runner.dispatcher.graphs, key=lambda choice: (choice.mode, -choice.shape.query_len))
-    for (mode, query_len), choices in groupby(graphs, lambda choice: (choice.mode, choice.shape.query_len)):
-        sizes = " ".join(str(choice.shape.num_tokens // (query_len or 1)) for choice in choices)
-        name = {0: "mixed" if mode == "full" else mode, 1: "decode"}.get(query_len, "decode with drafts")
-        kinds.append(f"{name} {sizes}")
+    sizes = defaultdict(list)
+    for mode, shape in runner.dispatcher.graphs:
+        if shape.query_len:
+            sizes["decode" if shape.query_len == 1 else "decode with drafts"].append(shape.num_requests)
+        else:
+            sizes["mixed" if mode == "full" else mode].append(shape.num_tokens)
+    kinds = (" ".join([kind, *map(str, own)]) for kind, own in sorted(sizes.items()))
     print(f"graph sizes: {'; '.join(kinds) or 'none'}")
