@@ -82,9 +82,8 @@ def _summary(seconds: list[float]) -> dict[str, float | None]:
     if not seconds:
         return dict.fromkeys(["mean", *_PERCENTILES])
     ms = 1000 * np.array(seconds)
-    return {"mean": float(ms.mean())} | {
-        name: float(np.percentile(ms, q)) for name, q in _PERCENTILES.items()
-    }
+    percentiles = {name: float(np.percentile(ms, q)) for name, q in _PERCENTILES.items()}
+    return {"mean": float(ms.mean()), **percentiles}
 
 
 def summarise(

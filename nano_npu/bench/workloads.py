@@ -11,7 +11,7 @@ from nano_npu.tokenizer import Tokenizer
 
 Lengths = tuple[int, int]  # the lowest and the highest
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, dict[str, Any]] = {
     "random": {"num_prompts": 16, "input_len": (128, 128), "output_len": (64, 64), "temperature": 0.0},
     "nano-vllm": {
         "num_prompts": 256,
