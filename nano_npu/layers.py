@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.checkpoint import Weights
-from nano_npu.quant import FLOAT, Linear, Matrix, Part, fuse, make_head, make_linear, read_matrix
+from nano_npu.quant import FLOAT, Linear, Matrix, Part, fuse, make_linear, read_matrix
 
 
 def linear(*parts: Part) -> Linear:
@@ -99,10 +99,9 @@ class Head:
         self.tp, self.vocab_size = weights.parallel.tp, shape[0]
         own, self.part_size = _own_tokens(weights, self.vocab_size)
         if tied and not weights.has("weight"):  # a stored head can differ, if a quantiser rotated it
-            matrix = Matrix(weights.name, FLOAT, tied.table)
-        else:
-            matrix = read_matrix(Part(weights.unquantized, shape, own))
-        self.linear = make_head(matrix, weights)
+            self.linear = make_linear(Matrix(weights.name, FLOAT, tied.table), weights.device)
+        else:  # 8 bits here would cost half as much accuracy as in all the layers together
+            self.linear = linear(Part(weights.unquantized, shape, own))
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.linear(x)

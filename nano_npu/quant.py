@@ -323,22 +323,6 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
     )
 
 
-def make_head(matrix: Matrix, weights: Weights) -> Linear:
-    """An output head. 8-bit inputs cost too much accuracy here, so only w8a16 quantises it.
-
-    Its rows share a large mean, which would take up much of their range. That gets a float row of its own.
-    """
-    device = weights.device
-    if weights.quantization != "w8a16" or max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
-        return make_linear(matrix, device)
-    weight = device.place(matrix.weight, torch.float32)
-    mean = weight.mean(0, keepdim=True).to(device.dtype)
-    weight = weight - mean
-    common = make_linear(Matrix(matrix.name, FLOAT, mean), device)
-    own = make_linear(from_float(replace(matrix, weight=weight), weights), device)
-    return lambda x: own(x).add_(common(x))
-
-
 class Grouped:
     """A matrix for each of E experts, all of one kind. It multiplies rows that are sorted by expert."""
 

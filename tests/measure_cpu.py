@@ -23,6 +23,7 @@ from nano_npu.model_config import find_folder
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [topics[name] for name in ("objects", "execmodel", "exceptions", "import")]  # Python's manual
 MIB = 2**20
+HEAD_WEIGHTS, LAYER_WEIGHTS = 49152 * 576, 576 * (960 + 576 + 3 * 1536)
 # Two of Qwen3-30B-A3B's layers, with half of their experts and a small vocabulary.
 MOE = {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_hidden_layers": 2}
 MOE |= {"hidden_size": 2048, "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128}
@@ -106,7 +107,7 @@ def overhead(quantization):
         seconds(llm, 32, 32, 4)
         runner = llm.engine.ranks.runner
         cache = runner.memory.size_of(runner.capacity) / MIB
-    weights = (find_folder(MODEL) / "model.safetensors").stat().st_size / MIB / (2 if quantization else 1)
+    weights = (2 * HEAD_WEIGHTS + (1 if quantization else 2) * 30 * LAYER_WEIGHTS) / MIB
     return (
         f"peak {peak_mib():.0f} MiB = {weights:.0f} + cache {cache:.0f} + {peak_mib() - weights - cache:.0f}"
     )
@@ -128,7 +129,7 @@ def growth(workloads, **options):
 def scaling():
     def work(requests, num_in, num_out):  # multiplications in a layer: its weights, and attention
         length = num_in + num_out - 1
-        return requests * length * (576 * (960 + 576 + 3 * 1536) + 576 * length)
+        return requests * length * (LAYER_WEIGHTS + 576 * length)
 
     for small, large, options in [
         ((32, 32, 16), (320, 32, 16), {}),
@@ -182,7 +183,9 @@ def bandwidth(changes, num_weights, **options):
 def experts():
     attention, expert = 2048 * 128 * 2 * (32 + 4), 2048 * 768 * 3
     moe = apart(bandwidth, MOE, 2 * (attention + 8 * expert + 64 * 2048) + 1024 * 2048)
-    dense, halves = (apart(bandwidth, {}, 134.5e6, dtype=dtype) for dtype in ("auto", "bfloat16"))
+    dense, halves = (
+        apart(bandwidth, {}, HEAD_WEIGHTS + 30 * LAYER_WEIGHTS, dtype=dtype) for dtype in ("auto", "bfloat16")
+    )
     print(f"Weights read in decoding, GB/s: MoE {moe:.1f}, SmolLM2 {dense:.1f}, in bfloat16 {halves:.1f}")
 
 

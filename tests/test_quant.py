@@ -235,17 +235,15 @@ def operators_used(folder, monkeypatch, **options):
 
 
 @pytest.mark.parametrize(
-    "quantization, vocab_size, expected",
+    "quantization, expected",
     [
-        ("w8a8", 320, {"linear": {8, 320}, "npu_quant_matmul": {256, 64}}),
-        ("w8a16", 320, {"linear": {8, 1}, "npu_weight_quant_batchmatmul": {256, 64, 320}}),
-        ("w8a16", 2**16, {"linear": {8, 2**16}, "npu_weight_quant_batchmatmul": {256, 64}}),
+        ("w8a8", {"linear": {8, 320}, "npu_quant_matmul": {256, 64}}),
+        ("w8a16", {"linear": {8, 320}, "npu_weight_quant_batchmatmul": {256, 64}}),
     ],
 )
-def test_routers_stay_float_and_so_does_a_head_that_must(
-    quantization, vocab_size, expected, tmp_path, monkeypatch
-):
-    config = tiny.config("qwen3_moe", vocab_size=vocab_size, tie_word_embeddings=True)
+@pytest.mark.parametrize("tied", [False, True])
+def test_routers_and_the_head_stay_float(quantization, expected, tied, tmp_path, monkeypatch):
+    config = tiny.config("qwen3_moe", vocab_size=320, tie_word_embeddings=tied)
     tiny.write_json(tmp_path / "config.json", config)
     assert operators_used(tmp_path, monkeypatch, load_format="dummy", quantization=quantization) == expected
 
