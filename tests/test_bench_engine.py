@@ -115,7 +115,9 @@ def server():
 
 def test_images_through_the_real_server(run, server):
     flags = "serve --num-prompts 3 --input-len 10 --output-len 5 --images 2 --image-size 96 64 --url"
-    figures = run(flags, server.url)["results"]
+    record = run(flags, server.url)
+    figures = record["results"]
+    assert record["device"] == "CPU"
     assert (figures["successful_requests"], figures["output_tokens"]) == (3, 15)
     assert figures["input_vision_tokens"] == 3 * 2 * (
         3 * 2 + 2

@@ -244,6 +244,7 @@ BAD_ANYWHERE = [
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": IMPOSSIBLE}}}, "minimum"),
     ({"structured_outputs": {"regex": "("}}, "regex"),
     ({"structured_outputs": {}}, "exactly one"),
+    ({"structured_outputs": {"grammar": 'start: "a"'}}, "no grammar"),
     ({"vllm_xargs": {"dance": 1}}, "does not know dance"),
 ]
 BAD_COMPLETIONS = [

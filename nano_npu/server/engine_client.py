@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from nano_npu.request import Prompt, SamplingParams, Update
-from nano_npu.server.link import HEADER_SIZE, Abort, Add, Report, frame
+from nano_npu.server.link import HEADER_SIZE, Abort, Add, Ready, Report, frame
 from nano_npu.server.metrics import Metrics
 from nano_npu.server.protocol import ApiError
 
@@ -42,10 +42,10 @@ class Ticket:
 
 
 class EngineClient:
-    def __init__(self, link: socket.socket, stats: dict[str, int], max_queue: int) -> None:
+    def __init__(self, link: socket.socket, ready: Ready, max_queue: int) -> None:
         self.link = link
         self.max_queue = max_queue
-        self.metrics = Metrics(stats)
+        self.metrics = Metrics(ready.device, ready.stats)
         self.tickets: dict[int, Ticket] = {}  # by the id of each sequence that has not ended
         self.next_id = 0
         self.failure: str | None = None

@@ -26,7 +26,9 @@ logger = logging.getLogger(__name__)
 
 def run_server(config: EngineConfig, server: ServerConfig) -> int:
     start_logging()
-    if "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0":  # under torchrun, rank 0 alone serves
+    if (
+        "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
+    ):  # under torchrun, rank 0 alone serves
         from nano_npu.llm import start_engine
 
         start_engine(config)  # never returns
@@ -110,7 +112,7 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
 
     for target in (read, write):
         threading.Thread(target=target, daemon=True).start()
-    outbox.put(frame(Ready(engine.capacity.max_model_len, engine.stats())))
+    outbox.put(frame(Ready(engine.capacity.max_model_len, engine.ranks.runner.device.name, engine.stats())))
 
     while True:
         verdicts = {}

@@ -34,7 +34,7 @@ def main(link: socket.socket, listener: socket.socket) -> int:
             link.sendall(frame(ValueError(str(error))))
             return 1
         link.sendall(frame(None))
-        max_model_len, stats = receive(link)
+        ready = receive(link)
     except ConnectionError:
         return 1  # the engine did not start, and says why
     try:
@@ -42,8 +42,8 @@ def main(link: socket.socket, listener: socket.socket) -> int:
     except OSError as error:
         logger.error("another server took the port while the model loaded (%s); choose another --port", error)
         return 1
-    jobs = JobMaker(prompter, max_model_len, config)
-    return asyncio.run(_serve(listener, EngineClient(link, stats, config.max_queue), jobs, config))
+    jobs = JobMaker(prompter, ready.max_model_len, config)
+    return asyncio.run(_serve(listener, EngineClient(link, ready, config.max_queue), jobs, config))
 
 
 async def _serve(listener: socket.socket, engine: EngineClient, jobs: JobMaker, config: ServerConfig) -> int:

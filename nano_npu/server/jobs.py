@@ -205,6 +205,10 @@ def _structured_outputs(body: Generate) -> dict[str, Any] | None:
     kind, schema = body.response_format.type, body.response_format.json_schema
     if (kind == "json_schema") != (schema is not None):
         raise ValueError('response_format needs a json_schema if its type is "json_schema", and only then')
+    if (body.structured_outputs or {}).get(
+        "grammar"
+    ) is not None:  # an ambiguous one would stall every stream
+        raise ValueError("the server takes no grammar in structured_outputs; use json, regex or choice")
     if kind == "text":
         return body.structured_outputs
     if body.structured_outputs is not None:

@@ -21,6 +21,7 @@ class Setup(NamedTuple):
 
 class Ready(NamedTuple):
     max_model_len: int
+    device: str
     stats: dict[str, int]
 
 

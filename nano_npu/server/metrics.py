@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Iterator
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, Metric
+from prometheus_client import CollectorRegistry, Counter, Histogram, Info, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
 logger = logging.getLogger(__name__)
@@ -29,10 +29,11 @@ def _share(stats: dict[str, int], part: str, whole: str) -> float:
 
 
 class Metrics:
-    def __init__(self, stats: dict[str, int]) -> None:
+    def __init__(self, device: str, stats: dict[str, int]) -> None:
         self.stats = stats  # the engine's latest
         self.registry = CollectorRegistry()
         self.registry.register(self)
+        Info(_PREFIX + "engine", "Where the engine runs", registry=self.registry).info({"device": device})
         self.first_token = self._histogram("time_to_first_token_seconds", "From arrival to the first token")
         self.inter_token = self._histogram("inter_token_latency_seconds", "Time per token after the first")
         self.end_to_end = self._histogram("e2e_request_latency_seconds", "From arrival to a sequence's end")
