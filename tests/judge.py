@@ -11,7 +11,6 @@ STARVED = {
     "num_blocks": 20,
     "max_model_len": 64,
     "max_num_batched_tokens": 9,
-    "graph_bs_decode": [2, 4],
 }
 
 
@@ -33,7 +32,7 @@ def related_prompts():
 
 
 def check(folder, results, images=None):
-    """Every token is transformers' greedy choice. Log-probabilities also show faults too small to flip one."""
+    """Every token is transformers' greedy choice. Log-probabilities show faults too small to flip one."""
     for result, own_images in zip(results, images or [()] * len(results), strict=True):
         prompt, output = result.prompt_token_ids, result.outputs[0]
         assert output.error is None

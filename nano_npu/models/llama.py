@@ -34,7 +34,7 @@ class SelfAttention:
         self,
         weights: Weights,
         config: ModelConfig,
-        qkv_bias: bool = False,
+        biased: str = "",  # which of "qkvo" must have a bias
         qk_norm: MakeNorm | None = None,
         gated: bool = False,  # each query head is followed by a gate on its output
         input_size: int = 0,
@@ -46,13 +46,12 @@ class SelfAttention:
 
         def part(name: str, count: int, width: int) -> Part:
             shape = (count * width, input_size or hidden)
-            return Part(weights / name, shape, tp.share(count, width), needs_bias=qkv_bias)
+            return Part(weights / f"{name}_proj", shape, tp.share(count, width), needs_bias=name in biased)
 
         query_size = 2 * size if gated else size
-        self.qkv = linear(
-            part("q_proj", heads, query_size), part("k_proj", kv_heads, size), part("v_proj", kv_heads, size)
-        )
-        self.out = linear(Part(weights / "o_proj", (hidden, heads * size), columns=tp.share(heads, size)))
+        self.qkv = linear(part("q", heads, query_size), part("k", kv_heads, size), part("v", kv_heads, size))
+        shape, own = (hidden, heads * size), tp.share(heads, size)
+        self.out = linear(Part(weights / "o_proj", shape, columns=own, needs_bias="o" in biased))
         self.norms = qk_norm and (qk_norm(weights / "q_norm", size), qk_norm(weights / "k_norm", size))
         self.gated, self.size = gated, size
         self.head_counts = [spec.num_heads * query_size // size, spec.num_kv_heads, spec.num_kv_heads]
@@ -109,6 +108,10 @@ class Llama:
         ]
         self.norm = self.make_norm(body / "norm", config.hidden_size)
 
+    @property
+    def biased(self) -> str:
+        return "qkvo" if self.config.get("attention_bias") else ""
+
     def rope_size(self) -> int:
         return int(self.config.head_dim * self.config.rope["partial_rotary_factor"])
 
@@ -120,14 +123,19 @@ class Llama:
         return RMSNorm(weights, size, self.config.rms_norm_eps)
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        return SelfAttention(layer / "self_attn", self.config, self.config.get("attention_bias", False))
+        return SelfAttention(layer / "self_attn", self.config, self.biased)
 
     def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
-        return MLP(weights, self.config.hidden_size, self.config.intermediate_size)
+        config = self.config
+        return MLP(weights, config.hidden_size, config.intermediate_size, config.get("mlp_bias", False))
 
     def make_mtp(self, weights: Weights) -> "DraftHead":
         """The multi-token prediction layer that some checkpoints carry."""
         raise ValueError("this model has no MTP layer; use the method ngram or eagle3 in speculative_config")
+
+    def lacks(self, weights: Weights, name: str) -> bool:
+        """Fine-tunes often drop a part that their config still lists. Dummy weights have every part."""
+        return weights.has(f"{self.prefix}.norm.weight") and not weights.has(name)
 
     def __call__(
         self, token_ids: Tensor, batch: Batch, taps: Sequence[int] = ()

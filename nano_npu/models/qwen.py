@@ -12,28 +12,22 @@ from nano_npu.moe import MoE, softmax_router
 
 
 class Qwen2(Llama):
-    def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        return SelfAttention(layer / "self_attn", self.config, qkv_bias=True)
+    biased = "qkv"  # no key of its config says so
 
 
 class Qwen3(Llama):
     normalizes_shares = False  # unless the config says otherwise
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        bias = self.config.get("attention_bias", False)
-        return SelfAttention(layer / "self_attn", self.config, bias, qk_norm=self.make_norm)
+        return SelfAttention(layer / "self_attn", self.config, self.biased, qk_norm=self.make_norm)
 
     def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
         config = self.config
-        is_dense = index in config.get("mlp_only_layers", ()) or (index + 1) % config.get(
-            "decoder_sparse_step", 1
-        )
-        if is_dense or not config.num_experts:
+        dense_layers, period = config.get("mlp_only_layers", ()), config.get("decoder_sparse_step", 1)
+        if not config.num_experts or index in dense_layers or (index + 1) % period:
             return super().make_mlp(weights, index)
-        router = softmax_router(
-            weights / "gate", config, config.get("norm_topk_prob", self.normalizes_shares)
-        )
-        return MoE(weights / "experts", config, router)
+        normalize = config.get("norm_topk_prob", self.normalizes_shares)
+        return MoE(weights / "experts", config, softmax_router(weights / "gate", config, normalize))
 
 
 class Qwen3VL(Qwen3):

@@ -25,11 +25,8 @@ class GatedDeltaNet:
         key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
         heads, size = config.linear_num_value_heads, config.linear_value_head_dim
         keys, values = key_heads * key_size, heads * size
-        own_keys, own_values, own_heads = (
-            tp.share(key_heads, key_size),
-            tp.share(heads, size),
-            tp.share(heads),
-        )
+        own_keys, own_values = tp.share(key_heads, key_size), tp.share(heads, size)
+        own_heads = tp.share(heads)
         # The checkpoint has all of q, then all of k, then all of v. A rank takes its heads of each.
         qkv = [
             slice(start + own.start, start + own.stop)
@@ -64,6 +61,8 @@ class GatedDeltaNet:
 
 class Qwen3_5Text(Llama):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        if weights.has("model.language_model.norm.weight"):  # the text half, as transformers saves it
+            self.prefix = "model.language_model"
         super().__init__(weights, config)
         (weights / "mtp").skip()
 
@@ -73,7 +72,7 @@ class Qwen3_5Text(Llama):
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         if self.config.layer_types[index : index + 1] == ["linear_attention"]:
             return GatedDeltaNet(layer / "linear_attn", self.config)
-        return SelfAttention(layer / "self_attn", self.config, qk_norm=self.make_norm, gated=True)
+        return SelfAttention(layer / "self_attn", self.config, self.biased, self.make_norm, gated=True)
 
     def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
         config = self.config
@@ -85,7 +84,7 @@ class Qwen3_5Text(Llama):
         return MoE(weights / "experts", config, router, lambda x: shared(x) * gate(x).sigmoid())
 
     def make_mtp(self, weights: Weights) -> DraftHead:
-        if not self.config.get("mtp_num_hidden_layers", 1):
+        if not self.config.get("mtp_num_hidden_layers", 1) or self.lacks(weights, "mtp.norm.weight"):
             return super().make_mtp(weights)
         weights = weights / "mtp"
         layer = self.make_layer(weights / "layers.0", len(self.config.layer_types))
