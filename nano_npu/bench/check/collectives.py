@@ -52,7 +52,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
 @torch.inference_mode()
 def run_rank(device_name: str, folder: str, rank: int, size: int) -> None:
     device = open_device(device_name, "auto", "bfloat16", rank, seed=0)
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    for name in ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"):  # as the engine does on one node
+        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
     group = Group(rank, size, dist.group.WORLD)
     definitions: dict[str, Callable[[Tensor], Tensor]] = {  # of every rank's input, stacked
