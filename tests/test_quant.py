@@ -248,6 +248,13 @@ def test_routers_and_the_head_stay_float(quantization, expected, tied, tmp_path,
     assert operators_used(tmp_path, monkeypatch, load_format="dummy", quantization=quantization) == expected
 
 
+def test_a_matrix_too_large_for_the_operators_stays_float(tmp_path, monkeypatch):
+    config = tiny.config("llama", vocab_size=320, intermediate_size=2**16, num_hidden_layers=1)
+    tiny.write_json(tmp_path / "config.json", config)
+    used = operators_used(tmp_path, monkeypatch, load_format="dummy", quantization="w8a16")
+    assert used["linear"] == {2**17, 64, 320} and used["npu_weight_quant_batchmatmul"]
+
+
 @pytest.mark.parametrize(
     "family, quantization",
     slow_except(product(tiny.FAMILIES, AT_LOAD), ("deepseek_v32", "w8a16"), ("qwen3_5_moe", "w8a8")),
