@@ -667,7 +667,7 @@ Error unpermute(const Unpermute *a, i64 token) {
 // A band of rows meets the keys a chunk at a time, keeping for each row the largest score so far, the sum
 // of the weights and the weighted sum of the values. So memory does not grow with the context.
 
-enum { CHUNK = 32, STRIP = 3 * LANES, BAND = 4 * STRIP, FEW_ROWS = 8, SPAN = 8 * LANES };
+enum { CHUNK = 32, STRIP = 3 * LANES, BAND = 4 * STRIP, QUAD = LANES / 2, FEW_ROWS = 3 * QUAD };
 static const float NO_SCORE = -1e30f;  // finite, so that a row that sees no key makes no NaN
 
 typedef struct {
@@ -686,8 +686,6 @@ typedef struct {
     i64 request, kv_head, group;
     i64 first_token, tokens, first_slot, length;  // of the request
     i64 first_row, rows;
-    i64 pitch;             // a head's width, padded with zeros to whole spans
-    float *keys, *values;  // the chunk in hand, as float32 [CHUNK, pitch]
 } Band;
 
 // How many keys a row of the band sees. The causal mask is aligned to the last key.
@@ -723,85 +721,97 @@ static i64 locate(const Band *b, i64 start, i64 end, i64 places[CHUNK]) {
     return count;
 }
 
-INLINE void widen(enum Format format, float *to, const char *from, i64 n) {
-    typedef float Aligned __attribute__((vector_size(32)));  // or some compilers store it in two halves
-    i64 i = 0;
-    for (; i + 4 * LANES <= n; i += 4 * LANES) UNROLL for (int j = 0; j < 4 * LANES; j += LANES)
-        *(Aligned *)(to + i + j) = load_as(format, from + i * width_of(format), j, 4 * LANES);
-    for (; i < n; i += LANES) AT(to + i) = load_as(format, from, i, n);
-}
-
-// Takes in the chunk of keys from `start`, with zeros from `end` on, and prefetches the next.
-INLINE void gather_as(enum Format format, const Band *b, i64 start, i64 end) {
-    const char *keys = b->call->keys, *values = b->call->values;
-    i64 places[CHUNK], later[CHUNK], n = b->call->query.width, pitch = b->pitch;
-    i64 count = locate(b, start, end, places), more = locate(b, start + CHUNK, end, later);
-    for (i64 i = 0; i < count; i++) {
-        for (i64 byte = 0; i < more && byte < n * width_of(format); byte += CACHE_LINE) {
-            __builtin_prefetch(keys + later[i] + byte, 0, 2);
-            __builtin_prefetch(values + later[i] + byte, 0, 2);
-        }
-        widen(format, b->keys + i * pitch, keys + places[i], n);
-        widen(format, b->values + i * pitch, values + places[i], n);
+INLINE void prefetch_key(const Band *b, i64 place, i64 size) {
+    for (i64 byte = 0; byte < size; byte += CACHE_LINE) {
+        __builtin_prefetch(b->call->keys + place + byte);
+        __builtin_prefetch(b->call->values + place + byte);
     }
-    memset(b->keys + count * pitch, 0, (CHUNK - count) * pitch * sizeof(float));
-    memset(b->values + count * pitch, 0, (CHUNK - count) * pitch * sizeof(float));
 }
 
-static void gather(const Band *b, i64 start, i64 end) {
-    if (b->call->format == FLOAT32) gather_as(FLOAT32, b, start, end);
-    if (b->call->format == FLOAT16) gather_as(FLOAT16, b, start, end);
-    if (b->call->format == BFLOAT16) gather_as(BFLOAT16, b, start, end);
-}
-
-// Decoding: few rows, so a vector runs along a head.
-static void attend_few(const Band *b) {
-    i64 n = b->call->query.width, pitch = b->pitch, end = visible(b, b->rows - 1);
-    float queries[FEW_ROWS][pitch], outs[FEW_ROWS][pitch], tops[FEW_ROWS];
-    Floats totals[FEW_ROWS] = {0};
-    i64 seen[FEW_ROWS];
-    for (i64 row = 0; row < b->rows; row++) {
-        const float *query = query_of(b, row);
-        for (i64 i = 0; i < pitch; i += LANES) {
-            AT(queries[row] + i) = load(query, i, n) * (float)b->call->scale;
-            AT(outs[row] + i) = splat(0);
-        }
-        tops[row] = NO_SCORE, seen[row] = visible(b, row);
+// Decoding: up to four rows, so a vector runs along a head, and the cache is read where it lies.
+// A vector of scores holds the four rows' for one key, and then for the next.
+INLINE void attend_quad(enum Format format, int rows, const Band *b) {
+    const char *keys = b->call->keys, *values = b->call->values;
+    i64 n = b->call->query.width, padded = ROUND_UP(n, 2 * LANES), end = visible(b, rows - 1);
+    float queries[padded / LANES][QUAD][LANES], outs[QUAD][padded];
+    Floats top = splat(NO_SCORE), total = {0};
+    Ints seen = {0};
+    i64 places[CHUNK], later[CHUNK], more = locate(b, 0, end, later);
+    for (i64 key = 0; key < more; key++) prefetch_key(b, later[key], n * width_of(format));
+    memset(outs, 0, sizeof outs);
+    for (int row = 0; row < rows; row++) {
+        const float *query = query_of(b, row), scale = b->call->scale;
+        for (i64 i = 0; i < n; i += LANES) AT(queries[i / LANES][row]) = load(query, i, n) * scale;
+        seen[row] = visible(b, row), seen[QUAD + row] = seen[row] - 1;
     }
     for (i64 start = 0; start < end; start += CHUNK) {
-        gather(b, start, end);
-        float weights[FEW_ROWS][CHUNK], shrink[FEW_ROWS];
-        for (i64 row = 0; row < b->rows; row++) {
-            Floats top = splat(tops[row]);
-            for (int key = 0; key < CHUNK; key += LANES) {
-                Floats products[LANES] = {0};
-                for (i64 i = 0; i < n; i += LANES) UNROLL for (int j = 0; j < LANES; j++)
-                    products[j] = multiply_add(AT(queries[row] + i), AT(b->keys + (key + j) * pitch + i), products[j]);
-                Floats scores = choose(LANE < (int)(seen[row] - start - key), sum_each(products), splat(-INFINITY));
-                AT(weights[row] + key) = scores, top = larger(scores, top);
+        i64 count = more;
+        memcpy(places, later, sizeof places);
+        more = locate(b, start + CHUNK, end, later);
+        float weights[CHUNK][QUAD];
+        Floats old_top = top;
+        for (i64 key = 0; key < count; key += 2) {
+            for (i64 i = key; i < MIN(key + 2, more); i++) prefetch_key(b, later[i], n * width_of(format));
+            const char *first = keys + places[key], *second = keys + places[MIN(key + 1, count - 1)];
+            Floats products[LANES] = {0};
+            for (i64 i = 0; i < n; i += LANES) {
+                Floats two[2] = {load_as(format, first, i, n), load_as(format, second, i, n)};
+                UNROLL for (int row = 0; row < rows; row++) UNROLL for (int j = 0; j < 2; j++)
+                    products[j * QUAD + row] = multiply_add(AT(queries[0][row] + i * QUAD), two[j], products[j * QUAD + row]);
             }
-            shrink[row] = tops[row], tops[row] = max_lane(top);
+            AT(weights[key]) = choose(seen > (int)(start + key), sum_each(products), splat(-INFINITY));
+            top = larger(AT(weights[key]), top);
         }
-        for (i64 row = 0; row < b->rows; row++) {
-            shrink[row] = exponential(splat(shrink[row] - tops[row]))[0];
-            totals[row] *= shrink[row];
-            for (int key = 0; key < CHUNK; key += LANES)
-                totals[row] += AT(weights[row] + key) = exponential(AT(weights[row] + key) - tops[row]);
-        }
-        for (i64 row = 0; row < b->rows; row++) {
-            for (i64 i = 0; i < n; i += SPAN) {
-                Floats sums[8], *out = (Floats *)(outs[row] + i);
-                UNROLL for (int j = 0; j < 8; j++) sums[j] = out[j] * shrink[row];
-                for (int key = 0; key < CHUNK; key++) UNROLL for (int j = 0; j < 8; j++)
-                    sums[j] = multiply_add(splat(weights[row][key]), AT(b->values + key * pitch + i + j * LANES), sums[j]);
-                UNROLL for (int j = 0; j < 8; j++) out[j] = sums[j];
+        top = larger(top, (Floats){top[4], top[5], top[6], top[7], top[0], top[1], top[2], top[3]});
+        Floats shrink = exponential(old_top - top);
+        total *= shrink;
+        for (i64 key = 0; key < count; key += 2) total += AT(weights[key]) = exponential(AT(weights[key]) - top);
+        for (i64 i = 0; i < n; i += 2 * LANES) {
+            Floats sums[QUAD][2];
+            UNROLL for (int row = 0; row < rows; row++) UNROLL for (int j = 0; j < 2; j++)
+                sums[row][j] = AT(outs[row] + i + j * LANES) * shrink[row];
+            for (i64 key = 0; key < count; key++) UNROLL for (int j = 0; j < 2; j++) {
+                Floats value = load_as(format, values + places[key], i + j * LANES, n);
+                UNROLL for (int row = 0; row < rows; row++)
+                    sums[row][j] = multiply_add(splat(weights[key][row]), value, sums[row][j]);
             }
+            UNROLL for (int row = 0; row < rows; row++) UNROLL for (int j = 0; j < 2; j++)
+                AT(outs[row] + i + j * LANES) = sums[row][j];
         }
     }
-    for (i64 row = 0; row < b->rows; row++) {
-        float total = sum_lanes(totals[row]), inverse = total ? 1 / total : 0, *out = out_of(b, row);
+    for (int row = 0; row < rows; row++) {
+        float sum = total[row] + total[QUAD + row], inverse = sum ? 1 / sum : 0, *out = out_of(b, row);
         for (i64 i = 0; i < n; i += LANES) store(out, i, n, AT(outs[row] + i) * inverse);
     }
+}
+
+INLINE void attend_few_as(enum Format format, Band b) {
+    for (; b.rows > 0; b.rows -= QUAD, b.first_row += QUAD) {
+        if (b.rows == 1) attend_quad(format, 1, &b);
+        else if (b.rows == 2) attend_quad(format, 2, &b);
+        else if (b.rows == 3) attend_quad(format, 3, &b);
+        else attend_quad(format, QUAD, &b);
+    }
+}
+
+static void attend_few(const Band *b) {
+    if (b->call->format == FLOAT16) attend_few_as(FLOAT16, *b);  // the default gets code of its own
+    else attend_few_as(b->call->format, *b);
+}
+
+// The chunk from `start` as float32 [CHUNK, pitch], with zeros from `end` on. It prefetches the next.
+static void gather(const Band *b, i64 start, i64 end, i64 pitch, float *keys, float *values) {
+    const Attention *a = b->call;
+    i64 places[CHUNK], later[CHUNK], n = a->query.width, format = a->format;
+    i64 count = locate(b, start, end, places), more = locate(b, start + CHUNK, end, later);
+    for (i64 key = 0; key < count; key++, keys += pitch, values += pitch) {
+        if (key < more) prefetch_key(b, later[key], n * width_of(format));
+        const char *own_key = a->keys + places[key], *own_value = a->values + places[key];
+        for (i64 i = 0; i < n; i += LANES)
+            AT(keys + i) = load_as(format, own_key, i, n), AT(values + i) = load_as(format, own_value, i, n);
+    }
+    memset(keys, 0, (CHUNK - count) * pitch * sizeof(float));
+    memset(values, 0, (CHUNK - count) * pitch * sizeof(float));
 }
 
 typedef Floats Strip[STRIP / LANES];  // one number for each of 24 rows
@@ -818,6 +828,9 @@ static void attend_many(const Band *b) {
     Strip queries[strips][n] __attribute__((aligned(CACHE_LINE)));
     Strip outs[strips][padded] __attribute__((aligned(CACHE_LINE)));
     Strip tops[strips], totals[strips];
+    i64 pitch = ROUND_UP(n, LANES);
+    float keys[CHUNK * pitch] __attribute__((aligned(CACHE_LINE)));
+    float values[CHUNK * pitch] __attribute__((aligned(CACHE_LINE)));
     int32_t seen[strips][STRIP];
     memset(outs, 0, sizeof outs);
     memset(totals, 0, sizeof totals);
@@ -828,14 +841,14 @@ static void attend_many(const Band *b) {
         ((float *)tops[s])[lane] = NO_SCORE, seen[s][lane] = visible(b, real);
     }
     for (i64 start = 0, end = visible(b, b->rows - 1); start < end; start += CHUNK) {
-        gather(b, start, end);
+        gather(b, start, end, pitch, keys, values);
         for (i64 s = 0; s < strips; s++) {
             i64 count = MIN(CHUNK, ROUND_UP(seen[s][STRIP - 1] - start, 4));
             if (count <= 0) continue;
             Strip weights[CHUNK] __attribute__((aligned(CACHE_LINE))), shrink;
             for (i64 key = 0; key < count; key += 4) {
                 Strip sums[4] = {0};
-                strip_tile(sums, b->keys + key * b->pitch, b->pitch, 1, queries[s], n);
+                strip_tile(sums, keys + key * pitch, pitch, 1, queries[s], n);
                 UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) weights[key + i][v] = sums[i][v];
             }
             for (i64 key = MAX(0, seen[s][0] - start); key < count; key++) UNROLL for (int v = 0; v < 3; v++) {
@@ -852,7 +865,7 @@ static void attend_many(const Band *b) {
             for (i64 d = 0; d < padded; d += 4) {
                 Strip sums[4], *out = outs[s] + d;
                 UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) sums[i][v] = out[i][v] * shrink[v];
-                strip_tile(sums, b->values + d, 1, b->pitch, weights, count);
+                strip_tile(sums, values + d, 1, pitch, weights, count);
                 UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) out[i][v] = sums[i][v];
             }
         }
@@ -892,12 +905,8 @@ Error attention(const Attention *a, i64 item) {
     Band b = {.call = a, .request = r, .kv_head = item % a->kv_heads, .group = a->query.heads / a->kv_heads};
     b.first_token = r ? a->query_ends[r - 1] : 0, b.tokens = a->query_ends[r] - b.first_token;
     b.first_slot = r && !a->table ? a->kv_lengths[r - 1] : 0, b.length = a->kv_lengths[r] - b.first_slot;
-    b.pitch = ROUND_UP(a->query.width, SPAN);
     i64 row = (token - b.first_token) * b.group;
     for (b.first_row = ROUND_UP(row, BAND); b.first_row < row + b.group; b.first_row += BAND) {
-        float chunk[2][CHUNK * b.pitch] __attribute__((aligned(CACHE_LINE)));
-        if (b.pitch > a->query.width) memset(chunk, 0, sizeof chunk);
-        b.keys = chunk[0], b.values = chunk[1];
         b.rows = MIN(BAND, b.tokens * b.group - b.first_row);
         (b.rows <= FEW_ROWS ? attend_few : attend_many)(&b);
     }
