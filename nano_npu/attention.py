@@ -231,6 +231,11 @@ class SparseAttention(LatentAttention):
 
     captures_mixed = True
 
+    def __init__(self, spec: AttentionSpec, device: Device, to_keys: Tensor, to_values: Tensor) -> None:
+        if not hasattr(device.ops, "npu_lightning_indexer"):
+            raise RuntimeError("sparse attention needs torch_npu 2.8.0.post2 or later; upgrade it")
+        super().__init__(spec, device, to_keys, to_values)
+
     def __call__(  # type: ignore[override]
         self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch, *index: Tensor
     ) -> Tensor:

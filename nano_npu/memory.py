@@ -3,8 +3,10 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 
 import torch
+from torch import Tensor
 
 from nano_npu import limits
 from nano_npu.attention import Stateful
@@ -58,13 +60,20 @@ class Memory:
 
     def allocate(self, capacity: Capacity) -> None:
         """Zeros, because kernels load whole blocks, and a NaN that is masked out can still spread."""
-        device, paged = self.device, (self._num_blocks(capacity), self.config.block_size)
+        device, size, num_slots = self.device, self.config.block_size, self._num_slots(capacity)
+
+        def paged(shapes: Sequence[Sequence[int]], num_blocks: int) -> list[Tensor]:
+            return [device.zeros((num_blocks, size, *shape), device.cache_dtype) for shape in shapes]
+
+        # Before the cache is sized only the scratch block is used, but attention may refuse a batch that
+        # names more blocks than its cache has. So until then the layers share one that is large enough.
+        num_named = capacity.max_num_seqs + 2 * (capacity.max_num_tokens // size + 1)
+        stand_in = cache(partial(paged, num_blocks=num_named))
         for layer in self.layers:
-            layer.cache = [device.zeros((*paged, *shape), device.cache_dtype) for shape in layer.token_shapes]
-            layer.cache += [
-                device.zeros((self._num_slots(capacity), *shape), torch.float32)
-                for shape in layer.state_shapes
-            ]
+            shapes = layer.token_shapes
+            blocks = paged(shapes, self._num_blocks(capacity)) if capacity.num_blocks else stand_in(shapes)
+            states = [device.zeros((num_slots, *shape), torch.float32) for shape in layer.state_shapes]
+            layer.cache = blocks + states
 
     def _num_blocks(self, capacity: Capacity) -> int:
         return SCRATCH + 1 + capacity.num_blocks

@@ -8,7 +8,7 @@ import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE, README = ROOT / "nano_npu", ROOT / "README.md"
-ENTRY = re.compile(r"`(\w+)(?:\.py|/)` ([\d,]+)")
+ENTRY = re.compile(r"`(\w+)(?:\.py|/)` ([\d,]*\d)")
 ROWS = [ENTRY.findall(row) for row in README.read_text().split("## The modules")[1].splitlines()]
 DEPTH = {name: depth for depth, row in enumerate(ROWS) for name, _ in row}
 
@@ -40,7 +40,8 @@ def test_the_map_has_every_module_at_about_its_size():
 @pytest.mark.parametrize("name", DEPTH)
 def test_imports_point_down(name):
     found = [target.split(".") for target in imports(name)]
-    assert [parts[1] for parts in found if parts[0] == "nano_npu" and DEPTH[parts[1]] < DEPTH[name]] == []
+    ours = [parts[1] for parts in found if parts[0] == "nano_npu" and parts[1:]]
+    assert [other for other in ours if DEPTH[other] < DEPTH[name]] == []
     assert not {parts[0] for parts in found} & {"transformers", "vllm", "sglang", "ray"}
     if name not in ("device", "cpu"):
         assert "torch_npu" not in {parts[0] for parts in found}
