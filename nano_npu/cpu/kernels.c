@@ -172,7 +172,7 @@ INLINE Floats logarithm(Floats x) {
     return __builtin_convertvector(n, Floats) * (float)M_LN2 + s * series;
 }
 
-// Norms, rope, activation and cache writes. An item is a token.
+// Conversions, norms, rope, activation, cache writes and quantising. An item is a token.
 
 // [tokens, heads, width], perhaps a slice of a wider tensor.
 typedef struct {
@@ -180,7 +180,10 @@ typedef struct {
     i64 token_stride, head_stride, heads, width;
 } Rows;
 
-INLINE i64 place_of(const Rows *rows, i64 token, i64 head) { return token * rows->token_stride + head * rows->head_stride; }
+INLINE i64 place_of(const Rows *rows, i64 token, i64 head) {
+    return token * rows->token_stride + head * rows->head_stride;
+}
+
 INLINE const float *row_of(const Rows *rows, i64 token, i64 head) { return rows->data + place_of(rows, token, head); }
 
 // The other kernels compute in float32. For 16-bit activations, this goes before and after them.
@@ -447,8 +450,8 @@ INLINE void float_tile(enum Format format, int rows, int panels, const Matmul *a
 
 // Many cores add integers faster than they multiply them. So tiles of several rows use Winograd's identity,
 //     a u + b v = (a + v)(b + u) - a b - u v,
-// for inputs a, b and weights u, v. Their own products are summed once per row and once per column. The sums
-// may wrap around meanwhile, and the result is still exact.
+// for inputs a, b and weights u, v. The products a b are summed once per row, and u v once per column.
+// The sums may wrap around meanwhile, and the result is still exact.
 INLINE Bits own_products(const char *panel, i64 k, int half) {
     Bits sums = {0};
     for (i64 i = 0; i < k / 4; i++, panel += 2 * pair_size(INT8))
@@ -456,7 +459,7 @@ INLINE Bits own_products(const char *panel, i64 k, int half) {
     return sums;
 }
 
-INLINE Pairs splat_pair(const IntegerRow *row, i64 i) { return (Pairs)((Ints){0} + ((int32_t *)row->values)[i]); }
+INLINE Pairs pair_of(const IntegerRow *row, i64 i) { return (Pairs)((Ints){0} + ((int32_t *)row->values)[i]); }
 
 INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
     i64 i = 0, n = a->n, size = panel_size(INT8, a->k);
@@ -471,7 +474,7 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
             Pairs w[4];
             UNROLL for (int j = 0; j < 4; j++) w[j] = load_pairs(t.panel + j * 16);
             UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2; j++)
-                sums[r][j] = multiply_add_pairs(splat_pair(x[r], i) + w[2 + j], splat_pair(x[r], i + 1) + w[j], sums[r][j]);
+                sums[r][j] = multiply_add_pairs(pair_of(x[r], i) + w[2 + j], pair_of(x[r], i + 1) + w[j], sums[r][j]);
         }
     }
     for (i64 end = (a->k + 1) / 2; i < end; i++, t.panel += pair_size(INT8), t.ahead += t.ahead_step) {
@@ -479,7 +482,7 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
         Pairs w[4];
         UNROLL for (int j = 0; j < 2 * panels; j++) w[j] = load_pairs(t.panel + j / 2 * size + j % 2 * 16);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++)
-            sums[r][j] = multiply_add_pairs(splat_pair(x[r], i), w[j], sums[r][j]);
+            sums[r][j] = multiply_add_pairs(pair_of(x[r], i), w[j], sums[r][j]);
     }
     Ints results[TILE_ROWS][4];
     UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++) results[r][j] = (Ints)sums[r][j];
@@ -756,8 +759,10 @@ INLINE void attend_quad(enum Format format, int rows, const Band *b) {
             Floats products[LANES] = {0};
             for (i64 i = 0; i < n; i += LANES) {
                 Floats two[2] = {load_as(format, first, i, n), load_as(format, second, i, n)};
-                UNROLL for (int row = 0; row < rows; row++) UNROLL for (int j = 0; j < 2; j++)
-                    products[j * QUAD + row] = multiply_add(AT(queries[0][row] + i * QUAD), two[j], products[j * QUAD + row]);
+                UNROLL for (int row = 0; row < rows; row++) UNROLL for (int j = 0; j < 2; j++) {
+                    Floats *product = products + j * QUAD + row;
+                    *product = multiply_add(AT(queries[0][row] + i * QUAD), two[j], *product);
+                }
             }
             AT(weights[key]) = choose(seen > (int)(start + key), sum_each(products), splat(-INFINITY));
             top = larger(AT(weights[key]), top);
@@ -849,7 +854,8 @@ static void attend_many(const Band *b) {
             for (i64 key = 0; key < count; key += 4) {
                 Strip sums[4] = {0};
                 strip_tile(sums, keys + key * pitch, pitch, 1, queries[s], n);
-                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) weights[key + i][v] = sums[i][v];
+                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++)
+                    weights[key + i][v] = sums[i][v];
             }
             for (i64 key = MAX(0, seen[s][0] - start); key < count; key++) UNROLL for (int v = 0; v < 3; v++) {
                 Ints sees = *(Ints *)(seen[s] + v * LANES) > (int)(start + key);
@@ -864,7 +870,8 @@ static void attend_many(const Band *b) {
             }
             for (i64 d = 0; d < padded; d += 4) {
                 Strip sums[4], *out = outs[s] + d;
-                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) sums[i][v] = out[i][v] * shrink[v];
+                UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++)
+                    sums[i][v] = out[i][v] * shrink[v];
                 strip_tile(sums, values + d, 1, pitch, weights, count);
                 UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++) out[i][v] = sums[i][v];
             }
@@ -1063,7 +1070,8 @@ INLINE i64 claim(Counter *next, i64 first, i64 end) {
     return -1;
 }
 
-static void work(const Call *call, const Call *end, int me, int threads, Counter *next, Counter *done, _Atomic Error *error) {
+static void work(const Call *call, const Call *end, int me, int threads, Counter *next, Counter *done,
+                 _Atomic Error *error) {
     for (i64 base = 0; call < end; call = (Call *)(call->arguments + call->words)) {
         i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job, mine = 0;
         // A lone job is always the first thread's, which keeps a run of small calls in one core's cache.
