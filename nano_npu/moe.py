@@ -3,7 +3,7 @@
 There are E experts of width I, and each token chooses k.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import NamedTuple
 
@@ -95,6 +95,18 @@ def _read_expert(weights: Weights, config: ModelConfig, id: int, own: slice) -> 
     return _Expert(id, fuse(gate_up), read("down_proj", slice(None), own))
 
 
+def _read_experts(weights: Weights, config: ModelConfig, ids: range, own: slice) -> Iterator[_Expert]:
+    """Where only shapes count, one stands for the neighbours that are described alike, to save time."""
+
+    def likeness(id: int) -> object:
+        names = (f"{weights.name}.{id}.{part}_proj.weight" for part in ("gate", "up", "down"))
+        return id if weights.device.holds_values else [*map(weights.checkpoint.description.get, names)]
+
+    for _, (first, *others) in groupby(ids, likeness):
+        yield (expert := _read_expert(weights, config, first, own))
+        yield from (expert._replace(id=id) for id in others)
+
+
 class Experts:
     """Consecutive experts that are quantised alike. Their result leaves out the choices of any others."""
 
@@ -125,7 +137,7 @@ class Experts:
         rows = self.down(rows, counts)
         if self.last - self.first < self.num_experts:
             # The kernel does not check for -1, but it skips a row whose weight is zero.
-            shares, places = shares.masked_fill(places.view_as(ids) < 0, 0), places.abs()
+            shares, places = shares.masked_fill(places.view_as(ids) < 0, 0), places.clamp(min=0)
         return self.ops.npu_moe_token_unpermute(rows, places, probs=shares)
 
 
@@ -146,7 +158,7 @@ class MoE:
         for id in set(range(count)).difference(ids):
             (weights / id).skip()
         own = slice(0, width) if whole else world.share(width)
-        experts = (_read_expert(weights, config, id, own) for id in ids)
+        experts = _read_experts(weights, config, ids, own)
         runs = groupby(experts, key=lambda expert: [matrix.kind for matrix in (*expert.gate_up, expert.down)])
         self.experts = [Experts(list(run), count, weights) for _, run in runs]
 

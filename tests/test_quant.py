@@ -166,6 +166,14 @@ def test_one_expert_on_each_rank(scheme, tmp_path, card_limits):
     assert_near(answers(folder, dtype="float16", **EXPERT_PARALLEL), floats)
 
 
+def test_a_lone_row_that_belongs_to_other_experts(tmp_path, card_limits):
+    """Whichever expert the token chooses, the other kind gets no row, and may point at none past the end."""
+    source = tiny.build("qwen3_moe", real_heads=True, num_experts=2, num_experts_per_tok=1)
+    folder, floats = quantized.modelslim(source, tmp_path, {r"experts\.0": "W4A8_DYNAMIC"})
+    with engine(folder, dtype="bfloat16", graph_mode="none") as llm:
+        assert quantized.cosines(quantized.logprobs(llm, [[7]]), tiny.logits(floats, [7])) > 0.995
+
+
 @pytest.mark.parametrize("family", ["qwen2", "deepseek_v32", "qwen3_5", "qwen3_vl"])
 def test_other_families_read_quantised_layers(family, tmp_path):
     """MLA multiplies by one of them from the other side, and a gated delta net splits one in three."""
