@@ -100,7 +100,7 @@ def test_qwen3_5_saved_without_its_vision_tower(tmp_path):
     import transformers
 
     whole = tiny.build("qwen3_5")
-    transformers.Qwen3_5ForCausalLM.from_pretrained(whole).save_pretrained(tmp_path)
+    transformers.Qwen3_5ForCausalLM.from_pretrained(whole, dtype=torch.float32).save_pretrained(tmp_path)
     assert not any("visual" in name for name in tiny.read_weights(tmp_path))
     judge.check(whole, answers(tmp_path))
 

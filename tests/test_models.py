@@ -148,8 +148,8 @@ def test_pictures_under_the_same_text_through_chunks_hits_and_preemptions(family
         assert llm.stats()["preemptions"]
         repeats = [judge.generate(llm, with_images([*text, 9], [first]), 4)[0] for _ in range(2)]
     assert results[0].prompt_token_ids == results[1].prompt_token_ids
-    one, another = (result.outputs[0].cumulative_logprob for result in results[:2])
-    assert abs(one - another) > 0.05
+    one, another = ([max(top.values()).logprob for top in r.outputs[0].logprobs] for r in results[:2])
+    assert one != pytest.approx(another, abs=0.05)
     assert repeats[1].num_cached_tokens == 16  # inside the picture
     assert encoded == [(6, 8), (6, 8), (6, 4)]
     judge.check(folder, results + repeats, [*images, [first], [first]])

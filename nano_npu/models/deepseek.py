@@ -13,7 +13,7 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.models.heads import DraftHead, Mtp
 from nano_npu.models.llama import Llama, Mixer
 from nano_npu.moe import MoE, grouped_router
-from nano_npu.quant import Part, read_matrix
+from nano_npu.quant import Part, read_float
 from nano_npu.rope import Rotation, yarn_gain
 
 _INNER_EPS = 1e-6  # whatever the config says
@@ -39,22 +39,11 @@ class Indexer:
 
 class MLA:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        tp, device, hidden, heads = (
-            weights.parallel.tp,
-            weights.device,
-            config.hidden_size,
-            config.num_attention_heads,
-        )
-        self.key_size, rope_size, value_size = (
-            config.qk_nope_head_dim,
-            config.qk_rope_head_dim,
-            config.v_head_dim,
-        )
-        latent_size, q_rank, q_size = (
-            config.kv_lora_rank,
-            config.get("q_lora_rank"),
-            self.key_size + rope_size,
-        )
+        tp, device = weights.parallel.tp, weights.device
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        latent_size, q_rank = config.kv_lora_rank, config.get("q_lora_rank")
+        self.key_size, rope_size = config.qk_nope_head_dim, config.qk_rope_head_dim
+        q_size, value_size = self.key_size + rope_size, config.v_head_dim
         self.num_heads, self.kv_sizes = heads // tp.size, [latent_size, rope_size]
         self.interleaved = config.get("rope_interleave", True)
 
@@ -70,10 +59,8 @@ class MLA:
 
         # Absorbing multiplies by this small matrix from the other side, which no quantised operator can.
         kv_size = self.key_size + value_size
-        up = read_matrix(
-            Part(weights.unquantized / "kv_b_proj", (heads * kv_size, latent_size), tp.share(heads, kv_size))
-        )
-        halves = up.dequantized().unflatten(0, (-1, kv_size)).split([self.key_size, value_size], dim=1)
+        up = read_float(Part(weights / "kv_b_proj", (heads * kv_size, latent_size), tp.share(heads, kv_size)))
+        halves = up.unflatten(0, (-1, kv_size)).split([self.key_size, value_size], dim=1)
         to_keys, to_values = (device.place(half, device.dtype) for half in halves)
 
         rope = config.rope
@@ -130,7 +117,8 @@ class DeepseekV3(DeepseekV2):
 
     def make_mtp(self, weights: Weights) -> DraftHead:
         config, index = self.config, self.config.num_hidden_layers
-        if not config.get("num_nextn_predict_layers", 1):
+        is_dropped = self.lacks(weights, f"model.layers.{index}.enorm.weight")
+        if is_dropped or not config.get("num_nextn_predict_layers", 1):
             return super().make_mtp(weights)
         weights = weights / "model.layers" / index
         names = ("enorm", "hnorm", "eh_proj", "shared_head.norm")

@@ -10,7 +10,7 @@ from nano_npu.checkpoint import Weights
 from nano_npu.layers import MLP, Embedding, Head, RMSNorm, linear
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.llama import DecoderLayer, Llama, SelfAttention
-from nano_npu.quant import Part
+from nano_npu.quant import Linear, Part
 from nano_npu.rope import Rope
 
 
@@ -47,10 +47,8 @@ class Mtp(DraftHead):
     ) -> None:
         size = model.config.hidden_size
         self.embed, self.head, self.rope, self.layer = model.embed, model.head, model.rope, layer
-        self.token_norm, self.state_norm = (
-            model.make_norm(token_norm, size),
-            model.make_norm(state_norm, size),
-        )
+        self.token_norm = model.make_norm(token_norm, size)
+        self.state_norm = model.make_norm(state_norm, size)
         self.mix = linear(Part(mix.unquantized, (size, 2 * size)))
         self.norm = model.make_norm(norm, size)
 
@@ -63,33 +61,39 @@ class Mtp(DraftHead):
 class Eagle3(DraftHead):
     """A Llama layer in a checkpoint of its own, which reads three depths of the model."""
 
-    def __init__(self, weights: Weights, config: ModelConfig, model: Llama) -> None:
+    ARCHITECTURES = ("LlamaForCausalLMEagle3", "Eagle3LlamaForCausalLM")
+
+    def __init__(self, weights: Weights, config: ModelConfig, model: Llama, unrotate: Linear) -> None:
+        if (architecture := (config.get("architectures") or [None])[0]) not in self.ARCHITECTURES:
+            raise ValueError(
+                f"{config.folder} holds a {architecture}; give speculative_config an EAGLE3 head, "
+                f"whose architecture is {' or '.join(self.ARCHITECTURES)}"
+            )
         size, depth, vocab_size = config.hidden_size, len(model.layers), model.config.vocab_size
         outputs = config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids")
         self.taps = [index + 1 for index in outputs] if outputs else [2, depth // 2, depth - 3]
-        is_eagle3 = any("Eagle3" in name for name in config.get("architectures", ()))
-        if (
-            not is_eagle3
-            or config.vocab_size != vocab_size
-            or not all(0 <= tap <= depth for tap in self.taps)
-        ):
+        mix_shape = (size, len(self.taps) * model.config.hidden_size)
+        fits = config.vocab_size == vocab_size and ((weights / "fc.weight").shape or mix_shape) == mix_shape
+        if not fits or not all(0 <= tap <= depth for tap in self.taps):
             raise ValueError(
                 f"{config.folder} is not an EAGLE3 head for this model, which has {vocab_size} tokens and "
-                f"{depth} layers; give speculative_config a head that was trained for it"
+                f"{depth} layers of width {model.config.hidden_size}; give one that was trained for it"
             )
 
         def norm(weights: Weights, size: int) -> RMSNorm:
             return RMSNorm(weights, size, config.rms_norm_eps)
 
         has_embedding = weights.has("embed_tokens.weight") or size != model.config.hidden_size
-        self.embed = Embedding(weights / "embed_tokens", (vocab_size, size)) if has_embedding else model.embed
-        self.mix = linear(Part(weights / "fc", (size, len(self.taps) * model.config.hidden_size)))
+        self.unrotate = unrotate  # of the model's states and embeddings, if a quantiser has rotated them
+        self.embed: Linear = lambda token_ids: unrotate(model.embed(token_ids))
+        if has_embedding:
+            self.embed = Embedding(weights / "embed_tokens", (vocab_size, size))
+        self.mix = linear(Part(weights / "fc", mix_shape))
         self.rope = Rope.from_config(weights.device, config.rope, config.head_dim)
         layer = weights / ("layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer")
         attention = SelfAttention(layer / "self_attn", config, input_size=2 * size)
-        self.layer = DecoderLayer(
-            layer, size, norm, attention, MLP(layer / "mlp", size, config.intermediate_size)
-        )
+        mlp = MLP(layer / "mlp", size, config.intermediate_size)
+        self.layer = DecoderLayer(layer, size, norm, attention, mlp)
         self.state_norm, self.norm = norm(layer / "hidden_norm", size), norm(weights / "norm", size)
 
         # It scores only the commoner tokens. Its token i is the model's i + d2t[i].
@@ -102,7 +106,7 @@ class Eagle3(DraftHead):
         (weights / "t2d").skip()
 
     def first_state(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
-        return self.mix(torch.cat(tapped, dim=1))
+        return self.mix(torch.cat([self.unrotate(x) for x in tapped], dim=1))
 
     def __call__(self, token_ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.layer.mixer_norm(self.embed(token_ids)), self.state_norm(state)], dim=1)
