@@ -330,7 +330,7 @@ Error quantize(const Quantize *a, i64 token) {
 // A tile, some rows by one or two panels, keeps its sums in registers. Each sum runs over k in order,
 // whatever the tile, so a row's result never depends on the rest of the batch.
 
-enum { PANEL = 2 * LANES, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4 };
+enum { PANEL = 2 * LANES, TILE_ROWS = 6, INTEGER_TILE_ROWS = 4, AHEAD = 8 * CACHE_LINE };
 
 // For int8 weights, a row of x is rounded to int16, which multiplies faster than float32.
 typedef struct {
@@ -420,9 +420,9 @@ INLINE Floats load_weights(enum Format format, const char *pair, int second, int
     return (Floats)(second ? both & 0xffff0000 : both << 16);
 }
 
-INLINE void prefetch_pair(enum Format format, int panels, const char *ahead) {
-    UNROLL for (int byte = 0; byte < panels * pair_size(format); byte += CACHE_LINE)
-        __builtin_prefetch(ahead + byte, 0, 3);
+INLINE void prefetch_pair(enum Format format, int panels, const char *ahead, i64 size) {
+    UNROLL for (int panel = 0; panel < panels; panel++) UNROLL for (int i = 0; i < pair_size(format); i += CACHE_LINE)
+        __builtin_prefetch(ahead + panel * size + i);
 }
 
 INLINE void float_tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
@@ -430,7 +430,7 @@ INLINE void float_tile(enum Format format, int rows, int panels, const Matmul *a
     const float *x = (float *)a->x + t.row * k;
     Floats sums[TILE_ROWS][4] = {0};
     for (i64 i = 0; i < k; i += 2, t.panel += pair_size(format), t.ahead += t.ahead_step) {
-        prefetch_pair(format, panels, t.ahead);
+        prefetch_pair(format, panels, t.ahead, size);
         UNROLL for (int second = 0; second < 2; second++) {
             if (second && __builtin_expect(i + 1 == k, 0)) break;
             Floats w[4];
@@ -478,7 +478,7 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
         }
     }
     for (i64 end = (a->k + 1) / 2; i < end; i++, t.panel += pair_size(INT8), t.ahead += t.ahead_step) {
-        prefetch_pair(INT8, panels, t.ahead);
+        prefetch_pair(INT8, panels, t.ahead, size);
         Pairs w[4];
         UNROLL for (int j = 0; j < 2 * panels; j++) w[j] = load_pairs(t.panel + j / 2 * size + j % 2 * 16);
         UNROLL for (int r = 0; r < rows; r++) UNROLL for (int j = 0; j < 2 * panels; j++)
@@ -513,7 +513,7 @@ INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
     t.panel = a->weight + (t.expert * across + item % across) * 2 * size;
 
     if (rows <= 2) {  // Memory sets the pace. Both panels go at once, to have enough sums under way.
-        t.ahead = t.panel + 2 * size, t.ahead_step = 2 * pair_size(format);
+        t.ahead = t.panel + AHEAD, t.ahead_step = pair_size(format);
         if (rows == 1) tile(format, 1, 2, a, t);
         if (rows == 2) tile(format, 2, 2, a, t);
         return;
@@ -889,7 +889,8 @@ Error check_attention(const Attention *a, i64 only_item) {
     if (a->query_ends[a->requests - 1] != a->tokens) return "Attention: the last query length must be T.";
     for (i64 r = 0; r < a->requests; r++) {
         i64 length = a->kv_lengths[r], least = a->table || r == 0 ? 0 : a->kv_lengths[r - 1];
-        if (a->query_ends[r] < (r ? a->query_ends[r - 1] : 0)) return "Attention: query lengths must be running totals.";
+        if (a->query_ends[r] < (r ? a->query_ends[r - 1] : 0))
+            return "Attention: query lengths must be running totals.";
         if (length < least || length > (a->table ? a->table_width * a->block_size : a->slots))
             return "Attention: a KV length does not fit the keys or the block table.";
         for (i64 i = 0; a->table && i * a->block_size < length; i++) {

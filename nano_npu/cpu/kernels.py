@@ -346,7 +346,8 @@ def _matmul(
         y, groups = _uninitialised((m, n), torch.float32), _empty((count, 3), torch.int64)
         _launch("find_groups", 1, JOB_ELEMENTS, group_list, experts[0], are_counts, groups, m)
     operands = x, weight.panels, y, row_size, m, k, n, groups, block_rows
-    _launch(weight.kernel, count * -(-n // (2 * PANEL)), k, *operands, bias, scale, offset, integer_bias)
+    items = count * -(-n // (2 * PANEL))
+    _launch(weight.kernel, items, 2 * PANEL * k, *operands, bias, scale, offset, integer_bias)
     return _rounded(y, dtype)
 
 
