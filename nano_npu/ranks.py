@@ -59,8 +59,10 @@ class Ranks:
         self.watchdog = Watchdog(config.step_timeout, self._find_death, self._kill)
         try:
             store_path = None
-            if config.tp_size > 1:
-                store_path = self._spawn() if rank is None else self._meet(rank)
+            if config.tp_size > 1 and rank is not None:
+                self._meet(rank)
+            elif config.tp_size > 1:
+                store_path = self._spawn()
             self.descriptors = [link.fileno() for link in self.links]
             seed = random.SystemRandom().getrandbits(63) if config.seed is None else config.seed
             for stage, arguments in zip(Worker.STAGES, [(seed,), (store_path,), ()], strict=True):
