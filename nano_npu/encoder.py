@@ -15,9 +15,8 @@ class ImageEncoder:
 
     def __init__(self, tower: VisionTower, max_image_tokens: int, max_num_tokens: int) -> None:
         self.tower, self.max_image_tokens = tower, max_image_tokens
-        self.budget = (
-            max_num_tokens + 2 * max_image_tokens
-        )  # one step's pictures, two of them cut by its ends
+        # One step's pictures, two of them cut by its ends.
+        self.budget = max_num_tokens + 2 * max_image_tokens
         self.cache: OrderedDict[bytes, Tensor] = OrderedDict()
 
     def __call__(self, parts: Sequence[ImageRows]) -> list[tuple[int, Tensor]]:

@@ -14,7 +14,7 @@ from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.plan import ZERO_STATE, Capacity, Plan, Shape
 
-_ALIGN = 16  # int32s
+_ALIGN = 16  # int32s, so that each field of the buffer starts on a 64-byte boundary
 
 Layout = tuple[tuple[int, ...], ...]  # the shape of each of `Indices`
 

@@ -173,7 +173,8 @@ class Ranks:
             death = self.watchdog.failure or self._find_death(LINGER / 5 if self.links else 0)
             if death := self.watchdog.failure or death:
                 cause = self._last_words() or RuntimeError(f"{death}, so the engine has stopped")
-        self.stopped = self.watchdog.failure = str(cause) or type(cause).__name__  # this starts its countdown
+        # Given a failure, the watchdog ends the process unless `_release` is done within its grace.
+        self.stopped = self.watchdog.failure = str(cause) or type(cause).__name__
         self.descriptors = []
         self._kill()
         self._release(patience=0)

@@ -102,7 +102,7 @@ class Client:
 
     def send(self, bodies: list[Body], description: str) -> list[Reply]:
         """Send the requests at the rate and concurrency asked for. A failure is a reply with an `error`."""
-        with suppress(ImportError, ValueError):  # each open request takes a file descriptor
+        with suppress(ImportError, ValueError):  # each request takes a descriptor, so lift the soft limit
             import resource
 
             resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)

@@ -80,12 +80,11 @@ def make(args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int) -> lis
     rng = random.Random(args.seed)
     if args.workload == "sharegpt":
         return _sharegpt(args, tokenizer, rng)
-    # Drawn in this order, seed 0 gives the very requests of nano-vllm's benchmark.
     if args.workload == "copy":
         prompts = [
             _copy_prompt(rng.randint(*args.input_len), tokenizer, rng) for _ in range(args.num_prompts)
         ]
-    else:
+    else:  # with all prompts drawn before any output length, seed 0 gives nano-vllm's requests
         ids = _plain_ids(tokenizer, vocab_size)
         prompts = [_random_prompt(rng.randint(*args.input_len), ids, rng) for _ in range(args.num_prompts)]
     return [Job(prompt, rng.randint(*args.output_len)) for prompt in prompts]

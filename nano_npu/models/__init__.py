@@ -1,4 +1,4 @@
-"""The model families, by the architecture that config.json names. Nothing outside this package knows one."""
+"""The model families, by the architecture that config.json names. The engine knows none by name."""
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.deepseek import DeepseekV2, DeepseekV3

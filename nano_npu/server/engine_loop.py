@@ -26,9 +26,8 @@ logger = logging.getLogger(__name__)
 
 def run_server(config: EngineConfig, server: ServerConfig) -> int:
     start_logging()
-    if (
-        "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0"
-    ):  # under torchrun, rank 0 alone serves
+    # Under torchrun, rank 0 alone serves.
+    if "LOCAL_RANK" in os.environ and os.environ.get("RANK", "0") != "0":
         from nano_npu.llm import start_engine
 
         start_engine(config)  # never returns

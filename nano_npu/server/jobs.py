@@ -179,6 +179,7 @@ class JobMaker:
 
     def _sized(self, text: str) -> str:
         """Refuse a text that cannot fit, before seconds and gigabytes go into tokenising it."""
+        # The first test only spares ordinary prompts the scan of the vocabulary.
         if len(text) > 16 * self.max_model_len and len(text) > self._longest_token * self.max_model_len:
             raise self._too_long(f"it has {len(text)} characters")
         return text
@@ -205,9 +206,8 @@ def _structured_outputs(body: Generate) -> dict[str, Any] | None:
     kind, schema = body.response_format.type, body.response_format.json_schema
     if (kind == "json_schema") != (schema is not None):
         raise ValueError('response_format needs a json_schema if its type is "json_schema", and only then')
-    if (body.structured_outputs or {}).get(
-        "grammar"
-    ) is not None:  # an ambiguous one would stall every stream
+    # An ambiguous grammar would stall every stream.
+    if (body.structured_outputs or {}).get("grammar") is not None:
         raise ValueError("the server takes no grammar in structured_outputs; use json, regex or choice")
     if kind == "text":
         return body.structured_outputs
