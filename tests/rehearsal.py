@@ -2,7 +2,7 @@
 
     .venv-npu/bin/python tests/null_device/run.py -- .venv-npu/bin/python tests/rehearsal.py [--eagle3]
 
-Every rank is a real process, the weights are dummies, and the card's limits are checked at each call. It
+Every rank is a real process, the weights are dummies, and rank 0 checks the card's limits at each call. It
 fills each device with 27 requests of 5,000 tokens, prints rank 0's figures, and checks them.
 """
 
@@ -19,7 +19,7 @@ from contextlib import closing, contextmanager, redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
-from nano_npu import SamplingParams, worker
+from nano_npu import SamplingParams, links, worker
 from nano_npu.cli import add_engine_flags, engine_options
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Npu
@@ -91,7 +91,7 @@ def planned_gib(config):
 
 def start_observed(config):
     """The engine, the bytes of its weights, and the calls that each of its graphs holds."""
-    weights, contents, prepare, capture = [], {}, worker.prepare, Npu.capture
+    weights, contents, prepare, capture, spawn = [], {}, worker.prepare, Npu.capture, links.spawn
 
     def weigh_and_prepare(runner):
         weights.append(runner.device.runtime.memory_allocated())
@@ -104,7 +104,15 @@ def start_observed(config):
         with count_calls() as contents[id(graph)], capture(device, graph, *args, **kwargs):
             yield
 
-    with patch.object(worker, "prepare", weigh_and_prepare), patch.object(Npu, "capture", counting_capture):
+    def spawn_unchecked(*args):  # the others make the same calls, and checking them all takes minutes
+        with patch.dict(os.environ, NANO_NPU_CHECK="0"):
+            return spawn(*args)
+
+    with (
+        patch.object(worker, "prepare", weigh_and_prepare),
+        patch.object(Npu, "capture", counting_capture),
+        patch.object(links, "spawn", spawn_unchecked),
+    ):
         return start_engine(config), weights[0], contents
 
 
