@@ -143,24 +143,6 @@ def scaling():
         )
 
 
-def copying():
-    text = " ".join(topics["objects"].split()[:110])
-    chat = [{"role": "user", "content": f"Repeat this text exactly, word for word:\n\n{text}"}]
-    engines, runs = [start(), start(speculative_config={"method": "ngram"})], [[], []]
-    for _ in range(3):
-        for llm, own in zip(engines, runs, strict=True):
-            steps, begin = llm.stats()["steps"], time.perf_counter()
-            (result,) = llm.chat(chat, SamplingParams(temperature=0, max_tokens=128), use_tqdm=False)
-            own.append((time.perf_counter() - begin, llm.stats()["steps"] - steps, result.outputs[0].text))
-    return [min(own) for own in runs]
-
-
-def ngram():
-    (plain_s, plain_steps, plain), (drafted_s, steps, drafted) = apart(copying)
-    assert drafted == plain
-    print(f"N-gram drafts: x{plain_s / drafted_s:.2f}, in {steps} steps instead of {plain_steps}")
-
-
 def draw_costs(vocab_size):
     with dummy({"num_hidden_layers": 1, "vocab_size": vocab_size}, max_num_seqs=8) as llm:
         settings = [{}, {"temperature": 1}, {"temperature": 1, "top_p": 0.9}]
@@ -190,7 +172,7 @@ def experts():
 
 
 if __name__ == "__main__":
-    measures = {f.__name__: f for f in (accuracy, launch, memory, scaling, ngram, sampling, experts)}
+    measures = {f.__name__: f for f in (accuracy, launch, memory, scaling, sampling, experts)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(measures)}")
     for name in sys.argv[1:] or measures:
