@@ -251,7 +251,7 @@ class _RecordTorch(TorchDispatchMode):
 
 
 # Set afterwards: torch wraps a method of this name in a guard that imports its compiler, which takes seconds.
-_RecordTorch.__torch_dispatch__ = _RecordTorch.record  # type: ignore[method-assign]
+_RecordTorch.__torch_dispatch__ = _RecordTorch.record  # type: ignore[method-assign, assignment]
 
 
 def _reads_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -274,7 +274,8 @@ def _collective(func: Any, *args: Any, **kwargs: Any) -> Any:
     (result[-1] if isinstance(result, tuple) else result).wait()
     finished: Any = torch.futures.Future()
     finished.set_result(None)
-    work = torch._C._distributed_c10d._create_work_from_future(finished).boxed()
+    c10d: Any = torch._C._distributed_c10d
+    work = c10d._create_work_from_future(finished).boxed()
     return (*result[:-1], work) if isinstance(result, tuple) else work
 
 
