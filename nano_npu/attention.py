@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nano_npu import limits
 from nano_npu.batch import Batch
+from nano_npu.config import EngineError
 from nano_npu.device import Device
 
 
@@ -233,7 +234,7 @@ class SparseAttention(LatentAttention):
 
     def __init__(self, spec: AttentionSpec, device: Device, to_keys: Tensor, to_values: Tensor) -> None:
         if not hasattr(device.ops, "npu_lightning_indexer"):
-            raise RuntimeError("sparse attention needs torch_npu 2.8.0.post2 or later; upgrade it")
+            raise EngineError("sparse attention needs torch_npu 2.8.0.post2 or later; upgrade it")
         super().__init__(spec, device, to_keys, to_values)
 
     def __call__(  # type: ignore[override]

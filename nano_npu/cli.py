@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import MISSING, Field, fields
 from typing import Any, get_args
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, EngineError
 from nano_npu.server.config import ServerConfig
 
 # The spellings in SGLang's and vLLM's launch scripts.
@@ -27,7 +27,7 @@ _ALIASES = {
 _OFF_SWITCHES = {"--disable-radix-cache": "enable_prefix_caching", "--disable-overlap-schedule": "overlap"}
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except ValueError:
@@ -53,7 +53,7 @@ def _parsing(option: Field[Any]) -> dict[str, Any]:
     if option.metadata["choices"]:
         return {"choices": [choice for choice in option.metadata["choices"] if choice is not None]}
     if option.name == "speculative_config":
-        return {"type": _json_object, "metavar": "JSON"}
+        return {"type": json_object, "metavar": "JSON"}
     kind: Any = get_args(option.type)[0] if option.default is None else option.type
     if get_args(kind):  # a sequence
         return {"nargs": "+"} | (
@@ -138,7 +138,7 @@ def _bench(argv: Sequence[str]) -> int:
 def _run(command: Callable[[Sequence[str]], int], argv: Sequence[str]) -> int:
     try:
         return command(argv)
-    except (ValueError, RuntimeError) as error:
+    except (ValueError, EngineError) as error:
         print(f"nano-npu: error: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

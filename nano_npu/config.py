@@ -9,6 +9,10 @@ from typing import Any
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
 
 
+class EngineError(RuntimeError):
+    """A failure whose message names the cause and the remedy, so that it needs no traceback."""
+
+
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
     """Refuse anything but a finite number from `low` to `high`."""
     is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
@@ -49,7 +53,7 @@ class SpeculativeConfig:
             raise ValueError(f"the {self.method} method takes no 'model'; remove it from speculative_config")
 
 
-def _option(default: Any, help: str, choices: Sequence[Any] = ()) -> Any:
+def flag(default: Any, help: str, choices: Sequence[Any] = ()) -> Any:
     return field(default=default, metadata={"help": help, "choices": choices})
 
 
@@ -58,36 +62,36 @@ class EngineConfig:
     """What the user asked for. `None` leaves the choice to the device, the model or the memory."""
 
     model: str = field(metadata={"help": "a model's folder or hub name", "choices": ()})
-    device: str = _option("auto", "where to run", ("auto", "npu", "cpu"))
-    dtype: str = _option("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
-    load_format: str = _option("auto", "dummy makes random weights from config.json", ("auto", "dummy"))
-    quantization: str | None = _option(
+    device: str = flag("auto", "where to run", ("auto", "npu", "cpu"))
+    dtype: str = flag("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
+    load_format: str = flag("auto", "dummy makes random weights from config.json", ("auto", "dummy"))
+    quantization: str | None = flag(
         None, "detected; w8a8 and w8a16 quantise float weights at load", (None, "modelslim", "w8a8", "w8a16")
     )
 
-    max_model_len: int | None = _option(None, "tokens in a prompt and its output; default: what fits")
-    max_num_seqs: int | None = _option(None, "requests that run at once, over all attention groups")
-    max_num_batched_tokens: int | None = _option(None, "tokens in one step of one attention group")
-    max_image_tokens: int = _option(4096, "tokens that one image may take; larger images are scaled down")
-    block_size: int = _option(128, "tokens in a cache block")
-    num_blocks: int | None = _option(None, "usable cache blocks of one attention group; default: what fits")
-    gpu_memory_utilization: float = _option(0.9, "the share of the device's memory to fill")
-    enable_prefix_caching: bool = _option(True, "reuse the cache of earlier requests", (True, False))
-    overlap: bool = _option(True, "plan each step while the one before it runs", (True, False))
+    max_model_len: int | None = flag(None, "tokens in a prompt and its output; default: what fits")
+    max_num_seqs: int | None = flag(None, "requests that run at once, over all attention groups")
+    max_num_batched_tokens: int | None = flag(None, "tokens in one step of one attention group")
+    max_image_tokens: int = flag(4096, "tokens that one image may take; larger images are scaled down")
+    block_size: int = flag(128, "tokens in a cache block")
+    num_blocks: int | None = flag(None, "usable cache blocks of one attention group; default: what fits")
+    gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill")
+    enable_prefix_caching: bool = flag(True, "reuse the cache of earlier requests", (True, False))
+    overlap: bool = flag(True, "plan each step while the one before it runs", (True, False))
 
-    graph_mode: str = _option("full_decode_only", "which batches replay a graph", GRAPH_MODES)
-    graph_bs_decode: Sequence[int] | None = _option(None, "sizes of the decode graphs, in requests")
-    graph_bs_prefill: Sequence[int] | None = _option(None, "sizes of the other graphs, in tokens")
+    graph_mode: str = flag("full_decode_only", "which batches replay a graph", GRAPH_MODES)
+    graph_bs_decode: Sequence[int] | None = flag(None, "sizes of the decode graphs, in requests")
+    graph_bs_prefill: Sequence[int] | None = flag(None, "sizes of the other graphs, in tokens")
 
-    tp_size: int = _option(1, "all the devices of the engine")
-    dp_size: int = _option(1, "attention groups among those devices")
-    enable_expert_parallel: bool = _option(False, "give each device whole experts", (True, False))
+    tp_size: int = flag(1, "all the devices of the engine")
+    dp_size: int = flag(1, "attention groups among those devices")
+    enable_expert_parallel: bool = flag(False, "give each device whole experts", (True, False))
 
-    speculative_config: SpeculativeConfig | None = _option(None, 'as {"method": "ngram"}')  # noqa: RUF009
-    logits_processors: Sequence[type | str] = _option((), "LogitsProcessor classes, or module:Class")
-    seed: int | None = _option(None, "seeds the draws of requests that bring no seed")
-    step_timeout: float = _option(600.0, "seconds after which a step counts as hung")
-    trace: bool = _option(False, "log a line for each step", (True, False))
+    speculative_config: SpeculativeConfig | None = flag(None, 'as {"method": "ngram"}')  # noqa: RUF009
+    logits_processors: Sequence[type | str] = flag((), "LogitsProcessor classes, or module:Class")
+    seed: int | None = flag(None, "seeds the draws of requests that bring no seed")
+    step_timeout: float = flag(600.0, "seconds after which a step counts as hung")
+    trace: bool = flag(False, "log a line for each step", (True, False))
 
     @classmethod
     def from_options(cls, model: Any, **options: Any) -> "EngineConfig":

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from nano_npu import limits
+from nano_npu.config import EngineError
 
 logger = logging.getLogger(__name__)
 
@@ -146,7 +147,7 @@ class Npu(Device):
         npu.set_device(index)  # before any graph: the first one puts the update stream on this device
         self.name = npu.get_device_name(index)
         if npu.get_soc_version() not in (*range(220, 226), *range(250, 257)):
-            raise RuntimeError(f"{self.name} is not an Atlas A2 (910B) or A3 chip, which the operators need")
+            raise EngineError(f"{self.name} is not an Atlas A2 (910B) or A3 chip, which the operators need")
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
         super().__init__(torch.device("npu", index), torch_npu, npu, dtype, seed)
         self.format_cast = torch_npu.npu_format_cast
@@ -311,7 +312,7 @@ def _version(text: str) -> tuple[int, ...]:
 def check_versions(torch_version: str, torch_npu_version: str) -> None:
     ours, theirs = _version(torch_version), _version(torch_npu_version)
     if ours < (2, 8) or theirs < (2, 8, 0, 1) or ours[:2] != theirs[:2]:
-        raise RuntimeError(
+        raise EngineError(
             f"found torch {torch_version} and torch_npu {torch_npu_version}; install torch >= 2.8.0 "
             "and torch_npu >= 2.8.0.post1 of the same minor version"
         )
@@ -327,7 +328,7 @@ def _import_torch_npu() -> Any:
     try:
         import torch_npu
     except (ImportError, OSError, RuntimeError) as error:
-        raise RuntimeError(
+        raise EngineError(
             f"torch_npu is installed but does not load ({str(error).splitlines()[0]}). Most likely CANN is "
             "not sourced: run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`, or ask for device 'cpu'"
         ) from error
@@ -342,7 +343,7 @@ def open_device(name: str, dtype: str, model_dtype: str, index: int, seed: int) 
         return Cpu(dtype, seed)
     if importlib.util.find_spec("torch_npu") is None:
         if card_expected:
-            raise RuntimeError(
+            raise EngineError(
                 "an Ascend card needs torch_npu, which is not installed; install the release that matches "
                 f"torch {torch.__version__}, or ask for device 'cpu'"
             )
@@ -350,7 +351,7 @@ def open_device(name: str, dtype: str, model_dtype: str, index: int, seed: int) 
     torch_npu = _import_torch_npu()
     if not torch_npu.npu.is_available():
         if card_expected:
-            raise RuntimeError("torch_npu sees no card; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
+            raise EngineError("torch_npu sees no card; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
         logger.warning("torch_npu is installed but sees no card: running on the CPU")
         return Cpu(dtype, seed)
     return Npu(torch_npu, index, card_dtype(dtype, model_dtype), seed)

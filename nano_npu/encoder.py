@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 
-import numpy as np
 from torch import Tensor
 
 from nano_npu.models.vision import VisionTower
@@ -28,12 +27,12 @@ class ImageEncoder:
             if image.digest not in self.cache:
                 while sum(kept.shape[1] for kept in self.cache.values()) + image.num_tokens > self.budget:
                     self.cache.popitem(last=False)
-                self.cache[image.digest] = self.tower(image.pixels, image.grid)
+                self.cache[image.digest] = self.tower(image)
             features.append((row, self.cache[image.digest][:, first:last]))
         return features
 
     def rehearse(self) -> Tensor:
         """Encode the largest picture, and return as much memory as the cache may come to hold."""
         grid = (self.tower.merge, self.tower.merge * self.max_image_tokens)
-        features = self.tower(np.zeros((grid[0] * grid[1], self.tower.patch_values), np.float32), grid)
+        features = self.tower(self.tower.noise(grid))
         return features.new_empty(len(features), self.budget, features.shape[2])

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from nano_npu.config import EngineConfig
+from nano_npu.device import Device
 from nano_npu.links import check_portable
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import find_family
@@ -53,6 +54,10 @@ class Engine:
             self.proposer = NgramProposer(config.speculative_config, self.capacity)
 
     @property
+    def device(self) -> Device:
+        return self.ranks.runner.device
+
+    @property
     def busy(self) -> bool:
         return bool(self.requests or self.in_flight)
 
@@ -68,9 +73,8 @@ class Engine:
         processors = self.check(prompt, params)
         limit = self.capacity.max_model_len
         max_len = min(len(prompt.token_ids) + (params.max_tokens or limit), limit)
-        stop_ids = frozenset(() if params.ignore_eos else self.eos_token_ids).union(
-            params.stop_token_ids or ()
-        )
+        eos_ids = () if params.ignore_eos else self.eos_token_ids
+        stop_ids = frozenset([*eos_ids, *(params.stop_token_ids or ())])
         request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
         scheduler = min(self.schedulers, key=lambda group: len(group.waiting) + len(group.running))
         scheduler.add(request)

@@ -136,8 +136,8 @@ class ImageProcessor:
         try:
             vision = config.vision_config
             self.patch, self.merge = vision["patch_size"], vision["spatial_merge_size"]
-            self.frames = vision["temporal_patch_size"]
-            sizes = {"patch_size": self.patch, "merge_size": self.merge, "temporal_patch_size": self.frames}
+            frames = vision["temporal_patch_size"]
+            sizes = {"patch_size": self.patch, "merge_size": self.merge, "temporal_patch_size": frames}
             for name, size in sizes.items():
                 if settings.get(name, size) != size:
                     raise ValueError(f"its {name} is {settings[name]!r}, but the model's is {size}")
@@ -191,14 +191,10 @@ class ImageProcessor:
         patch, merge = self.patch, self.merge
         grid = (down * merge, across * merge)
         rgb = np.asarray(picture.resize((grid[1] * patch, grid[0] * patch), self.resample))
-        # The patches of one token are consecutive. Each holds its channels in turn, and each channel the
-        # same square once per frame, since the tower was made for video.
-        squares = rgb.reshape(down, merge, patch, across, merge, patch, 3).transpose(6, 0, 3, 1, 4, 2, 5)
-        pixels = np.empty((grid[0] * grid[1], 3, self.frames, patch * patch), np.float32)
-        for channel, levels in enumerate(self.levels):
-            pixels[:, channel] = levels[squares[channel].reshape(len(pixels), 1, -1)]
+        # The patches of one token are consecutive, and each holds its channels in turn.
+        squares = rgb.reshape(down, merge, patch, across, merge, patch, 3).transpose(0, 3, 1, 4, 6, 2, 5)
         digest = hashlib.sha256(repr(grid).encode() + rgb.tobytes()).digest()
-        return Image(start, down * across, digest, grid, pixels.reshape(len(pixels), -1))
+        return Image(start, down * across, digest, grid, squares.reshape(-1, 3, patch * patch), self.levels)
 
     def _rope_offsets(self, images: list[Image], num_tokens: int) -> np.ndarray:
         """An image's tokens share one time and count rows and columns. Text resumes past its longer side."""

@@ -52,7 +52,8 @@ def _up_to(limit: int) -> range:
 def check_engine(dtype: torch.dtype, block_size: int, max_num_seqs: int, num_drafts: int) -> None:
     _allow("dtype", dtype, HALF, "use dtype bfloat16 or float16")
     _allow("block_size", block_size, [BLOCK_SIZE], "leave block_size unset")
-    _allow("max_num_seqs", max_num_seqs, _up_to(MAX_REQUESTS), "lower max_num_seqs or raise dp_size")
+    most = MAX_REQUESTS - 1  # one more may be padding
+    _allow("max_num_seqs", max_num_seqs, _up_to(most), "lower max_num_seqs or raise dp_size")
     _allow("num_speculative_tokens", num_drafts, range(MAX_DRAFTS + 1), "draft fewer tokens")
 
 

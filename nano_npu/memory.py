@@ -40,8 +40,8 @@ def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) ->
     if config.expert_parallel and model.num_experts:
         default_tokens = min(default_tokens, _EXPERT_PARALLEL_TOKENS)
     max_num_tokens = min(config.max_num_batched_tokens or default_tokens, max_num_seqs * max_model_len)
-    if device.limited:  # one more request may be padding
-        limits.check_engine(device.dtype, config.block_size, max_num_seqs + 1, config.num_drafts)
+    if device.limited:
+        limits.check_engine(device.dtype, config.block_size, max_num_seqs, config.num_drafts)
     return Capacity(max_model_len, max_num_seqs, max_num_tokens, 0, None)
 
 

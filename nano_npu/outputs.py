@@ -89,9 +89,7 @@ class Completion:
             self.logprobs += update.logprobs[: len(self.token_ids) - len(self.logprobs)]
         if update.finish_reason and not self.finish_reason:
             self.finish_reason, self.error = update.finish_reason, update.error
-            if update.finish_reason == "stop" and self.token_ids[-1] in list(
-                self.params.stop_token_ids or ()
-            ):
+            if update.finish_reason == "stop" and self.token_ids[-1] in (self.params.stop_token_ids or ()):
                 self.stop_reason = self.token_ids[-1]
         return text
 

@@ -60,6 +60,10 @@ class Prompter:
             self.tokenizer.require("stop")
         if params.structured_outputs is not None:
             self.tokenizer.require("structured_outputs")
+            if not self.model_config.eos_token_ids:
+                raise ValueError(
+                    "structured output needs a token to end with; set eos_token_id in config.json"
+                )
             to_grammar(params.structured_outputs)
 
     def from_ids(self, ids: Any, images: Sequence[Any] = ()) -> Prompt:
@@ -84,18 +88,6 @@ class Prompter:
 
     def from_text(self, text: str, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
         return self.from_ids(self.tokenizer.encode(text, add_special_tokens), images)
-
-    def from_chat(
-        self,
-        messages: Any,
-        tools: Any = None,
-        add_generation_prompt: bool = True,
-        chat_template_kwargs: Any = None,
-        **options: Any,
-    ) -> Prompt:
-        """Takes the arguments of `render`."""
-        chat = self.render(messages, tools, add_generation_prompt, chat_template_kwargs, **options)
-        return self.from_rendered(chat)
 
     def from_rendered(self, chat: Chat) -> Prompt:
         return self.from_text(chat.text, chat.images, add_special_tokens=False)  # the template wrote them
@@ -150,10 +142,11 @@ class Prompter:
         # Templates ask whether a key is present, and clients send the unused ones as null.
         message = {key: value for key, value in message.items() if value is not None}
         role, source = message.get("role"), template or self.tokenizer.chat_template or ""
-        if role not in _ROLES and f"'{role}'" not in source and f'"{role}"' not in source:
-            if role != "developer":  # most templates would drop the message in silence
-                raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
+        is_known = role in ("developer", "ipython") and (f"'{role}'" in source or f'"{role}"' in source)
+        if role == "developer" and not is_known:
             message["role"] = "system"
+        elif role not in _ROLES and not is_known:  # most templates would drop the message in silence
+            raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
         if "content" not in message and role in ("system", "developer", "user"):
             raise ValueError(f"a {role} message needs content")
 

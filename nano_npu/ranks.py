@@ -19,9 +19,8 @@ import torch
 import torch.distributed as dist
 
 from nano_npu import links
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, EngineError
 from nano_npu.model_config import ModelConfig
-from nano_npu.models import find_family
 from nano_npu.parallel import check_layout
 from nano_npu.processors import LogitsProcessor
 from nano_npu.runner import Runner
@@ -37,7 +36,6 @@ class Ranks:
 
     def __init__(self, config: EngineConfig, processors: Sequence[type[LogitsProcessor]]) -> None:
         model_config = ModelConfig(Path(config.model))
-        find_family(model_config)
         check_layout(model_config, config)
         rank = links.torchrun_rank(config.tp_size)
         if config.tp_size > 1 and dist.is_initialized():
@@ -127,7 +125,7 @@ class Ranks:
 
     def _call(self, method: str, args: tuple[Any, ...], gathers: bool) -> list[Any]:
         if self.stopped:
-            raise RuntimeError(f"the engine has stopped: {self.stopped}")
+            raise EngineError(f"the engine has stopped: {self.stopped}")
         try:
             with self.watchdog:
                 self._send((method, args, gathers))
@@ -139,7 +137,7 @@ class Ranks:
                 self._fail(error)
             raise
         if self.watchdog.failure:
-            self._fail(RuntimeError(self.watchdog.failure))
+            self._fail(EngineError(self.watchdog.failure))
         return results
 
     def _send(self, message: Any) -> None:
@@ -172,7 +170,7 @@ class Ranks:
         if isinstance(error, RuntimeError | OSError | EOFError):
             death = self.watchdog.failure or self._find_death(LINGER / 5 if self.links else 0)
             if death := self.watchdog.failure or death:
-                cause = self._last_words() or RuntimeError(f"{death}, so the engine has stopped")
+                cause = self._last_words() or EngineError(f"{death}, so the engine has stopped")
         # Given a failure, the watchdog ends the process unless `_release` is done within its grace.
         self.stopped = self.watchdog.failure = str(cause) or type(cause).__name__
         self.descriptors = []

@@ -12,9 +12,9 @@ from nano_npu.config import check_choice, check_number
 
 def as_token_ids(name: str, values: Any) -> list[int]:
     try:
-        if isinstance(values, str | bytes | dict) or any(isinstance(value, bool) for value in values):
+        if isinstance(values, str | bytes | dict) or bool in set(map(type, values)):
             raise TypeError
-        return [operator.index(value) for value in values]
+        return list(map(operator.index, values))
     except TypeError:
         raise ValueError(f"{name} must be a list of integer token ids, not {values!r:.80}") from None
 
@@ -72,6 +72,8 @@ class SamplingParams:
                 raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.80}")
         for bias in (self.logit_bias or {}).values():
             check_number("each value of logit_bias", bias, -100, 100)
+        if self.stop_token_ids is not None:
+            self.stop_token_ids = as_token_ids("stop_token_ids", self.stop_token_ids)
 
         stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
@@ -92,7 +94,8 @@ class Image:
     num_tokens: int
     digest: bytes  # of the pixels and the grid
     grid: tuple[int, int]  # patches down and across
-    pixels: np.ndarray  # a row per patch
+    pixels: np.ndarray  # uint8 [patches, channels, pixels of a patch], so that it is cheap to queue and send
+    levels: np.ndarray  # float32 [channels, 256]: the normalised value of each byte
 
 
 @dataclass(frozen=True)
@@ -107,7 +110,8 @@ def check_request(prompt: Prompt, params: SamplingParams, vocab_size: int, max_m
     """Refuse a request that this model cannot serve, before it can disturb the others."""
 
     def check_ids(name: str, values: Iterable[Any]) -> None:
-        for token in as_token_ids(name, values):
+        ids = as_token_ids(name, values)
+        for token in (min(ids, default=0), max(ids, default=0)):
             if not 0 <= token < vocab_size:
                 raise ValueError(
                     f"token id {token} in {name} is out of range; the vocabulary is 0 to {vocab_size - 1}"
@@ -122,7 +126,7 @@ def check_request(prompt: Prompt, params: SamplingParams, vocab_size: int, max_m
             f"max_model_len={max_model_len}; shorten it or raise max_model_len"
         )
     check_ids("the prompt", prompt.token_ids)
-    check_ids("stop_token_ids", () if params.stop_token_ids is None else params.stop_token_ids)
+    check_ids("stop_token_ids", params.stop_token_ids or ())
     check_ids("logit_bias", list(params.logit_bias or ()))
     for name in ("logprobs", "prompt_logprobs"):
         check_number(name, getattr(params, name) or 0, 0, vocab_size, whole=True)

@@ -9,6 +9,7 @@ import torch
 from tqdm.auto import tqdm
 
 from nano_npu import limits
+from nano_npu.config import EngineError
 from nano_npu.device import GIB
 from nano_npu.graph_runner import Choice
 from nano_npu.plan import Capacity, Draws, Plan, Shape
@@ -81,7 +82,7 @@ def _capture(runner: Runner, graphs: Sequence[Choice], show_progress: bool) -> N
     except RuntimeError as error:
         if not limits.is_out_of_streams(error):
             raise
-        raise RuntimeError(
+        raise EngineError(
             "the card ran out of streams for graphs; list fewer sizes in graph_bs_decode and "
             "graph_bs_prefill, or use graph_mode='full_decode_only'"
         ) from error
@@ -105,7 +106,7 @@ def _check_replay(runner: Runner, choice: Choice) -> None:
     eager, replayed = (hidden(context, length, own) for own in (choice._replace(mode="eager"), choice))
     differs = (eager - replayed).square().sum() > _MAX_REPLAY_ERROR**2 * eager.square().sum()
     if runner.parallel.world.smallest(-int(differs)):
-        raise RuntimeError(
+        raise EngineError(
             f"a replayed graph ({choice.mode}, {choice.shape.num_tokens} tokens) does not match eager "
             "execution; serve with graph_mode='none' (--enforce-eager), and find the cause with "
             "`nano-npu bench check`"

@@ -22,6 +22,12 @@ from tests import tiny
 MARKED = [tiny.VISION_START, tiny.IMAGE, tiny.VISION_END]
 
 
+def pixel_values(prompt):
+    """As transformers lays them out: normalised, and each channel once for each of two frames."""
+    pictures = [image.levels[np.arange(3)[:, None], image.pixels] for image in prompt.images]
+    return np.concatenate([picture.repeat(2, axis=1).reshape(len(picture), -1) for picture in pictures])
+
+
 @pytest.fixture(scope="module")
 def folder():
     return tiny.build("qwen3_vl")
@@ -52,7 +58,7 @@ def test_patches_and_positions_are_those_of_transformers(folder, prompter):
 
     assert prompt.token_ids == expected["input_ids"][0].tolist()
     assert [[1, *image.grid] for image in prompt.images] == expected["image_grid_thw"].tolist()
-    pixels = np.concatenate([image.pixels for image in prompt.images])
+    pixels = pixel_values(prompt)
     np.testing.assert_array_equal(pixels, expected.pop("pixel_values").numpy(), strict=True)
     covered = [image.start + index for image in prompt.images for index in range(image.num_tokens)]
     assert covered == [index for index, token in enumerate(prompt.token_ids) if token == tiny.IMAGE]
@@ -102,7 +108,7 @@ def test_other_settings(folder, tmp_path, settings, nested):
     pictures = [tiny.image(50, 40), tiny.image(150, 140)]
     prompt = Prompter(ModelConfig(tmp_path), 4096).from_ids(2 * MARKED, pictures)
     expected = tiny.inputs(tmp_path, 2 * MARKED, pictures)["pixel_values"]
-    np.testing.assert_array_equal(np.concatenate([image.pixels for image in prompt.images]), expected)
+    np.testing.assert_array_equal(pixel_values(prompt), expected)
 
 
 @pytest.mark.parametrize(

@@ -205,7 +205,7 @@ def test_values_are_not_read_during_a_capture():
     ops.npu_scatter_nd_update_.assert_called_once()
 
 
-ENGINE = limits.check_engine, {"dtype": bfloat16, "block_size": 128, "max_num_seqs": 4096, "num_drafts": 15}
+ENGINE = limits.check_engine, {"dtype": bfloat16, "block_size": 128, "max_num_seqs": 4095, "num_drafts": 15}
 GQA = limits.check_attention, {"num_heads": 64, "num_kv_heads": 1, "head_dim": 256, "v_head_dim": 256}
 MLA = limits.check_attention, GQA[1] | {"head_dim": 576, "v_head_dim": 512, "rope_dim": 64}
 DSA = limits.check_attention, MLA[1] | {"index_head_dim": 128, "index_heads": 64, "index_topk": 2048}
@@ -220,7 +220,7 @@ DSA = limits.check_attention, MLA[1] | {"index_head_dim": 128, "index_heads": 64
             {"block_size": 16},
             "block_size is 16, but an Ascend card needs 128; leave block_size unset",
         ),
-        (ENGINE, {"max_num_seqs": 4097}, "needs 1 to 4096"),
+        (ENGINE, {"max_num_seqs": 4096}, "needs 1 to 4095"),
         (ENGINE, {"num_drafts": 16}, "draft fewer"),
         (GQA, {"head_dim": 72, "v_head_dim": 72}, "in steps of 16"),
         (GQA, {"num_heads": 128}, "per KV head"),

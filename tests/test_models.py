@@ -124,9 +124,9 @@ def encoded(monkeypatch):
     """The grid of each picture that the vision tower is given."""
     grids, encode = [], VisionTower.__call__
 
-    def spy(tower, pixels, grid):
-        grids.append(grid)
-        return encode(tower, pixels, grid)
+    def spy(tower, image):
+        grids.append(image.grid)
+        return encode(tower, image)
 
     monkeypatch.setattr(VisionTower, "__call__", spy)
     return grids

@@ -207,7 +207,7 @@ def random_prompt(rng, stem, earlier):
     if kind < 0.7 or len(tokens) < 9:
         return Prompt(tokens or [1])
     tokens[4:9] = [PLACEHOLDER] * 5
-    image = Image(4, 5, bytes([rng.randrange(2)]), (2, 10), np.empty(0))
+    image = Image(4, 5, bytes([rng.randrange(2)]), (2, 10), np.empty(0), np.empty(0))
     offsets = -np.clip(np.arange(len(tokens) + 1) - 4, 0, 5)
     return Prompt(tokens, [image], np.stack([offsets] * 3, axis=1))
 

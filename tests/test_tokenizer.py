@@ -104,7 +104,8 @@ def test_files_saved_on_windows(tmp_path):
     (folder / "chat_template.jinja").write_text("é{{ messages[0].content }}\n{{ eos_token }}\n")
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    prompt = Prompter(ModelConfig(folder), 64).from_chat([{"role": "user", "content": "Hi"}])
+    prompter = Prompter(ModelConfig(folder), 64)
+    prompt = prompter.from_rendered(prompter.render([{"role": "user", "content": "Hi"}]))
     assert prompt.token_ids == [*"éHi\n".encode(), tiny.EOS]
 
 
@@ -235,6 +236,11 @@ def user(content):
         ([], {}, "one or more dicts"),
         ("Hi", {}, "one or more dicts"),
         ([{"role": "robot", "content": "Hi"}], {}, "role must be one of"),
+        (
+            [{"role": "content", "content": "Hi"}],
+            {"chat_template": "{{ messages[0]['content'] }}"},
+            "role must",
+        ),
         ([{"role": "user"}], {}, "needs content"),
         (user(5), {}, "string or a list of parts"),
         (user("\ud83d"), {}, "lone surrogate"),
@@ -252,5 +258,6 @@ def user(content):
     ],
 )
 def test_bad_chats(messages, options, message):
+    prompter = prompter_for("llama")
     with pytest.raises(ValueError, match=message):
-        prompter_for("llama").from_chat(messages, **options)
+        prompter.from_rendered(prompter.render(messages, **options))

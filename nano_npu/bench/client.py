@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from tqdm.asyncio import tqdm
 
-from nano_npu.cli import _json_object
+from nano_npu.cli import json_object
 from nano_npu.config import check_number
 
 Body = dict[str, Any]
@@ -55,7 +55,7 @@ def add_flags(parser: argparse.ArgumentParser, url: str | None) -> None:
     add("--max-concurrency", "--parallel", type=int, metavar="N", help="open requests (default: no limit)")
     add("--request-rate", type=float, metavar="X", help="Poisson arrivals a second (default: all at once)")
     add("--timeout", type=float, default=3600, metavar="SECONDS", help="for one request (default: 3600)")
-    add("--extra-body", type=_json_object, metavar="JSON", help="request fields to set; null removes one")
+    add("--extra-body", type=json_object, metavar="JSON", help="request fields to set; null removes one")
 
 
 class Client:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import nano_npu
 from nano_npu import cli
 from nano_npu.bench import client, data, offline, report
-from nano_npu.config import check_number
+from nano_npu.config import EngineError, check_number
 from nano_npu.request import SamplingParams
 
 TEST_SET = (
@@ -77,7 +77,7 @@ def _ask_engine(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, stop=STOP)
     with nano_npu.LLM(**cli.engine_options(args)) as llm:
         outputs, figures = offline.measure(llm, prompts, [params] * len(prompts), args)
-        return llm.engine.ranks.runner.device.name, [output.text for output in outputs], figures
+        return llm.engine.device.name, [output.text for output in outputs], figures
 
 
 def _ask_server(prompts: list[str], args: argparse.Namespace) -> tuple[str | None, list[str], report.Figures]:
@@ -90,7 +90,7 @@ def _ask_server(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
     body = {"temperature": 0, "max_tokens": args.max_tokens, "stop": [STOP]}
     replies = server.send([body | {"prompt": prompt} for prompt in prompts], "Asking")
     if errors := [reply.error for reply in replies if reply.error]:
-        raise RuntimeError(f"{len(errors)} of {len(replies)} requests to {server.url} failed: {errors[0]}")
+        raise EngineError(f"{len(errors)} of {len(replies)} requests to {server.url} failed: {errors[0]}")
     duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
     counts = [reply.usage.get("completion_tokens") for reply in replies]
     throughput = None if None in counts else sum(count or 0 for count in counts) / duration

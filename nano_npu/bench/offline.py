@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import nano_npu
 from nano_npu import cli
 from nano_npu.bench import report, timeline, workloads
+from nano_npu.config import EngineError
 from nano_npu.outputs import CompletionOutput
 from nano_npu.request import SamplingParams
 from nano_npu.trace import StepTrace
@@ -38,7 +39,7 @@ def measure(
     llm: "LLM", prompts: list[Any], params: list[SamplingParams], args: argparse.Namespace
 ) -> tuple[list[CompletionOutput], report.Figures]:
     """Time one call of `generate`."""
-    device = llm.engine.ranks.runner.device
+    device = llm.engine.device
     steps: list[StepTrace] = []
     if args.timeline:
         llm.engine.tracers.append(steps.append)
@@ -48,7 +49,7 @@ def measure(
         outputs = [result.outputs[0] for result in llm.generate(prompts, params)]
         duration = time.perf_counter() - start
     if errors := [output.error for output in outputs if output.error]:
-        raise RuntimeError(f"{len(errors)} of {len(outputs)} requests failed: {errors[0]}")
+        raise EngineError(f"{len(errors)} of {len(outputs)} requests failed: {errors[0]}")
     if args.timeline:
         args.timeline.write_text(timeline.draw(steps, f"{args.model} on {device.name}"), encoding="utf-8")
 
@@ -82,7 +83,7 @@ def _run_workload(args: argparse.Namespace) -> tuple[str, list[CompletionOutput]
         outputs, figures = measure(llm, [job.prompt for job in jobs], params(jobs), args)
         if (missing := sum(job.output_len for job in jobs) - figures["output_tokens"]) > 0:
             figures["tokens_cut_by_max_model_len"] = missing
-        return llm.engine.ranks.runner.device.name, outputs, figures
+        return llm.engine.device.name, outputs, figures
 
 
 def run(args: argparse.Namespace) -> int:

@@ -12,7 +12,7 @@ import numpy as np
 
 from nano_npu.bench import client, report, workloads
 from nano_npu.bench.client import Body, Client, Reply
-from nano_npu.config import check_number
+from nano_npu.config import EngineError, check_number
 from nano_npu.model_config import find_folder
 from nano_npu.tokenizer import Tokenizer
 
@@ -171,7 +171,7 @@ def run(args: argparse.Namespace) -> int:
     ]:
         for reply in server.send(warm_up, "Warming up"):
             if reply.error:
-                raise RuntimeError(f"the warm-up failed at {server.url}: {reply.error}")
+                raise EngineError(f"the warm-up failed at {server.url}: {reply.error}")
 
     drafts_before, wall, cpu = _draft_counts(server), time.perf_counter(), time.process_time()
     replies = server.send([body for body, _ in requests], "Benchmarking")

@@ -15,6 +15,7 @@ from nano_npu.attention import full_attention
 from nano_npu.checkpoint import Weights
 from nano_npu.layers import LayerNorm, linear
 from nano_npu.quant import FLOAT, Linear, Matrix, Part, make_linear
+from nano_npu.request import Image
 from nano_npu.rope import Rope, Rotation, base_frequencies
 
 
@@ -63,7 +64,7 @@ class VisionTower:
         weights, self.device = weights.unquantized, weights.device
         size, side, self.merge = config["hidden_size"], config["patch_size"], config["spatial_merge_size"]
         patch = (config.get("in_channels", 3), config["temporal_patch_size"], side, side)
-        self.patch_values = math.prod(patch)
+        self.channels, self.frames, self.patch_pixels = patch[0], patch[1], side * side
         # A convolution that steps by its own size is a linear layer.
         projection = weights / "patch_embed.proj"
         kernel, bias = (projection / "weight").read([size, *patch]), (projection / "bias").read([size])
@@ -82,19 +83,31 @@ class VisionTower:
             for index, block in enumerate(config.get("deepstack_visual_indexes") or ())
         }
 
-    def __call__(self, pixels: np.ndarray, grid: tuple[int, int]) -> Tensor:
+    def __call__(self, image: Image) -> Tensor:
         """[1 + deepstack levels, tokens, H]: the tokens' embeddings, then what the first layers add."""
+        grid = image.grid
         squares = (2, grid[0] // self.merge, self.merge, grid[1] // self.merge, self.merge)
         positions = np.indices(grid, np.int32).reshape(squares).transpose(1, 3, 2, 4, 0).reshape(-1, 2)
-        x = self.embed(self.device.upload(pixels).to(self.device.dtype)) + self._place_embedding(
-            positions, grid
-        )
+        x = self.embed(self._patches(image)) + self._place_embedding(positions, grid)
         rotate, deepstack = self.rope(self.device.upload(positions)), []
         for index, block in enumerate(self.blocks):
             x = block(x, rotate)
             if index in self.deepstack:
                 deepstack.append(self.deepstack[index](x))
         return torch.stack([self.merger(x), *deepstack])
+
+    def noise(self, grid: tuple[int, int]) -> Image:
+        """A picture to try the tower on."""
+        count, chance = grid[0] * grid[1], np.random.default_rng(0)
+        pixels = chance.integers(256, size=(count, self.channels, self.patch_pixels), dtype=np.uint8)
+        levels = np.tile(np.linspace(-1, 1, 256, dtype=np.float32), (self.channels, 1))
+        return Image(0, count // self.merge**2, b"", grid, pixels, levels)
+
+    def _patches(self, image: Image) -> Tensor:
+        """Normalised, and with each channel once per frame, since the tower was made for video."""
+        pixels, levels = self.device.upload(image.pixels), self.device.upload(image.levels)
+        channels = [own[pixels[:, channel].int()] for channel, own in enumerate(levels.to(self.device.dtype))]
+        return torch.cat([channel for channel in channels for _ in range(self.frames)], dim=1)
 
     def _place_embedding(self, positions: np.ndarray, grid: tuple[int, int]) -> Tensor:
         """Stretch the learned square table over the grid, mixing the four entries around each patch."""

@@ -76,7 +76,12 @@ def create_app(engine: EngineClient, jobs: JobMaker, config: ServerConfig) -> Fa
 
     async def generate(request: Request, kind: type[B], make_job: Callable[[B], Job]) -> Response:
         arrival = time.monotonic()
-        job = await prepare(request, kind, make_job)
+
+        def make_if_room(body: B) -> Job:
+            engine.check_room(1)  # before the work of tokenising it and decoding its images
+            return make_job(body)
+
+        job = await prepare(request, kind, make_if_room)
         ticket = engine.submit(job.prompts, job.params, arrival)
         watchers.add(watcher := asyncio.create_task(watch(request, ticket)))
         watcher.add_done_callback(watchers.discard)

@@ -57,11 +57,14 @@ class EngineClient:
         if self.failure:
             raise ApiError(503, self.failure)
 
-    def submit(self, prompts: list[Prompt], params: SamplingParams, arrival: float) -> Ticket:
+    def check_room(self, count: int) -> None:
         self.check_alive()
-        choices = [(prompt, params, choice) for prompt in prompts for choice in range(params.n)]
-        if len(self.tickets) + len(choices) > self.max_queue:
+        if len(self.tickets) + count > self.max_queue:
             raise ApiError(429, f"the queue is full (--max-queue is {self.max_queue}); try again later")
+
+    def submit(self, prompts: list[Prompt], params: SamplingParams, arrival: float) -> Ticket:
+        choices = [(prompt, params, choice) for prompt in prompts for choice in range(params.n)]
+        self.check_room(len(choices))
         ticket = Ticket(self.next_id, len(choices), arrival)
         self.writer.write(frame(Add(self.next_id, choices)))
         self.tickets |= dict.fromkeys(ticket.ids, ticket)

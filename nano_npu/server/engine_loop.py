@@ -13,7 +13,7 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, EngineError
 from nano_npu.model_config import find_folder
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.link import Abort, Add, Ready, Report, Setup, frame, receive, start_logging
@@ -43,7 +43,7 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
             if error := receive(link):
                 raise error
         except ConnectionError:
-            raise RuntimeError(f"the HTTP process failed to start (status {process.wait()})") from None
+            raise EngineError(f"the HTTP process failed to start (status {process.wait()})") from None
         engine = stack.enter_context(closing(start_engine(config)))
 
         # The HTTP process drains, and its exit ends the loop.
@@ -54,7 +54,7 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
         finally:
             link.shutdown(socket.SHUT_RDWR)  # open requests fail now, however long the engine takes to close
         if (status := process.wait()) not in (0, -signal.SIGTERM):
-            raise RuntimeError(f"the HTTP process ended with status {status}, so the engine has stopped")
+            raise EngineError(f"the HTTP process ended with status {status}, so the engine has stopped")
     return 0
 
 
@@ -111,7 +111,7 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
 
     for target in (read, write):
         threading.Thread(target=target, daemon=True).start()
-    outbox.put(frame(Ready(engine.capacity.max_model_len, engine.ranks.runner.device.name, engine.stats())))
+    outbox.put(frame(Ready(engine.capacity.max_model_len, engine.device.name, engine.stats())))
 
     while True:
         verdicts = {}
@@ -135,7 +135,7 @@ def _compile_grammar(engine: "Engine", add: Add) -> None:
     """Leave it in the grammar processor's cache. llguidance frees the GIL, so steps go on meanwhile."""
     _, params, _ = add.choices[0]
     if params.structured_outputs is not None:
-        with suppress(ValueError):  # the request's first step raises it again, and fails it
+        with suppress(Exception):  # the request's first step raises it again, and fails it
             engine.ranks.runner.sampler.processors[-1].join(params, [])
 
 

@@ -88,7 +88,7 @@ def _steps(sample: Sample, device: Device) -> None:
     _run_eagerly(runner, _plan([LONG, *range(0, 5 * (SEATS - 1), 5)], [1] * SEATS))
     _run_eagerly(runner, _plan([LONG, 120], [1 + limits.MAX_DRAFTS] * 2))
     if tower := runner.model.vision:
-        tower(np.random.default_rng(0).standard_normal((140, tower.patch_values), np.float32), (10, 14))
+        tower(tower.noise((10, 14)))
 
 
 def _shared_blocks(sample: Sample, device: Device) -> None:
