@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
+import numpy as np
+
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
 
 
@@ -19,6 +21,11 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, w
     if not (is_number and low <= value <= high and abs(value) < 2**64):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
         raise ValueError(f"{name} must be {'an integer' if whole else 'a number'} {bounds}, not {value!r}")
+
+
+def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
+    """Scripts often draw their numbers from numpy, whose scalars are not Python's."""
+    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -46,7 +53,11 @@ class SpeculativeConfig:
         check_choice("speculative_config's method", self.method, ("ngram", "eagle3", "mtp"))
         check_number("num_speculative_tokens", self.num_speculative_tokens, 1, 15, whole=True)
         check_number("prompt_lookup_min", self.prompt_lookup_min, 1, whole=True)
-        check_number("prompt_lookup_max", self.prompt_lookup_max, self.prompt_lookup_min, whole=True)
+        check_number("prompt_lookup_max", self.prompt_lookup_max, 1, whole=True)
+        if self.prompt_lookup_max < self.prompt_lookup_min:
+            raise ValueError(
+                f"prompt_lookup_max is below prompt_lookup_min={self.prompt_lookup_min}; lower that too"
+            )
         if self.method == "eagle3" and not self.model:
             raise ValueError("speculative_config needs a 'model': the EAGLE3 head's folder or hub name")
         if self.method != "eagle3" and self.model:
@@ -109,7 +120,7 @@ class EngineConfig:
         if options.get("logits_processors") is None:
             options["logits_processors"] = ()
         _check_names(options, cls, "option")
-        return cls(str(model), **options)
+        return cls(str(model), **without_numpy(options))
 
     def __post_init__(self) -> None:
         for option in fields(self):

@@ -28,7 +28,8 @@ class ImageEncoder:
                 while sum(kept.shape[1] for kept in self.cache.values()) + image.num_tokens > self.budget:
                     self.cache.popitem(last=False)
                 self.cache[image.digest] = self.tower(image)
-            features.append((row, self.cache[image.digest][:, first:last]))
+            # A copy, since a view would keep all of the picture's features after they are evicted.
+            features.append((row, self.cache[image.digest][:, first:last].clone()))
         return features
 
     def rehearse(self) -> Tensor:

@@ -64,6 +64,8 @@ class Engine:
     def check(self, prompt: Prompt, params: SamplingParams) -> tuple[int, ...]:
         """Raise ValueError for a bad request. Returns the logits processors that apply to a good one."""
         check_request(prompt, params, self.model_config.vocab_size, self.capacity.max_model_len)
+        if params.extra_args and not self.config.logits_processors:
+            raise ValueError("extra_args are for your own logits processors, and none is loaded; remove them")
         if params.extra_args and self.config.tp_size > 1:
             check_portable("extra_args", params.extra_args)
         return tuple(index for index, processor in enumerate(self.processors) if processor.applies_to(params))

@@ -1,6 +1,5 @@
 """Graphs: which batches have one, and how they are captured and replayed."""
 
-import logging
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
@@ -12,8 +11,6 @@ from nano_npu.batch import Batch
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.plan import Capacity, Shape
-
-logger = logging.getLogger(__name__)
 
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))  # requests
 PREFILL_SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)  # tokens
@@ -49,8 +46,11 @@ class Dispatcher:
             )
         ]
         tokens = _sizes(config.graph_bs_prefill, PREFILL_SIZES, capacity.max_num_tokens)
+        self.notes: list[str] = []  # where it differs from what was asked
         if mode == "full" and not captures_mixed:
-            logger.info("this model's attention cannot capture mixed batches whole, so they run piecewise")
+            self.notes.append(
+                "this model's attention cannot capture mixed batches whole, so they run piecewise"
+            )
             mode = "full_and_piecewise"
 
         self.graphs: list[Choice] = []  # the first that fits a batch is the best
@@ -63,6 +63,10 @@ class Dispatcher:
         if mode == "piecewise":
             tokens = sorted({*tokens, *(shape.num_tokens for shape in decodes)})
         if mode.endswith("piecewise"):
+            if len(tokens) > max_piecewise:
+                self.notes.append(
+                    f"a card has streams for {max_piecewise} of the {len(tokens)} piecewise sizes"
+                )
             self.graphs += [
                 Choice("piecewise", Shape(size, 1, 0)) for size in _thinned(tokens, max_piecewise)
             ]
@@ -93,7 +97,6 @@ def _thinned(sizes: list[int], count: int) -> list[int]:
     """At most `count` sizes, evenly spread, with the largest among them."""
     if len(sizes) <= count:
         return sizes
-    logger.info("the card has streams for %d of the %d piecewise graph sizes", count, len(sizes))
     return [sizes[(index + 1) * len(sizes) // count - 1] for index in range(count)]
 
 

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.checkpoint import Weights
-from nano_npu.quant import FLOAT, Linear, Matrix, Part, fuse, make_linear, read_matrix
+from nano_npu.quant import FLOAT, Linear, Matrix, Part, from_float, fuse, make_linear, read_matrix
 
 
 def linear(*parts: Part) -> Linear:
@@ -98,10 +98,13 @@ class Head:
     def __init__(self, weights: Weights, shape: tuple[int, int], tied: Embedding | None = None) -> None:
         self.tp, self.vocab_size = weights.parallel.tp, shape[0]
         own, self.part_size = _own_tokens(weights, self.vocab_size)
+        if weights.quantization != "w8a16":  # 8-bit inputs cost too much accuracy here
+            weights = weights.unquantized
         if tied and not weights.has("weight"):  # a stored head can differ, if a quantiser rotated it
-            self.linear = make_linear(Matrix(weights.name, FLOAT, tied.table), weights.device)
-        else:  # 8 bits here would cost half as much accuracy as in all the layers together
-            self.linear = linear(Part(weights.unquantized, shape, own))
+            matrix = from_float(Matrix(weights.name, FLOAT, tied.table), weights)
+            self.linear = make_linear(matrix, weights.device)
+        else:
+            self.linear = linear(Part(weights, shape, own))
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.linear(x)

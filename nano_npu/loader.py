@@ -34,7 +34,7 @@ def load(
         model = family(weights, model_config)
         head = model.make_mtp(weights) if speculative and speculative.method == "mtp" else None
     if speculative and speculative.model:
-        head_config = ModelConfig(find_folder(speculative.model, weights=reads_files))
+        head_config = ModelConfig(find_folder(str(speculative.model), weights=reads_files))
         unrotate = _undo_rotation(weights.checkpoint, model_config, device)
         with opened(head_config, None) as weights:
             head = Eagle3(weights, head_config, model, unrotate)

@@ -37,7 +37,7 @@ class History(NamedTuple):
     first_draw: int
     processors: tuple[int, ...]
     params: SamplingParams
-    prompt: list[int]
+    prompt: list[int]  # empty after its first draw
     outputs: list[list[int]]  # the output so far, for each of its draws
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nano_npu.config import check_choice, check_number
+from nano_npu.config import check_choice, check_number, without_numpy
 
 
 def as_token_ids(name: str, values: Any) -> list[int]:
     try:
-        if isinstance(values, str | bytes | dict) or bool in set(map(type, values)):
+        if isinstance(values, str | bytes | dict) or bool in set(map(type, items := list(values))):
             raise TypeError
-        return list(map(operator.index, values))
+        return list(map(operator.index, items))
     except TypeError:
         raise ValueError(f"{name} must be a list of integer token ids, not {values!r:.80}") from None
 
@@ -49,6 +49,7 @@ class SamplingParams:
     include_stop_str_in_output: bool = False
 
     def __post_init__(self) -> None:
+        vars(self).update(without_numpy(vars(self)))
         check_number("n", self.n, 1, whole=True)
         check_number("temperature", self.temperature, 0)
         check_number("top_k", self.top_k, -1, whole=True)
@@ -175,6 +176,7 @@ class Request:
 
     tokens: list[int] = field(init=False)  # the prompt and the committed output
     drafts: list[int] = field(default_factory=list)  # guesses at what follows
+    drafts_are_filler: bool = False  # they only make a batch uniform, and count in no statistics
     num_computed: int = 0
     num_launched: int = 0
     draw: int = 0  # where its next token is among the draws of the step in flight

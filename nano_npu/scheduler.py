@@ -102,7 +102,9 @@ class Scheduler:
         """Lay the chunks out as one flat batch."""
         width = max((chunk.request.num_blocks for chunk in chunks), default=0)
         table = self.cache.table[[chunk.request.seat for chunk in chunks], :width]
-        plan = Plan([], [chunk.start for chunk in chunks], [end - start for _, start, end, _ in chunks], table)
+        plan = Plan(
+            [], [chunk.start for chunk in chunks], [end - start for _, start, end, _ in chunks], table
+        )
         for chunk in chunks:
             request, start, end, num_draws = chunk
             row = len(plan.token_ids)
@@ -176,9 +178,9 @@ class Scheduler:
                 break
             if draw == draws[-1] or token != request.drafts[index]:
                 break
-        if request.drafts:
+        if request.drafts and not request.drafts_are_filler:
             self.totals.update(draft_tokens=len(draws) - 1, accepted_tokens=index)
-            request.drafts = []
+        request.drafts = []
         return update
 
 
@@ -195,7 +197,7 @@ def _plan_draws(draws: Draws, chunk: Chunk) -> None:
     if request.processors:
         output = request.tokens[request.prompt_len :]
         outputs = [output + request.drafts[:index] for index in range(num_draws)]
-        prompt = request.prompt.token_ids
+        prompt = [] if output else request.prompt.token_ids  # only the first draw needs it, to join
         draws.histories.append(History(request.id, request.draw, request.processors, params, prompt, outputs))
 
 

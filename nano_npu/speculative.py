@@ -57,6 +57,7 @@ class NgramProposer:
             found[request] = ngrams.continuation(request.tokens, self.sizes, self.count)
         if any(found.values()):  # a graph needs drafts from all or none, so those without one guess blindly
             for request, drafts in found.items():
+                request.drafts_are_filler = not drafts
                 _offer(request, drafts or request.tokens[-1:] * self.count, self.capacity)
 
 

@@ -29,6 +29,8 @@ def prepare(runner: Runner) -> None:
         *(capacity.num_blocks, runner.config.block_size, runner.memory.size_of(capacity) / GIB),
         *(capacity.max_model_len, capacity.max_num_seqs, capacity.max_num_tokens),
     )
+    for note in runner.dispatcher.notes:
+        logger.info(note)
     graphs = runner.dispatcher.graphs
     _capture(runner, graphs, show_progress=runner.parallel.world.rank == 0)
     for choice in _one_of_each_kind(graphs[::-1]):

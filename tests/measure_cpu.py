@@ -70,7 +70,14 @@ def divergences(texts, settings):
 
     reference = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).requires_grad_(False)
     prompts = [ids[:256] for ids in AutoTokenizer.from_pretrained(MODEL)(texts)["input_ids"]]
-    expected = torch.cat([reference(torch.tensor([ids[:-1]])).logits[0] for ids in prompts]).log_softmax(1)
+
+    def reference_logits():
+        return torch.cat([reference(torch.tensor([ids[:-1]])).logits[0] for ids in prompts])
+
+    expected = reference_logits().log_softmax(1)
+
+    def kl(logits):
+        return float((expected.exp() * (expected - logits.log_softmax(1))).sum(1).mean())
 
     def divergence(options):
         with start(**options) as llm:
@@ -80,14 +87,26 @@ def divergences(texts, settings):
             for ids in prompts:
                 llm.generate([ids], SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
                 logits.pop()  # the sampled token's
-        return float((expected.exp() * (expected - torch.cat(logits).log_softmax(1))).sum(1).mean())
+        return kl(torch.cat(logits))
 
-    return [divergence(options) for options in settings]
+    def q8_0(x):
+        """llama.cpp's rounding of both sides of a matmul: a float16 scale for each 32 values."""
+        groups = x.unflatten(-1, (-1, 32))
+        scale = (groups.abs().amax(-1, keepdim=True) / 127).clamp(min=1e-12)
+        return ((groups / scale).round() * scale.half()).flatten(-2)
+
+    for layer in reference.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight.copy_(q8_0(layer.weight))
+            layer.register_forward_pre_hook(lambda _, inputs: q8_0(*inputs))
+    return [*map(divergence, settings), kl(reference_logits())]
 
 
 def accuracy():
     settings = [{}, {"quantization": "w8a16"}]
-    for options, value in zip(settings, apart(divergences, TEXTS, settings), strict=True):
+    for options, value in zip(
+        [*settings, "simulated Q8_0"], apart(divergences, TEXTS, settings), strict=True
+    ):
         print(f"KL from float32, {options or 'default'}: {value:.1e}")
 
 
@@ -107,7 +126,7 @@ def overhead(quantization):
         seconds(llm, 32, 32, 4)
         runner = llm.engine.ranks.runner
         cache = runner.memory.size_of(runner.capacity) / MIB
-    weights = (2 * HEAD_WEIGHTS + (1 if quantization else 2) * 30 * LAYER_WEIGHTS) / MIB
+    weights = (1 if quantization else 2) * (HEAD_WEIGHTS + 30 * LAYER_WEIGHTS) / MIB
     return (
         f"peak {peak_mib():.0f} MiB = {weights:.0f} + cache {cache:.0f} + {peak_mib() - weights - cache:.0f}"
     )

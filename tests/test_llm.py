@@ -195,3 +195,16 @@ def test_images_beside_a_prompt_and_in_a_chat(tmp_path):
         (plain,) = llm.generate({"prompt": chat.prompt, "multi_modal_data": {"image": picture}}, GREEDY)
     assert (chat.prompt.count("<|image_pad|>"), chat.prompt_token_ids.count(tiny.IMAGE)) == (1, 6)
     assert tokens([chat, plain]) == 2 * [tiny.greedy(folder, chat.prompt_token_ids, 6, [picture])]
+
+
+def test_numpy_numbers_and_iterators_are_taken():
+    params = SamplingParams(max_tokens=np.int64(3), top_p=np.float32(0.5), stop_token_ids=iter([7]))
+    assert (type(params.max_tokens), params.top_p, params.stop_token_ids) == (int, 0.5, [7])
+
+
+def test_extra_args_that_no_processor_reads_are_refused():
+    with (
+        LLM(tiny.build("llama"), graph_mode="none") as llm,
+        pytest.raises(ValueError, match="none is loaded"),
+    ):
+        llm.generate("Hi", SamplingParams(extra_args={"x": 1}))

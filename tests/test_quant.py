@@ -246,11 +246,13 @@ def operators_used(folder, monkeypatch, **options):
     "quantization, expected",
     [
         ("w8a8", {"linear": {8, 320}, "npu_quant_matmul": {256, 64}}),
-        ("w8a16", {"linear": {8, 320}, "npu_weight_quant_batchmatmul": {256, 64}}),
+        ("w8a16", {"linear": {8}, "npu_weight_quant_batchmatmul": {256, 64, 320}}),
     ],
 )
 @pytest.mark.parametrize("tied", [False, True])
-def test_routers_and_the_head_stay_float(quantization, expected, tied, tmp_path, monkeypatch):
+def test_routers_stay_float_and_only_w8a16_takes_the_head(
+    quantization, expected, tied, tmp_path, monkeypatch
+):
     config = tiny.config("qwen3_moe", vocab_size=320, tie_word_embeddings=tied)
     tiny.write_json(tmp_path / "config.json", config)
     assert operators_used(tmp_path, monkeypatch, load_format="dummy", quantization=quantization) == expected
@@ -260,7 +262,7 @@ def test_a_matrix_too_large_for_the_operators_stays_float(tmp_path, monkeypatch)
     config = tiny.config("llama", vocab_size=320, intermediate_size=2**16, num_hidden_layers=1)
     tiny.write_json(tmp_path / "config.json", config)
     used = operators_used(tmp_path, monkeypatch, load_format="dummy", quantization="w8a16")
-    assert used["linear"] == {2**17, 64, 320} and used["npu_weight_quant_batchmatmul"]
+    assert used["linear"] == {2**17, 64} and 320 in used["npu_weight_quant_batchmatmul"]
 
 
 @pytest.mark.parametrize(

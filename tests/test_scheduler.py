@@ -330,3 +330,14 @@ def test_a_failed_draw_ends_its_request_alone_and_publishes_nothing():
     assert [(update.finish_reason, update.token_ids) for update in loop.updates[bad.id]] == [("error", [])]
     assert again.num_cached_tokens == 0
     loop.check(good)
+
+
+def test_a_plan_carries_the_prompt_to_the_processors_only_once():
+    scheduler = Scheduler(EngineConfig("model", block_size=4), Capacity(64, 1, 64, 16, None))
+    scheduler.add(Request(0, Prompt([5, 6, 7]), SamplingParams(), 0, 64, frozenset(), processors=(0,)))
+    prompts = []
+    for _ in range(3):
+        chunks = scheduler.schedule()
+        prompts += [history.prompt for history in scheduler.plan(chunks).draws.histories]
+        scheduler.commit(chunks, Result([9], {}, {}, {}))
+    assert prompts == [[5, 6, 7], [], []]
