@@ -89,8 +89,7 @@ def test_bench_commands(line, tmp_path, monkeypatch, request):
     flags = shlex.split(line)
     name = flags[0] if flags and not flags[0].startswith("-") else "offline"
     smaller = {
-        "offline": "--num-prompts 2 --output-len 4 --max-model-len 640"
-        + " --input-len 200" * ("100-1024" in line or "nano-vllm" in line),
+        "offline": "--num-prompts 2 --input-len 200 --output-len 4 --max-model-len 640",
         "serve": "--num-prompts 2 --output-len 4",
         "gsm8k": "--data test.jsonl --num-shots 1 --max-tokens 4",
         "check": "--device cpu --tp-size 1 --tiny --only llama",

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import pytest
 
+import nano_npu
+
 ROOT = Path(__file__).resolve().parents[1]
 PACKAGE, README = ROOT / "nano_npu", ROOT / "README.md"
 ENTRY = re.compile(r"`(\w+)(?:\.py|/)` ([\d,]*\d)")
@@ -40,7 +42,9 @@ def test_the_map_has_every_module_at_about_its_size():
 @pytest.mark.parametrize("name", DEPTH)
 def test_imports_point_down(name):
     found = [target.split(".") for target in imports(name)]
-    ours = [parts[1] for parts in found if parts[0] == "nano_npu" and parts[1:]]
+    ours = [
+        nano_npu._HOMES.get(parts[1], parts[1]) for parts in found if parts[0] == "nano_npu" and parts[1:]
+    ]
     assert [other for other in ours if DEPTH[other] < DEPTH[name]] == []
     assert not {parts[0] for parts in found} & {"transformers", "vllm", "sglang", "ray"}
     if name not in ("device", "cpu"):
