@@ -21,6 +21,9 @@ from nano_npu.trace import StepTrace
 
 logger = logging.getLogger(__name__)
 
+_TOTALS = ["steps", "graph_replays", "preemptions", "prompt_tokens", "cached_tokens", "output_tokens"]
+_TOTALS += ["draft_tokens", "accepted_tokens"]
+
 
 class Step(NamedTuple):
     chunks: list[list[Chunk]]  # for each attention group
@@ -137,13 +140,12 @@ class Engine:
     def stats(self) -> dict[str, int]:
         """Running totals, then the state of the queues and the pool now."""
         totals = sum((scheduler.totals for scheduler in self.schedulers), self.totals)
-        names = ["steps", "graph_replays", "preemptions", "prompt_tokens", "cached_tokens", "output_tokens"]
         total_blocks = self.capacity.num_blocks * len(self.schedulers)
-        return {name: totals[name] for name in [*names, "draft_tokens", "accepted_tokens"]} | {
+        free_blocks = sum(len(scheduler.cache.pool.free) for scheduler in self.schedulers)
+        return {name: totals[name] for name in _TOTALS} | {
             "running": sum(len(scheduler.running) for scheduler in self.schedulers),
             "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
-            "used_blocks": total_blocks
-            - sum(len(scheduler.cache.pool.free) for scheduler in self.schedulers),
+            "used_blocks": total_blocks - free_blocks,
             "total_blocks": total_blocks,
         }
 

@@ -145,9 +145,7 @@ class KVCache:
 
     def grow(self, request: Request, num_tokens: int) -> bool:
         """Give a running request room for `num_tokens`, unless the pool is short."""
-        if num_tokens <= request.num_blocks * self.block_size:
-            return True
-        needed = self.blocks_for(num_tokens)
+        needed = max(self.blocks_for(num_tokens), request.num_blocks)
         if needed - request.num_blocks > len(self.pool.free):
             return False
         for index in range(request.num_blocks, needed):
@@ -159,9 +157,10 @@ class KVCache:
         """Make findable what a step computed from `start` on."""
         first, last = start // self.block_size, request.num_computed // self.block_size
         hash = None
-        for index in range(first, last) if self.prefix_caching else ():
-            hash = self._hash(request, index)
-            self.pool.publish(int(self.table[request.seat, index]), hash)
+        if first < last and self.prefix_caching:
+            for index in range(first, last):
+                hash = self._hash(request, index)
+                self.pool.publish(int(self.table[request.seat, index]), hash)
         if self.states:
             self.states.commit(request, num_rejected, hash)
 

@@ -87,9 +87,8 @@ class Runner:
         (batch,) = self.inputs.upload([plan], [choice.shape], static=choice.mode == "full")
         if self.encoder and plan.images:
             batch.images = self.encoder(plan.images)
-        return batch, self._forward(batch) if choice.mode == "eager" else self.graphs[choice.graph].replay(
-            batch
-        )
+        forward = self._forward if choice.mode == "eager" else self.graphs[choice.graph].replay
+        return batch, forward(batch)
 
     def _forward(self, batch: Batch) -> Outputs:
         head = self.draft_head

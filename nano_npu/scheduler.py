@@ -53,10 +53,12 @@ class Scheduler:
             index += 1
             if start + 1 >= request.max_len:
                 continue  # its last token is in flight
-            end = min(max(known + len(request.drafts), start + 1), start + budget)
+            # With nothing known to do, its next token is being drawn, and that is this step's input.
+            end = min(known + len(request.drafts), start + budget) if start < known else start + 1
             if self.cache.states:
                 end = self.cache.states.cut(request, start, end)
-            if not self.cache.grow(request, self._room(end)):
+            has_room = end + self.lookahead <= request.num_blocks * self.cache.block_size
+            if not has_room and not self.cache.grow(request, self._room(end)):
                 may_admit = False
                 if not self._preempt_for(request, self._room(end)):
                     break
@@ -109,10 +111,11 @@ class Scheduler:
             request, start, end, num_draws = chunk
             row = len(plan.token_ids)
             plan.token_ids += request.tokens[start:end] or [~request.draw]
-            if num_draws:
+            if num_draws > 1:
                 plan.token_ids += request.drafts[: num_draws - 1]
-                request.draw = len(plan.rows)
-                plan.rows += range(len(plan.token_ids) - num_draws, len(plan.token_ids))
+            if num_draws:
+                request.draw, last = len(plan.rows), row + end - start
+                plan.rows += range(last - num_draws, last)
                 _plan_draws(plan.draws, chunk)
             if request.params.prompt_logprobs is not None:
                 _plan_scoring(plan, chunk, row)
@@ -134,8 +137,7 @@ class Scheduler:
             if request.finished:
                 continue
             if request.id in result.prompt_logprobs:
-                scored = result.prompt_logprobs[request.id]
-                request.prompt_logprobs += scored
+                request.prompt_logprobs += result.prompt_logprobs[request.id]
             if not num_draws:
                 request.num_computed = end
                 self.cache.commit(request, start, 0)

@@ -1,5 +1,6 @@
 """The launched process: it starts the HTTP process, then steps the engine until that one ends."""
 
+import gc
 import logging
 import os
 import signal
@@ -45,6 +46,7 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
         except ConnectionError:
             raise EngineError(f"the HTTP process failed to start (status {process.wait()})") from None
         engine = stack.enter_context(closing(start_engine(config)))
+        gc.freeze()  # or each full collection would walk all of torch's objects, and stall every stream
 
         # The HTTP process drains, and its exit ends the loop.
         for number in (signal.SIGTERM, signal.SIGINT):
