@@ -8,7 +8,7 @@ from nano_npu.attention import Attention, LatentAttention
 from nano_npu.config import GRAPH_MODES
 from nano_npu.inputs import Inputs
 from nano_npu.limits import LimitError
-from tests import tiny
+from tests import heads, tiny
 from tests.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
 pytestmark = pytest.mark.usefixtures("values")
@@ -65,6 +65,22 @@ def test_every_family_eager_and_replayed(family, monkeypatch):
     for result, own in zip(results, (images, (), ()), strict=True):
         (output,) = result.outputs
         assert_close(folder, result.prompt_token_ids, output.token_ids, output.logprobs, own)
+
+
+@pytest.mark.parametrize(
+    ("method", "family"), [("eagle3", "qwen3"), ("mtp", "deepseek_v3"), ("mtp", "qwen3_5")]
+)
+def test_drafts_and_their_verification_are_replayed(method, family):
+    folder = heads.target(family, real_heads=True)
+    speculation = {"method": method, "num_speculative_tokens": 2}
+    if method == "eagle3":
+        speculation["model"] = str(heads.eagle3(folder, [0, 0, 1]))
+    params = SamplingParams(temperature=0, max_tokens=12, ignore_eos=True, logprobs=tiny.VOCAB_SIZE)
+    with LLM(folder, speculative_config=speculation, graph_bs_decode=[2], **SMALL) as llm:
+        (result,) = llm.generate({"prompt_token_ids": tiny.prompt(9, seed=4)}, params)
+        stats = llm.stats()
+    assert stats["accepted_tokens"] > 0 and stats["graph_replays"] == stats["steps"] - 1
+    assert_close(folder, result.prompt_token_ids, result.outputs[0].token_ids, result.outputs[0].logprobs)
 
 
 def test_every_sampling_stage_runs_on_the_card():
