@@ -38,13 +38,12 @@ class Device:
     profiler: Any = torch.profiler
     holds_values = True
 
-    def __init__(self, where: torch.device, ops: Any, runtime: Any, dtype: torch.dtype, seed: int) -> None:
+    def __init__(self, where: torch.device, ops: Any, runtime: Any, dtype: torch.dtype) -> None:
         self.where = where
         self.runtime = runtime  # what `torch.npu` is on a card: graphs, events, synchronize
         self.dtype = dtype  # of activations
         self.cache_dtype = dtype
         self.weight_dtype: torch.dtype | None = dtype  # None keeps matrices as they are stored
-        self.seed = seed
         self.capturing = False
         self.checked = os.environ.get("NANO_NPU_CHECK") == "1"
         self.limited = True  # whether the card's limits apply
@@ -149,7 +148,7 @@ class Npu(Device):
         if npu.get_soc_version() not in (*range(220, 226), *range(250, 257)):
             raise EngineError(f"{self.name} is not an Atlas A2 (910B) or A3 chip, which the operators need")
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
-        super().__init__(torch.device("npu", index), torch_npu, npu, dtype, seed)
+        super().__init__(torch.device("npu", index), torch_npu, npu, dtype)
         self.format_cast = torch_npu.npu_format_cast
         self.profiler = torch_npu.profiler
         self.generator = self.seeded(seed)
@@ -179,10 +178,10 @@ class Npu(Device):
     def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
         # The allocator keeps what the rehearsal used, so activations, graphs and communicators all count.
         self.release_memory()
-        graphs = rehearse()
+        held = rehearse()
         self.runtime.synchronize()
         free, total = self.runtime.mem_get_info()
-        del graphs
+        del held
         return int(free - (1 - utilization) * total)
 
     def release_memory(self) -> None:
@@ -199,15 +198,12 @@ class Cpu(Device):
     backend = "gloo"
     default_max_num_seqs = 64
     default_max_num_tokens = 1024
-    _MODEST_CACHE = 2 * GIB
 
     def __init__(self, dtype: str, seed: int) -> None:
         from nano_npu import cpu
 
         exact = dtype in ("auto", "float32")
-        super().__init__(
-            torch.device("cpu"), cpu, cpu, torch.float32 if exact else getattr(torch, dtype), seed
-        )
+        super().__init__(torch.device("cpu"), cpu, cpu, torch.float32 if exact else getattr(torch, dtype))
         self.limited = self.checked
         self.random = random.Random(seed)
         if exact:
@@ -236,7 +232,7 @@ class Cpu(Device):
         return self.runtime.warm_up()
 
     def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
-        return min(max(wanted, self._MODEST_CACHE), int(_free_host_memory() * utilization))
+        return _modest_cache(wanted, int(_free_host_memory() * utilization))
 
     def release_memory(self) -> None:
         self.runtime.empty_cache()
@@ -255,7 +251,7 @@ class Meta(Device):
         self.footprint, self.memory = Footprint(), memory
         self.activations = self.graph_pool = 0  # bytes
         operators = self.footprint.operators()
-        super().__init__(torch.device("meta"), operators, cpu, card_dtype(dtype, model_dtype), 0)
+        super().__init__(torch.device("meta"), operators, cpu, card_dtype(dtype, model_dtype))
         like: Any = Cpu(dtype, 0) if name == "cpu" else Npu
         self.default_max_num_seqs = like.default_max_num_seqs
         self.default_max_num_tokens = like.default_max_num_tokens
@@ -293,7 +289,12 @@ class Meta(Device):
 
     def grant(self, budget: int, wanted: int) -> int:
         """How much of the budget the cache takes. A card gives it all."""
-        return budget if self.limited else min(max(wanted, Cpu._MODEST_CACHE), budget)
+        return budget if self.limited else _modest_cache(wanted, budget)
+
+
+def _modest_cache(wanted: int, available: int) -> int:
+    """A CPU shares its memory, so the cache takes 2 GiB unless the options need more."""
+    return min(max(wanted, 2 * GIB), available)
 
 
 def _free_host_memory() -> int:

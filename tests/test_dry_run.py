@@ -134,7 +134,7 @@ def test_a_description_alone_counts_as_the_real_files_do(name, shared, tmp_path,
         model = load(EngineConfig(str(tmp_path)), ModelConfig(tmp_path), meta, Parallel())
         gc.collect()
         counted = meta.footprint.live
-    plain = Device(torch.device("cpu"), None, None, torch.bfloat16, 0)  # packs nothing, like a card
+    plain = Device(torch.device("cpu"), None, None, torch.bfloat16)  # packs nothing, like a card
     assert model and counted == pytest.approx(loaded_bytes(source, plain), rel=0.005)
 
 
