@@ -9,11 +9,11 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 if TYPE_CHECKING:
     from nano_npu.llm import LLM
-    from nano_npu.processors import LogitsProcessor
+    from nano_npu.logits.processors import LogitsProcessor
     from nano_npu.request import SamplingParams
 
 __all__ = ["LLM", "LogitsProcessor", "SamplingParams"]
-_HOMES = {"LLM": "llm", "LogitsProcessor": "processors", "SamplingParams": "request"}
+_HOMES = {"LLM": "llm", "LogitsProcessor": "logits.processors", "SamplingParams": "request"}
 
 
 def __getattr__(name: str) -> Any:

@@ -11,10 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_npu import limits
 from nano_npu.batch import Batch
 from nano_npu.config import EngineError
-from nano_npu.device import Device
+from nano_npu.device import Device, limits
 
 
 class Stateful:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
-from nano_npu.links import check_portable
+from nano_npu.logits.processors import LogitsProcessor, find_processors
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import find_family
 from nano_npu.plan import Plan
-from nano_npu.processors import LogitsProcessor, find_processors
-from nano_npu.ranks import Ranks
 from nano_npu.request import Prompt, Request, SamplingParams, Update, check_request
 from nano_npu.scheduler import Chunk, Scheduler
 from nano_npu.speculative import HeadProposer, NgramProposer, Proposer
 from nano_npu.trace import StepTrace
+from nano_npu.workers.channel import check_portable
+from nano_npu.workers.executor import Ranks
 
 logger = logging.getLogger(__name__)
 

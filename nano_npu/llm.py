@@ -14,12 +14,12 @@ from tqdm.auto import tqdm
 
 from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
-from nano_npu.grammar import Grammar, PreparedGrammar
+from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.model_config import ModelConfig, find_folder
-from nano_npu.outputs import Completion, RequestOutput
-from nano_npu.prompts import Prompter
 from nano_npu.request import Prompt, SamplingParams
-from nano_npu.tokenizer import Tokenizer
+from nano_npu.text.outputs import Completion, RequestOutput
+from nano_npu.text.prompts import Prompter
+from nano_npu.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,9 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from nano_npu import limits
 from nano_npu.attention import Stateful
 from nano_npu.config import EngineConfig
-from nano_npu.device import GIB, Device
+from nano_npu.device import GIB, Device, limits
 from nano_npu.model_config import ModelConfig
 from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity
 

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from nano_npu import limits
-from nano_npu.checkpoint import Weights
-from nano_npu.device import Device
+from nano_npu.checkpoint.files import Weights
+from nano_npu.device import Device, limits
 
 Linear = Callable[[Tensor], Tensor]
 

@@ -7,19 +7,18 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from nano_npu import limits
 from nano_npu.batch import Batch
 from nano_npu.config import EngineConfig
-from nano_npu.device import Device
-from nano_npu.encoder import ImageEncoder
+from nano_npu.device import Device, limits
+from nano_npu.device.parallel import Parallel
 from nano_npu.graph_runner import Choice, Dispatcher, FullGraph, GraphPool, Outputs, PiecewiseGraph
 from nano_npu.inputs import Inputs
-from nano_npu.loader import load
+from nano_npu.layers.encoder_cache import ImageEncoder
+from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.memory import Memory, wanted_capacity
 from nano_npu.model_config import ModelConfig
-from nano_npu.parallel import Parallel
+from nano_npu.models.loader import load
 from nano_npu.plan import Capacity, Plan, Result, Scoring, Shape
-from nano_npu.processors import LogitsProcessor
 from nano_npu.request import Logprobs
 from nano_npu.sampler import Sampler
 

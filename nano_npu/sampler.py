@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nano_npu import limits
-from nano_npu.device import Device
+from nano_npu.device import Device, limits
+from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.plan import Draws, Filter, History, Result
-from nano_npu.processors import LogitsProcessor
 from nano_npu.request import Logprob, Logprobs
 
 logger = logging.getLogger(__name__)

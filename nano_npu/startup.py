@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from tqdm.auto import tqdm
 
-from nano_npu import limits
 from nano_npu.config import EngineError
-from nano_npu.device import GIB
+from nano_npu.device import GIB, limits
 from nano_npu.graph_runner import Choice
 from nano_npu.plan import Capacity, Draws, Plan, Shape
 from nano_npu.runner import Runner

@@ -9,8 +9,8 @@ import nano_npu
 from nano_npu import cli
 from nano_npu.bench import report, timeline, workloads
 from nano_npu.config import EngineError
-from nano_npu.outputs import CompletionOutput
 from nano_npu.request import SamplingParams
+from nano_npu.text.outputs import CompletionOutput
 from nano_npu.trace import StepTrace
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from nano_npu.bench import client, report, workloads
 from nano_npu.bench.client import Body, Client, Reply
 from nano_npu.config import EngineError, check_number
 from nano_npu.model_config import find_folder
-from nano_npu.tokenizer import Tokenizer
+from nano_npu.text.tokenizer import Tokenizer
 
 _PERCENTILES = {"median": 50, "p95": 95, "p99": 99, "max": 100}
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nano_npu.bench import data
 from nano_npu.config import check_number
-from nano_npu.tokenizer import Tokenizer
+from nano_npu.text.tokenizer import Tokenizer
 
 Lengths = tuple[int, int]  # the lowest and the highest
 

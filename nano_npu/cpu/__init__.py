@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from nano_npu.cpu import extras, kernels, native, operators
+from nano_npu import operators
+from nano_npu.cpu import extras, kernels, native
 from nano_npu.cpu.memory import empty_cache
 from nano_npu.cpu.packing import PACKED_DTYPES, Packed, pack
 from nano_npu.cpu.recording import Event, NPUGraph, graph, graph_pool_handle, stream, synchronize, warm_up
 
 if TYPE_CHECKING:
-    from nano_npu.cpu.operators import *  # noqa: F403
+    from nano_npu.operators import *  # noqa: F403
 
 __all__ = [
     "Event",

@@ -2,7 +2,7 @@
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.deepseek import DeepseekV2, DeepseekV3
-from nano_npu.models.heads import DraftHead, Eagle3
+from nano_npu.models.draft_heads import DraftHead, Eagle3
 from nano_npu.models.llama import Llama
 from nano_npu.models.qwen import Qwen2, Qwen3, Qwen3VL
 from nano_npu.models.qwen3_5 import Qwen3_5, Qwen3_5Text

@@ -7,14 +7,14 @@ from torch import Tensor
 
 from nano_npu.attention import AttentionSpec, LatentAttention, SparseAttention
 from nano_npu.batch import Batch
-from nano_npu.checkpoint import Weights
-from nano_npu.layers import MLP, Embedding, Head, LayerNorm, RMSNorm, linear
+from nano_npu.checkpoint.files import Weights
+from nano_npu.layers.dense import MLP, Embedding, Head, LayerNorm, RMSNorm, linear
+from nano_npu.layers.moe import MoE, grouped_router
+from nano_npu.layers.rope import Rotation, yarn_gain
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.heads import DraftHead, Mtp
+from nano_npu.models.draft_heads import DraftHead, Mtp
 from nano_npu.models.llama import Llama, Mixer
-from nano_npu.moe import MoE, grouped_router
 from nano_npu.quant import Part, read_float
-from nano_npu.rope import Rotation, yarn_gain
 
 _INNER_EPS = 1e-6  # whatever the config says
 

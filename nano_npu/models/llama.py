@@ -7,14 +7,14 @@ from torch import Tensor
 
 from nano_npu.attention import Attention, AttentionSpec, Stateful
 from nano_npu.batch import Batch
-from nano_npu.checkpoint import Weights
-from nano_npu.layers import MLP, Embedding, Head, RMSNorm, linear
+from nano_npu.checkpoint.files import Weights
+from nano_npu.layers.dense import MLP, Embedding, Head, RMSNorm, linear
+from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import Part
-from nano_npu.rope import Rope, Rotation
 
 if TYPE_CHECKING:
-    from nano_npu.models.heads import DraftHead
+    from nano_npu.models.draft_heads import DraftHead
     from nano_npu.models.vision import VisionTower
 
 MakeNorm = Callable[[Weights, int], RMSNorm]

@@ -4,11 +4,11 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from nano_npu.checkpoint import Weights
+from nano_npu.checkpoint.files import Weights
+from nano_npu.layers.moe import MoE, softmax_router
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.llama import Llama, Mixer, SelfAttention
 from nano_npu.models.vision import VisionTower
-from nano_npu.moe import MoE, softmax_router
 
 
 class Qwen2(Llama):

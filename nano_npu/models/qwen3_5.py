@@ -7,16 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.batch import Batch
-from nano_npu.checkpoint import Weights
-from nano_npu.layers import MLP, RMSNorm, linear
+from nano_npu.checkpoint.files import Weights
+from nano_npu.layers.dense import MLP, RMSNorm, linear
+from nano_npu.layers.gated_delta import GatedDeltaRule
+from nano_npu.layers.moe import MoE, softmax_router
+from nano_npu.layers.rope import Rotation
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.heads import DraftHead, Mtp
+from nano_npu.models.draft_heads import DraftHead, Mtp
 from nano_npu.models.llama import Llama, Mixer, SelfAttention
 from nano_npu.models.vision import VisionTower
-from nano_npu.moe import MoE, softmax_router
 from nano_npu.quant import Part
-from nano_npu.recurrent import GatedDeltaRule
-from nano_npu.rope import Rotation
 
 
 class GatedDeltaNet:

@@ -12,11 +12,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.attention import full_attention
-from nano_npu.checkpoint import Weights
-from nano_npu.layers import LayerNorm, linear
+from nano_npu.checkpoint.files import Weights
+from nano_npu.layers.dense import LayerNorm, linear
+from nano_npu.layers.rope import Rope, Rotation, base_frequencies
 from nano_npu.quant import FLOAT, Linear, Matrix, Part, make_linear
 from nano_npu.request import Image
-from nano_npu.rope import Rope, Rotation, base_frequencies
 
 
 def _linear(weights: Weights, outputs: int, inputs: int) -> Linear:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 from nano_npu.request import Prompt, SamplingParams, Update
-from nano_npu.server.link import HEADER_SIZE, Abort, Add, Ready, Report, frame
+from nano_npu.server.channel import HEADER_SIZE, Abort, Add, Ready, Report, frame
 from nano_npu.server.metrics import Metrics
 from nano_npu.server.protocol import ApiError
 

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING
 
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.model_config import find_folder
+from nano_npu.server.channel import Abort, Add, Ready, Report, Setup, frame, receive, start_logging
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.link import Abort, Add, Ready, Report, Setup, frame, receive, start_logging
 
 if TYPE_CHECKING:
     from nano_npu.engine import Engine

@@ -10,12 +10,12 @@ from types import FrameType
 import uvicorn
 
 from nano_npu.model_config import ModelConfig
-from nano_npu.prompts import Prompter
 from nano_npu.server.app import create_app
+from nano_npu.server.channel import frame, receive, start_logging
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.engine_client import EngineClient
 from nano_npu.server.jobs import JobMaker
-from nano_npu.server.link import frame, receive, start_logging
+from nano_npu.text.prompts import Prompter
 
 logger = logging.getLogger(__name__)
 

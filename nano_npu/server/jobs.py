@@ -7,9 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from nano_npu.config import check_number
-from nano_npu.prompts import Chat, Prompter
 from nano_npu.request import Prompt, SamplingParams, as_token_ids, check_request
-from nano_npu.schemas import COMPACT, to_grammar
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.parsers import BARE, END_THINK, MARKS, THINK, Parser, Schemas, call_format
 from nano_npu.server.protocol import (
@@ -23,6 +21,8 @@ from nano_npu.server.protocol import (
     TokenizeBody,
     Tool,
 )
+from nano_npu.text.prompts import Chat, Prompter
+from nano_npu.text.schemas import COMPACT, to_grammar
 
 
 @dataclass

@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from nano_npu.outputs import Completion
 from nano_npu.request import Logprobs
 from nano_npu.server.engine_client import EngineClient, Ticket
 from nano_npu.server.jobs import Job
 from nano_npu.server.parsers import Parser
 from nano_npu.server.protocol import ApiError, StreamOptions
-from nano_npu.tokenizer import Tokenizer
+from nano_npu.text.outputs import Completion
+from nano_npu.text.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -8,10 +8,9 @@ import torch
 import torch_npu
 from torch.utils._pytree import tree_map_only
 
-from nano_npu import bench
+from nano_npu import bench, operators
 from nano_npu.bench.check import audit
-from nano_npu.cpu import operators
-from tests.test_oldest_torch_npu import check_call
+from tests.device.test_oldest_torch_npu import check_call
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import torch
 from nano_npu import LLM, SamplingParams
 from nano_npu.attention import Attention, LatentAttention
 from nano_npu.config import GRAPH_MODES
+from nano_npu.device.limits import LimitError
 from nano_npu.inputs import Inputs
-from nano_npu.limits import LimitError
-from tests import heads, tiny
-from tests.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
+from tests.support import heads, tiny
+from tests.support.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
 pytestmark = pytest.mark.usefixtures("values")
 

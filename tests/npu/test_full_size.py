@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from nano_npu.request import Prompt
-from tests.host_cost import PARAMS, QWEN3_0_6B, decoding, dummy_llm, per_step
+from tests.tools.host_cost import PARAMS, QWEN3_0_6B, decoding, dummy_llm, per_step
 
 QWEN3_8B = QWEN3_0_6B | {
     "hidden_size": 4096,

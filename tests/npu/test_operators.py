@@ -7,9 +7,8 @@ import torch
 import torch_npu
 from torch.utils._pytree import tree_map_only
 
-from nano_npu import cpu
-from nano_npu.cpu import operators
-from tests.test_operators import *  # noqa: F403
+from nano_npu import cpu, operators
+from tests.operators.test_operators import *  # noqa: F403
 
 
 def upload(x):

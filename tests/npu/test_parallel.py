@@ -7,13 +7,14 @@ import sys
 
 import pytest
 
-from tests import tiny
 from tests.npu.test_engine import assert_close
-from tests.serving import ROOT, serve
+from tests.support import tiny
+from tests.support.serving import ROOT, serve
 
 TWO_RANKS = """
 import pickle, sys
-from nano_npu import LLM, SamplingParams
+from nano_npu import LLM
+from nano_npu import SamplingParams
 
 folder, prompts, options, output = pickle.load(sys.stdin.buffer)
 options |= dict(device="npu", tp_size=2, num_blocks=8, max_model_len=256, graph_bs_decode=[2])
@@ -57,7 +58,7 @@ def test_two_ranks_with_values(family, options, tmp_path):
 @pytest.mark.parametrize("flags", [pytest.param("", marks=pytest.mark.slow), "--eagle3"])
 def test_the_rehearsal_with_few_layers_and_ranks(flags):
     flags += " --layers 2 --ranks 2 --cann 9.0.0"
-    subprocess.run([sys.executable, ROOT / "tests/rehearsal.py", *flags.split()], check=True)
+    subprocess.run([sys.executable, ROOT / "tests/tools/rehearsal.py", *flags.split()], check=True)
 
 
 @pytest.mark.parametrize("num_layers", [3, pytest.param(48, marks=pytest.mark.slow)])

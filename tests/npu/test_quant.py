@@ -11,12 +11,12 @@ import torch
 
 from nano_npu.config import EngineConfig
 from nano_npu.device import open_device
-from nano_npu.loader import load
+from nano_npu.device.parallel import Parallel
 from nano_npu.model_config import ModelConfig
-from nano_npu.parallel import Parallel
-from tests import quantized, tiny
-from tests.quantized import MODELSLIM, assert_near, engine, slow_except
-from tests.serving import ROOT
+from nano_npu.models.loader import load
+from tests.support import quantized, tiny
+from tests.support.quantized import MODELSLIM, assert_near, engine, slow_except
+from tests.support.serving import ROOT
 
 ND, NZ = 2, 29
 HALF = ("bfloat16", "float16")
@@ -95,7 +95,7 @@ def test_quantising_at_load_halves_the_memory(quantization, tmp_path):
 TWO_RANKS = """
 import sys
 from pathlib import Path
-from tests import quantized
+from tests.support import quantized
 
 folder, whole_experts = Path(sys.argv[1]), sys.argv[2] == "ep"
 with quantized.engine(folder, device="npu", tp_size=2, enable_expert_parallel=whole_experts) as llm:

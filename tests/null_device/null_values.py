@@ -2,7 +2,7 @@
 
 Each operator first goes through the real torch_npu, which checks it and allocates its outputs.
 Device memory is host memory, so the operator then runs again on CPU views of the same bytes
-and fills those outputs. For `torch.ops.npu` operators, the CPU kernels are `nano_npu.cpu.operators`.
+and fills those outputs. For `torch.ops.npu` operators, the CPU kernels are `nano_npu.operators`.
 
 A captured graph keeps addresses and host arguments and nothing else, as on a card, so a replay
 sees stale values wherever the caller forgot to write into the captured buffers or to update.
@@ -27,7 +27,7 @@ from torch.utils._python_dispatch import (
 from torch.utils._pytree import tree_map
 from torch_npu.npu import graphs
 
-from nano_npu.cpu import operators
+from nano_npu import operators
 
 Task = Callable[[], Any]
 _NO_VALUES = ("empty", "new_empty", "record_stream", "is_pinned", "get_npu_format", "_local_scalar_dense")

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from nano_npu import operators
 from nano_npu.bench.check.findings import Finding, describe, difference
-from nano_npu.cpu import extras, operators
+from nano_npu.cpu import extras
 from nano_npu.device import Device
 
 Errors = list[float | None]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nano_npu.bench.check.findings import Finding, difference, worst
 from nano_npu.device import Device, open_device
-from nano_npu.parallel import Group
+from nano_npu.device.parallel import Group
 
 TIMEOUT = 300  # seconds; the first collective builds the communicator
 

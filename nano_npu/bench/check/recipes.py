@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from nano_npu import limits, quant
+from nano_npu import quant
 from nano_npu.bench.check.findings import Finding, difference
+from nano_npu.bench.check.samples import FAMILIES, VARIANTS, Sample
 from nano_npu.config import EngineConfig
-from nano_npu.device import Device
+from nano_npu.device import Device, limits
+from nano_npu.device.parallel import Group, Parallel
 from nano_npu.graph_runner import Choice, Dispatcher
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.samples import FAMILIES, VARIANTS, Sample
-from nano_npu.parallel import Group, Parallel
 from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity, Draws, Plan, Shape
 from nano_npu.runner import Runner
 from nano_npu.sampler import Sampler

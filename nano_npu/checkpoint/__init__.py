@@ -1,0 +1,1 @@
+"""Reading weights: the files, and the formats that matrices are stored in."""

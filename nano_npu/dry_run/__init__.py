@@ -1,0 +1,1 @@
+"""`--dry-run`: the real engine on tensors without values, to plan a device's memory."""

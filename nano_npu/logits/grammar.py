@@ -1,0 +1,113 @@
+"""Structured output: a logits processor that bars every token that would break a request's grammar."""
+
+from contextlib import suppress
+from functools import cached_property, lru_cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from nano_npu.device import Device
+from nano_npu.logits.processors import LogitsProcessor
+from nano_npu.model_config import ModelConfig
+from nano_npu.request import SamplingParams
+from nano_npu.text.schemas import translate
+from nano_npu.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# The grammar has the last word. What an earlier processor barred (the EOS under `min_tokens`, say)
+# gets this logit, and is drawn only if the grammar allows nothing else.
+_LAST_RESORT = -1e9
+
+
+class Vocabulary:
+    """A tokenizer as llguidance wants it. Tokens mean to a grammar the bytes that they add to the text."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        from llguidance import LLTokenizer, TokenizerWrapper
+
+        self.tokenizer = Tokenizer(config.folder)
+        self.tokenizer.require("structured output")
+        if not (eos := sorted(config.eos_token_ids)):
+            raise ValueError("structured output needs a token to end with; set eos_token_id in config.json")
+        self.eos_token_id, self.bos_token_id = eos[0], None
+        self.tokens = [self.tokenizer.token_bytes(token) for token in range(config.vocab_size)]
+        self.special_token_ids = [*eos, *self.tokenizer.special_ids]
+        self.trie = LLTokenizer(TokenizerWrapper(self), eos_token=eos)
+
+    def __call__(self, text: str) -> list[int]:
+        """The tokens for text that a grammar forces: the usual ones, if they spell exactly that."""
+        ids = self.tokenizer.encode(text, add_special_tokens=False)
+        exact = b"".join(map(self.tokenizer.token_bytes, ids)) == text.encode()
+        return (
+            ids if exact and set(ids).isdisjoint(self.special_token_ids) else self.trie.greedy_tokenize(text)
+        )
+
+
+class Cursor:
+    """One request's place in its grammar."""
+
+    def __init__(self, matcher: "LLMatcher") -> None:
+        self.matcher = matcher
+        self.consumed: list[int] = []
+
+    def mask_after(self, output: list[int]) -> bytes:
+        """A bit for each token that may follow `output`. Drafts that were rejected since are taken back."""
+        kept = min(len(self.consumed), len(output))
+        while self.consumed[:kept] != output[:kept]:
+            kept -= 1
+        if kept < len(self.consumed):
+            self.matcher.rollback(len(self.consumed) - kept)
+        # This stops at an illegal draft. The row before bars that draft, so this row will not be used.
+        self.consumed = output[: kept + self.matcher.try_consume_tokens(output[kept:])]
+        mask = self.matcher.compute_bitmask()
+        if self.matcher.is_error():
+            raise ValueError(f"simplify structured_outputs: {self.matcher.get_error().splitlines()[0]:.200}")
+        return mask
+
+
+class Grammar(LogitsProcessor):
+    def __init__(self, config: ModelConfig, device: Device) -> None:
+        super().__init__(config, device)
+        self.compile = lru_cache(maxsize=64)(self._compile)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(self.config)
+
+    @cached_property
+    def byte_biases(self) -> Tensor:
+        """[256, 8]: what each byte of a mask adds to its eight logits. Masks travel to the device as bits."""
+        bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+        return self.device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
+
+    @classmethod
+    def applies_to(cls, params: SamplingParams) -> bool:
+        return params.structured_outputs is not None
+
+    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Cursor:
+        return Cursor(self.compile(translate(params.structured_outputs)).deep_copy())
+
+    def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
+        masks = bytearray().join(map(Cursor.mask_after, states, outputs))
+        biases = self.byte_biases.index_select(0, self.device.upload(np.frombuffer(masks, np.uint8)).int())
+        return logits.clamp_(min=_LAST_RESORT).add_(biases.view(len(logits), -1)[:, : logits.shape[1]])
+
+    def _compile(self, grammar: str) -> "LLMatcher":
+        from llguidance import LLMatcher
+
+        matcher = LLMatcher(self.vocabulary.trie, grammar, log_level=0)
+        if matcher.is_error():
+            raise ValueError(f"cannot use structured_outputs: {matcher.get_error():.500}")
+        return matcher
+
+
+class PreparedGrammar(Grammar):
+    """For a server: indexes the vocabulary at start-up, since that would halt every stream for seconds."""
+
+    def __init__(self, config: ModelConfig, device: Device) -> None:
+        super().__init__(config, device)
+        with suppress(ValueError):  # the model cannot do structured output, and a request for it is told why
+            self.vocabulary = Vocabulary(config)

@@ -1,0 +1,59 @@
+"""Ascend's operators in plain torch, under torch_npu's names, argument names and defaults.
+
+Each is the definition of what the card computes: a documented call gives the documented result or raises
+NotImplementedError. Unlike the card they also take float32 activations, strided inputs and any block or head
+size; `nano_npu.device.limits` states what the card refuses.
+"""
+
+from .attention import (
+    npu_fused_infer_attention_score,
+    npu_fused_infer_attention_score_v2,
+)
+from .matmul import (
+    npu_dynamic_quant,
+    npu_grouped_matmul,
+    npu_quant_matmul,
+    npu_quantize,
+    npu_weight_quant_batchmatmul,
+)
+from .routing import (
+    npu_moe_gating_top_k,
+    npu_moe_gating_top_k_softmax,
+    npu_moe_init_routing_v2,
+    npu_moe_token_unpermute,
+)
+from .sparse import npu_lightning_indexer, npu_sparse_flash_attention
+from .vector import (
+    npu_add_rms_norm,
+    npu_gelu,
+    npu_interleave_rope,
+    npu_rms_norm,
+    npu_rotary_mul,
+    npu_scatter_nd_update_,
+    npu_swiglu,
+    npu_top_k_top_p,
+)
+
+__all__ = [
+    "npu_add_rms_norm",
+    "npu_dynamic_quant",
+    "npu_fused_infer_attention_score",
+    "npu_fused_infer_attention_score_v2",
+    "npu_gelu",
+    "npu_grouped_matmul",
+    "npu_interleave_rope",
+    "npu_lightning_indexer",
+    "npu_moe_gating_top_k",
+    "npu_moe_gating_top_k_softmax",
+    "npu_moe_init_routing_v2",
+    "npu_moe_token_unpermute",
+    "npu_quant_matmul",
+    "npu_quantize",
+    "npu_rms_norm",
+    "npu_rotary_mul",
+    "npu_scatter_nd_update_",
+    "npu_sparse_flash_attention",
+    "npu_swiglu",
+    "npu_top_k_top_p",
+    "npu_weight_quant_batchmatmul",
+]

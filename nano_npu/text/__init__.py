@@ -1,0 +1,1 @@
+"""Strings, templates and pixels on one side; token ids on the other. Nothing here imports torch."""

@@ -1,0 +1,1 @@
+"""The ranks of an engine: starting them, calling them, and noticing when one fails."""

@@ -1,0 +1,58 @@
+"""`bench.py check` on a CPU, and how it measures an error. tests/npu runs it on the real torch_npu."""
+
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+
+from nano_npu import bench, operators
+from nano_npu.bench.check import collectives
+from nano_npu.bench.check.findings import Finding, difference
+
+
+def test_kernels_graphs_and_collectives_pass(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert bench.main(["check", "--device", "cpu", "--tiny", "--tp", "2", "--only", "llama", "several"]) == 0
+    rows = json.loads((tmp_path / "nano-npu-check.json").read_text())["results"]["checks"]
+    assert {"npu_swiglu", "full graph, decode", "reduce_scatter in a graph"} < {row["check"] for row in rows}
+    assert f"{len(rows)} pass, 0 fail, 0 missing" in capsys.readouterr().out
+
+
+def test_ranks_that_hang_are_ended(monkeypatch):
+    monkeypatch.setattr(collectives, "TIMEOUT", 0)
+    ((check, status, _, detail),) = collectives.compare_collectives("cpu", 2)
+    assert (check, status) == ("ranks", "fail") and "no end" in detail
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--only", "fp8"], "they are: Llama"), (["--tp", "0"], "tp")]
+)
+def test_bad_flags(flags, message):
+    with pytest.raises(ValueError, match=message):
+        bench.main(["check", *flags])
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "dtype", "error"),
+    [
+        ([[4, 2.5], [8, 8]], [[4, 2], [8, 8]], torch.float32, 0.5 / 5.5),  # a small row gets the mean's unit
+        ([[4, 2], [8, 7]], [[4, 2], [8, 8]], torch.float32, 1 / 8),
+        ([[1, math.nan]], [[1, 1]], torch.float32, math.inf),
+        ([[1, 9]], [[1, math.nan]], torch.float32, 0),
+        ([[1, 9]], [[math.nan, math.nan]], torch.float32, None),
+        ([[126, 1], [0, 0]], [[127, 0], [127, 127]], torch.int8, 0),
+        ([[-128, 0]], [[127, 0]], torch.int8, 2),
+        ([1000, 5], [1001, 2**31 - 1], torch.int32, 1),
+    ],
+)
+def test_difference(actual, expected, dtype, error):
+    found = difference(torch.tensor(actual, dtype=dtype), torch.tensor(expected, dtype=dtype))
+    assert found == pytest.approx(error)
+    assert (Finding.measured("x", found).status == "pass") == (error == 0)
+
+
+def test_the_manual_has_every_operator():
+    page = (Path(__file__).parents[2] / "docs/ascend.md").read_text(encoding="utf-8")
+    assert not [name for name in operators.__all__ if f"| `{name.removeprefix('npu_')}` |" not in page]

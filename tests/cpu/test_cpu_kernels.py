@@ -1,0 +1,373 @@
+"""Each C kernel against its definition, on awkward shapes, built for this CPU and as portable code."""
+
+import logging
+import os
+import subprocess
+import sys
+import weakref
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
+
+from nano_npu import cpu, operators
+from nano_npu.cpu import extras, kernels, native
+
+FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
+
+
+def forget_library():
+    native.library.cache_clear()
+    native._address.cache_clear()
+
+
+@pytest.fixture(scope="module", params=["native", "portable"])
+def build(request):
+    """Three threads, so that shares are uneven. The kernels are called directly: None would fail."""
+    threads = torch.get_num_threads()
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "portable":
+            patch.setattr(native, "CHOICES", [["-march=native", "-fopenmp", "-DPORTABLE", "-O1"]])
+        forget_library()
+        assert native.library()
+        torch.set_num_threads(3)
+        yield
+    torch.set_num_threads(threads)
+    forget_library()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def same(name, *args, tolerance=2e-5, **kwargs):
+    """The kernel, given packed weights, equals the definition given plain ones."""
+    expected = getattr(extras if name == "linear" else operators, name)(*args, **kwargs)
+    if name == "npu_grouped_matmul":
+        args = (args[0], [cpu.pack(args[1][0], name)])
+    elif "matmul" in name or name == "linear":
+        args = (args[0], cpu.pack(args[1], name), *args[2:])
+    actual = getattr(kernels, name)(*args, **kwargs)
+    for ours, theirs in zip(tree_leaves(actual), tree_leaves(expected), strict=True):
+        last_bit = torch.finfo(theirs.dtype).eps if theirs.is_floating_point() else 0
+        assert_close(ours, theirs, atol=tolerance, rtol=max(tolerance, last_bit), equal_nan=True)
+
+
+def int8(*shape):
+    return torch.randint(-128, 128, shape, dtype=torch.int8)
+
+
+def heads_of(tokens, heads, width, dtype=torch.float32):
+    """A slice of a wider projection, between NaNs."""
+    x = torch.full((tokens, heads * width + 5), torch.nan, dtype=dtype)[:, 2:-3]
+    return x.normal_().unflatten(1, (heads, width))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("tokens", "heads", "width"), [(1, 1, 2), (3, 2, 22), (70, 3, 64)])
+def test_norms_rope_and_swiglu(build, dtype, tokens, heads, width):
+    x, gamma = heads_of(tokens, heads, width, dtype), torch.randn(width, dtype=dtype)
+    same("npu_rms_norm", x, gamma, 0.01)
+    same("npu_add_rms_norm", x[:, 0], torch.randn(tokens, width, dtype=dtype), gamma)
+    same("npu_rotary_mul", x[None], *heads_of(tokens, 2, width, dtype)[None].chunk(2, 2))
+    same("npu_swiglu", torch.randn(tokens, heads * width, dtype=dtype) * 40)
+
+
+@pytest.mark.parametrize("dtype", kernels.HALVES)
+def test_conversions_are_torchs_to_the_bit(build, dtype):
+    every = torch.arange(2**16).to(torch.int16).view(dtype)
+    assert_close(kernels._widened(every), every.float(), atol=0, rtol=0, equal_nan=True)
+    ordered = every.float().sort().values
+    halfway, any_bits = ordered[1:] / 2 + ordered[:-1] / 2, torch.randint(2**32, (999,)).int()
+    x = torch.cat((halfway, torch.cat((any_bits, torch.tensor([-1], dtype=torch.int32))).view(torch.float32)))
+    assert_close(kernels._rounded(x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [1, 13, 64])
+def test_quantizing(build, dtype, width):
+    x = torch.randn(70, width, dtype=dtype)
+    x[0], x[1, 0], x[2, -1] = 0, torch.nan, -torch.inf
+    same("npu_dynamic_quant", x)
+    factors, zeros = torch.rand(width, dtype=dtype) * 99, torch.randn(width, dtype=dtype) * 9
+    same("npu_quantize", x[2:], factors, zeros, torch.qint8, -1, False)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+def test_scatter_writes_only_its_slots_and_saturates(build, dtype, index_dtype):
+    cache, updates = torch.randn(9, 2, 11).to(dtype), heads_of(3, 2, 11)
+    updates[0, 0, :3] = torch.tensor([1e6, -1e6, torch.nan])
+    expected, limit = cache.clone(), torch.finfo(dtype).max
+    expected[[8, 0, 4]] = updates.clamp(-limit, limit).to(dtype)
+    assert (
+        kernels.npu_scatter_nd_update_(cache, torch.tensor([[8], [0], [4]], dtype=index_dtype), updates)
+        is cache
+    )
+    assert_close(cache, expected, atol=0, rtol=0, equal_nan=True)
+    for slot in (-1, 9):
+        with pytest.raises(IndexError):
+            kernels.npu_scatter_nd_update_(cache, torch.tensor([[slot]], dtype=index_dtype), updates[:1])
+
+
+SHAPES = [(1, 1, 1), (2, 37, 33), (3, 64, 16), (7, 5, 70), (11, 130, 47), (401, 33, 40), (1, 8, 4099)]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("m", "k", "n"), SHAPES)
+def test_linear(build, dtype, m, k, n):
+    weight = torch.randn(n, k).to(dtype)
+    same("linear", torch.randn(m, k), weight)
+    same("linear", torch.randn(m, k), weight, torch.randn(n))
+    same("linear", torch.randn(m, k, dtype=dtype), weight, torch.randn(n, dtype=dtype))
+
+
+@pytest.mark.parametrize(("m", "k", "n"), SHAPES)
+def test_int8_matmuls(build, m, k, n):
+    x, weight, scale, bias = torch.randn(m, k), int8(k, n), torch.rand(n) / 100 / k**0.5, torch.randn(n)
+    same("npu_weight_quant_batchmatmul", x, weight, scale, tolerance=2e-4)
+    same(
+        "npu_weight_quant_batchmatmul", x, weight.T.contiguous().T, scale, bias * 9, bias=bias, tolerance=2e-4
+    )
+    same("npu_weight_quant_batchmatmul", x.bfloat16(), weight, scale.bfloat16(), bias=bias, tolerance=2e-4)
+    same("npu_quant_matmul", int8(m, k), weight, scale, output_dtype=torch.float16)
+    x, options = int8(m, k), {"output_dtype": torch.float32}
+    same("npu_quant_matmul", x, weight, scale, bias=int8(n).int() * 99, **options)
+    same("npu_quant_matmul", x, weight, scale, pertoken_scale=torch.rand(m), bias=bias, **options)
+
+
+def test_int8_sums_do_not_overflow_and_bad_rows_stay_apart(build):
+    x = torch.tensor([1.0, 0.0, torch.nan, -3e20])[:, None].repeat(1, 20000)
+    weight = torch.full((20000, 3), -128, dtype=torch.int8)
+    same("npu_weight_quant_batchmatmul", x, weight, torch.ones(3), tolerance=2e-3)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, torch.int8])
+def test_a_row_does_not_depend_on_its_batch(build, dtype):
+    x, bias = torch.randn(203, 75), torch.randn(50)
+    if dtype == torch.int8:
+        name, rest = "npu_weight_quant_batchmatmul", (torch.rand(50), torch.rand(50))
+        weight = cpu.pack(int8(75, 50), name)
+    else:
+        name, rest, weight = "linear", (), cpu.pack(torch.randn(50, 75).to(dtype), "linear")
+    whole = getattr(cpu, name)(x, weight, *rest, bias=bias)
+    for rows in range(1, 9):
+        assert torch.equal(getattr(cpu, name)(x[-rows:], weight, *rest, bias=bias), whole[-rows:])
+
+
+@pytest.mark.parametrize("check", ["0", "1"])
+def test_grouped_matmul(build, monkeypatch, check):
+    monkeypatch.setenv("NANO_NPU_CHECK", check)  # three rows have no expert
+    counts, x, scale = torch.tensor([0, 1, 9, 0, 2]), torch.randn(15, 21), torch.rand(5, 35) / 500
+    call = {"group_list": counts, "group_list_type": 1, "group_type": 0, "split_item": 2}
+    for dtype in FLOATS:
+        same("npu_grouped_matmul", [x], [torch.randn(5, 35, 21).to(dtype).mT], bias=[scale], **call)
+        same("npu_grouped_matmul", [x.to(dtype)], [torch.randn(5, 21, 35).to(dtype)], **call)
+    fewer_rows = call | {"group_list": torch.tensor([0, 1, 0, 0, 1])}  # than experts
+    same("npu_grouped_matmul", [x[:2]], [torch.randn(5, 21, 35)], **fewer_rows)
+    weight = [int8(5, 21, 35)]
+    terms = {"antiquant_scale": [scale], "antiquant_offset": [torch.randn(5, 35)]}
+    same("npu_grouped_matmul", [x], weight, **terms, **call, tolerance=2e-4)
+    call |= {"group_list": counts.cumsum(0), "group_list_type": 0, "output_dtype": torch.float32}
+    same(
+        "npu_grouped_matmul", [int8(15, 21)], weight, scale=[scale], per_token_scale=[torch.rand(15)], **call
+    )
+    with pytest.raises(ValueError, match="group_list"):
+        kernels.npu_grouped_matmul([x[:11]], [cpu.pack(weight[0], "npu_grouped_matmul")], **terms, **call)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("experts", "k", "groups"), [(2, 2, 1), (15, 1, 3), (60, 7, 4), (256, 8, 8)])
+def test_gating(build, dtype, experts, k, groups):
+    x = torch.randn(50, experts, dtype=dtype)
+    x[0], x[1], x[2] = 0, x[1].round(), torch.nan  # ties, and a row that must still get real experts
+    same("npu_moe_gating_top_k_softmax", x, None, k)
+    rule = {"group_count": groups, "k_group": (groups + 1) // 2, "routed_scaling_factor": 2.5}
+    same("npu_moe_gating_top_k", x, k, **rule)
+    bias = torch.randn(experts, dtype=dtype)
+    same("npu_moe_gating_top_k", x, k, **rule, bias=bias, norm_type=1, group_select_mode=1)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("tokens", "k", "own"), [(1, 1, [0, 7]), (5, 3, [2, 4]), (300, 4, [1, 7])])
+def test_rows_go_to_their_experts_and_back(build, monkeypatch, dtype, tokens, k, own):
+    x, ids = torch.randn(tokens, 21, dtype=dtype), torch.randint(7, (tokens, k), dtype=torch.int32)
+    call = {"expert_num": 7, "active_expert_range": own}
+    call |= {"expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
+    for check in "01":
+        monkeypatch.setenv("NANO_NPU_CHECK", check)
+        same("npu_moe_init_routing_v2", x, ids, **call)
+        same("npu_moe_init_routing_v2", x, ids, **call, quant_mode=1)
+    rows, places, *_ = kernels.npu_moe_init_routing_v2(x, ids, **call)
+    shares = torch.rand(tokens, k, dtype=dtype) + 0.1
+    same("npu_moe_token_unpermute", rows, places, shares * (places.view_as(ids) >= 0))
+    for place in (-1, len(rows)):
+        with pytest.raises(IndexError):
+            kernels.npu_moe_token_unpermute(rows, places.fill_(place), shares)
+
+
+def paged(requests, heads, kv_heads, width, block, dtype, causal=True):
+    """An attention call for (new tokens, length) pairs. What no request owns is NaN or a bad block id."""
+    blocks = [-(-length // block) for _, length in requests]
+    key, value = torch.full((2, sum(blocks) + 1, block, kv_heads * width), torch.nan, dtype=dtype)
+    table = torch.full((len(requests), max(blocks) + 1), -7, dtype=torch.int32)
+    for row, ids, (_, length) in zip(table, torch.randperm(sum(blocks)).split(blocks), requests, strict=True):
+        row[: len(ids)] = ids
+        slots = (ids[:, None] * block + torch.arange(block)).flatten()[:length]
+        for cache in (key, value):
+            cache.flatten(0, 1)[slots] = torch.randn(length, kv_heads * width).to(dtype)
+    ends = list(accumulate(new for new, _ in requests))
+    query = heads_of(ends[-1], heads, width, dtype if dtype == torch.bfloat16 else torch.float32)
+    return (query, key, value), {
+        "input_layout": "TND",
+        "block_table": table,
+        "block_size": block,
+        "actual_seq_lengths": ends,
+        "actual_seq_lengths_kv": [length for _, length in requests],
+        "num_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "scale": 3 * width**-0.5,
+        **({"sparse_mode": 3, "atten_mask": MASK} if causal else {}),
+    }
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "block"), [(9, 3, 64, 128), (2, 2, 6, 4), (7, 1, 75, 5), (100, 1, 8, 16)]
+)
+def test_paged_attention(build, dtype, heads, kv_heads, width, block):
+    mixed = [(0, 3), (1, 1), (1, 131), (0, 0), (2, 33), (4, 4), (1, 0), (3, 2), (37, 140), (99, 99), (0, 9)]
+    for requests, causal in ((mixed, True), (mixed, False), ([(1, 64)], False)):
+        args, kwargs = paged(requests, heads, kv_heads, width, block, dtype, causal)
+        same("npu_fused_infer_attention_score", *args, **kwargs)
+
+
+def test_attention_without_pages(build):
+    q, (k, v) = torch.randn(50, 4, 20), torch.randn(2, 61, 2, 20)
+    call = {"input_layout": "TND", "num_heads": 4, "num_key_value_heads": 2, "scale": 0.3}
+    call |= {"actual_seq_lengths": [1, 9, 50], "actual_seq_lengths_kv": [5, 13, 61]}
+    same("npu_fused_infer_attention_score", q, k, v, **call)
+    same("npu_fused_infer_attention_score", q, k, v, **call, sparse_mode=3, atten_mask=MASK)
+
+
+@pytest.mark.parametrize(
+    ("change", "error"),
+    [
+        ({"actual_seq_lengths": [1, 4]}, ValueError),
+        ({"actual_seq_lengths": [4, 3]}, ValueError),
+        ({"actual_seq_lengths_kv": [5, 99]}, ValueError),
+        ({"actual_seq_lengths_kv": [5, 9]}, IndexError),
+        ({"atten_mask": 1 - MASK}, ValueError),
+        ({"atten_mask": None}, ValueError),
+        ({"block_size": 2}, ValueError),
+    ],
+)
+def test_attention_refuses_what_would_read_astray(change, error):
+    args, kwargs = paged([(1, 5), (2, 7)], 2, 1, 8, 4, torch.float16)
+    with pytest.raises(error):
+        cpu.npu_fused_infer_attention_score(*args, **kwargs | change)
+
+
+@pytest.mark.parametrize("width", [1, 13, 1500])
+def test_argmax(build, width):
+    x = torch.randn(6, width + 1)[:, 1:]
+    x[0], x[1], x[2] = -torch.inf, x[1].round(), torch.arange(width)
+    x[3, width // 2 :: 3], x[4, -1] = torch.nan, torch.nan
+    assert_close(kernels.argmax(x), extras.argmax(x), atol=0, rtol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize("width", [1, 13, 1501])
+@pytest.mark.parametrize("kind", ["spread", "flat", "tied", "masked", "bfloat16"])
+def test_top_k_top_p(build, width, kind):
+    x = torch.randn(8, width) * 3
+    x = {
+        "flat": 5 + x / 1e5,
+        "tied": x.round(),
+        "masked": torch.cat((x[:, :1], x[:, 1:].masked_fill(x[:, 1:] < 2, -torch.inf)), 1),
+        "bfloat16": x.bfloat16(),
+    }.get(kind, x)
+    p = torch.tensor([0, 0.013, 0.317, 0.517, 0.913, 0.953, 0.9913, 1])
+    k = torch.tensor([5, 1, width, 2, 50, 1024, 7, 9999], dtype=torch.int32)
+    for arguments in ((p, None), (None, k), (p, k), (p.flip(0), k)):
+        same("npu_top_k_top_p", x, *arguments, tolerance=0)
+    with pytest.raises(IndexError):
+        kernels.npu_top_k_top_p(x, p, k - 1)
+
+
+def test_top_k_top_p_keeps_a_broken_row_broken(build):
+    x = torch.randn(3, 20)
+    x[0, 19], x[1, 3], x[2] = torch.nan, torch.inf, -torch.inf
+    y = kernels.npu_top_k_top_p(x, torch.full([3], 0.5), torch.full([3], 2, dtype=torch.int32))
+    assert not y.amax(1).isfinite().any()
+
+
+def test_gumbel(build):
+    seeds = [0, 1, 2, 2**32, 2**63 - 1]
+    noise = kernels.gumbel(seeds, 100_003)
+    assert_close(noise, extras.gumbel(seeds, 100_003), atol=1e-5, rtol=1e-5)
+    assert torch.equal(kernels.gumbel([2], 11)[0], noise[2, :11])
+    uniform = noise.neg().exp().neg().exp()
+    assert (uniform.sort().values - torch.linspace(0, 1, 100_003)).abs().max() < 0.0065
+    shifted = torch.cat((uniform[:, 1:], uniform[:, :-1]))
+    assert (shifted.corrcoef() - torch.eye(10)).abs().max() < 0.015
+
+
+def test_gumbel_noise_of_consecutive_seeds_draws_from_the_softmax():
+    chances = torch.tensor([0.5, 0.3, 0.15, 0.04, 0.01])
+    draws = cpu.argmax(chances.log() + cpu.gumbel(list(range(100_000)), 5))[1]
+    assert_close(draws.bincount() / 100_000, chances, atol=0.005, rtol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_linear_converts_other_activations(dtype):
+    x, weight, bias = torch.randn(9, 5).to(dtype).T, torch.randn(7, 9).bfloat16(), torch.randn(7).to(dtype)
+    for stored in (weight, cpu.pack(weight, "linear")):
+        assert_close(cpu.linear(x, stored, bias), extras.linear(x, weight, bias))
+        assert cpu.linear(x[:0], stored).shape == (0, 7)
+        with pytest.raises(RuntimeError, match="shapes"):
+            cpu.linear(x[:, 1:], stored)
+
+
+def test_a_packed_weight_serves_calls_that_have_no_kernel():
+    x, weight, scale = torch.randn(3, 12), int8(12, 5), torch.rand(3, 5)
+    packed = cpu.pack(weight, "npu_weight_quant_batchmatmul")
+    assert (packed.shape, packed.dtype) == (weight.shape, weight.dtype)
+    expected = operators.npu_weight_quant_batchmatmul(x, weight, scale, antiquant_group_size=4)
+    source = weakref.ref(weight)
+    del weight
+    assert source() is None
+    assert_close(cpu.npu_weight_quant_batchmatmul(x, packed, scale, antiquant_group_size=4), expected)
+
+
+def test_without_a_compiler_torch_does_the_work_and_says_so_once(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    forget_library()
+    try:
+        with caplog.at_level(logging.WARNING):
+            weight = cpu.pack(torch.eye(4).bfloat16(), "linear")
+            assert cpu.argmax(cpu.linear(torch.tensor([[1.0, 3, 2, 0]]), weight))[1].tolist() == [1]
+    finally:
+        forget_library()
+    assert len(caplog.records) == 1 and "Install gcc" in caplog.text
+
+
+def test_processes_build_at_once_and_mend_a_damaged_cache(tmp_path):
+    source = tmp_path / "small.c"
+    source.write_text("const char *run(void) { return 0; }")
+    script = (
+        "import pathlib, runpy, sys, unittest.mock; sys.modules['torch'] = unittest.mock.Mock();"
+        f"load = runpy.run_path({native.__file__!r})['load'];"
+        f"load.__globals__['SOURCE'] = pathlib.Path({str(source)!r}); load([])"
+    )
+    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
+    for _ in range(2):
+        builders = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(3)]
+        assert [builder.wait() for builder in builders] == [0, 0, 0]
+        (built,) = (tmp_path / "nano-npu").iterdir()
+        assert built.read_bytes() != b"damaged"
+        built.write_bytes(b"damaged")

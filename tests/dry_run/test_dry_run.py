@@ -1,0 +1,161 @@
+"""`--dry-run`: its figures against arithmetic and real loading, and its verdicts."""
+
+import gc
+import os
+import re
+import shutil
+
+import pytest
+import torch
+
+from nano_npu import cli
+from nano_npu.config import EngineConfig
+from nano_npu.device.base import GIB, Device, Meta
+from nano_npu.device.parallel import Parallel
+from nano_npu.dry_run.footprint import Footprint
+from nano_npu.model_config import ModelConfig
+from nano_npu.models.loader import load
+from tests.support import tiny
+from tests.tools import rehearsal
+
+
+@pytest.fixture
+def plan(capsys, monkeypatch, tmp_path):
+    """The exit status, and the output's lines by what precedes their colon."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+
+    def run(config, flags=""):
+        tiny.write_json(tmp_path / "config.json", config)
+        status = cli.serve([str(tmp_path), "--dry-run", "--device", "npu", *flags.split()])
+        output = capsys.readouterr()
+        return status, dict(
+            line.split(": ", 1) for line in (output.out + output.err).splitlines() if ": " in line
+        )
+
+    return run
+
+
+def figure(text):
+    return float(re.match(r"[\d.]+", text)[0])
+
+
+def test_the_flagship_fits(plan):
+    flags = rehearsal.FLAGS.format(ranks=16, requests=432).replace("--load-format dummy", "")
+    status, lines = plan(rehearsal.MODEL, flags)
+    names = ["weights", "peak activations", "KV cache", "tokens that fit", "full-length requests that fit"]
+    assert status == 0 and list(lines) == [*names, "graph sizes"]
+    weights, activations, cache, tokens, requests = (figure(lines[name]) for name in names)
+
+    attention, experts, router = 4096 * 128 * (2 * 64 + 2 * 4), 8 * 3 * 4096 * 1536, 2 * 128 * 4096
+    assert weights == pytest.approx(
+        (94 * (attention + experts + router) + 4 * 151936 * 4096) / GIB, rel=0.005
+    )
+    assert activations > 16 * 2048 * 8 * 4096 * 2 / GIB  # a row for each choice of each group's tokens
+    assert weights + activations + cache == pytest.approx(0.9 * 61, abs=0.05)
+    assert tokens == pytest.approx(cache * GIB / (94 * 2 * 4 * 128 * 2), abs=200) and tokens >= 27 * 5120
+    assert requests == tokens // 8192 and lines["graph sizes"] == "decode 1 2 4 8 16 20 24 26 27"
+
+
+def test_the_rehearsals_configs_are_the_published_ones(shared):
+    head = tiny.read_config(shared / "models/Qwen3-235B-A22B-EAGLE3")
+    assert rehearsal.MODEL.items() <= tiny.read_config(shared / "models/Qwen3-235B-A22B").items()
+    assert rehearsal.EAGLE3.items() <= head.items() and rehearsal.TAPS.items() <= head["eagle_config"].items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "fits"),
+    [
+        ("--device-memory 4", False),  # not even the weights
+        ("--device-memory 7.6", False),  # the weights and a step, but not 40,960 tokens
+        ("--device-memory 7.6 --max-model-len 40960", False),
+        ("--device-memory 7.6 --max-model-len 1024", True),
+        ("--device-memory 7.6 --tp-size 2", True),
+    ],
+)
+def test_one_request_of_full_length_must_fit(flags, fits, plan):
+    config = rehearsal.MODEL | {"num_hidden_layers": 1, "num_key_value_heads": 64, "num_experts": 96}
+    small = "--max-num-seqs 2 --max-num-batched-tokens 64 --graph-mode none"
+    status, lines = plan(config, f"{flags} {small}")
+    assert (status == 0) == fits == ("does not fit" not in str(lines)) and "weights" in lines
+
+
+@pytest.mark.parametrize(
+    ("changes", "flags", "message"),
+    [
+        ({}, "--block-size 16", "block_size is 16"),
+        ({}, "--dtype float32", "use dtype bfloat16"),
+        ({"head_dim": 72}, "", "the head size is 72"),
+        ({}, "--tp-size 3", "does not divide this model"),
+        ({}, "--device-memory -1", "--device-memory must be"),
+        ({"quantization_config": {"quant_method": "fp8"}}, "", "q_proj is quantised as fp8"),
+    ],
+)
+def test_it_refuses_what_a_card_would(changes, flags, message, plan):
+    status, lines = plan(tiny.config("qwen3", real_heads=True, **changes), flags)
+    assert status == 1 and message in lines["nano-npu"]
+
+
+def test_the_cpu_has_none_of_those_limits(plan):
+    status, lines = plan(tiny.config("qwen3", head_dim=72), "--device cpu --block-size 4 --num-blocks 600")
+    assert status == 0 and lines["tokens that fit"] == "2400"
+
+
+@pytest.mark.parametrize("family", ["deepseek_v32", "qwen3_5_moe", "deepseek_v3", "qwen3_vl"])
+def test_other_families_and_their_draft_heads(family, plan):
+    mtp = '--speculative-config {"method":"mtp"}' if family != "qwen3_vl" else ""
+    graphs = "--graph-mode full_and_piecewise --graph-bs-decode 2 --graph-bs-prefill 16"
+    status, lines = plan(tiny.config(family, real_heads=True), f"--max-num-batched-tokens 64 {graphs} {mtp}")
+    assert status == 0 and ("recurrent state" in lines["KV cache"]) == (family == "qwen3_5_moe")
+    assert lines["graph sizes"] == "decode 2; " + "decode with drafts 2; " * bool(mtp) + "piecewise 16"
+
+
+def loaded_bytes(folder, device):
+    """What the tensors of a loaded model take, found by asking the garbage collector for them."""
+
+    def storages():
+        gc.collect()
+        tensors = (x for x in gc.get_objects() if type(x) is torch.Tensor)
+        return {id(storage): storage for storage in map(torch.Tensor.untyped_storage, tensors)}
+
+    before = storages()
+    model = load(EngineConfig(str(folder)), ModelConfig(folder), device, Parallel())
+    size = sum(storage.nbytes() for key, storage in storages().items() if key not in before)
+    del model
+    return size
+
+
+@pytest.mark.parametrize("name", ["dense-w8a8", "moe-w4a8", "moe-w4a16"])
+def test_a_description_alone_counts_as_the_real_files_do(name, shared, tmp_path, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    source = shared / "checkpoints/modelslim" / name
+    for file in ("config.json", "quant_model_description.json"):
+        shutil.copy(source / file, tmp_path)
+    meta = Meta("npu", "auto", "bfloat16", 0)
+    with meta.footprint:
+        model = load(EngineConfig(str(tmp_path)), ModelConfig(tmp_path), meta, Parallel())
+        gc.collect()
+        counted = meta.footprint.live
+    plain = Device(torch.device("cpu"), None, None, torch.bfloat16)  # packs nothing, like a card
+    assert model and counted == pytest.approx(loaded_bytes(source, plain), rel=0.005)
+
+
+def test_compressed_tensors_experts_count_as_four_bits_and_their_scales(plan):
+    group = {"targets": ["Linear"], "weights": {"num_bits": 4, "group_size": 32}}
+    ignore = ["lm_head", "re:.*self_attn.*", "model.layers.0.mlp.gate"]
+    packed = {"format": "pack-quantized", "config_groups": {"group_0": group}, "ignore": ignore}
+    config, flags = rehearsal.MODEL | {"num_hidden_layers": 1}, "--max-num-seqs 2 --graph-mode none"
+    whole, small = (
+        figure(plan(config | own, flags)[1]["weights"]) for own in ({}, {"quantization_config": packed})
+    )
+    assert whole - small == pytest.approx(128 * 3 * 4096 * 1536 * (2 - 1 / 2 - 4 / 32) / GIB, abs=0.011)
+
+
+def test_the_footprint_follows_storages_and_leaves_out_an_operators_temporaries():
+    with Footprint() as footprint:
+        x, operators = torch.empty(100, 8, dtype=torch.bfloat16, device="meta"), footprint.operators()
+        for _ in range(2):  # the second time, from remembered shapes
+            with footprint.rise() as rise:
+                half = (x + x).mul_(2)[:50]
+                assert footprint.live == 3200 and operators.npu_swiglu(half).shape == (50, 4)
+                del half
+            assert (rise.size, footprint.live) == (1600 + 400, 1600)
