@@ -16,7 +16,7 @@ from nano_npu.config import EngineError
 from nano_npu.device import Device, limits
 
 
-class Stateful:
+class CachedLayer:
     """A layer that remembers. It says what it needs, and the runner sets `cache` to match."""
 
     token_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a paged tensor, [P, block_size, *shape]
@@ -45,7 +45,7 @@ class AttentionSpec:
         return self.head_dim - self.v_head_dim
 
 
-class Attention(Stateful):
+class Attention(CachedLayer):
     """MHA and GQA. One paged call serves prompts, chunks, decodes and drafts, in any mix."""
 
     captures_mixed = True
@@ -68,7 +68,7 @@ class Attention(Stateful):
 
     def _store(self, batch: Batch, *values: Tensor) -> None:
         for cache, value in zip(self.cache, values, strict=True):
-            self.ops.npu_scatter_nd_update_(cache.flatten(0, 1), batch.on_device.slots, value)
+            self.ops.npu_scatter_nd_update_(cache.flatten(0, 1), batch.on_device.slot_mapping, value)
 
     def _masking(self, causal: bool) -> dict[str, Any]:
         # Mode 3 aligns the mask to the last key, which is right with a cached prefix too.
@@ -128,7 +128,7 @@ class LatentAttention(Attention):
 
     def _attend_latents(self, batch: Batch, q: Tensor, q_rope: Tensor) -> Tensor:
         # Running requests come first in a batch, so the short ones are at its head.
-        lengths = batch.lengths
+        lengths = batch.query_lens
         num_short = next((i for i, length in enumerate(lengths) if length > self.MAX_ABSORBED), len(lengths))
         cut, parts = sum(lengths[:num_short]), []
         if cut:
@@ -182,9 +182,9 @@ class LatentAttention(Attention):
 
     def _pieces(self, batch: Batch, first: int) -> list[_Piece]:
         """The new tokens of the requests from `first` on, followed by their cached ones."""
-        lengths, block_size = batch.lengths[first:], self.cache[0].shape[1]
+        lengths, block_size = batch.query_lens[first:], self.cache[0].shape[1]
         ends = np.cumsum(lengths).tolist()
-        pieces = [_Piece(slice(None), ends, ends, batch.on_device.slots[-ends[-1] :, 0])]
+        pieces = [_Piece(slice(None), ends, ends, batch.on_device.slot_mapping[-ends[-1] :, 0])]
         for request, (length, end) in enumerate(zip(lengths, ends, strict=True), first):
             num_cached = batch.kv_lens[request] - length
             for start in range(0, num_cached, self.PIECE):

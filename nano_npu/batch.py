@@ -14,10 +14,10 @@ class Indices(NamedTuple):
     # Those with a row per token come first, so that their addresses do not depend on B.
     sources: Tensor  # [T] where in that buffer each token's id is
     positions: Tensor  # [T, A] for rope
-    slots: Tensor  # [T, 1] block * block_size + offset: where its KV goes
+    slot_mapping: Tensor  # [T, 1] block * block_size + offset: where its KV goes
     state_writes: Tensor  # [T] the slot for the recurrent state after it
     token_ids: Tensor  # [T] those that the host knows
-    rows: Tensor  # [T] the rows to sample, followed by zeros
+    logits_indices: Tensor  # [T] the rows to sample, followed by zeros
     query_ends: Tensor  # [B] running totals of the requests' tokens
     kv_lens: Tensor  # [B] their lengths, these tokens included
     state_reads: Tensor  # [B]
@@ -40,7 +40,7 @@ class Batch:
         self.kv_lens: list[int] = self.on_host.kv_lens.tolist()
 
     @property
-    def lengths(self) -> list[int]:
+    def query_lens(self) -> list[int]:
         return np.diff(self.query_ends, prepend=0).tolist()
 
     def between_graphs(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

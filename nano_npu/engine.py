@@ -17,7 +17,7 @@ from nano_npu.scheduler import Chunk, Scheduler
 from nano_npu.speculative import HeadProposer, NgramProposer, Proposer
 from nano_npu.trace import StepTrace
 from nano_npu.workers.channel import check_portable
-from nano_npu.workers.executor import Ranks
+from nano_npu.workers.executor import Executor
 
 logger = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ class Engine:
         find_family(self.model_config)  # first, since an unknown model also lacks the keys that we read
         self.eos_token_ids = self.model_config.eos_token_ids
         self.processors = [*find_processors(config.logits_processors), *processors]
-        self.ranks = Ranks(config, self.processors)
-        self.capacity = self.ranks.runner.capacity
+        self.executor = Executor(config, self.processors)
+        self.capacity = self.executor.runner.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
         self.requests: dict[int, tuple[Request, Scheduler]] = {}
         self.in_flight: deque[Step] = deque()
@@ -52,13 +52,13 @@ class Engine:
         self.proposer: Proposer | None = None
         self.undrafted: Step | None = None  # committed, but not yet shown to the proposer
         if config.has_draft_head:
-            self.proposer = HeadProposer(config.num_drafts, self.capacity, self.ranks.gather)
+            self.proposer = HeadProposer(config.num_drafts, self.capacity, self.executor.gather)
         elif config.speculative_config:
             self.proposer = NgramProposer(config.speculative_config, self.capacity)
 
     @property
     def device(self) -> Device:
-        return self.ranks.runner.device
+        return self.executor.runner.device
 
     @property
     def busy(self) -> bool:
@@ -100,7 +100,7 @@ class Engine:
 
         step = self._launch()
         # One step stays in flight while the next is planned, unless that plan needs its tokens on the host.
-        must_wait = not step or self.proposer or any(plan.draws.histories for plan in step.plans)
+        must_wait = not step or self.proposer or any(plan.sampling.processor_inputs for plan in step.plans)
         updates = []
         while len(self.in_flight) > (1 if self.config.overlap and not must_wait else 0):
             updates += self._commit(self.in_flight.popleft())
@@ -112,7 +112,7 @@ class Engine:
             return None
         plans = [scheduler.plan(own) for scheduler, own in zip(self.schedulers, chunks, strict=True)]
         step = Step(chunks, plans)
-        mode, padded = self.ranks.call("launch", plans)
+        mode, padded = self.executor.call("launch", plans)
         self.in_flight.append(step)
         self.totals["steps"] += 1
         self.totals["graph_replays"] += mode != "eager"
@@ -121,7 +121,7 @@ class Engine:
         return step
 
     def _commit(self, step: Step) -> list[Update]:
-        results = self.ranks.gather("collect")
+        results = self.executor.gather("collect")
         updates = []
         for scheduler, chunks, result in zip(self.schedulers, step.chunks, results, strict=True):
             updates += scheduler.commit(chunks, result)
@@ -135,7 +135,7 @@ class Engine:
     def _forget(self, request_id: int) -> None:
         request, _ = self.requests.pop(request_id)
         if request.processors:
-            self.ranks.call("forget", request_id)
+            self.executor.call("forget", request_id)
 
     def stats(self) -> dict[str, int]:
         """Running totals, then the state of the queues and the pool now."""
@@ -150,4 +150,4 @@ class Engine:
         }
 
     def close(self) -> None:
-        self.ranks.close()
+        self.executor.close()

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from nano_npu.attention import Stateful
+from nano_npu.attention import CachedLayer
 from nano_npu.batch import Batch
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
-from nano_npu.plan import Capacity, Shape
+from nano_npu.plan import BatchShape, Capacity
 
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))  # requests
 PREFILL_SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)  # tokens
@@ -19,14 +19,16 @@ Outputs = dict[str, Tensor]
 Forward = Callable[..., Outputs]  # takes one batch, or one for each pass of a draft head
 
 
-class Choice(NamedTuple):
+class GraphKey(NamedTuple):
     mode: str  # "eager", "piecewise" or "full"
-    shape: Shape  # padded
+    shape: BatchShape  # padded
 
     @property
-    def graph(self) -> "Choice":
+    def graph(self) -> "GraphKey":
         """The graph that serves it. Pieces know nothing of requests, so only the tokens count."""
-        return Choice(self.mode, Shape(self.shape.num_tokens, 1, 0)) if self.mode == "piecewise" else self
+        return (
+            GraphKey(self.mode, BatchShape(self.shape.num_tokens, 1, 0)) if self.mode == "piecewise" else self
+        )
 
 
 class Dispatcher:
@@ -37,7 +39,7 @@ class Dispatcher:
     ) -> None:
         mode, self.max_num_seqs = config.graph_mode, capacity.max_num_seqs
         decodes = [
-            Shape(size * query_len, size, query_len)
+            BatchShape(size * query_len, size, query_len)
             for query_len in {1, 1 + config.num_drafts}
             for size in _sizes(
                 config.graph_bs_decode,
@@ -53,12 +55,12 @@ class Dispatcher:
             )
             mode = "full_and_piecewise"
 
-        self.graphs: list[Choice] = []  # the first that fits a batch is the best
+        self.graphs: list[GraphKey] = []  # the first that fits a batch is the best
         if mode.startswith("full"):
-            self.graphs += [Choice("full", shape) for shape in sorted(decodes)]
+            self.graphs += [GraphKey("full", shape) for shape in sorted(decodes)]
         if mode == "full":  # with a request to spare, for the padding
             self.graphs += [
-                Choice("full", Shape(size, min(size, self.max_num_seqs) + 1, 0)) for size in tokens
+                GraphKey("full", BatchShape(size, min(size, self.max_num_seqs) + 1, 0)) for size in tokens
             ]
         if mode == "piecewise":
             tokens = sorted({*tokens, *(shape.num_tokens for shape in decodes)})
@@ -68,10 +70,10 @@ class Dispatcher:
                     f"a card has streams for {max_piecewise} of the {len(tokens)} piecewise sizes"
                 )
             self.graphs += [
-                Choice("piecewise", Shape(size, 1, 0)) for size in _thinned(tokens, max_piecewise)
+                GraphKey("piecewise", BatchShape(size, 1, 0)) for size in _thinned(tokens, max_piecewise)
             ]
 
-    def __call__(self, shape: Shape) -> Choice:
+    def __call__(self, shape: BatchShape) -> GraphKey:
         for choice in () if shape.has_images else self.graphs:  # pictures are pasted in by the host
             size, _, query_len, _ = choice.shape
             if size < shape.num_tokens or query_len not in (0, shape.query_len):
@@ -84,9 +86,9 @@ class Dispatcher:
                 and size % shape.query_len == 0
                 and size // shape.query_len <= self.max_num_seqs
             ):
-                return Choice("piecewise", Shape(size, size // shape.query_len, shape.query_len))
-            return Choice("piecewise", Shape(size, shape.num_requests, 0))
-        return Choice("eager", shape)
+                return GraphKey("piecewise", BatchShape(size, size // shape.query_len, shape.query_len))
+            return GraphKey("piecewise", BatchShape(size, shape.num_requests, 0))
+        return GraphKey("eager", shape)
 
 
 def _sizes(given: Sequence[int] | None, default: Sequence[int], largest: int) -> list[int]:
@@ -129,7 +131,7 @@ class FullGraph:
     """A whole forward pass, attention included."""
 
     def __init__(
-        self, pool: GraphPool, forward: Forward, batches: Sequence[Batch], layers: Iterable[Stateful]
+        self, pool: GraphPool, forward: Forward, batches: Sequence[Batch], layers: Iterable[CachedLayer]
     ) -> None:
         self.pool, self.graph = pool, pool.device.runtime.NPUGraph()
         # The layers of a model all take the same lengths, so one speaks for the rest.

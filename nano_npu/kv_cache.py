@@ -12,7 +12,7 @@ from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.request import Request
 
 
-class Pool:
+class BlockPool:
     """Reference-counted ids. A released id stays findable by its hash until it is taken again."""
 
     def __init__(self, ids: range) -> None:
@@ -45,12 +45,12 @@ class Pool:
 
 @dataclass
 class _Progress:
-    slot: int  # holds the state after the request's launched tokens
+    state_slot: int  # holds the state after the request's launched tokens
     edges: list[int]  # positions at which to leave a snapshot
     snapshots: dict[int, int]  # those that it holds, by position
 
 
-class States:
+class StateSlots:
     """Slots of recurrent state, which cannot be rewound as KV can.
 
     A step reads a request's state from one slot and writes it to others, so nothing is ever copied.
@@ -58,19 +58,19 @@ class States:
     snapshots: states at block edges, found by the block's hash and never written again.
     """
 
-    def __init__(self, num_seats: int, num_snapshots: int, num_drafts: int) -> None:
-        self.slots_per_seat = 1 + num_drafts
-        first = self._own_slot(num_seats)
-        self.pool = Pool(range(first, first + num_snapshots))
+    def __init__(self, num_table_rows: int, num_snapshots: int, num_drafts: int) -> None:
+        self.slots_per_request = 1 + num_drafts
+        first = self._own_slot(num_table_rows)
+        self.pool = BlockPool(range(first, first + num_snapshots))
         self.progress: dict[Request, _Progress] = {}
 
-    def _own_slot(self, seat: int) -> int:
-        return ZERO_STATE + 1 + seat * self.slots_per_seat
+    def _own_slot(self, table_row: int) -> int:
+        return ZERO_STATE + 1 + table_row * self.slots_per_request
 
     def admit(self, request: Request, start: int, hash: bytes | None, edges: list[int]) -> None:
         snapshots = {} if hash is None else {start: self.pool.by_hash[hash]}
-        for slot in snapshots.values():
-            self.pool.share(slot)
+        for state_slot in snapshots.values():
+            self.pool.share(state_slot)
         self.progress[request] = _Progress(snapshots.get(start, ZERO_STATE), edges, snapshots)
 
     def cut(self, request: Request, start: int, end: int) -> int:
@@ -79,25 +79,25 @@ class States:
 
     def advance(self, request: Request, start: int, end: int, num_drafts: int) -> tuple[int, list[int]]:
         """The slot that a chunk reads, and the slot that each of its tokens writes."""
-        progress, own = self.progress[request], self._own_slot(request.seat)
+        progress, own = self.progress[request], self._own_slot(request.table_row)
         kept = list(range(own, own + 1 + num_drafts))
         if end in progress.edges and self.pool.free:
             progress.snapshots[end] = kept[-1] = self.pool.take()
-        read, progress.slot = progress.slot, kept[-1]
+        read, progress.state_slot = progress.state_slot, kept[-1]
         return read, [SCRATCH] * (end - start - len(kept)) + kept
 
     def commit(self, request: Request, num_rejected: int, last_hash: bytes | None) -> None:
         progress = self.progress[request]
-        progress.slot -= num_rejected
-        for edge, slot in list(progress.snapshots.items()):
+        progress.state_slot -= num_rejected
+        for edge, state_slot in list(progress.snapshots.items()):
             if edge == request.num_computed and last_hash is not None:
-                self.pool.publish(slot, last_hash)
+                self.pool.publish(state_slot, last_hash)
             elif edge < request.num_computed:
                 self.pool.release(progress.snapshots.pop(edge))
 
     def release(self, request: Request) -> None:
-        for slot in self.progress.pop(request).snapshots.values():
-            self.pool.release(slot)
+        for state_slot in self.progress.pop(request).snapshots.values():
+            self.pool.release(state_slot)
 
 
 class KVCache:
@@ -108,19 +108,19 @@ class KVCache:
         self.prefix_caching = config.enable_prefix_caching
         # A draft head's KV at a position also depends on the next token, so a hash covers that too.
         self.hash_overhang = int(config.has_draft_head)
-        self.pool = Pool(range(SCRATCH + 1, SCRATCH + 1 + capacity.num_blocks))
-        self.free_seats = list(reversed(range(capacity.max_num_seqs)))
+        self.pool = BlockPool(range(SCRATCH + 1, SCRATCH + 1 + capacity.num_blocks))
+        self.free_table_rows = list(reversed(range(capacity.max_num_seqs)))
         self.table = np.zeros((capacity.max_num_seqs, self.blocks_for(capacity.max_model_len)), np.int32)
         self.states = None
         if capacity.num_snapshots is not None:
-            self.states = States(capacity.max_num_seqs, capacity.num_snapshots, config.num_drafts)
+            self.states = StateSlots(capacity.max_num_seqs, capacity.num_snapshots, config.num_drafts)
 
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
     def admit(self, request: Request, num_tokens: int) -> int | None:
         """Seat a request with room for `num_tokens`. Returns how many are cached, or None if it must wait."""
-        if not self.free_seats:
+        if not self.free_table_rows:
             return None
         hits = self._lookup(request)
         kv_hit = len(hits) * self.block_size
@@ -130,8 +130,8 @@ class KVCache:
         if self.blocks_for(num_tokens) - held > len(self.pool.free):
             return None
 
-        request.seat, request.num_blocks = self.free_seats.pop(), len(hits)
-        self.table[request.seat, : len(hits)] = hits
+        request.table_row, request.num_blocks = self.free_table_rows.pop(), len(hits)
+        self.table[request.table_row, : len(hits)] = hits
         for block in hits:
             self.pool.share(block)
         self.grow(request, num_tokens)
@@ -149,7 +149,7 @@ class KVCache:
         if needed - request.num_blocks > len(self.pool.free):
             return False
         for index in range(request.num_blocks, needed):
-            self.table[request.seat, index] = self.pool.take()
+            self.table[request.table_row, index] = self.pool.take()
         request.num_blocks = needed
         return True
 
@@ -160,18 +160,18 @@ class KVCache:
         if first < last and self.prefix_caching:
             for index in range(first, last):
                 hash = self._hash(request, index)
-                self.pool.publish(int(self.table[request.seat, index]), hash)
+                self.pool.publish(int(self.table[request.table_row, index]), hash)
         if self.states:
             self.states.commit(request, num_rejected, hash)
 
     def release(self, request: Request) -> None:
         """Safe with a step in flight: the device runs steps in order, so the next owner writes later."""
-        blocks = self.table[request.seat, : request.num_blocks]
+        blocks = self.table[request.table_row, : request.num_blocks]
         for block in reversed(blocks.tolist()):  # tails are evicted first: they are useless without heads
             self.pool.release(block)
         blocks[:] = SCRATCH
         request.num_blocks = 0
-        self.free_seats.append(request.seat)
+        self.free_table_rows.append(request.table_row)
         if self.states:
             self.states.release(request)
 

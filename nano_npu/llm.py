@@ -18,7 +18,7 @@ from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.request import Prompt, SamplingParams
 from nano_npu.text.outputs import Completion, RequestOutput
-from nano_npu.text.prompts import Prompter
+from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -46,12 +46,12 @@ class LLM:
             raise ValueError(f"allowed_media_domains must be a list of hosts, not {allowed_media_domains!r}")
         config = EngineConfig.from_options(model, **options)
         folder = find_folder(config.model, weights=config.load_format != "dummy")
-        self.prompter = Prompter(
+        self.prompt_builder = PromptBuilder(
             ModelConfig(folder), config.max_image_tokens, allowed_media_domains, allow_paths=True
         )
-        self.tokenizer = self.prompter.tokenizer  # a corrupt one fails now, before the weights load
+        self.tokenizer = self.prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
         self.engine = start_engine(replace(config, model=str(folder)), serving=False)
-        self.prompter.max_model_len = self.engine.capacity.max_model_len
+        self.prompt_builder.max_model_len = self.engine.capacity.max_model_len
         self._release = weakref.finalize(self, self.engine.close)
         self._lock = threading.Lock()  # calls from several threads take turns
         self._request_ids = itertools.count()
@@ -82,7 +82,7 @@ class LLM:
         several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         prompts: list[tuple[str | None, Prompt]] = []
         for conversation in messages if several else [messages]:
-            chat = self.prompter.render(
+            chat = self.prompt_builder.render(
                 conversation,
                 tools,
                 add_generation_prompt,
@@ -90,7 +90,7 @@ class LLM:
                 chat_template=chat_template,
                 continue_final_message=continue_final_message,
             )
-            prompts.append((chat.text, self.prompter.from_rendered(chat)))
+            prompts.append((chat.text, self.prompt_builder.from_rendered(chat)))
         return self._run(prompts, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -131,8 +131,8 @@ class LLM:
         images = media.get("image", [])
         images = images if isinstance(images, list | tuple) else [images]
         if "prompt_token_ids" in prompt:
-            return prompt.get("prompt"), self.prompter.from_ids(prompt["prompt_token_ids"], images)
-        return prompt["prompt"], self.prompter.from_text(prompt["prompt"], images)
+            return prompt.get("prompt"), self.prompt_builder.from_ids(prompt["prompt_token_ids"], images)
+        return prompt["prompt"], self.prompt_builder.from_text(prompt["prompt"], images)
 
     def _params_for(self, given: Params, num_prompts: int) -> Sequence[SamplingParams]:
         if given is None:
@@ -156,7 +156,7 @@ class LLM:
                 raise ValueError("this LLM is closed; make a new one")
             for (_, prompt), params in jobs:
                 self.engine.check(prompt, params)
-                self.prompter.check(params)
+                self.prompt_builder.check(params)
 
             choices: list[dict[int, Completion]] = []  # for each prompt, by request id
             running: dict[int, Completion] = {}

@@ -8,7 +8,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from nano_npu.attention import Stateful
+from nano_npu.attention import CachedLayer
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Device, limits
 from nano_npu.model_config import ModelConfig
@@ -47,7 +47,7 @@ def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) ->
 class Memory:
     """The cache of all the layers: blocks of KV, and slots of recurrent state."""
 
-    def __init__(self, config: EngineConfig, device: Device, layers: Sequence[Stateful]) -> None:
+    def __init__(self, config: EngineConfig, device: Device, layers: Sequence[CachedLayer]) -> None:
         self.config, self.device, self.layers = config, device, layers
         widths = [math.prod(shape) for layer in layers for shape in layer.token_shapes]
         self.block_bytes = config.block_size * sum(widths) * device.cache_dtype.itemsize

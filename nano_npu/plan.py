@@ -30,18 +30,18 @@ class Capacity(NamedTuple):
     num_snapshots: int | None  # of recurrent state; None for a model that has none
 
 
-class History(NamedTuple):
+class ProcessorInput(NamedTuple):
     """A request as its logits processors see it."""
 
     request_id: int
-    first_draw: int
+    first_sample: int
     processors: tuple[int, ...]
     params: SamplingParams
     prompt: list[int]  # empty after its first draw
     outputs: list[list[int]]  # the output so far, for each of its draws
 
 
-class Scoring(NamedTuple):
+class PromptLogprobsSpec(NamedTuple):
     """Prompt tokens whose log-probabilities are wanted."""
 
     request_id: int
@@ -60,13 +60,13 @@ class ImageRows(NamedTuple):
 
 
 @dataclass
-class Draws:
+class SamplingBatch:
     """How to sample. The dicts are keyed by draw, and empty unless a request asks."""
 
     filters: list[Filter] = field(default_factory=list)
     seeds: dict[int, int] = field(default_factory=dict)
     num_logprobs: dict[int, int] = field(default_factory=dict)
-    histories: list[History] = field(default_factory=list)
+    processor_inputs: list[ProcessorInput] = field(default_factory=list)
 
 
 @dataclass
@@ -74,12 +74,12 @@ class Plan:
     """One attention group's step."""
 
     token_ids: list[int]  # [T]; ~i stands for draw i of the step before, which is still on the device
-    starts: list[int]  # [B] the position of each request's first row
-    lengths: list[int]  # [B] its number of rows
+    context_lens: list[int]  # [B] the position of each request's first row
+    query_lens: list[int]  # [B] its number of rows
     block_table: np.ndarray  # [B, blocks of the longest request]
-    rows: list[int] = field(default_factory=list)  # [S]
-    draws: Draws = field(default_factory=Draws)
-    scorings: list[Scoring] = field(default_factory=list)
+    logits_indices: list[int] = field(default_factory=list)  # [S]
+    sampling: SamplingBatch = field(default_factory=SamplingBatch)
+    prompt_logprobs_specs: list[PromptLogprobsSpec] = field(default_factory=list)
     state_reads: list[int] = field(default_factory=list)  # [B] the slot that a request's state comes from
     state_writes: list[int] = field(default_factory=list)  # [T] the slot for the state after each token
     images: list[ImageRows] = field(default_factory=list)
@@ -90,7 +90,7 @@ class Plan:
         return cls([], [], [], np.zeros((0, 0), np.int32))
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """The size of a batch, padding included. Attention groups keep step by sharing one."""
 
     num_tokens: int
@@ -99,14 +99,14 @@ class Shape(NamedTuple):
     has_images: bool = False
 
     @classmethod
-    def covering(cls, plans: Sequence[Plan], num_drafts: int) -> "Shape":
+    def covering(cls, plans: Sequence[Plan], num_drafts: int) -> "BatchShape":
         num_tokens = max(len(plan.token_ids) for plan in plans)
         has_images = any(plan.images for plan in plans)
-        lengths = set().union(*(plan.lengths for plan in plans))
+        lengths = set().union(*(plan.query_lens for plan in plans))
         if lengths in ({1}, {1 + num_drafts}):
             (query_len,) = lengths
             return cls(num_tokens, num_tokens // query_len, query_len, has_images)
-        return cls(num_tokens, max(len(plan.lengths) for plan in plans), 0, has_images)
+        return cls(num_tokens, max(len(plan.query_lens) for plan in plans), 0, has_images)
 
 
 class Result(NamedTuple):

@@ -23,7 +23,7 @@ _INT8_INPUTS = (STATIC, DYNAMIC, W4A8)
 _STATIC_TENSORS = ("input_scale", "input_offset", "deq_scale", "quant_bias")
 
 
-class Part(NamedTuple):
+class Shard(NamedTuple):
     """One rank's share of one stored layer."""
 
     weights: Weights
@@ -86,7 +86,7 @@ def _scheme(layer: Weights) -> str:
     return f"{config.get('quant_method')} {config.get('format', '')}".strip()
 
 
-def read_matrix(part: Part, static_inputs: bool = True) -> Matrix:
+def read_matrix(part: Shard, static_inputs: bool = True) -> Matrix:
     """Without `static_inputs`, a STATIC layer is read as a DYNAMIC one, whose weights are the same."""
     layer, (n, k) = part.weights, part.shape
     part = part._replace(rows=slice(*part.rows.indices(n)[:2]), columns=slice(*part.columns.indices(k)[:2]))
@@ -108,7 +108,7 @@ def read_matrix(part: Part, static_inputs: bool = True) -> Matrix:
     return matrix
 
 
-def read_float(part: Part) -> Tensor:
+def read_float(part: Shard) -> Tensor:
     """[N, K] in floats, for a layer that is used in a way that no quantised operator covers."""
     matrix = read_matrix(part._replace(weights=part.weights.unquantized), static_inputs=False)
     _check_unbiased(matrix)
@@ -119,7 +119,7 @@ def read_float(part: Part) -> Tensor:
     return ((groups - offset) * matrix.scale[..., None]).flatten(1)
 
 
-def _read_weight(part: Part, scheme: str) -> Tensor:
+def _read_weight(part: Shard, scheme: str) -> Tensor:
     stored = part.weights / "weight"
     if scheme == _PACKED:
         (part.weights / "weight_shape").skip()
@@ -130,7 +130,7 @@ def _read_weight(part: Part, scheme: str) -> Tensor:
     return stored.read(part.shape, part.rows, part.columns)
 
 
-def _read_nibbles(stored: Weights, part: Part, axis: int, per_word: int) -> Tensor:
+def _read_nibbles(stored: Weights, part: Shard, axis: int, per_word: int) -> Tensor:
     """Values of 4 bits, packed along `axis` with the lowest nibble first."""
     shape, index = list(part.shape), [part.rows, part.columns]
     wanted = index[axis]
@@ -141,7 +141,7 @@ def _read_nibbles(stored: Weights, part: Part, axis: int, per_word: int) -> Tens
     return nibbles.flatten(axis, axis + 1).narrow(axis, wanted.start % per_word, wanted.stop - wanted.start)
 
 
-def _read_groups(part: Part, name: str) -> Tensor:
+def _read_groups(part: Shard, name: str) -> Tensor:
     """The [N, G] scales or offsets that cover this rank's rows and columns."""
     stored, (n, k) = part.weights / name, part.shape
     shape = stored.shape or (n,)
@@ -161,7 +161,7 @@ def _read_groups(part: Part, name: str) -> Tensor:
     return stored.read([n, shape[1]], part.rows, groups)
 
 
-def _read_static(matrix: Matrix, part: Part, static_inputs: bool) -> None:
+def _read_static(matrix: Matrix, part: Shard, static_inputs: bool) -> None:
     layer, n = part.weights, part.shape[0]
     input_scale, input_offset = (float((layer / name).read([1])) for name in _STATIC_TENSORS[:2])
     scale = _read_groups(part, "deq_scale")
@@ -177,7 +177,7 @@ def _read_static(matrix: Matrix, part: Part, static_inputs: bool) -> None:
         matrix.scheme, matrix.scale = DYNAMIC, matrix.scale / input_scale
 
 
-def _read_scales(matrix: Matrix, part: Part) -> None:
+def _read_scales(matrix: Matrix, part: Shard) -> None:
     layer = part.weights
     matrix.scale = _read_groups(part, "weight_scale").float()
     if matrix.scheme == "W8A8_MIX":  # valid in both ways, and closer to the float model as a dynamic layer

@@ -179,13 +179,13 @@ class Request:
     drafts_are_filler: bool = False  # they only make a batch uniform, and count in no statistics
     num_computed: int = 0
     num_launched: int = 0
-    draw: int = 0  # where its next token is among the draws of the step in flight
+    sample_index: int = 0  # where its next token is among the draws of the step in flight
     finished: bool = False
     num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
     # The cache's bookkeeping.
-    seat: int = 0  # its row of the block table while it runs
+    table_row: int = 0  # its row of the block table while it runs
     num_blocks: int = 0
     hashes: list[bytes] = field(default_factory=list)  # one per full block
 

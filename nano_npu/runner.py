@@ -11,14 +11,14 @@ from nano_npu.batch import Batch
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device, limits
 from nano_npu.device.parallel import Parallel
-from nano_npu.graph_runner import Choice, Dispatcher, FullGraph, GraphPool, Outputs, PiecewiseGraph
+from nano_npu.graph_runner import Dispatcher, FullGraph, GraphKey, GraphPool, Outputs, PiecewiseGraph
 from nano_npu.inputs import Inputs
 from nano_npu.layers.encoder_cache import ImageEncoder
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.memory import Memory, wanted_capacity
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
-from nano_npu.plan import Capacity, Plan, Result, Scoring, Shape
+from nano_npu.plan import BatchShape, Capacity, Plan, PromptLogprobsSpec, Result
 from nano_npu.request import Logprobs
 from nano_npu.sampler import Sampler
 
@@ -52,9 +52,11 @@ class Runner:
         """Make the buffers for `capacity`. Graphs point into the old ones, so they go."""
         self.capacity = capacity
         self.pool = GraphPool(self.device)
-        self.graphs: dict[Choice, FullGraph | PiecewiseGraph] = {}
-        self.draft_graphs: dict[Choice, FullGraph] = {}
-        self.to_draft: tuple[Choice, Tensor] | None = None  # the last step, and its states for the draft head
+        self.graphs: dict[GraphKey, FullGraph | PiecewiseGraph] = {}
+        self.draft_graphs: dict[GraphKey, FullGraph] = {}
+        self.to_draft: tuple[GraphKey, Tensor] | None = (
+            None  # the last step, and its states for the draft head
+        )
         self.memory.allocate(capacity)
         self.inputs = Inputs(self.config, capacity, self.device, self.model.rope.num_axes)
         max_piecewise = limits.max_piecewise_sizes(len(self.layers) + 1, self.parallel.num_communicators)
@@ -64,10 +66,10 @@ class Runner:
     # A step
 
     @torch.inference_mode()
-    def launch(self, plans: Sequence[Plan]) -> Choice:
+    def launch(self, plans: Sequence[Plan]) -> GraphKey:
         """Start a step, given each attention group's plan. It does not wait for the result."""
         # An idle group runs padding, since the others need its experts.
-        choice = self.dispatcher(Shape.covering(plans, self.config.num_drafts))
+        choice = self.dispatcher(BatchShape.covering(plans, self.config.num_drafts))
         plan = plans[self.parallel.dp.rank]
         batch, outputs = self.run(plan, choice)
         self.pending.append(self.sample(plan, batch, outputs))
@@ -82,7 +84,7 @@ class Runner:
     def forget(self, request_id: int) -> None:
         self.sampler.forget(request_id)
 
-    def run(self, plan: Plan, choice: Choice) -> tuple[Batch, Outputs]:
+    def run(self, plan: Plan, choice: GraphKey) -> tuple[Batch, Outputs]:
         (batch,) = self.inputs.upload([plan], [choice.shape], static=choice.mode == "full")
         if self.encoder and plan.images:
             batch.images = self.encoder(plan.images)
@@ -91,47 +93,51 @@ class Runner:
 
     def _forward(self, batch: Batch) -> Outputs:
         head = self.draft_head
-        hidden, tapped = self.model(self.inputs.token_ids(batch), batch, head.taps if head else ())
+        hidden, aux_states = self.model(self.inputs.token_ids(batch), batch, head.aux_layers if head else ())
         outputs = {"hidden": hidden}
         if batch.query_len:  # nearly always, every row of a decode batch is sampled
-            outputs["logits"] = self.model.head(hidden)
+            outputs["logits"] = self.model.lm_head(hidden)
         if head:
-            outputs["states"] = head.first_state(hidden, tapped)
+            outputs["states"] = head.first_state(hidden, aux_states)
         return outputs
 
     def sample(self, plan: Plan, batch: Batch, outputs: Outputs) -> Callable[[], Result]:
         """Returns a function that waits for the result."""
-        scorings = [
-            (scoring.request_id, part) for scoring in plan.scorings for part in self._score(scoring, outputs)
+        prompt_logprobs_specs = [
+            (scoring.request_id, part)
+            for scoring in plan.prompt_logprobs_specs
+            for part in self._score(scoring, outputs)
         ]
         drawn = self._draw(plan, batch, outputs)
 
         def wait() -> Result:
             result = drawn()
-            for request_id, part in scorings:
+            for request_id, part in prompt_logprobs_specs:
                 result.prompt_logprobs.setdefault(request_id, []).extend(part())
             return result
 
         return wait
 
     def _draw(self, plan: Plan, batch: Batch, outputs: Outputs) -> Callable[[], Result]:
-        count = len(plan.rows)
+        count = len(plan.logits_indices)
         if not count:  # wait all the same, or the host could get many steps ahead
             done = self.device.download([])
             return lambda: Result(done(), {}, {}, {})
         if "logits" in outputs and count == len(plan.token_ids):
             logits = outputs["logits"][:count]
         else:
-            logits = self.model.head(outputs["hidden"].index_select(0, batch.on_device.rows[:count]))
-        token_ids, drawn = self.sampler.draw(logits, plan.draws)
-        self.inputs.keep_draws(token_ids)
+            logits = self.model.lm_head(
+                outputs["hidden"].index_select(0, batch.on_device.logits_indices[:count])
+            )
+        token_ids, drawn = self.sampler.sample(logits, plan.sampling)
+        self.inputs.keep_samples(token_ids)
         return drawn
 
-    def _score(self, scoring: Scoring, outputs: Outputs) -> Iterator[Callable[[], list[Logprobs]]]:
+    def _score(self, scoring: PromptLogprobsSpec, outputs: Outputs) -> Iterator[Callable[[], list[Logprobs]]]:
         for start in range(0, len(scoring.token_ids), _SCORED_ROWS):
             token_ids = scoring.token_ids[start : start + _SCORED_ROWS]
             hidden = outputs["hidden"].narrow(0, scoring.first_row + start, len(token_ids))
-            yield self.sampler.score(self.model.head(hidden), token_ids, scoring.num_top)
+            yield self.sampler.score(self.model.lm_head(hidden), token_ids, scoring.num_top)
 
     # Drafts
 
@@ -146,23 +152,23 @@ class Runner:
         (drafts,) = self.device.download([outputs["drafts"]])()
         return drafts
 
-    def _draft_batches(self, plans: Sequence[Plan], shape: Shape, static: bool) -> list[Batch]:
-        later = Shape(_num_drafters(shape), _num_drafters(shape), 1)
+    def _draft_batches(self, plans: Sequence[Plan], shape: BatchShape, static: bool) -> list[Batch]:
+        later = BatchShape(_num_drafters(shape), _num_drafters(shape), 1)
         return self.inputs.upload(plans, [shape] + [later] * (len(plans) - 1), static)
 
-    def _draft(self, states: Tensor, shape: Shape, first: Batch, *later: Batch) -> Outputs:
-        head, rows = self.draft_head, first.on_device.rows[: _num_drafters(shape)]
+    def _draft(self, states: Tensor, shape: BatchShape, first: Batch, *later: Batch) -> Outputs:
+        head, rows = self.draft_head, first.on_device.logits_indices[: _num_drafters(shape)]
         assert head
         hidden, states = (x.index_select(0, rows) for x in head(first.on_device.token_ids, states, first))
-        drafts = [head.guess(hidden)]
+        drafts = [head.propose(hidden)]
         for batch in later:
             hidden, states = head(drafts[-1], states, batch)
-            drafts.append(head.guess(hidden))
+            drafts.append(head.propose(hidden))
         return {"drafts": torch.stack(drafts, dim=1)}
 
     # Capture
 
-    def capture(self, choice: Choice) -> None:
+    def capture(self, choice: GraphKey) -> None:
         """Capture on a batch of nothing but padding."""
         (batch,) = self.inputs.upload([Plan.empty()], [choice.shape], static=choice.mode == "full")
         if choice.mode == "piecewise":
@@ -175,6 +181,6 @@ class Runner:
             self.draft_graphs[choice] = FullGraph(self.pool, forward, batches, self.draft_layers)
 
 
-def _num_drafters(shape: Shape) -> int:
+def _num_drafters(shape: BatchShape) -> int:
     """The rows of a draft head's later passes. A whole mixed graph counts a request more, for its padding."""
     return min(shape.num_requests, shape.num_tokens)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nano_npu.device import Device, limits
 from nano_npu.logits.processors import LogitsProcessor
-from nano_npu.plan import Draws, Filter, History, Result
+from nano_npu.plan import Filter, ProcessorInput, Result, SamplingBatch
 from nano_npu.request import Logprob, Logprobs
 
 logger = logging.getLogger(__name__)
@@ -77,13 +77,13 @@ class Sampler:
         self.states: dict[int, dict[int, Any]] = defaultdict(dict)  # by request, then by processor
         self.filters: _Filters | None = None
 
-    def draw(self, logits: Tensor, draws: Draws) -> tuple[Tensor, Callable[[], Result]]:
+    def sample(self, logits: Tensor, draws: SamplingBatch) -> tuple[Tensor, Callable[[], Result]]:
         """A token for each row of `logits`, on the device, and a function that waits for a host copy."""
         errors: dict[int, str] = {}
         if draws.num_logprobs:  # the model's own, before anything changes them
             asking = self.device.upload(np.array(list(draws.num_logprobs)))
             logprobs = logits.index_select(0, asking).log_softmax(1)
-        scores = self._process(logits, draws.histories, errors) if draws.histories else logits
+        scores = self._process(logits, draws.processor_inputs, errors) if draws.processor_inputs else logits
         if not self.filters or self.filters.rows != draws.filters:  # in most steps, nobody joins or leaves
             self.filters = _Filters(self.device, draws.filters, logits.shape[1])
         best, token_ids = self.device.argmax(self.filters.scores(scores, draws.seeds))
@@ -116,15 +116,17 @@ class Sampler:
             except Exception:
                 logger.exception("a logits processor failed as request %d left", request_id)
 
-    def _process(self, logits: Tensor, histories: list[History], errors: dict[int, str]) -> Tensor:
-        for index in sorted({index for history in histories for index in history.processors}):
-            users = [history for history in histories if index in history.processors]
+    def _process(
+        self, logits: Tensor, processor_inputs: list[ProcessorInput], errors: dict[int, str]
+    ) -> Tensor:
+        for index in sorted({index for history in processor_inputs for index in history.processors}):
+            users = [history for history in processor_inputs if index in history.processors]
             self._apply(index, logits, users, errors)
         return logits
 
-    def _apply(self, index: int, logits: Tensor, users: list[History], errors: dict[int, str]) -> None:
+    def _apply(self, index: int, logits: Tensor, users: list[ProcessorInput], errors: dict[int, str]) -> None:
         processor = self.processors[index]
-        draws = [user.first_draw + offset for user in users for offset in range(len(user.outputs))]
+        draws = [user.first_sample + offset for user in users for offset in range(len(user.outputs))]
         rows = self.device.upload(np.array(draws))
         try:
             for user in users:
@@ -140,8 +142,8 @@ class Sampler:
                 return
             # Find the rows at fault. One that follows a rejected draft will fail nothing.
             for user in users:
-                for draw, output in enumerate(user.outputs, user.first_draw):
-                    self._apply(index, logits, [user._replace(first_draw=draw, outputs=[output])], errors)
+                for draw, output in enumerate(user.outputs, user.first_sample):
+                    self._apply(index, logits, [user._replace(first_sample=draw, outputs=[output])], errors)
 
 
 def _top(logprobs: Tensor, token_ids: Tensor, count: int) -> list[Tensor]:

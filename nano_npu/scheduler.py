@@ -7,7 +7,7 @@ import numpy as np
 
 from nano_npu.config import EngineConfig
 from nano_npu.kv_cache import KVCache
-from nano_npu.plan import Capacity, Draws, History, ImageRows, Plan, Result, Scoring
+from nano_npu.plan import Capacity, ImageRows, Plan, ProcessorInput, PromptLogprobsSpec, Result, SamplingBatch
 from nano_npu.request import Request, Update
 
 
@@ -17,7 +17,7 @@ class Chunk(NamedTuple):
     request: Request
     start: int
     end: int
-    num_draws: int  # 0 inside a prompt; otherwise one for the next token and one for each draft
+    num_samples: int  # 0 inside a prompt; otherwise one for the next token and one for each draft
 
 
 class Scheduler:
@@ -103,26 +103,26 @@ class Scheduler:
     def plan(self, chunks: list[Chunk]) -> Plan:
         """Lay the chunks out as one flat batch."""
         width = max((chunk.request.num_blocks for chunk in chunks), default=0)
-        table = self.cache.table[[chunk.request.seat for chunk in chunks], :width]
+        table = self.cache.table[[chunk.request.table_row for chunk in chunks], :width]
         plan = Plan(
             [], [chunk.start for chunk in chunks], [end - start for _, start, end, _ in chunks], table
         )
         for chunk in chunks:
-            request, start, end, num_draws = chunk
+            request, start, end, num_samples = chunk
             row = len(plan.token_ids)
-            plan.token_ids += request.tokens[start:end] or [~request.draw]
-            if num_draws > 1:
-                plan.token_ids += request.drafts[: num_draws - 1]
-            if num_draws:
-                request.draw, last = len(plan.rows), row + end - start
-                plan.rows += range(last - num_draws, last)
-                _plan_draws(plan.draws, chunk)
+            plan.token_ids += request.tokens[start:end] or [~request.sample_index]
+            if num_samples > 1:
+                plan.token_ids += request.drafts[: num_samples - 1]
+            if num_samples:
+                request.sample_index, last = len(plan.logits_indices), row + end - start
+                plan.logits_indices += range(last - num_samples, last)
+                _plan_draws(plan.sampling, chunk)
             if request.params.prompt_logprobs is not None:
                 _plan_scoring(plan, chunk, row)
             if request.prompt.images:
                 _plan_images(plan, chunk, row)
             if self.cache.states:
-                read, writes = self.cache.states.advance(request, start, end, max(num_draws - 1, 0))
+                read, writes = self.cache.states.advance(request, start, end, max(num_samples - 1, 0))
                 plan.state_reads.append(read)
                 plan.state_writes += writes
         return plan
@@ -130,15 +130,15 @@ class Scheduler:
     def commit(self, chunks: list[Chunk], result: Result) -> list[Update]:
         """Take in a step's result. Only here are tokens appended, stops judged and blocks published."""
         updates = []
-        next_draw = 0
-        for request, start, end, num_draws in chunks:
-            draws = range(next_draw, next_draw + num_draws)
-            next_draw += num_draws
+        next_sample = 0
+        for request, start, end, num_samples in chunks:
+            draws = range(next_sample, next_sample + num_samples)
+            next_sample += num_samples
             if request.finished:
                 continue
             if request.id in result.prompt_logprobs:
                 request.prompt_logprobs += result.prompt_logprobs[request.id]
-            if not num_draws:
+            if not num_samples:
                 request.num_computed = end
                 self.cache.commit(request, start, 0)
                 continue
@@ -186,21 +186,25 @@ class Scheduler:
         return update
 
 
-def _plan_draws(draws: Draws, chunk: Chunk) -> None:
-    request, params, num_draws = chunk.request, chunk.request.params, chunk.num_draws
-    draws.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * num_draws
+def _plan_draws(draws: SamplingBatch, chunk: Chunk) -> None:
+    request, params, num_samples = chunk.request, chunk.request.params, chunk.num_samples
+    draws.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * num_samples
     if params.seed is not None:
         # A draw depends on the seed and its position alone, so batching and preemption cannot move it.
-        for index, position in enumerate(range(chunk.end - num_draws, chunk.end)):
+        for index, position in enumerate(range(chunk.end - num_samples, chunk.end)):
             key = (*divmod(params.seed % 2**64, 2**32), request.choice, position)
-            draws.seeds[request.draw + index] = hash(key) % 2**63
+            draws.seeds[request.sample_index + index] = hash(key) % 2**63
     if params.logprobs is not None:
-        draws.num_logprobs |= dict.fromkeys(range(request.draw, request.draw + num_draws), params.logprobs)
+        draws.num_logprobs |= dict.fromkeys(
+            range(request.sample_index, request.sample_index + num_samples), params.logprobs
+        )
     if request.processors:
         output = request.tokens[request.prompt_len :]
-        outputs = [output + request.drafts[:index] for index in range(num_draws)]
+        outputs = [output + request.drafts[:index] for index in range(num_samples)]
         prompt = [] if output else request.prompt.token_ids  # only the first draw needs it, to join
-        draws.histories.append(History(request.id, request.draw, request.processors, params, prompt, outputs))
+        draws.processor_inputs.append(
+            ProcessorInput(request.id, request.sample_index, request.processors, params, prompt, outputs)
+        )
 
 
 def _plan_scoring(plan: Plan, chunk: Chunk, row: int) -> None:
@@ -208,7 +212,9 @@ def _plan_scoring(plan: Plan, chunk: Chunk, row: int) -> None:
     first = max(chunk.start, len(request.prompt_logprobs) - 1)  # after a preemption, some are known
     if following := request.prompt.token_ids[first + 1 : chunk.end + 1]:
         num_top = request.params.prompt_logprobs or 0
-        plan.scorings.append(Scoring(request.id, row + first - chunk.start, following, num_top))
+        plan.prompt_logprobs_specs.append(
+            PromptLogprobsSpec(request.id, row + first - chunk.start, following, num_top)
+        )
 
 
 def _plan_images(plan: Plan, chunk: Chunk, row: int) -> None:
@@ -219,6 +225,6 @@ def _plan_images(plan: Plan, chunk: Chunk, row: int) -> None:
             plan.images.append(ImageRows(image, first - image.start, last - image.start, row + first - start))
     if prompt.rope_offsets is not None:
         if plan.rope_offsets is None:
-            plan.rope_offsets = np.zeros((sum(plan.lengths), 3), np.int32)
+            plan.rope_offsets = np.zeros((sum(plan.query_lens), 3), np.int32)
         offsets = prompt.rope_offsets.take(range(start, end), axis=0, mode="clip")
         plan.rope_offsets[row : row + end - start] = offsets

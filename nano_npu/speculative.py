@@ -18,7 +18,7 @@ class Proposer(Protocol):
 
 
 def _wants_drafts(chunk: Chunk) -> bool:
-    return chunk.num_draws > 0 and not chunk.request.finished
+    return chunk.num_samples > 0 and not chunk.request.finished
 
 
 def _offer(request: Request, drafts: list[int], capacity: Capacity) -> None:
@@ -79,14 +79,14 @@ class HeadProposer:
                     _offer(chunk.request, own, self.capacity)
 
     def _passes(self, chunks: list[Chunk], plan: Plan) -> list[Plan]:
-        first = Plan([], plan.starts, plan.lengths, plan.block_table, rope_offsets=plan.rope_offsets)
+        first = Plan([], plan.context_lens, plan.query_lens, plan.block_table, rope_offsets=plan.rope_offsets)
         for request, start, end, _ in chunks:
             following = request.tokens[start + 1 : end + 1]  # shorter than the chunk if drafts were rejected
-            first.rows.append(len(first.token_ids) + max(len(following) - 1, 0))
+            first.logits_indices.append(len(first.token_ids) + max(len(following) - 1, 0))
             first.token_ids += following + [0] * (end - start - len(following))
 
         passes = [first]
-        offsets = None if plan.rope_offsets is None else plan.rope_offsets[first.rows]
+        offsets = None if plan.rope_offsets is None else plan.rope_offsets[first.logits_indices]
         for ahead in range(self.count - 1):
             positions = np.array([chunk.request.num_computed + ahead for chunk in chunks], int)
             live = np.array([*map(_wants_drafts, chunks)], bool) & (positions < self.capacity.max_model_len)

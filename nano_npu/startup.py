@@ -10,8 +10,8 @@ from tqdm.auto import tqdm
 
 from nano_npu.config import EngineError
 from nano_npu.device import GIB, limits
-from nano_npu.graph_runner import Choice
-from nano_npu.plan import Capacity, Draws, Plan, Shape
+from nano_npu.graph_runner import GraphKey
+from nano_npu.plan import BatchShape, Capacity, Plan, SamplingBatch
 from nano_npu.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -41,7 +41,7 @@ def size_cache(runner: Runner) -> Capacity:
     config, wanted = runner.config, runner.capacity
 
     def find_budget(asked: int) -> int:
-        largest_step = (lambda: None) if config.num_blocks else (lambda: rehearse(runner, wanted))
+        largest_step = (lambda: None) if config.num_blocks else (lambda: profile_run(runner, wanted))
         budget = runner.device.cache_budget(config.gpu_memory_utilization, asked, largest_step)
         return runner.parallel.world.smallest(budget)
 
@@ -51,11 +51,11 @@ def size_cache(runner: Runner) -> Capacity:
     return capacity
 
 
-def rehearse(runner: Runner, wanted: Capacity) -> Any:
+def profile_run(runner: Runner, wanted: Capacity) -> Any:
     """Take as much memory as serving ever will, apart from the cache. All of it runs on the scratch block."""
     runner.resize(wanted)
     _capture(runner, _one_of_each_kind(runner.dispatcher.graphs), show_progress=False)
-    held = runner.encoder and runner.encoder.rehearse()
+    held = runner.encoder and runner.encoder.profile_run()
 
     # A full step, with some context cached, and the most draws with the dearest options.
     max_len, _, budget, *_ = wanted
@@ -63,18 +63,18 @@ def rehearse(runner: Runner, wanted: Capacity) -> Any:
     starts = [min(max_len - length, budget) for length in lengths]
     table = np.zeros((len(lengths), runner.inputs.full_width), np.int32)
     rows = list(range(min(wanted.max_num_seqs * (1 + runner.config.num_drafts), budget)))
-    draws = Draws([(1.0, 0, 0.9, 0.1)] * len(rows), num_logprobs=dict.fromkeys(rows, 1))
+    draws = SamplingBatch([(1.0, 0, 0.9, 0.1)] * len(rows), num_logprobs=dict.fromkeys(rows, 1))
     plan = Plan([0] * budget, starts, lengths, table, rows, draws)
-    runner.sample(plan, *runner.run(plan, Choice("eager", Shape(budget, len(lengths), 0))))
+    runner.sample(plan, *runner.run(plan, GraphKey("eager", BatchShape(budget, len(lengths), 0))))
     return held
 
 
-def _one_of_each_kind(graphs: Sequence[Choice]) -> list[Choice]:
+def _one_of_each_kind(graphs: Sequence[GraphKey]) -> list[GraphKey]:
     """The last of each."""
     return list({(choice.mode, choice.shape.query_len): choice for choice in graphs}.values())
 
 
-def _capture(runner: Runner, graphs: Sequence[Choice], show_progress: bool) -> None:
+def _capture(runner: Runner, graphs: Sequence[GraphKey], show_progress: bool) -> None:
     # Largest first, so that the rest fit in the memory that it took.
     ordered = sorted(graphs, key=lambda choice: -choice.shape.num_tokens)
     try:
@@ -89,7 +89,7 @@ def _capture(runner: Runner, graphs: Sequence[Choice], show_progress: bool) -> N
         ) from error
 
 
-def _check_replay(runner: Runner, choice: Choice) -> None:
+def _check_replay(runner: Runner, choice: GraphKey) -> None:
     """A graph that misses its update raises nothing, so compare one with eager, at lengths new to it."""
     capacity, vocab_size = runner.capacity, runner.model.config.vocab_size
     length = choice.shape.query_len or 1
@@ -98,12 +98,12 @@ def _check_replay(runner: Runner, choice: Choice) -> None:
         return
     table = 1 + np.arange(-(-(context + length) // runner.config.block_size))[None]
 
-    def hidden(start: int, count: int, choice: Choice) -> torch.Tensor:
+    def hidden(start: int, count: int, choice: GraphKey) -> torch.Tensor:
         token_ids = [37 * (position + 1) % vocab_size for position in range(start, start + count)]
         _, outputs = runner.run(Plan(token_ids, [start], [count], table), choice)
         return outputs["hidden"][:count].float().nan_to_num()  # a broken model fails its requests instead
 
-    hidden(0, context, Choice("eager", Shape(context, 1, 0)))
+    hidden(0, context, GraphKey("eager", BatchShape(context, 1, 0)))
     eager, replayed = (hidden(context, length, own) for own in (choice._replace(mode="eager"), choice))
     differs = (eager - replayed).square().sum() > _MAX_REPLAY_ERROR**2 * eager.square().sum()
     if runner.parallel.world.smallest(-int(differs)):

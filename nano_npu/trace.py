@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nano_npu.plan import Shape
+from nano_npu.plan import BatchShape
 from nano_npu.scheduler import Chunk
 
 
@@ -23,15 +23,17 @@ class ChunkTrace(NamedTuple):
 class StepTrace:
     chunks: list[ChunkTrace]
     mode: str  # "eager", "piecewise" or "full"
-    shape: Shape  # padded
+    shape: BatchShape  # padded
     stats: dict[str, int]  # the engine's, as the step was launched
 
     @classmethod
-    def of(cls, groups: list[list[Chunk]], mode: str, shape: Shape, stats: dict[str, int]) -> "StepTrace":
+    def of(
+        cls, groups: list[list[Chunk]], mode: str, shape: BatchShape, stats: dict[str, int]
+    ) -> "StepTrace":
         chunks = []
-        for request, start, end, num_draws in (chunk for group in groups for chunk in group):
+        for request, start, end, num_samples in (chunk for group in groups for chunk in group):
             is_decode = start >= max(request.prompt_len, len(request.tokens) - 1)
-            kind = "verify" if num_draws > 1 else "decode" if is_decode else "prefill"
+            kind = "verify" if num_samples > 1 else "decode" if is_decode else "prefill"
             num_cached = start if start == request.num_cached_tokens else 0
             chunks.append(ChunkTrace(request.id, kind, start, end, num_cached))
         return cls(chunks, mode, shape, stats)

@@ -5,8 +5,8 @@ import re
 from typing import Any, NamedTuple
 
 import nano_npu
-from nano_npu import cli
 from nano_npu.bench import client, data, offline, report
+from nano_npu.cli import commands as cli
 from nano_npu.config import EngineError, check_number
 from nano_npu.request import SamplingParams
 

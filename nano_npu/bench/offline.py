@@ -6,8 +6,8 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import nano_npu
-from nano_npu import cli
 from nano_npu.bench import report, timeline, workloads
+from nano_npu.cli import commands as cli
 from nano_npu.config import EngineError
 from nano_npu.request import SamplingParams
 from nano_npu.text.outputs import CompletionOutput

@@ -56,7 +56,7 @@ class Checkpoint:
         """Refuse a checkpoint that holds more than the model took."""
 
 
-class Files(Checkpoint):
+class SafetensorsCheckpoint(Checkpoint):
     """A folder of safetensors files. A rank reads only the slices that it asks for."""
 
     _REMAP_BYTES = 2**25

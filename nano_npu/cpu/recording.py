@@ -26,7 +26,7 @@ UPDATABLE = ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score
 LENGTHS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "actual_seq_kvlen")
 
 
-class Pool(Allocator):
+class MemoryPool(Allocator):
     """The memory that some graphs share, and how far their replays have come."""
 
     def __init__(self) -> None:
@@ -45,7 +45,7 @@ class _Stream(threading.local):
     def __init__(self) -> None:
         self.capturing: NPUGraph | None = None
         self.warming_up = False
-        self.pools: weakref.WeakSet[Pool] = weakref.WeakSet()
+        self.pools: weakref.WeakSet[MemoryPool] = weakref.WeakSet()
 
 
 stream = _Stream()
@@ -54,7 +54,7 @@ stream = _Stream()
 class NPUGraph:
     def __init__(self) -> None:
         self.auto_dispatch_capture = False
-        self.pool = Pool()
+        self.pool = MemoryPool()
         self._entries: list[Callable[[], Any] | bytearray] = []  # a bytearray is consecutive C calls
         self._held: list[Any] = []  # what the C calls point to
         self._attention: list[dict[str, Any]] = []  # the keywords of each call that update() changes
@@ -62,7 +62,7 @@ class NPUGraph:
         self._modes: ExitStack | None = None
         self._captured = False
 
-    def capture_begin(self, pool: Pool | None = None) -> None:
+    def capture_begin(self, pool: MemoryPool | None = None) -> None:
         if stream.capturing or self._entries or self._captured:
             raise RuntimeError("A graph is captured once, and only one at a time.")
         self.pool = pool or self.pool
@@ -281,7 +281,10 @@ def _collective(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def graph(
-    npu_graph: NPUGraph, pool: Pool | None = None, stream: Any = None, auto_dispatch_capture: bool = False
+    npu_graph: NPUGraph,
+    pool: MemoryPool | None = None,
+    stream: Any = None,
+    auto_dispatch_capture: bool = False,
 ) -> Iterator[None]:
     """Captures the calls made inside it. There is one stream, so `stream` changes nothing."""
     synchronize()
@@ -306,15 +309,15 @@ def warm_up() -> Iterator[None]:
         stream.warming_up = False
 
 
-def graph_pool_handle() -> Pool:
-    return Pool()
+def graph_pool_handle() -> MemoryPool:
+    return MemoryPool()
 
 
 class Event:
     """Work is done by the time a call returns, so an event only notes which replays it would wait for."""
 
     def __init__(self) -> None:
-        self._started: list[tuple[weakref.ref[Pool], int]] = []
+        self._started: list[tuple[weakref.ref[MemoryPool], int]] = []
 
     def record(self) -> None:
         self._started = [(weakref.ref(pool), pool.started) for pool in stream.pools]

@@ -118,8 +118,8 @@ class Device:
         """Trace the host and the device while the context is open, and write the trace into `folder`."""
         return self.profiler.profile(on_trace_ready=self.profiler.tensorboard_trace_handler(folder))
 
-    def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
-        """Bytes for the cache. `wanted` is what the options need; `rehearse` runs the largest step."""
+    def cache_budget(self, utilization: float, wanted: int, profile_run: Callable[[], Any]) -> int:
+        """Bytes for the cache. `wanted` is what the options need; `profile_run` runs the largest step."""
         raise NotImplementedError
 
     def release_memory(self) -> None:
@@ -175,10 +175,10 @@ class Npu(Device):
             uniform[row].uniform_(low, high, generator=self.row_generator.manual_seed(seed))
         return uniform.log_().neg_().log_().neg_()
 
-    def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
+    def cache_budget(self, utilization: float, wanted: int, profile_run: Callable[[], Any]) -> int:
         # The allocator keeps what the rehearsal used, so activations, graphs and communicators all count.
         self.release_memory()
-        held = rehearse()
+        held = profile_run()
         self.runtime.synchronize()
         free, total = self.runtime.mem_get_info()
         del held
@@ -231,7 +231,7 @@ class Cpu(Device):
     def warm_up(self) -> AbstractContextManager[Any]:
         return self.runtime.warm_up()
 
-    def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
+    def cache_budget(self, utilization: float, wanted: int, profile_run: Callable[[], Any]) -> int:
         return _modest_cache(wanted, int(_free_host_memory() * utilization))
 
     def release_memory(self) -> None:
@@ -280,10 +280,10 @@ class Meta(Device):
             yield
         self.graph_pool = max(self.graph_pool, rise.size)
 
-    def cache_budget(self, utilization: float, wanted: int, rehearse: Callable[[], Any]) -> int:
+    def cache_budget(self, utilization: float, wanted: int, profile_run: Callable[[], Any]) -> int:
         weights = self.footprint.live
         with self.footprint.rise() as rise:
-            rehearse()
+            profile_run()
         self.activations = rise.size + self.graph_pool  # graphs keep their memory to themselves
         return int(utilization * self.memory) - weights - self.activations
 

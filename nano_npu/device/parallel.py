@@ -27,7 +27,7 @@ class Group:
     size: int = 1
     handle: Any = None
 
-    def share(self, count: int, width: int = 1) -> slice:
+    def shard(self, count: int, width: int = 1) -> slice:
         """This rank's part of `count` items of `width` rows each. Too few items are replicated."""
         first = count * self.rank // self.size
         last = max(count * (self.rank + 1) // self.size, first + 1)
@@ -67,7 +67,7 @@ class Group:
 @dataclass(frozen=True)
 class Parallel:
     world: Group = Group()
-    tp: Group = Group()  # this rank's attention group
+    attn_tp: Group = Group()  # this rank's attention group
     dp: Group = Group()  # the ranks that hold the same place in each attention group
     whole_experts: bool = False  # otherwise each rank has a slice of every expert
 
@@ -91,7 +91,7 @@ class Parallel:
 
     @property
     def num_communicators(self) -> int:
-        return (self.tp.size > 1) + (self.dp.size > 1)
+        return (self.attn_tp.size > 1) + (self.dp.size > 1)
 
 
 def check_layout(model: ModelConfig, config: EngineConfig) -> None:

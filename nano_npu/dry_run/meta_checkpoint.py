@@ -23,7 +23,7 @@ class _Shapes(dict[str, tuple[int, ...]]):
         return super().get(name, () if is_float else None)
 
 
-class Outline(Checkpoint):
+class MetaCheckpoint(Checkpoint):
     """Gives meta tensors of the types that the files would hold."""
 
     def __init__(self, config: ModelConfig, device: Device) -> None:

@@ -12,7 +12,7 @@ from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import find_family
 from nano_npu.plan import Capacity
 from nano_npu.runner import Runner
-from nano_npu.startup import rehearse
+from nano_npu.startup import profile_run
 
 
 @torch.inference_mode()
@@ -27,7 +27,7 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
         runner = Runner(config, model_config, (), device, Parallel.of(config, 0, connected=False))
         wanted, weights = runner.capacity, device.footprint.live
         print(f"weights: {weights / GIB:.2f} GiB per device")
-        room = device.cache_budget(config.gpu_memory_utilization, 0, lambda: rehearse(runner, wanted))
+        room = device.cache_budget(config.gpu_memory_utilization, 0, lambda: profile_run(runner, wanted))
         print(f"peak activations: {device.activations / GIB:.2f} GiB per device")
 
         try:

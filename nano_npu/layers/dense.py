@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.checkpoint.files import Weights
-from nano_npu.quant import FLOAT, Linear, Matrix, Part, from_float, fuse, make_linear, read_matrix
+from nano_npu.quant import FLOAT, Linear, Matrix, Shard, from_float, fuse, make_linear, read_matrix
 
 
-def linear(*parts: Part) -> Linear:
+def linear(*parts: Shard) -> Linear:
     """Layers that read the same input, as one matmul whose outputs lie side by side."""
     device = parts[0].weights.device
     layers = [make_linear(matrix, device) for matrix in fuse([read_matrix(part) for part in parts])]
@@ -57,7 +57,7 @@ class MLP:
     """SwiGLU, with its width split over the attention group. The result is this rank's term of a sum."""
 
     def __init__(self, weights: Weights, hidden_size: int, width: int, biased: bool = False) -> None:
-        own, part = weights.parallel.tp.share(width), partial(Part, needs_bias=biased)
+        own, part = weights.parallel.attn_tp.shard(width), partial(Shard, needs_bias=biased)
         self.ops = weights.device.ops
         self.gate_up = linear(
             *(part(weights / name, (width, hidden_size), own) for name in ("gate_proj", "up_proj"))
@@ -70,14 +70,14 @@ class MLP:
 
 def _own_tokens(weights: Weights, vocab_size: int) -> tuple[slice, int]:
     """This rank's part of the vocabulary, and the size of a full part: only the last can be smaller."""
-    tp = weights.parallel.tp
+    tp = weights.parallel.attn_tp
     size = -(-vocab_size // tp.size)
     return slice(tp.rank * size, min((tp.rank + 1) * size, vocab_size)), size
 
 
 class Embedding:
     def __init__(self, weights: Weights, shape: Sequence[int]) -> None:
-        self.tp, self.dtype = weights.parallel.tp, weights.device.dtype
+        self.tp, self.dtype = weights.parallel.attn_tp, weights.device.dtype
         self.own, _ = _own_tokens(weights, shape[0])
         self.table = weights.device.place(
             (weights / "weight").read(shape, self.own), weights.device.weight_dtype
@@ -92,11 +92,11 @@ class Embedding:
         return self.tp.all_reduce(x * (rows == own_rows)[:, None])
 
 
-class Head:
+class LMHead:
     """From hidden states to logits. Every rank of the attention group gets them all, and samples alike."""
 
     def __init__(self, weights: Weights, shape: tuple[int, int], tied: Embedding | None = None) -> None:
-        self.tp, self.vocab_size = weights.parallel.tp, shape[0]
+        self.tp, self.vocab_size = weights.parallel.attn_tp, shape[0]
         own, self.part_size = _own_tokens(weights, self.vocab_size)
         if weights.quantization != "w8a16":  # 8-bit inputs cost too much accuracy here
             weights = weights.unquantized
@@ -104,7 +104,7 @@ class Head:
             matrix = from_float(Matrix(weights.name, FLOAT, tied.table), weights)
             self.linear = make_linear(matrix, weights.device)
         else:
-            self.linear = linear(Part(weights, shape, own))
+            self.linear = linear(Shard(weights, shape, own))
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.linear(x)

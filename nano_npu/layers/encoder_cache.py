@@ -32,7 +32,7 @@ class ImageEncoder:
             features.append((row, self.cache[image.digest][:, first:last].clone()))
         return features
 
-    def rehearse(self) -> Tensor:
+    def profile_run(self) -> Tensor:
         """Encode the largest picture, and return as much memory as the cache may come to hold."""
         grid = (self.tower.merge, self.tower.merge * self.max_image_tokens)
         features = self.tower(self.tower.noise(grid))

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_npu.attention import Stateful
+from nano_npu.attention import CachedLayer
 from nano_npu.batch import Batch
 from nano_npu.device import Device
 
 CHUNK = 64
 
 
-class GatedDeltaRule(Stateful):
+class GatedDeltaRule(CachedLayer):
     """A short causal convolution over q, k and v, and then the rule. Both keep state in a slot."""
 
     def __init__(
@@ -35,7 +35,7 @@ class GatedDeltaRule(Stateful):
     def _mix(self, batch: Batch, *inputs: Tensor) -> Tensor:
         """Neighbours of equal length run together, so a decode batch is one run."""
         outputs, request, row = [], 0, 0
-        for length, run in groupby(batch.lengths):
+        for length, run in groupby(batch.query_lens):
             count = len(list(run))
             rows = slice(row, row + count * length)
             reads = batch.on_device.state_reads[request : request + count]

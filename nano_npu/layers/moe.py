@@ -13,18 +13,18 @@ from torch import Tensor
 from nano_npu.checkpoint.files import Weights
 from nano_npu.layers.dense import linear
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import FLOAT, Grouped, Matrix, Part, from_float, fuse, read_matrix
+from nano_npu.quant import FLOAT, Grouped, Matrix, Shard, from_float, fuse, read_matrix
 
 Router = Callable[[Tensor], tuple[Tensor, Tensor]]  # from [T, H] to the choices' weights and ids, [T, k] each
 
 
 def softmax_router(weights: Weights, config: ModelConfig, normalize: bool) -> Router:
     ops, k = weights.device.ops, config.num_experts_per_tok
-    gate = linear(Part(weights.unquantized, (config.num_experts, config.hidden_size)))
+    gate = linear(Shard(weights.unquantized, (config.num_experts, config.hidden_size)))
 
     def route(x: Tensor) -> tuple[Tensor, Tensor]:
-        shares, ids, _ = ops.npu_moe_gating_top_k_softmax(gate(x), None, k)
-        return shares / shares.sum(1, keepdim=True) if normalize else shares, ids
+        topk_weights, ids, _ = ops.npu_moe_gating_top_k_softmax(gate(x), None, k)
+        return topk_weights / topk_weights.sum(1, keepdim=True) if normalize else topk_weights, ids
 
     return route
 
@@ -41,7 +41,7 @@ def grouped_router(
 
     def route(x: Tensor) -> tuple[Tensor, Tensor]:
         logits = device.linear(x.float(), gate)
-        shares, ids, _ = device.ops.npu_moe_gating_top_k(
+        topk_weights, ids, _ = device.ops.npu_moe_gating_top_k(
             logits,
             k,
             bias=bias,
@@ -54,10 +54,10 @@ def grouped_router(
         )
         # The operator normalises sigmoid weights always, and softmax weights never.
         if sigmoid and not normalize:
-            shares = logits.gather(1, ids.long()).sigmoid()
+            topk_weights = logits.gather(1, ids.long()).sigmoid()
         elif normalize and not sigmoid:
-            shares = shares / shares.sum(1, keepdim=True)
-        return shares * gain, ids
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+        return topk_weights * gain, ids
 
     return route
 
@@ -73,8 +73,8 @@ def _read_expert(weights: Weights, config: ModelConfig, id: int, own: slice) -> 
     count, hidden, width = config.num_experts, config.hidden_size, config.moe_intermediate_size
     if not weights.has("gate_up_proj"):
         expert = weights / id
-        parts = [Part(expert / name, (width, hidden), own) for name in ("gate_proj", "up_proj")]
-        parts.append(Part(expert / "down_proj", (hidden, width), columns=own))
+        parts = [Shard(expert / name, (width, hidden), own) for name in ("gate_proj", "up_proj")]
+        parts.append(Shard(expert / "down_proj", (hidden, width), columns=own))
         *gate_up, down = (read_matrix(part, static_inputs=False) for part in parts)
         return _Expert(id, fuse(gate_up), down)
 
@@ -118,10 +118,10 @@ class Experts:
         ]
         self.down = Grouped([expert.down for expert in experts], weights.device)
 
-    def __call__(self, x: Tensor, shares: Tensor, ids: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, topk_weights: Tensor, ids: Tensor) -> Tensor:
         quantize = all(part.takes_int8 for part in self.gate_up)
-        # A row for each choice, sorted by expert. `places` says where each went, or -1 for another's expert.
-        rows, places, counts, scale = self.ops.npu_moe_init_routing_v2(
+        # A row for each choice, sorted by expert. `row_indices` says where each went; -1 is elsewhere.
+        rows, row_indices, counts, scale = self.ops.npu_moe_init_routing_v2(
             x,
             ids,
             active_num=ids.numel(),
@@ -137,8 +137,11 @@ class Experts:
         rows = self.down(rows, counts)
         if self.last - self.first < self.num_experts:
             # The kernel does not check for -1, but it skips a row whose weight is zero.
-            shares, places = shares.masked_fill(places.view_as(ids) < 0, 0), places.clamp(min=0)
-        return self.ops.npu_moe_token_unpermute(rows, places, probs=shares)
+            topk_weights, row_indices = (
+                topk_weights.masked_fill(row_indices.view_as(ids) < 0, 0),
+                row_indices.clamp(min=0),
+            )
+        return self.ops.npu_moe_token_unpermute(rows, row_indices, probs=topk_weights)
 
 
 class MoE:
@@ -154,10 +157,10 @@ class MoE:
         self.router, self.shared, self.dp = router, shared, weights.parallel.dp
         world, count, width = weights.parallel.world, config.num_experts, config.moe_intermediate_size
         whole = weights.parallel.whole_experts
-        ids = range(count)[world.share(count)] if whole else range(count)
+        ids = range(count)[world.shard(count)] if whole else range(count)
         for id in set(range(count)).difference(ids):
             (weights / id).skip()
-        own = slice(0, width) if whole else world.share(width)
+        own = slice(0, width) if whole else world.shard(width)
         experts = _read_experts(weights, config, ids, own)
         runs = groupby(experts, key=lambda expert: [matrix.kind for matrix in (*expert.gate_up, expert.down)])
         self.experts = [Experts(list(run), count, weights) for _, run in runs]
@@ -172,6 +175,6 @@ class MoE:
         This is the only exchange of tokens. MC2's dispatch and combine would replace it, to save traffic.
         """
         x = self.dp.all_gather(x)
-        shares, ids = self.router(x)
-        first, *others = (experts(x, shares, ids) for experts in self.experts)
+        topk_weights, ids = self.router(x)
+        first, *others = (experts(x, topk_weights, ids) for experts in self.experts)
         return self.dp.reduce_scatter(sum(others, first))

@@ -8,13 +8,13 @@ from torch import Tensor
 from nano_npu.attention import AttentionSpec, LatentAttention, SparseAttention
 from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, Head, LayerNorm, RMSNorm, linear
+from nano_npu.layers.dense import MLP, Embedding, LayerNorm, LMHead, RMSNorm, linear
 from nano_npu.layers.moe import MoE, grouped_router
 from nano_npu.layers.rope import Rotation, yarn_gain
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.draft_heads import DraftHead, Mtp
 from nano_npu.models.llama import Llama, Mixer
-from nano_npu.quant import Part, read_float
+from nano_npu.quant import Shard, read_float
 
 _INNER_EPS = 1e-6  # whatever the config says
 
@@ -27,10 +27,10 @@ class Indexer:
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self.heads, size, hidden = config.index_n_heads, config.index_head_dim, config.hidden_size
-        self.q = linear(Part(weights / "wq_b", (self.heads * size, config.q_lora_rank)))
-        self.k = linear(Part(weights / "wk", (size, hidden)))
+        self.q = linear(Shard(weights / "wq_b", (self.heads * size, config.q_lora_rank)))
+        self.k = linear(Shard(weights / "wk", (size, hidden)))
         self.k_norm = LayerNorm(weights / "k_norm", size)
-        self.head_weights = linear(Part(weights.unquantized / "weights_proj", (self.heads, hidden)))
+        self.head_weights = linear(Shard(weights.unquantized / "weights_proj", (self.heads, hidden)))
 
     def __call__(self, x: Tensor, q_latent: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
         q, k = self.q(q_latent).unflatten(1, (self.heads, -1)), self.k_norm(self.k(x))[:, None]
@@ -39,7 +39,7 @@ class Indexer:
 
 class MLA:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        tp, device = weights.parallel.tp, weights.device
+        tp, device = weights.parallel.attn_tp, weights.device
         hidden, heads = config.hidden_size, config.num_attention_heads
         latent_size, q_rank = config.kv_lora_rank, config.get("q_lora_rank")
         self.key_size, rope_size = config.qk_nope_head_dim, config.qk_rope_head_dim
@@ -47,19 +47,21 @@ class MLA:
         self.num_heads, self.kv_sizes = heads // tp.size, [latent_size, rope_size]
         self.interleaved = config.get("rope_interleave", True)
 
-        self.q_down = q_rank and linear(Part(weights / "q_a_proj", (q_rank, hidden)))
+        self.q_down = q_rank and linear(Shard(weights / "q_a_proj", (q_rank, hidden)))
         self.q_norm = q_rank and RMSNorm(weights / "q_a_layernorm", q_rank, _INNER_EPS)
         q_weights = weights / ("q_b_proj" if q_rank else "q_proj")
-        self.q = linear(Part(q_weights, (heads * q_size, q_rank or hidden), tp.share(heads, q_size)))
-        self.kv = linear(Part(weights / "kv_a_proj_with_mqa", (latent_size + rope_size, hidden)))
+        self.q = linear(Shard(q_weights, (heads * q_size, q_rank or hidden), tp.shard(heads, q_size)))
+        self.kv = linear(Shard(weights / "kv_a_proj_with_mqa", (latent_size + rope_size, hidden)))
         self.kv_norm = RMSNorm(weights / "kv_a_layernorm", latent_size, _INNER_EPS)
         self.out = linear(
-            Part(weights / "o_proj", (hidden, heads * value_size), columns=tp.share(heads, value_size))
+            Shard(weights / "o_proj", (hidden, heads * value_size), columns=tp.shard(heads, value_size))
         )
 
         # Absorbing multiplies by this small matrix from the other side, which no quantised operator can.
         kv_size = self.key_size + value_size
-        up = read_float(Part(weights / "kv_b_proj", (heads * kv_size, latent_size), tp.share(heads, kv_size)))
+        up = read_float(
+            Shard(weights / "kv_b_proj", (heads * kv_size, latent_size), tp.shard(heads, kv_size))
+        )
         halves = up.unflatten(0, (-1, kv_size)).split([self.key_size, value_size], dim=1)
         to_keys, to_values = (device.place(half, device.dtype) for half in halves)
 
@@ -128,5 +130,5 @@ class DeepseekV3(DeepseekV2):
         if weights.has("embed_tokens.weight"):
             mtp.embed = Embedding(weights / "embed_tokens", shape)
         if weights.has("shared_head.head.weight"):
-            mtp.head = Head(weights / "shared_head.head", shape)
+            mtp.lm_head = LMHead(weights / "shared_head.head", shape)
         return mtp

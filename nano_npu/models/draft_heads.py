@@ -7,21 +7,21 @@ from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, Head, RMSNorm, linear
+from nano_npu.layers.dense import MLP, Embedding, LMHead, RMSNorm, linear
 from nano_npu.layers.rope import Rope
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.llama import DecoderLayer, Llama, SelfAttention
-from nano_npu.quant import Linear, Part
+from nano_npu.quant import Linear, Shard
 
 
 class DraftHead:
     """Given the state at one position and the token at the next, it guesses the token after that."""
 
-    taps: Sequence[int] = ()  # the model's layers whose inputs it reads
+    aux_layers: Sequence[int] = ()  # the model's layers whose inputs it reads
     layer: DecoderLayer
-    head: Head
+    lm_head: LMHead
 
-    def first_state(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
+    def first_state(self, hidden: Tensor, aux_states: list[Tensor]) -> Tensor:
         """The states [T, H] to start from, given what the model returned."""
         return hidden
 
@@ -29,8 +29,8 @@ class DraftHead:
         """The hidden states to guess from, and the states for the next draft."""
         raise NotImplementedError
 
-    def guess(self, hidden: Tensor) -> Tensor:
-        return self.head(hidden).argmax(1)
+    def propose(self, hidden: Tensor) -> Tensor:
+        return self.lm_head(hidden).argmax(1)
 
 
 class Mtp(DraftHead):
@@ -46,10 +46,10 @@ class Mtp(DraftHead):
         norm: Weights,
     ) -> None:
         size = model.config.hidden_size
-        self.embed, self.head, self.rope, self.layer = model.embed, model.head, model.rope, layer
+        self.embed, self.lm_head, self.rope, self.layer = model.embed, model.lm_head, model.rope, layer
         self.token_norm = model.make_norm(token_norm, size)
         self.state_norm = model.make_norm(state_norm, size)
-        self.mix = linear(Part(mix.unquantized, (size, 2 * size)))
+        self.mix = linear(Shard(mix.unquantized, (size, 2 * size)))
         self.norm = model.make_norm(norm, size)
 
     def __call__(self, token_ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
@@ -71,10 +71,10 @@ class Eagle3(DraftHead):
             )
         size, depth, vocab_size = config.hidden_size, len(model.layers), model.config.vocab_size
         outputs = config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids")
-        self.taps = [index + 1 for index in outputs] if outputs else [2, depth // 2, depth - 3]
-        mix_shape = (size, len(self.taps) * model.config.hidden_size)
+        self.aux_layers = [index + 1 for index in outputs] if outputs else [2, depth // 2, depth - 3]
+        mix_shape = (size, len(self.aux_layers) * model.config.hidden_size)
         fits = config.vocab_size == vocab_size and ((weights / "fc.weight").shape or mix_shape) == mix_shape
-        if not fits or not all(0 <= tap <= depth for tap in self.taps):
+        if not fits or not all(0 <= tap <= depth for tap in self.aux_layers):
             raise ValueError(
                 f"{config.folder} is not an EAGLE3 head for this model, which has {vocab_size} tokens and "
                 f"{depth} layers of width {model.config.hidden_size}; give one that was trained for it"
@@ -88,7 +88,7 @@ class Eagle3(DraftHead):
         self.embed: Linear = lambda token_ids: unrotate(model.embed(token_ids))
         if has_embedding:
             self.embed = Embedding(weights / "embed_tokens", (vocab_size, size))
-        self.mix = linear(Part(weights / "fc", mix_shape))
+        self.mix = linear(Shard(weights / "fc", mix_shape))
         self.rope = Rope.from_config(weights.device, config.rope, config.head_dim)
         layer = weights / ("layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer")
         attention = SelfAttention(layer / "self_attn", config, input_size=2 * size)
@@ -98,20 +98,20 @@ class Eagle3(DraftHead):
 
         # It scores only the commoner tokens. Its token i is the model's i + d2t[i].
         count = config.get("draft_vocab_size", vocab_size)
-        self.head = Head(weights / "lm_head", (count, size))
+        self.lm_head = LMHead(weights / "lm_head", (count, size))
         token_ids = torch.arange(count)
         if weights.has("d2t") or (count < vocab_size and weights.has("lm_head.weight")):
             token_ids += (weights / "d2t").read([count])
         self.token_ids = weights.device.place(token_ids)
         (weights / "t2d").skip()
 
-    def first_state(self, hidden: Tensor, tapped: list[Tensor]) -> Tensor:
-        return self.mix(torch.cat([self.unrotate(x) for x in tapped], dim=1))
+    def first_state(self, hidden: Tensor, aux_states: list[Tensor]) -> Tensor:
+        return self.mix(torch.cat([self.unrotate(x) for x in aux_states], dim=1))
 
     def __call__(self, token_ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         x = torch.cat([self.layer.mixer_norm(self.embed(token_ids)), self.state_norm(state)], dim=1)
         rotate = self.rope(batch.on_device.positions[:, :1])
         return self.norm.add(*self.layer.after_norm(x, state, rotate, batch))
 
-    def guess(self, hidden: Tensor) -> Tensor:
-        return self.token_ids.index_select(0, super().guess(hidden))
+    def propose(self, hidden: Tensor) -> Tensor:
+        return self.token_ids.index_select(0, super().propose(hidden))

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from nano_npu.attention import Attention, AttentionSpec, Stateful
+from nano_npu.attention import Attention, AttentionSpec, CachedLayer
 from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, Head, RMSNorm, linear
+from nano_npu.layers.dense import MLP, Embedding, LMHead, RMSNorm, linear
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import Part
+from nano_npu.quant import Shard
 
 if TYPE_CHECKING:
     from nano_npu.models.draft_heads import DraftHead
@@ -24,7 +24,7 @@ class Mixer(Protocol):
     """The half of a layer that looks at other tokens. It returns this rank's term of a sum."""
 
     @property
-    def core(self) -> Stateful: ...
+    def core(self) -> CachedLayer: ...
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor: ...
 
@@ -39,19 +39,19 @@ class SelfAttention:
         gated: bool = False,  # each query head is followed by a gate on its output
         input_size: int = 0,
     ) -> None:
-        tp, size, hidden = weights.parallel.tp, config.head_dim, config.hidden_size
+        tp, size, hidden = weights.parallel.attn_tp, config.head_dim, config.hidden_size
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         spec = AttentionSpec(heads // tp.size, max(kv_heads // tp.size, 1), size, size, size**-0.5)
         self.core = Attention(spec, weights.device)
 
-        def part(name: str, count: int, width: int) -> Part:
+        def part(name: str, count: int, width: int) -> Shard:
             shape = (count * width, input_size or hidden)
-            return Part(weights / f"{name}_proj", shape, tp.share(count, width), needs_bias=name in biased)
+            return Shard(weights / f"{name}_proj", shape, tp.shard(count, width), needs_bias=name in biased)
 
         query_size = 2 * size if gated else size
         self.qkv = linear(part("q", heads, query_size), part("k", kv_heads, size), part("v", kv_heads, size))
-        shape, own = (hidden, heads * size), tp.share(heads, size)
-        self.out = linear(Part(weights / "o_proj", shape, columns=own, needs_bias="o" in biased))
+        shape, own = (hidden, heads * size), tp.shard(heads, size)
+        self.out = linear(Shard(weights / "o_proj", shape, columns=own, needs_bias="o" in biased))
         self.norms = qk_norm and (qk_norm(weights / "q_norm", size), qk_norm(weights / "k_norm", size))
         self.gated, self.size = gated, size
         self.head_counts = [spec.num_heads * query_size // size, spec.num_kv_heads, spec.num_kv_heads]
@@ -72,7 +72,7 @@ class DecoderLayer:
     def __init__(
         self, weights: Weights, size: int, norm: MakeNorm, mixer: Mixer, mlp: Callable[[Tensor], Tensor]
     ) -> None:
-        self.tp, self.mixer, self.mlp = weights.parallel.tp, mixer, mlp
+        self.tp, self.mixer, self.mlp = weights.parallel.attn_tp, mixer, mlp
         self.mixer_norm = norm(weights / "input_layernorm", size)
         self.mlp_norm = norm(weights / "post_attention_layernorm", size)
 
@@ -99,7 +99,7 @@ class Llama:
         self.config, body = config, weights / self.prefix
         shape = (config.vocab_size, config.hidden_size)
         self.embed = Embedding(body / "embed_tokens", shape)
-        self.head = Head(
+        self.lm_head = LMHead(
             weights / "lm_head", shape, self.embed if config.get("tie_word_embeddings") else None
         )
         self.rope = Rope.from_config(weights.device, config.rope, self.rope_size())
@@ -138,19 +138,19 @@ class Llama:
         return weights.has(f"{self.prefix}.norm.weight") and not weights.has(name)
 
     def __call__(
-        self, token_ids: Tensor, batch: Batch, taps: Sequence[int] = ()
+        self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """The final hidden states, and the inputs of the layers in `taps`."""
-        x, residual, tapped = self.embed(token_ids), None, {}
+        """The final hidden states, and the inputs of the layers in `aux_layers`."""
+        x, residual, aux_states = self.embed(token_ids), None, {}
         for row, features in batch.images:
             x[row : row + features.shape[1]] = features[0]
         rotate = self.rope(batch.on_device.positions)
         for index, layer in enumerate(self.layers):
-            if index in taps:
-                tapped[index] = x if residual is None else x + residual
+            if index in aux_layers:
+                aux_states[index] = x if residual is None else x + residual
             x, residual = layer(x, residual, rotate, batch)
             for row, features in batch.images:
                 if index + 1 < len(features):  # deepstack: early layers get more of the picture
                     x[row : row + features.shape[1]] += features[index + 1]
-        x, tapped[len(self.layers)] = self.norm.add(x, residual)
-        return x, [tapped[index] for index in taps]
+        x, aux_states[len(self.layers)] = self.norm.add(x, residual)
+        return x, [aux_states[index] for index in aux_layers]

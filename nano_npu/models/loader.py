@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nano_npu.checkpoint.files import Checkpoint, Files, Weights
+from nano_npu.checkpoint.files import Checkpoint, SafetensorsCheckpoint, Weights
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.device.parallel import Parallel
-from nano_npu.dry_run.meta_checkpoint import Outline
+from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import DraftHead, Eagle3, Model, find_family
 from nano_npu.quant import FLOAT, Linear, Matrix, make_linear
@@ -22,9 +22,9 @@ def load(
     @contextmanager
     def opened(source: ModelConfig, quantization: str | None) -> Iterator[Weights]:
         if reads_files:
-            checkpoint: Checkpoint = Files(source, device, parallel.world.rank == 0)
+            checkpoint: Checkpoint = SafetensorsCheckpoint(source, device, parallel.world.rank == 0)
         else:
-            checkpoint = Checkpoint(device) if is_dummy else Outline(source, device)
+            checkpoint = Checkpoint(device) if is_dummy else MetaCheckpoint(source, device)
         _check_quantization(quantization, checkpoint)
         yield Weights(checkpoint, device, parallel, quantization)
         checkpoint.finish()
@@ -44,7 +44,7 @@ def load(
 def _undo_rotation(checkpoint: Checkpoint, config: ModelConfig, device: Device) -> Linear:
     """QuaRot turns a model's hidden states x into x @ Q, and a separate head was trained on x."""
     rotations = (checkpoint.description.get("optional") or {}).get("quarot")
-    if not rotations or not isinstance(checkpoint, Files):
+    if not rotations or not isinstance(checkpoint, SafetensorsCheckpoint):
         return lambda x: x
     file = checkpoint.open(config.folder / rotations["rotation_map"]["global_rotation"])
     return make_linear(Matrix("global_rotation", FLOAT, file.get_tensor("global_rotation").float()), device)

@@ -16,7 +16,7 @@ class Qwen2(Llama):
 
 
 class Qwen3(Llama):
-    normalizes_shares = False  # unless the config says otherwise
+    normalizes_topk_weights = False  # unless the config says otherwise
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         return SelfAttention(layer / "self_attn", self.config, self.biased, qk_norm=self.make_norm)
@@ -26,13 +26,13 @@ class Qwen3(Llama):
         dense_layers, period = config.get("mlp_only_layers", ()), config.get("decoder_sparse_step", 1)
         if not config.num_experts or index in dense_layers or (index + 1) % period:
             return super().make_mlp(weights, index)
-        normalize = config.get("norm_topk_prob", self.normalizes_shares)
+        normalize = config.get("norm_topk_prob", self.normalizes_topk_weights)
         return MoE(weights / "experts", config, softmax_router(weights / "gate", config, normalize))
 
 
 class Qwen3VL(Qwen3):
     prefix = "model.language_model"
-    normalizes_shares = True
+    normalizes_topk_weights = True
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)

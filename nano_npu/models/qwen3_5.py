@@ -16,34 +16,34 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.models.draft_heads import DraftHead, Mtp
 from nano_npu.models.llama import Llama, Mixer, SelfAttention
 from nano_npu.models.vision import VisionTower
-from nano_npu.quant import Part
+from nano_npu.quant import Shard
 
 
 class GatedDeltaNet:
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        tp, hidden, self.dtype = weights.parallel.tp, config.hidden_size, weights.device.dtype
+        tp, hidden, self.dtype = weights.parallel.attn_tp, config.hidden_size, weights.device.dtype
         key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
         heads, size = config.linear_num_value_heads, config.linear_value_head_dim
         keys, values = key_heads * key_size, heads * size
-        own_keys, own_values = tp.share(key_heads, key_size), tp.share(heads, size)
-        own_heads = tp.share(heads)
+        own_keys, own_values = tp.shard(key_heads, key_size), tp.shard(heads, size)
+        own_heads = tp.shard(heads)
         # The checkpoint has all of q, then all of k, then all of v. A rank takes its heads of each.
         qkv = [
             slice(start + own.start, start + own.stop)
             for start, own in ((0, own_keys), (keys, own_keys), (2 * keys, own_values))
         ]
         channels = 2 * keys + values
-        self.qkv = linear(*(Part(weights / "in_proj_qkv", (channels, hidden), rows) for rows in qkv))
-        self.gate = linear(Part(weights / "in_proj_z", (values, hidden), own_values))
+        self.qkv = linear(*(Shard(weights / "in_proj_qkv", (channels, hidden), rows) for rows in qkv))
+        self.gate = linear(Shard(weights / "in_proj_z", (values, hidden), own_values))
         rates = (
-            Part(weights.unquantized / name, (heads, hidden), own_heads)
+            Shard(weights.unquantized / name, (heads, hidden), own_heads)
             for name in ("in_proj_a", "in_proj_b")
         )
         self.rates = linear(*rates)
         self.decay_rate = -(weights / "A_log").load([heads], own_heads, dtype=torch.float32).exp()
         self.decay_bias = (weights / "dt_bias").load([heads], own_heads, dtype=torch.float32)
         self.norm = RMSNorm(weights / "norm", size, config.rms_norm_eps)
-        self.out = linear(Part(weights / "out_proj", (hidden, values), columns=own_values))
+        self.out = linear(Shard(weights / "out_proj", (hidden, values), columns=own_values))
 
         shape = [channels, 1, config.linear_conv_kernel_dim]
         kernel = torch.cat(
@@ -79,7 +79,7 @@ class Qwen3_5Text(Llama):
         if not config.num_experts:
             return super().make_mlp(weights, index)
         shared = MLP(weights / "shared_expert", config.hidden_size, config.shared_expert_intermediate_size)
-        gate = linear(Part(weights.unquantized / "shared_expert_gate", (1, config.hidden_size)))
+        gate = linear(Shard(weights.unquantized / "shared_expert_gate", (1, config.hidden_size)))
         router = softmax_router(weights / "gate", config, normalize=True)
         return MoE(weights / "experts", config, router, lambda x: shared(x) * gate(x).sigmoid())
 

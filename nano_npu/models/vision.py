@@ -15,12 +15,12 @@ from nano_npu.attention import full_attention
 from nano_npu.checkpoint.files import Weights
 from nano_npu.layers.dense import LayerNorm, linear
 from nano_npu.layers.rope import Rope, Rotation, base_frequencies
-from nano_npu.quant import FLOAT, Linear, Matrix, Part, make_linear
+from nano_npu.quant import FLOAT, Linear, Matrix, Shard, make_linear
 from nano_npu.request import Image
 
 
 def _linear(weights: Weights, outputs: int, inputs: int) -> Linear:
-    return linear(Part(weights, (outputs, inputs), needs_bias=True))
+    return linear(Shard(weights, (outputs, inputs), needs_bias=True))
 
 
 def _mlp(weights: Weights, inputs: int, width: int, outputs: int, approximate: str) -> Linear:
@@ -69,7 +69,7 @@ class VisionTower:
         projection = weights / "patch_embed.proj"
         kernel, bias = (projection / "weight").read([size, *patch]), (projection / "bias").read([size])
         self.embed = make_linear(Matrix(projection.name, FLOAT, kernel.flatten(1), bias), self.device)
-        self.places = (weights / "pos_embed.weight").load([config["num_position_embeddings"], size])
+        self.pos_embed = (weights / "pos_embed.weight").load([config["num_position_embeddings"], size])
 
         theta = (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)
         frequencies = base_frequencies(theta, size // config["num_heads"] // 2)
@@ -111,9 +111,9 @@ class VisionTower:
 
     def _place_embedding(self, positions: np.ndarray, grid: tuple[int, int]) -> Tensor:
         """Stretch the learned square table over the grid, mixing the four entries around each patch."""
-        side = math.isqrt(len(self.places))
+        side = math.isqrt(len(self.pos_embed))
         exact = positions * (side - 1) / np.maximum(np.array(grid) - 1, 1)
         corners = exact.astype(np.int64)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
         shares = (1 - abs(exact[:, None] - corners)).prod(-1, keepdims=True).astype(np.float32)
-        entries = F.embedding(self.device.upload(corners.clip(max=side - 1) @ [side, 1]), self.places)
+        entries = F.embedding(self.device.upload(corners.clip(max=side - 1) @ [side, 1]), self.pos_embed)
         return (entries * self.device.upload(shares)).sum(1).to(self.device.dtype)

@@ -14,7 +14,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.engine_client import EngineClient, Ticket
+from nano_npu.server.engine_client import EngineClient, RequestStream
 from nano_npu.server.jobs import Job, JobMaker
 from nano_npu.server.protocol import (
     ApiError,
@@ -67,7 +67,7 @@ def create_app(engine: EngineClient, jobs: JobMaker, config: ServerConfig) -> Fa
         except ValueError as error:
             raise ApiError(400, str(error)) from None
 
-    async def watch(request: Request, ticket: Ticket) -> None:
+    async def watch(request: Request, ticket: RequestStream) -> None:
         """Free what is left of a request when its exchange ends, whether by a reply or a disconnect."""
         while (await request.receive())["type"] != "http.disconnect":
             pass

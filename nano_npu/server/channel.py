@@ -39,7 +39,7 @@ class Abort(NamedTuple):
 class Report(NamedTuple):
     """Sent after each step, and after each batch of `Add` and `Abort`."""
 
-    verdicts: dict[int, Exception | None]  # by `first_id`; None accepts
+    admissions: dict[int, Exception | None]  # by `first_id`; None accepts
     updates: list[Update]
     stats: dict[str, int]
 

@@ -13,7 +13,7 @@ from nano_npu.server.metrics import Metrics
 from nano_npu.server.protocol import ApiError
 
 
-class Ticket:
+class RequestStream:
     """The mailbox of one HTTP request. Updates gather here, so a slow client holds nobody up."""
 
     def __init__(self, first_id: int, count: int, arrival: float) -> None:
@@ -46,7 +46,7 @@ class EngineClient:
         self.link = link
         self.max_queue = max_queue
         self.metrics = Metrics(ready.device, ready.stats)
-        self.tickets: dict[int, Ticket] = {}  # by the id of each sequence that has not ended
+        self.tickets: dict[int, RequestStream] = {}  # by the id of each sequence that has not ended
         self.next_id = 0
         self.failure: str | None = None
 
@@ -62,10 +62,10 @@ class EngineClient:
         if len(self.tickets) + count > self.max_queue:
             raise ApiError(429, f"the queue is full (--max-queue is {self.max_queue}); try again later")
 
-    def submit(self, prompts: list[Prompt], params: SamplingParams, arrival: float) -> Ticket:
+    def submit(self, prompts: list[Prompt], params: SamplingParams, arrival: float) -> RequestStream:
         choices = [(prompt, params, choice) for prompt in prompts for choice in range(params.n)]
         self.check_room(len(choices))
-        ticket = Ticket(self.next_id, len(choices), arrival)
+        ticket = RequestStream(self.next_id, len(choices), arrival)
         self.writer.write(frame(Add(self.next_id, choices)))
         self.tickets |= dict.fromkeys(ticket.ids, ticket)
         self.next_id += len(choices)
@@ -95,7 +95,7 @@ class EngineClient:
     def _deliver(self, report: Report) -> None:
         now = time.monotonic()
         self.metrics.stats = report.stats
-        for first_id, error in report.verdicts.items():
+        for first_id, error in report.admissions.items():
             if ticket := self.tickets.get(first_id):
                 ticket.news.set()
                 if error:

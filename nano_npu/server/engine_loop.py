@@ -116,19 +116,19 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
     outbox.put(frame(Ready(engine.capacity.max_model_len, engine.device.name, engine.stats())))
 
     while True:
-        verdicts = {}
+        admissions = {}
         num_messages = inbox.qsize() or int(not engine.busy)  # an idle engine sleeps until one comes
         for _ in range(num_messages):
             match inbox.get():
                 case Add() as add:
-                    verdicts[add.first_id] = _add(engine, add)
+                    admissions[add.first_id] = _add(engine, add)
                 case Abort(request_ids):
                     for request_id in request_ids:
                         engine.abort(request_id)
                 case None:
                     return
         if num_messages:
-            outbox.put(frame(Report(verdicts, [], engine.stats())))
+            outbox.put(frame(Report(admissions, [], engine.stats())))
         if engine.busy:
             outbox.put(frame(Report({}, engine.step(), engine.stats())))
 
@@ -138,7 +138,7 @@ def _compile_grammar(engine: "Engine", add: Add) -> None:
     _, params, _ = add.choices[0]
     if params.structured_outputs is not None:
         with suppress(Exception):  # the request's first step raises it again, and fails it
-            engine.ranks.runner.sampler.processors[-1].join(params, [])
+            engine.executor.runner.sampler.processors[-1].join(params, [])
 
 
 def _add(engine: "Engine", add: Add) -> Exception | None:

@@ -15,7 +15,7 @@ from nano_npu.server.channel import frame, receive, start_logging
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.engine_client import EngineClient
 from nano_npu.server.jobs import JobMaker
-from nano_npu.text.prompts import Prompter
+from nano_npu.text.prompts import PromptBuilder
 
 logger = logging.getLogger(__name__)
 
@@ -28,8 +28,8 @@ def main(link: socket.socket, listener: socket.socket) -> int:
         engine, config = receive(link)
         try:
             model = ModelConfig(Path(engine.model))
-            prompter = Prompter(model, engine.max_image_tokens, config.allowed_media_domains)
-            _ = prompter.tokenizer  # a corrupt one fails now, before the weights load
+            prompt_builder = PromptBuilder(model, engine.max_image_tokens, config.allowed_media_domains)
+            _ = prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
         except ValueError as error:
             link.sendall(frame(ValueError(str(error))))
             return 1
@@ -42,7 +42,7 @@ def main(link: socket.socket, listener: socket.socket) -> int:
     except OSError as error:
         logger.error("another server took the port while the model loaded (%s); choose another --port", error)
         return 1
-    jobs = JobMaker(prompter, ready.max_model_len, config)
+    jobs = JobMaker(prompt_builder, ready.max_model_len, config)
     return asyncio.run(_serve(listener, EngineClient(link, ready, config.max_queue), jobs, config))
 
 

@@ -21,7 +21,7 @@ from nano_npu.server.protocol import (
     TokenizeBody,
     Tool,
 )
-from nano_npu.text.prompts import Chat, Prompter
+from nano_npu.text.prompts import Chat, PromptBuilder
 from nano_npu.text.schemas import COMPACT, to_grammar
 
 
@@ -38,12 +38,12 @@ class Job:
 class JobMaker:
     """Its methods raise ValueError or ApiError for whatever the engine should never see."""
 
-    def __init__(self, prompter: Prompter, max_model_len: int, config: ServerConfig) -> None:
-        self.prompter = prompter
+    def __init__(self, prompt_builder: PromptBuilder, max_model_len: int, config: ServerConfig) -> None:
+        self.prompt_builder = prompt_builder
         self.config = config
-        self.max_model_len = prompter.max_model_len = max_model_len
-        self.model = prompter.model_config
-        self.tokenizer = tokenizer = prompter.tokenizer
+        self.max_model_len = prompt_builder.max_model_len = max_model_len
+        self.model = prompt_builder.model_config
+        self.tokenizer = tokenizer = prompt_builder.tokenizer
         template = "".join(tokenizer.templates.values())
         self.call_format = call_format(template)
         self.reasons = THINK in template or END_THINK in template
@@ -58,9 +58,9 @@ class JobMaker:
         if body.echo and body.logprobs is not None:
             params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
         prompts = [
-            self.prompter.from_text(self._sized(one), add_special_tokens=body.add_special_tokens)
+            self.prompt_builder.from_text(self._sized(one), add_special_tokens=body.add_special_tokens)
             if isinstance(one, str)
-            else self.prompter.from_ids(one)
+            else self.prompt_builder.from_ids(one)
             for one in given
         ]
         self._check(prompts, params)
@@ -80,7 +80,7 @@ class JobMaker:
         else:
             chat = self._render_without_thought(body)
         self._sized(chat.text)
-        prompts = [self.prompter.from_rendered(chat)]
+        prompts = [self.prompt_builder.from_rendered(chat)]
         self._check(prompts, params)
         return Job(body, prompts, params, parser)
 
@@ -88,7 +88,7 @@ class JobMaker:
         if (body.prompt is None) == (not body.messages):
             raise ValueError("give either prompt or messages")
         if body.prompt is None:
-            ids = self.prompter.from_rendered(self._render(body)).token_ids
+            ids = self.prompt_builder.from_rendered(self._render(body)).token_ids
         else:
             ids = self.tokenizer.encode(body.prompt, body.add_special_tokens)
         backend = self.tokenizer.require("/tokenize")
@@ -157,7 +157,7 @@ class JobMaker:
 
     def _render(self, body: Conversation, **variables: Any) -> Chat:
         continues = body.continue_final_message
-        return self.prompter.render(
+        return self.prompt_builder.render(
             body.messages,
             [tool.model_dump(exclude_none=True) for tool in body.tools],
             not continues if body.add_generation_prompt is None else body.add_generation_prompt,
@@ -185,7 +185,7 @@ class JobMaker:
         return text
 
     def _check(self, prompts: list[Prompt], params: SamplingParams) -> None:
-        self.prompter.check(params)
+        self.prompt_builder.check(params)
         for prompt in prompts:
             if (length := len(prompt.token_ids)) + (room := params.max_tokens or 1) > self.max_model_len:
                 raise self._too_long(f"it has {length} tokens and the output needs {room}")

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from nano_npu.request import Logprobs
-from nano_npu.server.engine_client import EngineClient, Ticket
+from nano_npu.server.engine_client import EngineClient, RequestStream
 from nano_npu.server.jobs import Job
 from nano_npu.server.parsers import Parser
 from nano_npu.server.protocol import ApiError, StreamOptions
@@ -148,7 +148,7 @@ class ChatChoice(Choice):
 
 class Reply:
     def __init__(
-        self, job: Job, model: str, tokenizer: Tokenizer, engine: EngineClient, ticket: Ticket
+        self, job: Job, model: str, tokenizer: Tokenizer, engine: EngineClient, ticket: RequestStream
     ) -> None:
         self.job = job
         self.engine = engine

@@ -26,7 +26,7 @@ class Chat(NamedTuple):
     images: list[Any]
 
 
-class Prompter:
+class PromptBuilder:
     """Makes one model's prompts, and raises ValueError for whatever it cannot make one of."""
 
     def __init__(

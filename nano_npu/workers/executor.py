@@ -23,7 +23,7 @@ from nano_npu.device.parallel import check_layout
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.runner import Runner
-from nano_npu.workers import channel as links
+from nano_npu.workers import channel
 from nano_npu.workers.watchdog import Watchdog
 from nano_npu.workers.worker import LINGER, Worker, serve
 
@@ -31,13 +31,13 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_TIMEOUT = 10.0  # seconds that the other ranks get to leave by themselves
 
 
-class Ranks:
+class Executor:
     """A failure on any rank stops them all. The caller gets an exception, or else the watchdog exits."""
 
     def __init__(self, config: EngineConfig, processors: Sequence[type[LogitsProcessor]]) -> None:
         model_config = ModelConfig(Path(config.model))
         check_layout(model_config, config)
-        rank = links.torchrun_rank(config.tp_size)
+        rank = channel.torchrun_rank(config.tp_size)
         if config.tp_size > 1 and dist.is_initialized():
             raise ValueError(
                 "torch.distributed is already in use in this process, which can hold one engine of several "
@@ -103,7 +103,7 @@ class Ranks:
         torch.set_num_threads(max(num_threads // config.tp_size, 1))
         self.cleanup.callback(torch.set_num_threads, num_threads)
         for rank in range(1, config.tp_size):
-            process, link = links.spawn(rank, torch.get_num_threads())
+            process, link = channel.spawn(rank, torch.get_num_threads())
             self.processes.append(process)
             self.links.append(link)
         self._send((replace(config, logits_processors=()), names))
@@ -118,8 +118,8 @@ class Ranks:
         self.worker.store = store
         if rank:
             self.watchdog.stop()
-            serve(self.worker, links.reach_first_rank(store, rank))
-        self.links = links.accept_ranks(store, size - 1)
+            serve(self.worker, channel.reach_first_rank(store, rank))
+        self.links = channel.accept_ranks(store, size - 1)
 
     # Calling
 
@@ -154,7 +154,7 @@ class Ranks:
     # Stopping
 
     def _find_death(self, wait: float) -> str | None:
-        index = links.first_closed(self.descriptors, wait)
+        index = channel.first_closed(self.descriptors, wait)
         if index is None or not self.descriptors:
             return None
         self.first_dead, status = self.first_dead or self.links[index], 0
@@ -198,7 +198,7 @@ class Ranks:
             finally:
                 deadline = time.monotonic() + patience
                 for link in self.links:
-                    links.first_closed([link.fileno()], max(deadline - time.monotonic(), 0))
+                    channel.first_closed([link.fileno()], max(deadline - time.monotonic(), 0))
                     link.close()
                 self._kill()
                 for process in self.processes:

@@ -65,7 +65,7 @@ class Worker:
     def prepare(self) -> None:
         # A communicator takes its buffers at its first collective, so that precedes sizing the cache.
         parallel = self.runner.parallel
-        for group in (parallel.tp, parallel.dp, parallel.world):
+        for group in (parallel.attn_tp, parallel.dp, parallel.world):
             if group.handle:
                 group.all_reduce(self.device.zeros((1,), torch.float32))
         prepare(self.runner)
@@ -102,7 +102,7 @@ def serve(worker: Worker, link: Connection, parent: int | None = None) -> NoRetu
                 link.send(_portable(error, worker.rank))  # no rank is in a collective, so rank 0 will read it
             else:
                 link.send(None)
-        leads = worker.runner.parallel.tp.rank == 0
+        leads = worker.runner.parallel.attn_tp.rank == 0
         while call := link.recv():
             method, arguments, gathers = call
             with watchdog:

@@ -12,7 +12,7 @@ import pytest
 
 from nano_npu.bench import gsm8k, timeline
 from nano_npu.cli import bench
-from nano_npu.plan import Shape
+from nano_npu.plan import BatchShape
 from nano_npu.trace import ChunkTrace, StepTrace
 from tests.support import tiny
 from tests.support.serving import ROOT, serve
@@ -80,7 +80,7 @@ def test_lanes_show_hits_pauses_and_recomputation():
         [(7, "decode", 12, 13, 0), (8, "prefill", 10, 14, 0)],
     ]
     steps = [
-        StepTrace([ChunkTrace(*chunk) for chunk in step], "eager", Shape(0, 0, 0), {}) for step in chunks
+        StepTrace([ChunkTrace(*chunk) for chunk in step], "eager", BatchShape(0, 0, 0), {}) for step in chunks
     ]
     assert [[tuple(vars(span).values()) for span in lane] for lane in timeline.lanes(steps)] == [
         [("prefill", 0, 2, 0, 10), ("decode", 2, 2, 10, 12), ("decode", 5, 1, 12, 13)],

@@ -1,4 +1,4 @@
-"""`--dry-run`: its figures against arithmetic and real loading, and its verdicts."""
+"""`--dry-run`: its figures against arithmetic and real loading, and its admissions."""
 
 import gc
 import os

@@ -9,7 +9,7 @@ from nano_npu import LLM, SamplingParams, cpu
 from nano_npu.attention import Attention
 from nano_npu.config import GRAPH_MODES, EngineConfig
 from nano_npu.graph_runner import Dispatcher, FullGraph
-from nano_npu.plan import Capacity, Shape
+from nano_npu.plan import BatchShape, Capacity
 from nano_npu.request import Prompt
 from nano_npu.runner import Runner
 from tests.support import tiny
@@ -42,16 +42,16 @@ def dispatcher(mode, captures_mixed=True, max_piecewise=99, **options):
 )
 def test_each_mode_captures_what_it_names(mode, captures_mixed, decode, mixed):
     dispatch = dispatcher(mode, captures_mixed)
-    assert dispatch(Shape(3, 3, 1)).mode == decode
-    assert dispatch(Shape(50, 3, 0)).mode == mixed
-    assert dispatch(Shape(50, 3, 0, has_images=True)).mode == "eager"
+    assert dispatch(BatchShape(3, 3, 1)).mode == decode
+    assert dispatch(BatchShape(50, 3, 0)).mode == mixed
+    assert dispatch(BatchShape(50, 3, 0, has_images=True)).mode == "eager"
 
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 def test_the_dispatcher_returns_exactly_the_graphs_that_it_lists(mode):
     dispatch = dispatcher(mode, speculative_config={"method": "ngram"})
-    shapes = [Shape(count * length, count, length) for count in range(1, 21) for length in (1, 4)]
-    shapes += [Shape(tokens, count, 0) for tokens in range(2, 301) for count in (1, min(tokens - 1, 20))]
+    shapes = [BatchShape(count * length, count, length) for count in range(1, 21) for length in (1, 4)]
+    shapes += [BatchShape(tokens, count, 0) for tokens in range(2, 301) for count in (1, min(tokens - 1, 20))]
     returned = set()
     for shape in shapes:
         choice = dispatch(shape)
@@ -64,8 +64,8 @@ def test_the_dispatcher_returns_exactly_the_graphs_that_it_lists(mode):
 
 def test_a_batch_gets_the_smallest_size_that_holds_it():
     dispatch = dispatcher("full", graph_bs_decode=[8, 2, 64], graph_bs_prefill=[40, 100])
-    assert [dispatch(Shape(n, n, 1)).shape.num_requests for n in (1, 2, 3, 9)] == [2, 2, 8, 20]
-    assert [dispatch(Shape(n, 2, 0)).shape.num_tokens for n in (3, 41, 101)] == [40, 100, 101]
+    assert [dispatch(BatchShape(n, n, 1)).shape.num_requests for n in (1, 2, 3, 9)] == [2, 2, 8, 20]
+    assert [dispatch(BatchShape(n, 2, 0)).shape.num_tokens for n in (3, 41, 101)] == [40, 100, 101]
 
 
 def test_piecewise_sizes_are_cut_to_the_streams_and_keep_the_largest():
@@ -87,7 +87,7 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(family, monkeypatch):
     def caches():
         with LLM(tiny.build(family), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
             tokens = [tokens for _, tokens, _ in grow_and_shrink(llm)]
-            return tokens, [cache for layer in llm.engine.ranks.runner.layers for cache in layer.cache]
+            return tokens, [cache for layer in llm.engine.executor.runner.layers for cache in layer.cache]
 
     tokens, clean = caches()
     poison_padding(monkeypatch)
@@ -100,7 +100,7 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(family, monkeypatch):
 
 def test_the_largest_graph_is_captured_first_and_all_share_a_pool(monkeypatch):
     with LLM(tiny.build("qwen3"), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
-        graphs = llm.engine.ranks.runner.graphs
+        graphs = llm.engine.executor.runner.graphs
         sizes = [choice.shape.num_tokens for choice in graphs]
         assert sizes == sorted(sizes, reverse=True) and len(sizes) == 6
         assert len({graph.graph.pool for graph in graphs.values()}) == 1
@@ -129,7 +129,7 @@ def test_each_step_fences_then_replays_then_updates(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *a, **k: (order.append(name), original(*a, **k))[1])
 
     with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as llm:
-        fence = llm.engine.ranks.runner.pool.fence
+        fence = llm.engine.executor.runner.pool.fence
         for owner, name in (
             (fence, "synchronize"),
             (cpu.NPUGraph, "replay"),

@@ -64,7 +64,7 @@ class Model:
             for index in range(last - first)
         }
         values = []
-        for index, (start, length) in enumerate(zip(plan.starts, plan.lengths, strict=True)):
+        for index, (start, length) in enumerate(zip(plan.context_lens, plan.query_lens, strict=True)):
             slots = self.slots(plan.block_table[index].tolist(), start + length)
             earlier = [self.kv[slot] for slot in slots[:start]]
             state = self.states[plan.state_reads[index]] if self.cache.states else 0
@@ -79,19 +79,19 @@ class Model:
                 if self.cache.states:
                     assert plan.state_writes[row] not in (ZERO_STATE, *self.cache.states.pool.hash_of)
                     self.states[plan.state_writes[row]] = state = value
-        assert len(values) == len(tokens) and len(plan.draws.filters) == len(plan.rows)
-        self.draws = [values[row] % VOCAB_SIZE for row in plan.rows]
+        assert len(values) == len(tokens) and len(plan.sampling.filters) == len(plan.logits_indices)
+        self.draws = [values[row] % VOCAB_SIZE for row in plan.logits_indices]
         scores = {
             request_id: list(zip(values[first_row:], following, strict=False))
-            for request_id, first_row, following, _ in plan.scorings
+            for request_id, first_row, following, _ in plan.prompt_logprobs_specs
         }
         return Result(self.draws, {}, {}, scores)
 
     def run_head(self, chunks, plan, num_drafts, max_model_len):
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
-        for (request, start, _, num_draws), blocks in zip(chunks, plan.block_table.tolist(), strict=True):
+        for (request, start, _, num_samples), blocks in zip(chunks, plan.block_table.tolist(), strict=True):
             known = request.num_computed
-            ahead = num_drafts - 1 if num_draws else 0
+            ahead = num_drafts - 1 if num_samples else 0
             slots = self.slots(blocks, min(known + ahead, max_model_len))
             right = [
                 (self.kv[slot], token) for slot, token in zip(slots[:known], request.tokens[1:], strict=False)
@@ -136,7 +136,7 @@ class Loop:
         assert chunks or self.in_flight or not self.busy, "requests wait, but nothing runs"
         if chunks:
             plan = self.scheduler.plan(chunks)
-            assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.lengths) > 0
+            assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.query_lens) > 0
             self.in_flight.append((chunks, plan, self.model.run(plan)))
         self.audit()
         while len(self.in_flight) > bool(chunks and self.overlap):
@@ -149,8 +149,8 @@ class Loop:
             self.updates[update.request_id].append(update)
         if self.config.has_draft_head:
             self.model.run_head(chunks, plan, self.config.num_drafts, self.capacity.max_model_len)
-        for request, _, _, num_draws in chunks:
-            if self.config.num_drafts and num_draws and not request.finished:
+        for request, _, _, num_samples in chunks:
+            if self.config.num_drafts and num_samples and not request.finished:
                 request.drafts = self.guess(request)[: request.max_len - len(request.tokens)]
 
     def drain(self):
@@ -162,9 +162,9 @@ class Loop:
 
     def audit(self):
         cache, running = self.cache, self.scheduler.running
-        seats = [request.seat for request in running]
-        assert sorted(seats + cache.free_seats) == list(range(self.capacity.max_num_seqs))
-        blocks = [block for one in running for block in cache.table[one.seat, : one.num_blocks].tolist()]
+        seats = [request.table_row for request in running]
+        assert sorted(seats + cache.free_table_rows) == list(range(self.capacity.max_num_seqs))
+        blocks = [block for one in running for block in cache.table[one.table_row, : one.num_blocks].tolist()]
         assert np.count_nonzero(cache.table) == len(blocks)
         audit_pool(cache.pool, blocks)
         for request in running:
@@ -338,6 +338,6 @@ def test_a_plan_carries_the_prompt_to_the_processors_only_once():
     prompts = []
     for _ in range(3):
         chunks = scheduler.schedule()
-        prompts += [history.prompt for history in scheduler.plan(chunks).draws.histories]
+        prompts += [history.prompt for history in scheduler.plan(chunks).draws.processor_inputs]
         scheduler.commit(chunks, Result([9], {}, {}, {}))
     assert prompts == [[5, 6, 7], [], []]

@@ -40,14 +40,14 @@ def echoing(folder, seed):
     return [*start, *tiny.greedy(folder, start, 14), *start]
 
 
-def verdicts(llm):
+def admissions(llm):
     """Counts, from now on, how many drafts each full verification accepts."""
     counts, scheduler = Counter(), llm.engine.schedulers[0]
     commit = scheduler.commit
 
     def spy(chunks, result):
         updates = commit(chunks, result)
-        verified = {chunk.request.id for chunk in chunks if chunk.num_draws == 1 + NUM_DRAFTS}
+        verified = {chunk.request.id for chunk in chunks if chunk.num_samples == 1 + NUM_DRAFTS}
         counts.update(
             len(u.token_ids) - 1 for u in updates if u.request_id in verified and not u.finish_reason
         )
@@ -63,7 +63,7 @@ def test_greedy_output_is_unchanged_in_a_starved_pool_up_to_max_model_len(method
     prompts = [echoing(folder, seed) for seed in (0, 1, 2, 0)] + [[7], tiny.prompt(38), tiny.prompt(39)]
     options = CRAMPED | {"num_blocks": 16, "max_num_batched_tokens": 13}
     with drafting(method, folder, head, **options) as llm:
-        accepted, steps = verdicts(llm), judge.traced(llm)
+        accepted, steps = admissions(llm), judge.traced(llm)
         results = judge.generate(llm, prompts, None)
         stats = llm.stats()
     assert {len(result.prompt_token_ids + result.outputs[0].token_ids) for result in results} == {40}
@@ -79,25 +79,25 @@ def test_greedy_output_is_unchanged_in_a_starved_pool_up_to_max_model_len(method
 @pytest.fixture
 def head_logits(monkeypatch):
     """[drafts, requests, vocabulary] for the latest proposal. A graph records the copy too."""
-    logits, passes, guess = torch.zeros(NUM_DRAFTS, 8, tiny.VOCAB_SIZE), itertools.count(), DraftHead.guess
+    logits, passes, guess = torch.zeros(NUM_DRAFTS, 8, tiny.VOCAB_SIZE), itertools.count(), DraftHead.propose
 
     def spy(head, hidden):
-        own = head.head(hidden)
+        own = head.lm_head(hidden)
         logits[next(passes) % NUM_DRAFTS, : len(own), : own.shape[1]].copy_(own)
         return guess(head, hidden)
 
-    monkeypatch.setattr(DraftHead, "guess", spy)
+    monkeypatch.setattr(DraftHead, "propose", spy)
     return logits
 
 
 def check_head(llm, reference, head_logits):
     """Hold every proposal against the reference, across chunks, hits, rejections and preemptions."""
-    proposals, propose, accepted = [], llm.engine.proposer.propose, verdicts(llm)
+    proposals, propose, accepted = [], llm.engine.proposer.propose, admissions(llm)
 
     def spy(groups, plans):
         propose(groups, plans)
-        for row, (request, *_, num_draws) in enumerate(groups[0]):
-            if num_draws and not request.finished:
+        for row, (request, *_, num_samples) in enumerate(groups[0]):
+            if num_samples and not request.finished:
                 proposals.append((list(request.tokens), request.drafts, head_logits[:, row].clone()))
 
     llm.engine.proposer.propose = spy
@@ -243,7 +243,7 @@ def test_the_sampled_distribution_is_the_models_own(folder, mtp):
 def test_a_steps_tokens_are_returned_before_the_next_drafts_are_made(mtp, monkeypatch):
     list(runs(mtp, [1], 1))
     mtp.engine.step()  # an idle step takes the last request's rows to the head
-    events, runner = [], mtp.engine.ranks.runner
+    events, runner = [], mtp.engine.executor.runner
     draft = runner.draft
     monkeypatch.setattr(runner, "draft", lambda passes: events.append("drafts") or draft(passes))
     for _ in runs(mtp, tiny.prompt(5), 12):

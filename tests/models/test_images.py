@@ -16,7 +16,7 @@ from PIL import Image
 from nano_npu.model_config import ModelConfig
 from nano_npu.text import images
 from nano_npu.text.images import ImageProcessor, load_image
-from nano_npu.text.prompts import Prompter
+from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 
 MARKED = [tiny.VISION_START, tiny.IMAGE, tiny.VISION_END]
@@ -34,8 +34,8 @@ def folder():
 
 
 @pytest.fixture(scope="module")
-def prompter(folder):
-    return Prompter(ModelConfig(folder), 4096)
+def prompt_builder(folder):
+    return PromptBuilder(ModelConfig(folder), 4096)
 
 
 def encoded(picture, kind="PNG", **options):
@@ -50,11 +50,11 @@ def data_url(data):
 # Patches and positions.
 
 
-def test_patches_and_positions_are_those_of_transformers(folder, prompter):
+def test_patches_and_positions_are_those_of_transformers(folder, prompt_builder):
     sizes = [(96, 64), (1, 1), (5, 70), (80, 48), (333, 517), (1500, 9), (256, 256)]
     pictures = [tiny.image(*size, seed) for seed, size in enumerate(sizes)]
     ids = [token for seed in range(len(sizes)) for token in tiny.prompt(seed, seed) + MARKED] + [1, 2]
-    prompt, expected = prompter.from_ids(ids, pictures), tiny.inputs(folder, ids, pictures)
+    prompt, expected = prompt_builder.from_ids(ids, pictures), tiny.inputs(folder, ids, pictures)
 
     assert prompt.token_ids == expected["input_ids"][0].tolist()
     assert [[1, *image.grid] for image in prompt.images] == expected["image_grid_thw"].tolist()
@@ -83,7 +83,7 @@ def test_sizes_under_the_published_settings(shared):
 
 @pytest.mark.parametrize("size", [(1, 1), (20000, 1), (2, 9000), (300, 300)])
 def test_no_picture_passes_max_image_tokens(folder, size):
-    (image,) = Prompter(ModelConfig(folder), 3).from_ids(MARKED, [tiny.image(*size)]).images
+    (image,) = PromptBuilder(ModelConfig(folder), 3).from_ids(MARKED, [tiny.image(*size)]).images
     assert 1 <= image.num_tokens <= 3
     assert len(image.pixels) == 4 * image.num_tokens
 
@@ -106,7 +106,7 @@ def test_other_settings(folder, tmp_path, settings, nested):
     else:
         tiny.write_json(tmp_path / "preprocessor_config.json", settings)
     pictures = [tiny.image(50, 40), tiny.image(150, 140)]
-    prompt = Prompter(ModelConfig(tmp_path), 4096).from_ids(2 * MARKED, pictures)
+    prompt = PromptBuilder(ModelConfig(tmp_path), 4096).from_ids(2 * MARKED, pictures)
     expected = tiny.inputs(tmp_path, 2 * MARKED, pictures)["pixel_values"]
     np.testing.assert_array_equal(pixel_values(prompt), expected)
 
@@ -130,21 +130,21 @@ def test_bad_settings(folder, tmp_path, settings, message):
         ImageProcessor(ModelConfig(tmp_path), 64)
 
 
-def test_digests_tell_content_and_shape_apart(prompter):
+def test_digests_tell_content_and_shape_apart(prompt_builder):
     wide, tall = Image.new("RGB", (128, 64)), Image.new("RGB", (64, 128))
     dotted = wide.copy()
     dotted.putpixel((127, 63), (0, 0, 1))
-    prompt = prompter.from_ids(4 * MARKED, [wide, tall, dotted, data_url(encoded(wide))])
+    prompt = prompt_builder.from_ids(4 * MARKED, [wide, tall, dotted, data_url(encoded(wide))])
     digests = [image.digest for image in prompt.images]
     assert len(set(digests)) == 3
     assert digests[0] == digests[3]
 
 
-def test_prompts_that_do_not_match_or_fit(folder, prompter):
+def test_prompts_that_do_not_match_or_fit(folder, prompt_builder):
     with pytest.raises(ValueError, match=r"2 image placeholders .* but 1 images"):
-        prompter.from_ids(2 * MARKED, [tiny.image()])
+        prompt_builder.from_ids(2 * MARKED, [tiny.image()])
     with pytest.raises(ValueError, match=r"too long: with its images .* max_model_len=2048"):
-        prompter.from_ids(40 * MARKED, 40 * [tiny.image(256, 256)])
+        prompt_builder.from_ids(40 * MARKED, 40 * [tiny.image(256, 256)])
 
 
 def test_the_text_layer_needs_no_torch(folder):
@@ -154,11 +154,11 @@ from nano_npu import model_config
 from nano_npu.text import outputs
 from nano_npu.text import prompts
 from nano_npu import request
-prompter = prompts.Prompter(model_config.ModelConfig(pathlib.Path({str(folder)!r})), 64)
-prompter.from_text("Hi")
+prompt_builder = prompts.PromptBuilder(model_config.ModelConfig(pathlib.Path({str(folder)!r})), 64)
+prompt_builder.from_text("Hi")
 assert not {{"PIL", "llguidance"}} & sys.modules.keys()
-prompter.from_text("<|image_pad|>", [{data_url(encoded(tiny.image(4, 4)))!r}])
-prompter.check(request.SamplingParams(structured_outputs={{"regex": "a+"}}))
+prompt_builder.from_text("<|image_pad|>", [{data_url(encoded(tiny.image(4, 4)))!r}])
+prompt_builder.check(request.SamplingParams(structured_outputs={{"regex": "a+"}}))
 assert not {{"torch", "transformers"}} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -108,7 +108,7 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(monkeypatch):
     def caches():
         with LLM(tiny.build("qwen3", real_heads=True), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
             grow_and_shrink(llm)
-            return [cache.cpu() for layer in llm.engine.ranks.runner.layers for cache in layer.cache]
+            return [cache.cpu() for layer in llm.engine.executor.runner.layers for cache in layer.cache]
 
     clean = caches()
     poison_padding(monkeypatch)
@@ -127,7 +127,7 @@ def test_slot_minus_one_is_caught(monkeypatch):
 
     def pad_with_minus_one(self, host, plan, *args):
         fill(self, host, plan, *args)
-        host.slots[len(plan.token_ids) :] = -1
+        host.slot_mapping[len(plan.token_ids) :] = -1
 
     monkeypatch.setattr(Inputs, "_fill", pad_with_minus_one)
     with pytest.raises(LimitError, match="npu_scatter_nd_update_: a value in indices is -1"):

@@ -62,7 +62,7 @@ def test_published_configs_decode_in_one_replay(name, changes, options, shared, 
     sizes = {"max_model_len": 4096, "max_num_seqs": 8, "max_num_batched_tokens": 256, "max_image_tokens": 256}
     with dummy_llm(config, graph_bs_decode=[4], **sizes, **options) as llm:
         if "vision_config" in config:
-            image = llm.engine.ranks.runner.model.vision.noise((4, 6))
+            image = llm.engine.executor.runner.model.vision.noise((4, 6))
             llm.engine.add(-1, Prompt([1] * 10, [image], np.zeros((11, 3), np.int32)), PARAMS)
             llm.engine.step()
             llm.engine.abort(-1)

@@ -10,7 +10,7 @@ from nano_npu.server.config import ServerConfig
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.parsers import BARE, Parser, call_format
 from nano_npu.server.protocol import ChatBody, parse
-from nano_npu.text.prompts import Prompter
+from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 
 HERMES, XML, DEEPSEEK = map(call_format, ["<tool_call>", "<function=", "<｜tool▁sep｜>"])  # noqa: RUF001
@@ -103,7 +103,7 @@ def job_maker(shared, name, folder):
     else:
         template = json.loads(source.with_name("tokenizer_config.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(template)
-    return JobMaker(Prompter(ModelConfig(folder), 64), 8192, ServerConfig())
+    return JobMaker(PromptBuilder(ModelConfig(folder), 64), 8192, ServerConfig())
 
 
 def chat(jobs, messages, **fields):

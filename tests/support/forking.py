@@ -7,8 +7,7 @@ import sys
 import pytest
 import torch
 
-from nano_npu.workers import channel as links
-from nano_npu.workers import worker
+from nano_npu.workers import channel, worker
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 
@@ -41,4 +40,4 @@ def _spawn(rank, num_threads):
 def forked_ranks(monkeypatch):
     """Import this into a test module. The ranks see the environment of the first test that used it."""
     _CONTEXT.set_forkserver_preload([__name__, "nano_npu.cpu", "nano_npu.llm", "torch._dynamo"])
-    monkeypatch.setattr(links, "spawn", _spawn)
+    monkeypatch.setattr(channel, "spawn", _spawn)

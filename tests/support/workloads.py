@@ -40,7 +40,7 @@ def grow_and_shrink(llm, graph_mode=None, logprobs=None):
     if graph_mode:
         assert {step.mode for step in steps} == MODES[graph_mode]
         used = {(step.mode, step.shape.num_tokens) for step in steps if step.mode != "eager"}
-        assert used == {(mode, shape.num_tokens) for mode, shape in engine.ranks.runner.dispatcher.graphs}
+        assert used == {(mode, shape.num_tokens) for mode, shape in engine.executor.runner.dispatcher.graphs}
     return results
 
 

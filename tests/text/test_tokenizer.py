@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from nano_npu.model_config import ModelConfig
-from nano_npu.text.prompts import Prompter
+from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
 from tests.support import tiny
 
@@ -104,8 +104,8 @@ def test_files_saved_on_windows(tmp_path):
     (folder / "chat_template.jinja").write_text("é{{ messages[0].content }}\n{{ eos_token }}\n")
     for path in [*folder.glob("*.json"), folder / "chat_template.jinja"]:
         path.write_text(path.read_text(), "utf-8-sig", newline="\r\n")
-    prompter = Prompter(ModelConfig(folder), 64)
-    prompt = prompter.from_rendered(prompter.render([{"role": "user", "content": "Hi"}]))
+    prompt_builder = PromptBuilder(ModelConfig(folder), 64)
+    prompt = prompt_builder.from_rendered(prompt_builder.render([{"role": "user", "content": "Hi"}]))
     assert prompt.token_ids == [*"éHi\n".encode(), tiny.EOS]
 
 
@@ -154,7 +154,7 @@ def tool_turns(arguments):
 
 @cache
 def prompter_for(family):
-    return Prompter(ModelConfig(tiny.build(family)), 64)
+    return PromptBuilder(ModelConfig(tiny.build(family)), 64)
 
 
 @pytest.mark.parametrize(
@@ -171,14 +171,14 @@ def prompter_for(family):
 def test_published_templates(shared, model):
     folder = shared / "models" / model
     template = Tokenizer(folder).chat_template
-    prompter = Prompter(ModelConfig(folder), 64)
+    prompt_builder = PromptBuilder(ModelConfig(folder), 64)
 
     def check(sent, expected, tools=None, prompt=True, **variables):
         variables["bos_token"] = "<s>"
         (theirs,), _ = render_jinja_template(
             [expected], tools, chat_template=template, add_generation_prompt=prompt, **variables
         )
-        assert prompter.render(sent, tools, prompt, variables).text == theirs
+        assert prompt_builder.render(sent, tools, prompt, variables).text == theirs
         return theirs
 
     check(PLAIN, PLAIN)
@@ -188,7 +188,7 @@ def test_published_templates(shared, model):
     as_text = json.dumps({"city": "北京"}, ensure_ascii=False)
     expected = as_text if model == "DeepSeek-R1" else {"city": "北京"}
     assert "\\" not in check(tool_turns(as_text), tool_turns(expected), TOOLS).rpartition("Weather in")[2]
-    if prompter.takes_images:
+    if prompt_builder.takes_images:
         text = {"type": "text", "text": "What is this?"}
         sent = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:"}}, text]}]
         assert "<|image_pad|>" in check(sent, [{"role": "user", "content": [{"type": "image"}, text]}])
@@ -258,6 +258,6 @@ def user(content):
     ],
 )
 def test_bad_chats(messages, options, message):
-    prompter = prompter_for("llama")
+    prompt_builder = prompter_for("llama")
     with pytest.raises(ValueError, match=message):
-        prompter.from_rendered(prompter.render(messages, **options))
+        prompt_builder.from_rendered(prompt_builder.render(messages, **options))

@@ -83,9 +83,9 @@ def divergences(texts, settings):
 
     def divergence(options):
         with start(**options) as llm:
-            model, logits = llm.engine.ranks.runner.model, []
-            head = model.head
-            model.head = lambda x: logits.append(head(x)) or logits[-1]
+            model, logits = llm.engine.executor.runner.model, []
+            head = model.lm_head
+            model.lm_head = lambda x: logits.append(head(x)) or logits[-1]
             for ids in prompts:
                 llm.generate([ids], SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
                 logits.pop()  # the sampled token's
@@ -126,7 +126,7 @@ def launch():
 def overhead(quantization):
     with start(quantization=quantization, max_num_seqs=32, max_model_len=2048, num_blocks=32) as llm:
         seconds(llm, 32, 32, 4)
-        runner = llm.engine.ranks.runner
+        runner = llm.engine.executor.runner
         cache = runner.memory.size_of(runner.capacity) / MIB
     weights = (1 if quantization else 2) * (HEAD_WEIGHTS + 30 * LAYER_WEIGHTS) / MIB
     return (

@@ -75,8 +75,8 @@ def engine_config(scratch, args):
     flags = FLAGS.format(ranks=args.ranks, requests=REQUESTS_PER_DEVICE * args.ranks).split()
     flags += ["--model-path", folder("model", MODEL | {"num_hidden_layers": args.layers})]
     if args.eagle3:
-        taps = {key: [min(tap, args.layers - 1) for tap in own] for key, own in TAPS.items()}
-        head = folder("head", EAGLE3 | {"eagle_config": taps})
+        aux_layers = {key: [min(tap, args.layers - 1) for tap in own] for key, own in TAPS.items()}
+        head = folder("head", EAGLE3 | {"eagle_config": aux_layers})
         speculation = {"method": "eagle3", "model": head, "num_speculative_tokens": 3}
         flags += ["--speculative-config", json.dumps(speculation)]
     parser = argparse.ArgumentParser()
@@ -128,13 +128,13 @@ def fill(engine, count):
             assert len(engine.requests) == count and not engine.stats()["preemptions"], engine.stats()
 
 
-def rehearse(config):
+def profile_run(config):
     planned_weights, planned_activations, planned_cache = planned_gib(config)
     engine, weights, contents = start_observed(config)
     from null_device import count_calls
 
     with closing(engine):
-        runner, count, traces, times = engine.ranks.runner, config.max_num_seqs, [], []
+        runner, count, traces, times = engine.executor.runner, config.max_num_seqs, [], []
         fill(engine, count)
         engine.tracers.append(traces.append)
         with count_calls() as calls:
@@ -185,7 +185,7 @@ def main():
     # Without the launch thread, which spins while it waits, CPU time is the host's real work.
     os.environ.update(NANO_NPU_CHECK="1", TASK_QUEUE_ENABLE="0")
     with tempfile.TemporaryDirectory() as scratch:
-        rehearse(engine_config(Path(scratch), args))
+        profile_run(engine_config(Path(scratch), args))
 
 
 if __name__ == "__main__":

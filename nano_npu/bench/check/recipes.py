@@ -17,9 +17,9 @@ from nano_npu.bench.check.samples import FAMILIES, VARIANTS, Sample
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device, limits
 from nano_npu.device.parallel import Group, Parallel
-from nano_npu.graph_runner import Choice, Dispatcher
+from nano_npu.graph_runner import Dispatcher, GraphKey
 from nano_npu.model_config import ModelConfig
-from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity, Draws, Plan, Shape
+from nano_npu.plan import SCRATCH, ZERO_STATE, BatchShape, Capacity, Plan, SamplingBatch
 from nano_npu.runner import Runner
 from nano_npu.sampler import Sampler
 
@@ -79,7 +79,7 @@ def _plan(starts: Sequence[int], lengths: Sequence[int]) -> Plan:
 
 
 def _run_eagerly(runner: Runner, plan: Plan) -> None:
-    runner.run(plan, Choice("eager", Shape.covering([plan], limits.MAX_DRAFTS)))
+    runner.run(plan, GraphKey("eager", BatchShape.covering([plan], limits.MAX_DRAFTS)))
 
 
 def _steps(sample: Sample, device: Device) -> None:
@@ -100,8 +100,8 @@ def _shared_blocks(sample: Sample, device: Device) -> None:
 
 def _sampling(vocab_size: int, device: Device) -> None:
     for top_ks, top_p in (((1, 50, limits.MAX_TOP_K), 0.9), ((0, 0, 0), 0.8), ((2, 20, 200), 1.0)):
-        draws = Draws([(0.7, top_k, top_p, 0.0) for top_k in top_ks])
-        Sampler(device, ()).draw(device.place(2 * torch.randn(3, vocab_size)), draws)
+        draws = SamplingBatch([(0.7, top_k, top_p, 0.0) for top_k in top_ks])
+        Sampler(device, ()).sample(device.place(2 * torch.randn(3, vocab_size)), draws)
 
 
 def _matrix(shape: tuple[int, int], scheme: str, group_size: int) -> quant.Matrix:
@@ -139,7 +139,7 @@ def _graphs(sample: Sample, device: Device) -> list[Finding]:
         lengths = [1, 1, 1] if batch == "decode" else [1, 5, 20]
         dispatcher = Dispatcher(replace(config, graph_mode=mode), runner.capacity, captures_mixed, 2)
         plans = [_plan([130, 7, 0], lengths), _plan([3, 260, 40], lengths[::-1])]
-        choice, check = dispatcher(Shape.covering(plans, 0)), f"{mode} graph, {batch}"
+        choice, check = dispatcher(BatchShape.covering(plans, 0)), f"{mode} graph, {batch}"
         if choice.mode != mode:
             continue
         try:
