@@ -122,7 +122,7 @@ class Runner:
         count = len(plan.logits_indices)
         if not count:  # wait all the same, or the host could get many steps ahead
             done = self.device.download([])
-            return lambda: Result(done(), {}, {}, {})
+            return lambda: Result(done.wait(), {}, {}, {})
         if "logits" in outputs and count == len(plan.token_ids):
             logits = outputs["logits"][:count]
         else:
@@ -149,7 +149,7 @@ class Runner:
         graph = self.draft_graphs.get(choice)
         batches = self._draft_batches(passes[self.parallel.dp.rank], choice.shape, static=graph is not None)
         outputs = graph.replay(*batches) if graph else self._draft(states, choice.shape, *batches)
-        (drafts,) = self.device.download([outputs["drafts"]])()
+        (drafts,) = self.device.download([outputs["drafts"]]).wait()
         return drafts
 
     def _draft_batches(self, plans: Sequence[Plan], shape: BatchShape, static: bool) -> list[Batch]:

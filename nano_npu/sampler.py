@@ -94,7 +94,7 @@ class Sampler:
         download = self.device.download(wanted)
 
         def wait() -> Result:
-            token_ids, best, *top = download()
+            token_ids, best, *top = download.wait()
             failures = {draw: NOT_FINITE for draw, score in enumerate(best) if not math.isfinite(score)}
             rows = zip(draws.num_logprobs.items(), *top, strict=True)
             found = {draw: _logprobs(count, *row) for (draw, count), *row in rows}
@@ -107,7 +107,7 @@ class Sampler:
         download = self.device.download(
             _top(logits.log_softmax(1), self.device.upload(np.array(token_ids)), num_top)
         )
-        return lambda: [_logprobs(num_top, *row) for row in zip(*download(), strict=True)]
+        return lambda: [_logprobs(num_top, *row) for row in zip(*download.wait(), strict=True)]
 
     def forget(self, request_id: int) -> None:
         for index, state in self.states.pop(request_id, {}).items():

@@ -28,6 +28,23 @@ ASCEND_DEFAULTS = {
 }
 
 
+class CannotCapture(Exception):
+    """Raised in `Device.warm_up` by a call that no graph could hold. The message names it and says why."""
+
+
+class Download:
+    """Tensors on their way to the host."""
+
+    def __init__(self, copies: Sequence[Tensor], done: Any) -> None:
+        self.copies = copies
+        self.done = done
+
+    def wait(self) -> list[Any]:
+        """The values of each tensor, as lists."""
+        self.done.synchronize()
+        return [copy.tolist() for copy in self.copies]
+
+
 class Device:
     """Ascend's operators, and the few things around them that a port has to supply."""
 
@@ -41,6 +58,7 @@ class Device:
     def __init__(self, where: torch.device, ops: Any, runtime: Any, dtype: torch.dtype) -> None:
         self.where = where
         self.runtime = runtime  # what `torch.npu` is on a card: graphs, events, synchronize
+        self.graphs: Any = runtime
         self.dtype = dtype  # of activations
         self.cache_dtype = dtype
         self.weight_dtype: torch.dtype | None = dtype  # None keeps matrices as they are stored
@@ -80,17 +98,12 @@ class Device:
         values = torch.from_numpy(array)
         return self.staging(values.shape, values.dtype).copy_(values).to(self.where, non_blocking=True)
 
-    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-        """Start copying to the host. The returned function waits, and gives the values as lists."""
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        """Start copying to the host."""
         copies = [self.staging(x.shape, x.dtype).copy_(x, non_blocking=True) for x in tensors]
         done = self.runtime.Event()
         done.record()
-
-        def wait() -> list[Any]:
-            done.synchronize()
-            return [copy.tolist() for copy in copies]
-
-        return wait
+        return Download(copies, done)
 
     def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
         """Gumbel noise. A row with an entry in `seeds` depends on that alone."""
@@ -111,8 +124,19 @@ class Device:
         try:
             with self.runtime.graph(graph, pool=pool, auto_dispatch_capture=updatable):
                 yield
+        except RuntimeError as error:
+            if not limits.is_out_of_streams(error):
+                raise
+            raise EngineError(
+                "the card ran out of streams for graphs; list fewer sizes in graph_bs_decode and "
+                "graph_bs_prefill, or use graph_mode='full_decode_only'"
+            ) from error
         finally:
             self.capturing = False
+
+    def max_piecewise_sizes(self, num_pieces: int, num_communicators: int) -> int | None:
+        """How many sizes of piecewise graph the device can hold. None is any number."""
+        return limits.max_piecewise_sizes(num_pieces, num_communicators) if self.limited else None
 
     def profile(self, folder: str) -> AbstractContextManager[Any]:
         """Trace the host and the device while the context is open, and write the trace into `folder`."""
@@ -268,8 +292,8 @@ class Meta(Device):
     def seeded(self, seed: int) -> None:
         return None
 
-    def download(self, tensors: Sequence[Tensor]) -> Callable[[], list[Any]]:
-        return list
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        return Download([], self.runtime.Event())
 
     def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
         return self.zeros(shape, torch.float32)

@@ -5,11 +5,13 @@ Activations are flat: [T, H] for the T tokens of a step, whichever requests they
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
 from nano_npu.quant import FLOAT, Linear, Matrix, Shard, from_float, fuse, make_linear, read_matrix
 
@@ -21,6 +23,25 @@ def linear(*parts: Shard) -> Linear:
     if len(layers) == 1:
         return layers[0]
     return lambda x: torch.cat([layer(x) for layer in layers], dim=1)  # quantised in different ways
+
+
+def replicated_linear(weights: Weights, shape: tuple[int, int], bias: bool = False) -> Linear:
+    """A layer that every rank holds whole. `shape` is [outputs, inputs]; `bias` insists on a stored one."""
+    return linear(Shard(weights, shape, needs_bias=bias))
+
+
+def column_parallel_linear(
+    weights: Weights, shape: tuple[int, int], rows: slice, bias: bool = False
+) -> Linear:
+    """A layer split by outputs: this rank computes those in `rows`."""
+    return linear(Shard(weights, shape, rows=rows, needs_bias=bias))
+
+
+def row_parallel_linear(
+    weights: Weights, shape: tuple[int, int], columns: slice, bias: bool = False
+) -> Linear:
+    """A layer split by inputs: this rank takes those in `columns`, and gives its term of a sum."""
+    return linear(Shard(weights, shape, columns=columns, needs_bias=bias))
 
 
 class RMSNorm:
@@ -53,18 +74,29 @@ class LayerNorm:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
+class FeedForward(Protocol):
+    """The half of a layer that works on each token alone. Its result is whole: it owns its reduction."""
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+
+
 class MLP:
-    """SwiGLU, with its width split over the attention group. The result is this rank's term of a sum."""
+    """SwiGLU, with its width split over the attention group."""
 
     def __init__(self, weights: Weights, hidden_size: int, width: int, biased: bool = False) -> None:
         own, part = weights.parallel.attn_tp.shard(width), partial(Shard, needs_bias=biased)
         self.ops = weights.device.ops
+        self.attn_tp = weights.parallel.attn_tp
         self.gate_up = linear(
             *(part(weights / name, (width, hidden_size), own) for name in ("gate_proj", "up_proj"))
         )
         self.down = linear(part(weights / "down_proj", (hidden_size, width), columns=own))
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        return self.attn_tp.all_reduce(self.partial_sum(x))
+
+    def partial_sum(self, x: Tensor) -> Tensor:
+        """This rank's term of the output's sum."""
         return self.down(self.ops.npu_swiglu(self.gate_up(x)))
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
 from nano_npu.layers.dense import linear
 from nano_npu.model_config import ModelConfig
@@ -145,7 +146,7 @@ class Experts:
 
 
 class MoE:
-    """Like `MLP`, it returns this rank's term of a sum over the attention group."""
+    """`shared` gives this rank's term of the shared experts' output."""
 
     def __init__(
         self,
@@ -155,6 +156,7 @@ class MoE:
         shared: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.router, self.shared, self.dp = router, shared, weights.parallel.dp
+        self.attn_tp = weights.parallel.attn_tp
         world, count, width = weights.parallel.world, config.num_experts, config.moe_intermediate_size
         whole = weights.parallel.whole_experts
         ids = range(count)[world.shard(count)] if whole else range(count)
@@ -165,9 +167,9 @@ class MoE:
         runs = groupby(experts, key=lambda expert: [matrix.kind for matrix in (*expert.gate_up, expert.down)])
         self.experts = [Experts(list(run), count, weights) for _, run in runs]
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         y = self._routed(x)
-        return y + self.shared(x) if self.shared else y
+        return self.attn_tp.all_reduce(y + self.shared(x) if self.shared else y)
 
     def _routed(self, x: Tensor) -> Tensor:
         """Every rank sees every group's tokens, and answers for its own experts.

@@ -1,6 +1,5 @@
 """DeepSeek V2, V3, R1 and V3.2: latent attention, grouped routing and shared experts."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 from torch import Tensor
@@ -8,7 +7,7 @@ from torch import Tensor
 from nano_npu.attention import AttentionSpec, LatentAttention, SparseAttention
 from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, LayerNorm, LMHead, RMSNorm, linear
+from nano_npu.layers.dense import MLP, Embedding, FeedForward, LayerNorm, LMHead, RMSNorm, linear
 from nano_npu.layers.moe import MoE, grouped_router
 from nano_npu.layers.rope import Rotation, yarn_gain
 from nano_npu.model_config import ModelConfig
@@ -97,7 +96,7 @@ class DeepseekV2(Llama):
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         return MLA(layer / "self_attn", self.config)
 
-    def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
+    def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         if index < config.get("first_k_dense_replace", 0) or not config.num_experts:
             return super().make_mlp(weights, index)
@@ -105,7 +104,7 @@ class DeepseekV2(Llama):
         groups = (config.n_group, config.topk_group) if is_grouped else (1, 1)
         router = grouped_router(weights / "gate", config, self.sigmoid_routing, *groups)
         width = config.get("n_shared_experts", 0) * config.moe_intermediate_size
-        shared = MLP(weights / "shared_experts", config.hidden_size, width) if width else None
+        shared = MLP(weights / "shared_experts", config.hidden_size, width).partial_sum if width else None
         return MoE(weights / "experts", config, router, shared)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from nano_npu.attention import Attention, AttentionSpec, CachedLayer
 from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, LMHead, RMSNorm, linear
+from nano_npu.layers.dense import MLP, Embedding, FeedForward, LMHead, RMSNorm, linear
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import Shard
@@ -69,9 +69,7 @@ class SelfAttention:
 class DecoderLayer:
     """The residual travels beside x, so that each norm's kernel can do the addition."""
 
-    def __init__(
-        self, weights: Weights, size: int, norm: MakeNorm, mixer: Mixer, mlp: Callable[[Tensor], Tensor]
-    ) -> None:
+    def __init__(self, weights: Weights, size: int, norm: MakeNorm, mixer: Mixer, mlp: FeedForward) -> None:
         self.tp, self.mixer, self.mlp = weights.parallel.attn_tp, mixer, mlp
         self.mixer_norm = norm(weights / "input_layernorm", size)
         self.mlp_norm = norm(weights / "post_attention_layernorm", size)
@@ -86,7 +84,7 @@ class DecoderLayer:
     ) -> tuple[Tensor, Tensor]:
         x = self.tp.all_reduce(self.mixer(x, rotate, batch))
         x, residual = self.mlp_norm.add(x, residual)
-        return self.tp.all_reduce(self.mlp(x)), residual
+        return self.mlp(x, batch), residual
 
 
 class Llama:
@@ -125,7 +123,7 @@ class Llama:
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         return SelfAttention(layer / "self_attn", self.config, self.biased)
 
-    def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
+    def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         return MLP(weights, config.hidden_size, config.intermediate_size, config.get("mlp_bias", False))
 

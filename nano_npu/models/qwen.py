@@ -1,10 +1,7 @@
 """Qwen2, Qwen3 and Qwen3-VL, dense and MoE."""
 
-from collections.abc import Callable
-
-from torch import Tensor
-
 from nano_npu.checkpoint.files import Weights
+from nano_npu.layers.dense import FeedForward
 from nano_npu.layers.moe import MoE, softmax_router
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.llama import Llama, Mixer, SelfAttention
@@ -21,7 +18,7 @@ class Qwen3(Llama):
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         return SelfAttention(layer / "self_attn", self.config, self.biased, qk_norm=self.make_norm)
 
-    def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
+    def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         dense_layers, period = config.get("mlp_only_layers", ()), config.get("decoder_sparse_step", 1)
         if not config.num_experts or index in dense_layers or (index + 1) % period:

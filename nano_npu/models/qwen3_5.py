@@ -1,14 +1,12 @@
 """Qwen3.5, dense and MoE: mostly gated delta net layers, with gated attention in between."""
 
-from collections.abc import Callable
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, RMSNorm, linear
+from nano_npu.layers.dense import MLP, FeedForward, RMSNorm, linear
 from nano_npu.layers.gated_delta import GatedDeltaRule
 from nano_npu.layers.moe import MoE, softmax_router
 from nano_npu.layers.rope import Rotation
@@ -74,14 +72,14 @@ class Qwen3_5Text(Llama):
             return GatedDeltaNet(layer / "linear_attn", self.config)
         return SelfAttention(layer / "self_attn", self.config, self.biased, self.make_norm, gated=True)
 
-    def make_mlp(self, weights: Weights, index: int) -> Callable[[Tensor], Tensor]:
+    def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         if not config.num_experts:
             return super().make_mlp(weights, index)
         shared = MLP(weights / "shared_expert", config.hidden_size, config.shared_expert_intermediate_size)
         gate = linear(Shard(weights.unquantized / "shared_expert_gate", (1, config.hidden_size)))
         router = softmax_router(weights / "gate", config, normalize=True)
-        return MoE(weights / "experts", config, router, lambda x: shared(x) * gate(x).sigmoid())
+        return MoE(weights / "experts", config, router, lambda x: shared.partial_sum(x) * gate(x).sigmoid())
 
     def make_mtp(self, weights: Weights) -> DraftHead:
         if not self.config.get("mtp_num_hidden_layers", 1) or self.lacks(weights, "mtp.norm.weight"):
