@@ -1,43 +1,59 @@
-"""A step's inputs, as the model sees them: T tokens of B requests, padding included."""
+"""From a plan to a batch: padding, index arithmetic on the host, and one upload.
 
+A batch has T tokens of B requests, padding included. The block table is W wide, and a position has A axes.
+"""
+
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import lru_cache, partial
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from nano_npu.config import EngineConfig
+from nano_npu.device import Device
+from nano_npu.kv_cache import ZERO_STATE, Capacity
+from nano_npu.plan import FULL, BatchShape, GraphKey, Plan
 
 
 class Indices(NamedTuple):
-    """Views of one int32 buffer on the device. A graph keeps their addresses, and each step refills them."""
+    """Views of one int32 buffer. A graph keeps their addresses, and each step refills them."""
 
-    # Those with a row per token come first, so that their addresses do not depend on B.
-    sources: Tensor  # [T] where in that buffer each token's id is
-    positions: Tensor  # [T, A] for rope
-    slot_mapping: Tensor  # [T, 1] block * block_size + offset: where its KV goes
-    state_writes: Tensor  # [T] the slot for the recurrent state after it
-    token_ids: Tensor  # [T] those that the host knows
-    logits_indices: Tensor  # [T] the rows to sample, followed by zeros
-    query_ends: Tensor  # [B] running totals of the requests' tokens
-    kv_lens: Tensor  # [B] their lengths, these tokens included
-    state_reads: Tensor  # [B]
-    block_table: Tensor  # [B, W]
+    # Those with a row for each token come first, so that their addresses do not depend on B.
+    token_ids: Annotated[Tensor, "T"]  # as in the plan
+    token_sources: Annotated[Tensor, "T"]  # where in the buffer each token's id really is
+    positions: Annotated[Tensor, "T A"]  # for rope
+    slot_mapping: Annotated[Tensor, "T 1"]  # where a token's KV goes: block * block_size + offset
+    state_writes: Annotated[Tensor, "T"]  # the slot for the recurrent state after it
+    logits_indices: Annotated[Tensor, "T"]  # the rows to sample from, followed by zeros
+    query_ends: Annotated[Tensor, "B"]  # the running total of the requests' rows
+    kv_lens: Annotated[Tensor, "B"]  # their lengths, these rows included
+    state_reads: Annotated[Tensor, "B"]  # the slot that a request's recurrent state comes from
+    block_table: Annotated[Tensor, "B W"]
 
 
 @dataclass
 class Batch:
+    """A step's inputs, as the model sees them."""
+
     on_device: Indices
     on_host: Indices  # the same, as numpy arrays
-    query_len: int  # the tokens of each request in a uniform decode batch; 0 in a mixed batch
-    images: Sequence[tuple[int, Tensor]] = ()  # each picture's first row, and its features [depth, rows, H]
-    # Set while a piecewise graph is captured; see `between_graphs`.
-    split: Callable[..., Tensor] | None = None
+    query_len: int  # of each request in a uniform batch; 0 in a mixed one
+    images: Sequence[tuple[int, Tensor]] = ()  # each image's first row, and its features [depth, rows, H]
+    split: Callable[..., Tensor] | None = None  # set while a piecewise graph is captured
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the others
 
     def __post_init__(self) -> None:
         # Fused attention takes lengths as host lists. Given a device tensor, it syncs for each element.
         self.query_ends: list[int] = self.on_host.query_ends.tolist()
         self.kv_lens: list[int] = self.on_host.kv_lens.tolist()
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.query_len > 0
 
     @property
     def query_lens(self) -> list[int]:
@@ -48,4 +64,131 @@ class Batch:
 
         Piecewise graphs end before such a call, and leave it to run eagerly.
         """
-        return self.split(function, *tensors) if self.split else function(self, *tensors)
+        if self.split:
+            return self.split(function, *tensors)
+        return function(self, *tensors)
+
+
+class InputBuffer:
+    """The one buffer that steps are uploaded to. It begins with the last step's samples; batches follow."""
+
+    def __init__(self, config: EngineConfig, capacity: Capacity, device: Device, rope_axes: int) -> None:
+        self.device = device
+        self.block_size = config.block_size
+        self.rope_axes = rope_axes
+        # Padding is a request too, and may be as long as the step.
+        self.full_width = -(-max(capacity.max_model_len, capacity.max_num_tokens) // self.block_size)
+
+        self.batches_start = _aligned(capacity.max_num_seqs * (1 + config.num_drafts))
+        largest = _layout(capacity.max_num_tokens, capacity.max_num_seqs + 1, self.full_width, rope_axes)
+        max_batches = max(config.num_drafts, 1)  # a draft head's passes are uploaded together
+        self.buffer = device.zeros([self.batches_start + max_batches * largest.size], torch.int32)
+        self.device_views = lru_cache(256)(partial(_carve, self.buffer))
+
+    def keep_samples(self, token_ids: Tensor) -> None:
+        """Leave a step's samples where the next step's pending tokens point."""
+        self.buffer[: len(token_ids)].copy_(token_ids)
+
+    def token_ids(self, batch: Batch) -> Tensor:
+        """One gather serves the ids that the host sent and those that never left the device."""
+        return self.buffer.index_select(0, batch.on_device.token_sources)
+
+    def upload(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
+        """Pad each plan to the shape in its key, and start one copy of them all to the device."""
+        layouts = list(map(self._layout_for, plans, keys))
+        staging = self.device.staging([sum(layout.size for layout in layouts)], torch.int32)
+        values = staging.numpy()
+        values.fill(0)  # so padding is token 0, and writes to the scratch block and the scratch slot
+
+        batches = []
+        offset = 0
+        for plan, key, layout in zip(plans, keys, layouts, strict=True):
+            address = self.batches_start + offset
+            on_host = _carve(values, offset, layout)
+            self._fill(on_host, plan, key.shape, address)
+            batches.append(Batch(self.device_views(address, layout), on_host, key.shape.query_len))
+            offset += layout.size
+        self.buffer[self.batches_start : self.batches_start + offset].copy_(staging, non_blocking=True)
+        return batches
+
+    def _layout_for(self, plan: Plan, key: GraphKey) -> "_Layout":
+        shape = key.shape
+        if key.mode == FULL:  # the graph has fixed every address
+            return _layout(shape.num_tokens, shape.num_requests, self.full_width, self.rope_axes)
+
+        num_padding = shape.num_tokens - len(plan.token_ids)
+        num_requests = len(plan.query_lens)
+        if shape.is_uniform:
+            num_requests = shape.num_requests
+        elif num_padding:
+            num_requests += 1
+        width = max(plan.block_table.shape[1], -(-num_padding // self.block_size))
+        return _layout(shape.num_tokens, num_requests, width, self.rope_axes)
+
+    def _fill(self, host: Any, plan: Plan, shape: BatchShape, address: int) -> None:
+        """`host` is the zeroed `Indices`, as arrays, of a batch that will be at `address` in the buffer."""
+        num_tokens = len(plan.token_ids)
+        num_requests = len(plan.query_lens)
+
+        # Every row must belong to a request. In a mixed batch, the last one takes all the padding.
+        query_lens = np.full(len(host.kv_lens), shape.query_len)
+        query_lens[:num_requests] = plan.query_lens
+        query_lens[-1] += shape.num_tokens - query_lens.sum()
+        host.query_ends[:] = query_lens.cumsum()
+        host.kv_lens[:num_requests] = plan.context_lens
+        host.kv_lens[:] += query_lens
+        host.block_table[:num_requests, : plan.block_table.shape[1]] = plan.block_table
+
+        rows = np.arange(shape.num_tokens)
+        request_of_row = np.arange(len(query_lens)).repeat(query_lens)
+        positions = rows + (host.kv_lens - host.query_ends)[request_of_row]
+        block_indices, offsets = np.divmod(positions, self.block_size)
+        host.slot_mapping[:, 0] = host.block_table[request_of_row, block_indices] * self.block_size + offsets
+        host.positions[:] = positions[:, None]
+        if plan.rope_offsets is not None:
+            host.positions[:num_tokens] += plan.rope_offsets
+
+        # A pending token is among the samples. A known one is in `token_ids`, which starts the batch.
+        host.token_ids[:num_tokens] = plan.token_ids
+        sample_indices = ~host.token_ids  # undoes `pending_token`
+        host.token_sources[:] = np.where(sample_indices >= 0, sample_indices, address + rows)
+        host.logits_indices[: len(plan.logits_indices)] = plan.logits_indices
+
+        host.state_reads[:] = ZERO_STATE
+        if plan.state_reads:
+            host.state_reads[:num_requests] = plan.state_reads
+            host.state_writes[:num_tokens] = plan.state_writes
+
+
+# Where the fields of `Indices` lie in a buffer
+
+_AXES = [hint.__metadata__[0].split() for hint in get_type_hints(Indices, include_extras=True).values()]
+
+
+class _Layout(NamedTuple):
+    fields: tuple[tuple[int, int, tuple[int, ...]], ...]  # the start, end and shape of each
+    size: int
+
+
+@lru_cache(256)
+def _layout(num_tokens: int, num_requests: int, table_width: int, rope_axes: int) -> _Layout:
+    sizes = {"T": num_tokens, "B": num_requests, "W": table_width, "A": rope_axes, "1": 1}
+    fields = []
+    start = 0
+    for axes in _AXES:
+        shape = tuple(sizes[axis] for axis in axes)
+        end = start + math.prod(shape)
+        fields.append((start, end, shape))
+        start = _aligned(end)
+    return _Layout(tuple(fields), size=start)
+
+
+def _aligned(count: int) -> int:
+    """Each field starts on a 64-byte boundary, which is 16 int32s."""
+    return -(-count // 16) * 16
+
+
+def _carve(buffer: Any, offset: int, layout: _Layout) -> Indices:
+    """Views of a tensor or an array, from `offset` on."""
+    buffer = buffer[offset:]
+    return Indices(*[buffer[start:end].reshape(shape) for start, end, shape in layout.fields])

@@ -23,6 +23,11 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, w
         raise ValueError(f"{name} must be {'an integer' if whole else 'a number'} {bounds}, not {value!r}")
 
 
+def check_optional_count(name: str, value: Any, low: int) -> None:
+    if value is not None:
+        check_number(name, value, low, whole=True)
+
+
 def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
     """Scripts often draw their numbers from numpy, whose scalars are not Python's."""
     return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
@@ -43,6 +48,8 @@ def _check_names(options: dict[str, Any], owner: type, what: str) -> None:
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
+    """Where drafts come from, and how many a step verifies."""
+
     method: str = ""
     num_speculative_tokens: int = 3
     model: str | None = None  # an EAGLE3 head's folder or hub name
@@ -100,7 +107,7 @@ class EngineConfig:
 
     speculative_config: SpeculativeConfig | None = flag(None, 'as {"method": "ngram"}')  # noqa: RUF009
     logits_processors: Sequence[type | str] = flag((), "LogitsProcessor classes, or module:Class")
-    seed: int | None = flag(None, "seeds the draws of requests that bring no seed")
+    seed: int | None = flag(None, "seeds the samples of requests that bring no seed")
     step_timeout: float = flag(600.0, "seconds after which a step counts as hung")
     trace: bool = flag(False, "log a line for each step", (True, False))
 
@@ -128,10 +135,11 @@ class EngineConfig:
                 check_choice(option.name, getattr(self, option.name), choices)
         for name in ("block_size", "max_image_tokens", "tp_size", "dp_size"):
             check_number(name, getattr(self, name), 1, whole=True)
-        lowest = {"max_model_len": 2, "max_num_seqs": self.dp_size, "max_num_batched_tokens": 1}
-        for name, low in (lowest | {"num_blocks": 1, "seed": 0}).items():
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), low, whole=True)
+        check_optional_count("max_model_len", self.max_model_len, 2)
+        check_optional_count("max_num_seqs", self.max_num_seqs, self.dp_size)
+        check_optional_count("max_num_batched_tokens", self.max_num_batched_tokens, 1)
+        check_optional_count("num_blocks", self.num_blocks, 1)
+        check_optional_count("seed", self.seed, 0)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
         check_number("step_timeout", self.step_timeout, 0.1)
         for name in ("graph_bs_decode", "graph_bs_prefill"):
@@ -148,6 +156,11 @@ class EngineConfig:
             raise ValueError(
                 f"dp_size={self.dp_size} must divide tp_size={self.tp_size}, which counts all the devices"
             )
+
+    @property
+    def attn_tp_size(self) -> int:
+        """The ranks of one attention group."""
+        return self.tp_size // self.dp_size
 
     @property
     def expert_parallel(self) -> bool:

@@ -1,113 +1,154 @@
-"""Graphs: which batches have one, and how they are captured and replayed."""
+"""Graphs: a forward pass's launches, recorded once for each of a few batch sizes and then replayed.
 
+A *full* graph holds the whole pass. A *piecewise* one is cut at each attention call, which runs eagerly.
+"""
+
+import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from nano_npu.attention import CachedLayer
-from nano_npu.batch import Batch
-from nano_npu.config import EngineConfig
-from nano_npu.device import Device
-from nano_npu.plan import BatchShape, Capacity
+from nano_npu.batch import Batch, InputBuffer
+from nano_npu.config import EngineConfig, EngineError
+from nano_npu.device import CannotCapture, Device
+from nano_npu.kv_cache import Capacity
+from nano_npu.models.loader import LoadedModel
+from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey, Plan
 
+logger = logging.getLogger(__name__)
+
+GRAPH_KINDS = {  # graph_mode: how a uniform batch runs, and how a mixed batch does
+    "none": (EAGER, EAGER),
+    "piecewise": (PIECEWISE, PIECEWISE),
+    "full_decode_only": (FULL, EAGER),
+    "full_and_piecewise": (FULL, PIECEWISE),
+    "full": (FULL, FULL),
+}
 DECODE_SIZES = (1, 2, 4, 8, 16, 24, 32, *range(48, 257, 16), *range(288, 513, 32))  # requests
 PREFILL_SIZES = (8, 16, 32, 64, 128, 192, 256, 384, 512)  # tokens
+
+_MAX_REPLAY_ERROR = 0.05  # relative; the same kernels should differ by rounding alone
 
 Outputs = dict[str, Tensor]
 Forward = Callable[..., Outputs]  # takes one batch, or one for each pass of a draft head
 
 
-class GraphKey(NamedTuple):
-    mode: str  # "eager", "piecewise" or "full"
-    shape: BatchShape  # padded
-
-    @property
-    def graph(self) -> "GraphKey":
-        """The graph that serves it. Pieces know nothing of requests, so only the tokens count."""
-        return (
-            GraphKey(self.mode, BatchShape(self.shape.num_tokens, 1, 0)) if self.mode == "piecewise" else self
-        )
-
-
-class Dispatcher:
-    """The one place that knows which graphs exist. It returns no other, and eager always works."""
+class GraphRunner:
+    """Runs `forward` on a batch, by the best graph that it has captured. Eager always works."""
 
     def __init__(
-        self, config: EngineConfig, capacity: Capacity, captures_mixed: bool, max_piecewise: int
+        self,
+        config: EngineConfig,
+        capacity: Capacity,
+        loaded: LoadedModel,
+        inputs: InputBuffer,
+        forward: Forward,
     ) -> None:
-        mode, self.max_num_seqs = config.graph_mode, capacity.max_num_seqs
-        decodes = [
-            BatchShape(size * query_len, size, query_len)
-            for query_len in {1, 1 + config.num_drafts}
-            for size in _sizes(
-                config.graph_bs_decode,
-                DECODE_SIZES,
-                min(self.max_num_seqs, capacity.max_num_tokens // query_len),
-            )
-        ]
-        tokens = _sizes(config.graph_bs_prefill, PREFILL_SIZES, capacity.max_num_tokens)
-        self.notes: list[str] = []  # where it differs from what was asked
-        if mode == "full" and not captures_mixed:
-            self.notes.append(
-                "this model's attention cannot capture mixed batches whole, so they run piecewise"
-            )
-            mode = "full_and_piecewise"
+        self.config = config
+        self.capacity = capacity
+        self.loaded = loaded
+        self.inputs = inputs
+        self.forward = forward
+        self.mode = config.graph_mode if loaded.device.graphs else "none"
+        self.graphs: dict[GraphKey, FullGraph | PiecewiseGraph] = {}  # the best come first
 
-        self.graphs: list[GraphKey] = []  # the first that fits a batch is the best
-        if mode.startswith("full"):
-            self.graphs += [GraphKey("full", shape) for shape in sorted(decodes)]
-        if mode == "full":  # with a request to spare, for the padding
-            self.graphs += [
-                GraphKey("full", BatchShape(size, min(size, self.max_num_seqs) + 1, 0)) for size in tokens
-            ]
-        if mode == "piecewise":
-            tokens = sorted({*tokens, *(shape.num_tokens for shape in decodes)})
-        if mode.endswith("piecewise"):
-            if len(tokens) > max_piecewise:
-                self.notes.append(
-                    f"a card has streams for {max_piecewise} of the {len(tokens)} piecewise sizes"
+    # In a step
+
+    def choose(self, shape: BatchShape) -> GraphKey:
+        return choose_graph(shape, self.graphs, self.capacity.max_num_seqs)
+
+    def run(self, key: GraphKey, batch: Batch) -> Outputs:
+        if key.mode == EAGER:
+            return self.forward(batch)
+        if key.mode == PIECEWISE:
+            key = _piecewise_key(key.shape.num_tokens)
+        return self.graphs[key].replay(batch)
+
+    # At start-up
+
+    def wanted_keys(self) -> list[GraphKey]:
+        layers = self.loaded.layers
+        captures_mixed = all(layer.captures_mixed for layer in layers)
+        num_communicators = self.loaded.parallel.num_communicators
+        max_piecewise = self.loaded.device.max_piecewise_sizes(len(layers) + 1, num_communicators)
+        return graph_keys(self.mode, self.config, self.capacity, captures_mixed, max_piecewise)
+
+    def capture_all(self, only_largest: bool = False) -> None:
+        """Capture the mode's graphs. If some call cannot be captured, step down to a mode without it."""
+        keys = self.wanted_keys()
+        try:
+            self.capture(_last_of_each_kind(keys) if only_largest else keys, show_progress=not only_largest)
+        except CannotCapture as error:
+            self.mode = "none" if self.mode == "piecewise" else "piecewise"
+            logger.warning("%s, so graph_mode steps down to %s", error, self.mode)
+            self.capture_all(only_largest)
+
+    def capture(self, keys: Sequence[GraphKey], show_progress: bool = False) -> None:
+        """Replace the graphs with these. Each is captured on a batch of nothing but padding."""
+        self.graphs = {}
+        if not keys:
+            return
+        pool = GraphPool(self.loaded.device)
+        captured: dict[GraphKey, FullGraph | PiecewiseGraph] = {}
+        # Largest first, so that the rest fit in the memory that it took.
+        largest_first = sorted(keys, key=lambda key: -key.shape.num_tokens)
+        is_shown = show_progress and self.loaded.parallel.world.rank == 0
+        for key in tqdm(largest_first, "Capturing graphs", unit="graph", disable=not is_shown):
+            (batch,) = self.inputs.upload([Plan.empty()], [key])
+            if key.mode == FULL:
+                captured[key] = FullGraph(pool, self.forward, [batch], self.loaded.layers)
+            else:
+                captured[key] = PiecewiseGraph(pool, self.forward, batch)
+        self.graphs = {key: captured[key] for key in keys}
+
+    def check(self) -> None:
+        """A graph that misses its update raises nothing, so compare the smallest of each kind with eager."""
+        for key in _last_of_each_kind(list(reversed(self.graphs))):
+            if self.loaded.parallel.world.any(self._differs_from_eager(key)):
+                raise EngineError(
+                    f"a replayed graph ({key.mode}, {key.shape.num_tokens} tokens) does not match eager "
+                    "execution; serve with graph_mode='none' (--enforce-eager), and find the cause with "
+                    "`nano-npu bench check`"
                 )
-            self.graphs += [
-                GraphKey("piecewise", BatchShape(size, 1, 0)) for size in _thinned(tokens, max_piecewise)
-            ]
 
-    def __call__(self, shape: BatchShape) -> GraphKey:
-        for choice in () if shape.has_images else self.graphs:  # pictures are pasted in by the host
-            size, _, query_len, _ = choice.shape
-            if size < shape.num_tokens or query_len not in (0, shape.query_len):
-                continue
-            if choice.mode == "full":
-                return choice
-            # Attention runs eagerly, and faster on a batch that stays uniform.
-            if (
-                shape.query_len
-                and size % shape.query_len == 0
-                and size // shape.query_len <= self.max_num_seqs
-            ):
-                return GraphKey("piecewise", BatchShape(size, size // shape.query_len, shape.query_len))
-            return GraphKey("piecewise", BatchShape(size, shape.num_requests, 0))
-        return GraphKey("eager", shape)
+    def _differs_from_eager(self, key: GraphKey) -> bool:
+        """Run a request with a few tokens in the cache, since the capture had none."""
+        query_len = max(key.shape.query_len, 1)
+        context_len = min(7, self.capacity.max_model_len - query_len, self.capacity.max_num_tokens)
+        if context_len < 1:
+            return False
+        num_blocks = -(-(context_len + query_len) // self.config.block_size)
+        block_table = 1 + np.arange(num_blocks)[None]
+        vocab_size = self.loaded.model.config.vocab_size
 
+        def hidden_states(key: GraphKey, start: int, count: int) -> Tensor:
+            token_ids = [37 * (position + 1) % vocab_size for position in range(start, start + count)]
+            (batch,) = self.inputs.upload([Plan(token_ids, [start], [count], block_table)], [key])
+            hidden = self.run(key, batch)["hidden"][:count]
+            return hidden.float().nan_to_num()  # a broken model fails its requests instead
 
-def _sizes(given: Sequence[int] | None, default: Sequence[int], largest: int) -> list[int]:
-    return sorted({min(size, largest) for size in (default if given is None else given)} - {0})
+        hidden_states(GraphKey(EAGER, BatchShape.mixed(context_len, 1)), 0, context_len)
+        eager = hidden_states(GraphKey(EAGER, key.shape), context_len, query_len)
+        replayed = hidden_states(key, context_len, query_len)
+        return bool((eager - replayed).square().sum() > _MAX_REPLAY_ERROR**2 * eager.square().sum())
 
 
-def _thinned(sizes: list[int], count: int) -> list[int]:
-    """At most `count` sizes, evenly spread, with the largest among them."""
-    if len(sizes) <= count:
-        return sizes
-    return [sizes[(index + 1) * len(sizes) // count - 1] for index in range(count)]
+# The two kinds of graph
 
 
 class GraphPool:
     """What all graphs share: their memory, the buffers that values leave them by, and the fence."""
 
     def __init__(self, device: Device) -> None:
+        assert device.graphs
         self.device = device
-        self.handle = device.runtime.graph_pool_handle()
+        self.new_graph = device.graphs.NPUGraph
+        self.handle = device.graphs.graph_pool_handle()
         self.fence = device.runtime.Event()
         self.buffers: dict[Any, Tensor] = {}
 
@@ -121,30 +162,26 @@ class GraphPool:
     def run(self, forward: Forward, batches: Sequence[Batch]) -> Outputs:
         return {name: self.keep(name, x) for name, x in forward(*batches).items()}
 
-    def warm_up(self, forward: Forward, batches: Sequence[Batch]) -> None:
-        """Kernels and communicators are set up on first use, which no graph can hold."""
-        with self.device.warm_up():
-            self.run(forward, batches)
-
 
 class FullGraph:
-    """A whole forward pass, attention included."""
+    """A whole forward pass. Attention's lengths are host values, so each replay must patch in new ones."""
 
     def __init__(
-        self, pool: GraphPool, forward: Forward, batches: Sequence[Batch], layers: Iterable[CachedLayer]
+        self, pool: GraphPool, forward: Forward, batches: Sequence[Batch], layers: Sequence[CachedLayer]
     ) -> None:
-        self.pool, self.graph = pool, pool.device.runtime.NPUGraph()
-        # The layers of a model all take the same lengths, so one speaks for the rest.
-        self.attention = next((layer for layer in layers if layer.host_lengths(batches[0])), None)
-        pool.warm_up(forward, batches)
-        with pool.device.capture(self.graph, pool.handle, updatable=self.attention is not None):
+        self.pool = pool
+        self.graph = pool.new_graph()
+        self.layers_to_update = [layer for layer in layers if layer.host_lengths(batches[0])]
+        with pool.device.warm_up():  # kernels and communicators are set up on first use, which no graph holds
+            pool.run(forward, batches)
+        with pool.device.capture(self.graph, pool.handle, updatable=bool(self.layers_to_update)):
             self.outputs = pool.run(forward, batches)
 
     def replay(self, *batches: Batch) -> Outputs:
-        if self.attention is None:
+        if not self.layers_to_update:
             self.graph.replay()
             return self.outputs
-        lengths = [self.attention.host_lengths(batch) for batch in batches]
+        lengths = [layer.host_lengths(batch) for batch in batches for layer in self.layers_to_update]
         # An update patches the graph in place, so the replay before this one must be over.
         self.pool.fence.synchronize()
         # The replay stops before each attention call until that call has its update. So it goes first, and
@@ -155,37 +192,134 @@ class FullGraph:
         return self.outputs
 
 
+class _EagerCall(NamedTuple):
+    """What runs between two pieces. Its tensors are the pool's buffers, which the pieces write and read."""
+
+    function: Callable[..., Tensor]
+    inputs: list[Tensor]
+    output: Tensor
+
+
 class PiecewiseGraph:
-    """A graph for each stretch between two attention calls. Those run eagerly, on shared buffers."""
+    """A graph for each stretch between two attention calls."""
 
     def __init__(self, pool: GraphPool, forward: Forward, batch: Batch) -> None:
-        self.graphs: list[Any] = []
-        self.calls: list[tuple[Callable[..., Tensor], list[Tensor], Tensor]] = []
-        capture = ExitStack()
+        self.pieces: list[Any] = []
 
-        def begin_piece() -> None:
-            self.graphs.append(pool.device.runtime.NPUGraph())
-            capture.enter_context(pool.device.capture(self.graphs[-1], pool.handle, updatable=False))
+        def capture_piece() -> AbstractContextManager[Any]:
+            self.pieces.append(pool.new_graph())
+            return pool.device.capture(self.pieces[-1], pool.handle, updatable=False)
 
-        def split(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-            inputs = [pool.keep(index, x) for index, x in enumerate(tensors)]
-            capture.close()
-            output = pool.keep("attention", function(batch, *inputs))
-            if self.graphs:  # not the warm-up
-                self.calls.append((function, inputs, output))
-                begin_piece()
-            return output
-
-        batch.split = split
-        pool.warm_up(forward, [batch])
-        with capture:
-            begin_piece()
-            self.outputs = pool.run(forward, [batch])
-        batch.split = None
+        _run_in_pieces(pool, forward, batch, around_piece=pool.device.warm_up)
+        self.outputs, self.calls = _run_in_pieces(pool, forward, batch, around_piece=capture_piece)
 
     def replay(self, batch: Batch) -> Outputs:
-        for graph, (function, inputs, output) in zip(self.graphs, self.calls, strict=False):
-            graph.replay()
-            output.copy_(function(batch, *inputs))
-        self.graphs[-1].replay()
+        for piece, call in zip(self.pieces, self.calls, strict=False):
+            piece.replay()
+            call.output.copy_(call.function(batch, *call.inputs))
+        self.pieces[-1].replay()
         return self.outputs
+
+
+def _run_in_pieces(
+    pool: GraphPool, forward: Forward, batch: Batch, around_piece: Callable[[], AbstractContextManager[Any]]
+) -> tuple[Outputs, list[_EagerCall]]:
+    """Run `forward` inside a context, leaving it for each call of `Batch.between_graphs`."""
+    calls = []
+    piece = ExitStack()
+
+    def split(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        inputs = [pool.keep(index, x) for index, x in enumerate(tensors)]
+        piece.close()
+        output = pool.keep("attention", function(batch, *inputs))
+        calls.append(_EagerCall(function, inputs, output))
+        piece.enter_context(around_piece())
+        return output
+
+    batch.split = split
+    with piece:
+        piece.enter_context(around_piece())
+        outputs = pool.run(forward, [batch])
+    batch.split = None
+    return outputs, calls
+
+
+# Which graphs there are, and which one a batch gets
+
+
+def graph_keys(
+    mode: str, config: EngineConfig, capacity: Capacity, captures_mixed: bool, max_piecewise: int | None
+) -> list[GraphKey]:
+    """The graphs of a mode, in such an order that the first to hold a batch is the best."""
+    for_uniform, for_mixed = GRAPH_KINDS[mode]
+    if for_mixed == FULL and not captures_mixed:
+        logger.info("this model's attention cannot be in a full graph of a mixed batch; those run piecewise")
+        for_mixed = PIECEWISE
+
+    uniform_shapes = []
+    for query_len in {1, 1 + config.num_drafts}:
+        max_requests = min(capacity.max_num_seqs, capacity.max_num_tokens // query_len)
+        sizes = _sizes(config.graph_bs_decode, DECODE_SIZES, max_requests)
+        uniform_shapes += [BatchShape.uniform(size, query_len) for size in sizes]
+    token_sizes = _sizes(config.graph_bs_prefill, PREFILL_SIZES, capacity.max_num_tokens)
+
+    keys = []
+    if for_uniform == FULL:
+        keys += [GraphKey(FULL, shape) for shape in sorted(uniform_shapes)]
+    if for_mixed == FULL:
+        for size in token_sizes:
+            num_requests = min(size, capacity.max_num_seqs) + 1  # one more, to own the padding
+            keys.append(GraphKey(FULL, BatchShape.mixed(size, num_requests)))
+    if for_mixed == PIECEWISE:
+        if for_uniform == PIECEWISE:
+            token_sizes = sorted({*token_sizes, *(shape.num_tokens for shape in uniform_shapes)})
+        keys += map(_piecewise_key, _thinned(token_sizes, max_piecewise))
+    return keys
+
+
+def choose_graph(shape: BatchShape, keys: Iterable[GraphKey], max_num_seqs: int) -> GraphKey:
+    """How to run a batch of this shape, given the graphs that exist."""
+    if shape.has_images:  # the host pastes their features in
+        return GraphKey(EAGER, shape)
+    for key in keys:
+        if key.shape.num_tokens < shape.num_tokens:
+            continue
+        if key.shape.is_uniform and key.shape.query_len != shape.query_len:
+            continue
+        if key.mode == FULL:
+            return key
+        return GraphKey(PIECEWISE, _padded(shape, key.shape.num_tokens, max_num_seqs))
+    return GraphKey(EAGER, shape)
+
+
+def _padded(shape: BatchShape, num_tokens: int, max_num_seqs: int) -> BatchShape:
+    """Between pieces attention runs eagerly, and faster on a batch that stays uniform."""
+    if shape.is_uniform:
+        num_requests, remainder = divmod(num_tokens, shape.query_len)
+        if remainder == 0 and num_requests <= max_num_seqs:
+            return BatchShape.uniform(num_requests, shape.query_len)
+    return BatchShape.mixed(num_tokens, shape.num_requests)
+
+
+def _piecewise_key(num_tokens: int) -> GraphKey:
+    """Pieces know nothing of requests, so only the tokens count."""
+    return GraphKey(PIECEWISE, BatchShape.mixed(num_tokens, 1))
+
+
+def _sizes(given: Sequence[int] | None, default: Sequence[int], largest: int) -> list[int]:
+    sizes = default if given is None else given
+    return sorted({min(size, largest) for size in sizes} - {0})
+
+
+def _thinned(sizes: list[int], count: int | None) -> list[int]:
+    """At most `count` sizes, evenly spread, with the largest among them."""
+    if count is None or len(sizes) <= count:
+        return sizes
+    logger.info("the device has streams for %d of the %d piecewise sizes", count, len(sizes))
+    return [sizes[(index + 1) * len(sizes) // count - 1] for index in range(count)]
+
+
+def _last_of_each_kind(keys: Sequence[GraphKey]) -> list[GraphKey]:
+    """Graphs of one kind differ only in size."""
+    by_kind = {(key.mode, key.shape.query_len): key for key in keys}
+    return list(by_kind.values())

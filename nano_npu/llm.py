@@ -6,7 +6,7 @@ import signal
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -15,11 +15,15 @@ from tqdm.auto import tqdm
 from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
 from nano_npu.logits.grammar import Grammar, PreparedGrammar
+from nano_npu.logits.processors import find_processors
 from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.models import find_family
 from nano_npu.request import Prompt, SamplingParams
 from nano_npu.text.outputs import Completion, RequestOutput
 from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
+from nano_npu.workers.executor import RankExecutor
+from nano_npu.workers.process import start_logging
 
 logger = logging.getLogger(__name__)
 
@@ -27,15 +31,25 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
-    """An engine that knows structured output. It logs to stderr unless the program has set up logging."""
-    package = logging.getLogger("nano_npu")
-    if not package.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
-        handler.addFilter(lambda _: not logging.root.handlers)  # step aside if logging is set up later
-        package.addHandler(handler)
-        package.setLevel(package.level or logging.INFO)
-    return Engine(config, [PreparedGrammar if serving else Grammar])
+    """Load a model on all its ranks. A server prepares for structured output at once, a script on demand."""
+    return _start(config, _find_model(config), serving)
+
+
+def _find_model(config: EngineConfig) -> ModelConfig:
+    model_config = ModelConfig(find_folder(config.model, weights=config.load_format != "dummy"))
+    find_family(model_config)  # first, since an unknown model also lacks the keys that we read
+    return model_config
+
+
+def _start(config: EngineConfig, model_config: ModelConfig, serving: bool) -> Engine:
+    start_logging()
+    config = replace(config, model=str(model_config.folder))
+    processors = [*find_processors(config.logits_processors), PreparedGrammar if serving else Grammar]
+    with ExitStack() as on_failure:
+        executor = on_failure.enter_context(closing(RankExecutor(config, model_config, processors)))
+        engine = Engine(config, model_config, executor)
+        on_failure.pop_all()
+    return engine
 
 
 class LLM:
@@ -45,12 +59,12 @@ class LLM:
         if not isinstance(allowed_media_domains, list | tuple):
             raise ValueError(f"allowed_media_domains must be a list of hosts, not {allowed_media_domains!r}")
         config = EngineConfig.from_options(model, **options)
-        folder = find_folder(config.model, weights=config.load_format != "dummy")
+        model_config = _find_model(config)
         self.prompt_builder = PromptBuilder(
-            ModelConfig(folder), config.max_image_tokens, allowed_media_domains, allow_paths=True
+            model_config, config.max_image_tokens, allowed_media_domains, allow_paths=True
         )
         self.tokenizer = self.prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
-        self.engine = start_engine(replace(config, model=str(folder)), serving=False)
+        self.engine = _start(config, model_config, serving=False)
         self.prompt_builder.max_model_len = self.engine.capacity.max_model_len
         self._release = weakref.finalize(self, self.engine.close)
         self._lock = threading.Lock()  # calls from several threads take turns

@@ -1,18 +1,24 @@
-"""How much fits: from the options and the free memory to a `Capacity`, and the cache tensors for it."""
+"""Start-up: measure the largest step, give the cache the memory that is left, and capture the graphs."""
 
 import logging
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, partial
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from nano_npu.attention import CachedLayer
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Device, limits
+from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
+from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
-from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity
+from nano_npu.models.loader import LoadedModel
+from nano_npu.plan import EAGER, BatchShape, GraphKey, Plan, SamplingBatch
+from nano_npu.runner import Runner
 
 logger = logging.getLogger(__name__)
 
@@ -23,107 +29,203 @@ _AMPLE_BLOCKS = 2**16  # a tiny model would otherwise get millions
 class DoesNotFit(ValueError):
     """The memory is too small for the model with these options."""
 
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the model does not fit: {reason}")
+        self.reason = reason
+
 
 def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) -> Capacity:
-    """What the options ask for, before memory has its say. It has no blocks yet."""
+    """What the options ask for. It needs no weights, so bad options are refused before those load."""
     longest = min(model.context_len, limits.MAX_KV_LEN) if device.limited else model.context_len
     max_model_len = config.max_model_len or longest
     if max_model_len > longest:
         raise ValueError(
             f"max_model_len={max_model_len} is above the {longest} that this model allows; lower it"
         )
-    max_num_seqs = (
-        config.max_num_seqs // config.dp_size if config.max_num_seqs else device.default_max_num_seqs
-    )
+
+    max_num_seqs = device.default_max_num_seqs
+    if config.max_num_seqs:
+        max_num_seqs = config.max_num_seqs // config.dp_size
+    if device.limited:
+        limits.check_engine(device.dtype, config.block_size, max_num_seqs, config.num_drafts)
+
     default_tokens = device.default_max_num_tokens
     if config.expert_parallel and model.num_experts:
         default_tokens = min(default_tokens, _EXPERT_PARALLEL_TOKENS)
     max_num_tokens = min(config.max_num_batched_tokens or default_tokens, max_num_seqs * max_model_len)
-    if device.limited:
-        limits.check_engine(device.dtype, config.block_size, max_num_seqs, config.num_drafts)
-    return Capacity(max_model_len, max_num_seqs, max_num_tokens, 0, None)
+    return Capacity(max_model_len, max_num_seqs, max_num_tokens)
 
 
-class Memory:
+@torch.inference_mode()
+def start_runner(
+    config: EngineConfig, loaded: LoadedModel, processors: Sequence[LogitsProcessor], wanted: Capacity
+) -> Runner:
+    """A runner with as much cache as fits, whose graphs are captured and checked."""
+    memory = CacheMemory(config, loaded)
+    capacity = memory.size(wanted, processors, profile=not config.num_blocks)
+    memory.allocate(capacity)
+    logger.info(
+        f"cache: {capacity.num_blocks} blocks of {config.block_size} tokens, "
+        f"{memory.num_bytes(capacity) / GIB:.2f} GiB; max_model_len {capacity.max_model_len}; "
+        f"a step takes {capacity.max_num_seqs} requests and {capacity.max_num_tokens} tokens"
+    )
+    runner = Runner(memory.config, loaded, processors, capacity)
+    runner.capture_graphs()
+    runner.graphs.check()
+    return runner
+
+
+class CacheMemory:
     """The cache of all the layers: blocks of KV, and slots of recurrent state."""
 
-    def __init__(self, config: EngineConfig, device: Device, layers: Sequence[CachedLayer]) -> None:
-        self.config, self.device, self.layers = config, device, layers
-        widths = [math.prod(shape) for layer in layers for shape in layer.token_shapes]
-        self.block_bytes = config.block_size * sum(widths) * device.cache_dtype.itemsize
-        self.max_blocks = limits.MAX_CACHE_ELEMENTS // (config.block_size * max(widths, default=1)) - 1
-        self.slot_bytes = 4 * sum(math.prod(shape) for layer in layers for shape in layer.state_shapes)
+    def __init__(self, config: EngineConfig, loaded: LoadedModel) -> None:
+        self.config = config
+        self.loaded = loaded
+        self.device = loaded.device
+        self.layers = loaded.layers + loaded.draft_layers
 
-    def size_of(self, capacity: Capacity) -> int:
-        return self._num_blocks(capacity) * self.block_bytes + self._num_slots(capacity) * self.slot_bytes
+        widths = [math.prod(shape) for layer in self.layers for shape in layer.token_shapes]
+        self.block_bytes = config.block_size * sum(widths) * self.device.cache_dtype.itemsize
+        state_sizes = [math.prod(shape) for layer in self.layers for shape in layer.state_shapes]
+        self.slot_bytes = sum(state_sizes) * torch.float32.itemsize
+        self.max_blocks = math.inf
+        if self.device.limited:
+            self.max_blocks = limits.MAX_CACHE_ELEMENTS // (config.block_size * max(widths, default=1)) - 1
+
+    def num_bytes(self, capacity: Capacity) -> int:
+        return _total_blocks(capacity) * self.block_bytes + _total_slots(capacity) * self.slot_bytes
+
+    # Tensors
 
     def allocate(self, capacity: Capacity) -> None:
         """Zeros, because kernels load whole blocks, and a NaN that is masked out can still spread."""
-        device, size, num_slots = self.device, self.config.block_size, self._num_slots(capacity)
-
-        def paged(shapes: Sequence[Sequence[int]], num_blocks: int) -> list[Tensor]:
-            return [device.zeros((num_blocks, size, *shape), device.cache_dtype) for shape in shapes]
-
-        # Before the cache is sized only the scratch block is used, but attention may refuse a batch that
-        # names more blocks than its cache has. So until then the layers share one that is large enough.
-        num_named = capacity.max_num_seqs + 2 * (capacity.max_num_tokens // size + 1)
-        stand_in = cache(partial(paged, num_blocks=num_named))
         for layer in self.layers:
-            shapes = layer.token_shapes
-            blocks = paged(shapes, self._num_blocks(capacity)) if capacity.num_blocks else stand_in(shapes)
-            states = [device.zeros((num_slots, *shape), torch.float32) for shape in layer.state_shapes]
-            layer.cache = blocks + states
+            layer.cache = self._blocks(layer.token_shapes, _total_blocks(capacity))
+            layer.cache += self._states(layer.state_shapes, _total_slots(capacity))
 
-    def _num_blocks(self, capacity: Capacity) -> int:
-        return SCRATCH + 1 + capacity.num_blocks
+    def allocate_stand_in(self, wanted: Capacity) -> None:
+        """A cache for the profile run, which uses only the scratch block.
 
-    def _num_slots(self, capacity: Capacity) -> int:
-        if capacity.num_snapshots is None:
-            return ZERO_STATE + 1
-        return ZERO_STATE + 1 + capacity.max_num_seqs * (1 + self.config.num_drafts) + capacity.num_snapshots
+        Attention may refuse a batch that names more blocks than its cache has, so the layers share a few.
+        """
+        num_named = wanted.max_num_seqs + 2 * (wanted.max_num_tokens // self.config.block_size + 1)
+        all_shapes = {layer.token_shapes for layer in self.layers}
+        shared = {shapes: self._blocks(shapes, num_named) for shapes in all_shapes}
+        for layer in self.layers:
+            layer.cache = shared[layer.token_shapes] + self._states(layer.state_shapes, _total_slots(wanted))
 
-    def fit(self, wanted: Capacity, find_budget: Callable[[int], int]) -> Capacity:
-        """Fill the bytes that `find_budget` grants, given the bytes that explicit options call for."""
-        config, block_size = self.config, self.config.block_size
-        blocks_asked = config.num_blocks or -(-(config.max_model_len or 1) // block_size)
-        seats_asked = wanted.max_num_seqs if config.max_num_seqs else 1
-        least = wanted._replace(num_blocks=blocks_asked, max_num_seqs=seats_asked, num_snapshots=seats_asked)
-        budget = find_budget(self.size_of(least))
+    def _blocks(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
+        size = self.config.block_size
+        return [self.device.zeros((count, size, *shape), self.device.cache_dtype) for shape in shapes]
 
-        capacity = self._with_states(wanted, min(budget // 2, budget - (blocks_asked + 1) * self.block_bytes))
-        affordable = max(budget - self.size_of(capacity), 0) // max(self.block_bytes, 1)
-        num_blocks = config.num_blocks or min(affordable, self.max_blocks, max(_AMPLE_BLOCKS, blocks_asked))
-        if not 0 < num_blocks <= min(affordable, self.max_blocks):
+    def _states(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
+        return [self.device.zeros((count, *shape), torch.float32) for shape in shapes]
+
+    # Sizes
+
+    def size(self, wanted: Capacity, processors: Sequence[LogitsProcessor], profile: bool) -> Capacity:
+        """What fits beside the weights, the graphs and the largest step, on the rank that has least room."""
+        least = self._least(wanted)
+        largest_step = partial(self._profile_run, wanted, processors) if profile else lambda: None
+        budget = self.device.cache_budget(
+            self.config.gpu_memory_utilization, self.num_bytes(least), largest_step
+        )
+        budget = self.loaded.parallel.world.smallest(budget)
+        self.device.release_memory()  # the profile run's graphs go before the real cache is made
+
+        capacity = wanted
+        if self.slot_bytes:
+            capacity = self._fit_states(
+                wanted, min(budget // 2, budget - _total_blocks(least) * self.block_bytes)
+            )
+        return self._fit_blocks(capacity, budget, least.num_blocks)
+
+    def _least(self, wanted: Capacity) -> Capacity:
+        """The cache that the user's explicit options call for."""
+        config = self.config
+        num_blocks = config.num_blocks or -(-(config.max_model_len or 1) // config.block_size)
+        num_seqs = wanted.max_num_seqs if config.max_num_seqs else 1
+        num_slots = num_seqs * (2 + config.num_drafts)  # each request's own, and a snapshot
+        return wanted._replace(max_num_seqs=num_seqs, num_blocks=num_blocks, num_state_slots=num_slots)
+
+    def _profile_run(self, wanted: Capacity, processors: Sequence[LogitsProcessor]) -> Any:
+        """Take as much memory as serving ever will, apart from the cache. Returns what holds that memory."""
+        self.allocate_stand_in(wanted)
+        runner = Runner(self.config, self.loaded, processors, wanted)
+        runner.capture_graphs(only_largest=True)
+        self.config = replace(self.config, graph_mode=runner.graphs.mode)  # which may have stepped down
+        image_features = runner.encoder.profile_run() if runner.encoder else None
+
+        plan = _largest_plan(wanted, self.config.num_drafts, runner.inputs.full_width)
+        key = GraphKey(EAGER, BatchShape.mixed(len(plan.token_ids), len(plan.query_lens)))
+        runner.sample(plan, *runner.run(plan, key))
+        return runner, image_features
+
+    def _fit_states(self, wanted: Capacity, budget: int) -> Capacity:
+        """Slots for the running requests first, and then for the prefix cache's snapshots."""
+        caching = self.config.enable_prefix_caching
+        affordable = budget // self.slot_bytes - _total_slots(wanted)
+        slots_per_request = 1 + self.config.num_drafts
+        cost_per_request = slots_per_request + 1 if caching else slots_per_request
+
+        num_seqs = wanted.max_num_seqs
+        if not self.config.max_num_seqs and affordable < num_seqs * cost_per_request:
+            num_seqs = max(affordable // cost_per_request, 1)
+            logger.info("max_num_seqs is cut to the %d requests whose recurrent state fits", num_seqs)
+
+        num_slots = num_seqs * slots_per_request
+        if caching:
+            num_slots += max(min(affordable - num_slots, 2 * num_seqs + 8), 1)
+        return wanted._replace(max_num_seqs=num_seqs, num_state_slots=num_slots)
+
+    def _fit_blocks(self, capacity: Capacity, budget: int, least_blocks: int) -> Capacity:
+        config = self.config
+        spare_bytes = max(budget - self.num_bytes(capacity), 0)
+        affordable = int(min(spare_bytes // max(self.block_bytes, 1), self.max_blocks))
+        num_blocks = config.num_blocks or min(affordable, max(_AMPLE_BLOCKS, least_blocks))
+        if not 0 < num_blocks <= affordable:
             options = "num_blocks" if config.num_blocks else "max_num_seqs or max_num_batched_tokens"
             raise DoesNotFit(
-                f"the model does not fit: the {max(budget, 0) / GIB:.2f} GiB left for the cache hold "
-                f"{min(affordable, self.max_blocks)} blocks; lower {options}, "
-                "or raise gpu_memory_utilization or tp_size"
+                f"the {max(budget, 0) / GIB:.2f} GiB left for the cache hold {affordable} blocks; "
+                f"lower {options}, or raise gpu_memory_utilization or tp_size"
             )
 
-        room = num_blocks * block_size
-        if room < wanted.max_model_len and (config.max_model_len or room < 2):
-            remedy = "num_blocks" if config.num_blocks else "gpu_memory_utilization or tp_size"
+        num_tokens = num_blocks * config.block_size
+        if num_tokens >= capacity.max_model_len:
+            return capacity._replace(num_blocks=num_blocks)
+        if config.max_model_len or num_tokens < 2:
+            options = "num_blocks" if config.num_blocks else "gpu_memory_utilization or tp_size"
             raise DoesNotFit(
-                f"a request of max_model_len={wanted.max_model_len} tokens does not fit in the cache, whose "
-                f"{num_blocks} blocks hold {room}; lower max_model_len, or raise {remedy}"
+                f"a request of max_model_len={capacity.max_model_len} tokens does not fit in the cache, "
+                f"whose {num_blocks} blocks hold {num_tokens}; lower max_model_len, or raise {options}"
             )
-        if room < wanted.max_model_len:
-            logger.warning(
-                "max_model_len is cut from %d to the %d tokens that the cache holds",
-                wanted.max_model_len,
-                room,
-            )
-        return capacity._replace(num_blocks=num_blocks, max_model_len=min(wanted.max_model_len, room))
+        logger.warning(
+            "max_model_len is cut from %d to the %d tokens that the cache holds",
+            capacity.max_model_len,
+            num_tokens,
+        )
+        return capacity._replace(num_blocks=num_blocks, max_model_len=num_tokens)
 
-    def _with_states(self, wanted: Capacity, budget: int) -> Capacity:
-        """Seats first, unless the user has fixed their number, and then snapshots for the prefix cache."""
-        if not self.slot_bytes:
-            return wanted
-        caching, per_seat = self.config.enable_prefix_caching, 1 + self.config.num_drafts
-        slots, seats = budget // self.slot_bytes - (ZERO_STATE + 1), wanted.max_num_seqs
-        if not self.config.max_num_seqs and slots < seats * (per_seat + caching):
-            seats = max(slots // (per_seat + caching), 1)
-            logger.info("max_num_seqs is cut to the %d requests whose recurrent state fits", seats)
-        snapshots = max(min(slots - seats * per_seat, 2 * seats + 8), 1) if caching else 0
-        return wanted._replace(max_num_seqs=seats, num_snapshots=snapshots)
+
+def _total_blocks(capacity: Capacity) -> int:
+    return SCRATCH + 1 + capacity.num_blocks
+
+
+def _total_slots(capacity: Capacity) -> int:
+    return ZERO_STATE + 1 + capacity.num_state_slots
+
+
+def _largest_plan(capacity: Capacity, num_drafts: int, table_width: int) -> Plan:
+    """A full step on the scratch block: some context cached, and the most samples at the dearest options."""
+    num_tokens = capacity.max_num_tokens
+    max_len = capacity.max_model_len
+    query_lens = [min(max_len, num_tokens - start) for start in range(0, num_tokens, max_len)]
+    samples = list(range(min(capacity.max_num_seqs * (1 + num_drafts), num_tokens)))
+    return Plan(
+        token_ids=[0] * num_tokens,
+        context_lens=[min(max_len - query_len, num_tokens) for query_len in query_lens],
+        query_lens=query_lens,
+        block_table=np.full((len(query_lens), table_width), SCRATCH, np.int32),
+        logits_indices=samples,
+        sampling=SamplingBatch([(1.0, 0, 0.9, 0.1)] * len(samples), num_logprobs=dict.fromkeys(samples, 1)),
+    )

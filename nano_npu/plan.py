@@ -1,7 +1,7 @@
-"""What the scheduler asks of a step and what comes back: plain host data, the same on every rank.
+"""What a step computes and what comes back. A plan is plain host data, the same on every rank.
 
 A step's tokens lie in one flat batch of T rows, request after request. B counts the requests,
-and S the draws: the rows from which a next token is sampled.
+and S the samples: the rows from which a next token is chosen.
 """
 
 from collections.abc import Sequence
@@ -10,24 +10,29 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nano_npu.request import Image, Logprobs, SamplingParams
+from nano_npu.kv_cache import KVCache
+from nano_npu.request import Image, Logprobs, Request, SamplingParams
 
-# Padding writes to block 0 and state slot 0, which no request reads. Ascend's scatter takes no -1.
-SCRATCH = 0
-# State slot 1 is never written, so a request at position 0 reads zeros from it.
-ZERO_STATE = 1
+# How a batch runs. `graph_runner.py` explains the two kinds of graph.
+EAGER = "eager"
+PIECEWISE = "piecewise"
+FULL = "full"
 
 Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
 
 
-class Capacity(NamedTuple):
-    """What one attention group has room for, settled at start-up."""
+def pending_token(sample_index: int) -> int:
+    """Stands for a sample of the step before, which is still on the device. No real token is negative."""
+    return ~sample_index
 
-    max_model_len: int
-    max_num_seqs: int
-    max_num_tokens: int  # in one step
-    num_blocks: int  # without the scratch block
-    num_snapshots: int | None  # of recurrent state; None for a model that has none
+
+class Chunk(NamedTuple):
+    """A request's tokens from `start` to `end`, in one step. Prompts, decodes and drafts are all chunks."""
+
+    request: Request
+    start: int
+    end: int
+    num_samples: int  # 0 inside a prompt; otherwise one for the next token and one for each draft
 
 
 class ProcessorInput(NamedTuple):
@@ -37,8 +42,18 @@ class ProcessorInput(NamedTuple):
     first_sample: int
     processors: tuple[int, ...]
     params: SamplingParams
-    prompt: list[int]  # empty after its first draw
-    outputs: list[list[int]]  # the output so far, for each of its draws
+    prompt: list[int]  # empty after its first sample
+    outputs: list[list[int]]  # the output so far, for each of its samples
+
+
+@dataclass
+class SamplingBatch:
+    """How to sample. The dicts are keyed by sample, and empty unless a request asks."""
+
+    filters: list[Filter] = field(default_factory=list)  # [S]
+    seeds: dict[int, int] = field(default_factory=dict)
+    num_logprobs: dict[int, int] = field(default_factory=dict)
+    processor_inputs: list[ProcessorInput] = field(default_factory=list)
 
 
 class PromptLogprobsSpec(NamedTuple):
@@ -60,59 +75,160 @@ class ImageRows(NamedTuple):
 
 
 @dataclass
-class SamplingBatch:
-    """How to sample. The dicts are keyed by draw, and empty unless a request asks."""
-
-    filters: list[Filter] = field(default_factory=list)
-    seeds: dict[int, int] = field(default_factory=dict)
-    num_logprobs: dict[int, int] = field(default_factory=dict)
-    processor_inputs: list[ProcessorInput] = field(default_factory=list)
-
-
-@dataclass
 class Plan:
     """One attention group's step."""
 
-    token_ids: list[int]  # [T]; ~i stands for draw i of the step before, which is still on the device
-    context_lens: list[int]  # [B] the position of each request's first row
-    query_lens: list[int]  # [B] its number of rows
+    token_ids: list[int]  # [T]; some may be a `pending_token`
+    context_lens: list[int]  # [B] the tokens that each request has in the cache already
+    query_lens: list[int]  # [B] its rows in this step
     block_table: np.ndarray  # [B, blocks of the longest request]
-    logits_indices: list[int] = field(default_factory=list)  # [S]
+    logits_indices: list[int] = field(default_factory=list)  # [S] the rows to sample from
     sampling: SamplingBatch = field(default_factory=SamplingBatch)
+
+    # Most steps leave the rest empty.
     prompt_logprobs_specs: list[PromptLogprobsSpec] = field(default_factory=list)
     state_reads: list[int] = field(default_factory=list)  # [B] the slot that a request's state comes from
     state_writes: list[int] = field(default_factory=list)  # [T] the slot for the state after each token
     images: list[ImageRows] = field(default_factory=list)
-    rope_offsets: np.ndarray | None = None  # [T, 3]
+    rope_offsets: np.ndarray | None = None  # [T, 3]; see `Prompt`
 
     @classmethod
     def empty(cls) -> "Plan":
         return cls([], [], [], np.zeros((0, 0), np.int32))
 
 
-class BatchShape(NamedTuple):
-    """The size of a batch, padding included. Attention groups keep step by sharing one."""
+class Step(NamedTuple):
+    """Each attention group's chunks, and the plan that was made of them."""
 
-    num_tokens: int
-    num_requests: int
-    query_len: int  # the tokens of each request in a uniform decode batch; 0 in a mixed batch
-    has_images: bool = False
-
-    @classmethod
-    def covering(cls, plans: Sequence[Plan], num_drafts: int) -> "BatchShape":
-        num_tokens = max(len(plan.token_ids) for plan in plans)
-        has_images = any(plan.images for plan in plans)
-        lengths = set().union(*(plan.query_lens for plan in plans))
-        if lengths in ({1}, {1 + num_drafts}):
-            (query_len,) = lengths
-            return cls(num_tokens, num_tokens // query_len, query_len, has_images)
-        return cls(num_tokens, max(len(plan.query_lens) for plan in plans), 0, has_images)
+    chunks: list[list[Chunk]]
+    plans: list[Plan]
 
 
 class Result(NamedTuple):
-    """One attention group's answer to a plan. `errors` and `logprobs` are keyed by draw."""
+    """One attention group's answer to a plan."""
 
     token_ids: list[int]  # [S]
-    errors: dict[int, str]
-    logprobs: dict[int, Logprobs]
+    errors: dict[int, str]  # by sample
+    logprobs: dict[int, Logprobs]  # by sample
     prompt_logprobs: dict[int, list[Logprobs]]  # by request id
+
+
+class BatchShape(NamedTuple):
+    """The size of a batch. It is *uniform* if every request decodes as many tokens, and otherwise *mixed*."""
+
+    num_tokens: int
+    num_requests: int
+    query_len: int  # of each request in a uniform batch; 0 in a mixed one
+    has_images: bool = False
+
+    @classmethod
+    def uniform(cls, num_requests: int, query_len: int) -> "BatchShape":
+        return cls(num_requests * query_len, num_requests, query_len)
+
+    @classmethod
+    def mixed(cls, num_tokens: int, num_requests: int) -> "BatchShape":
+        return cls(num_tokens, num_requests, query_len=0)
+
+    @classmethod
+    def covering(cls, plans: Sequence[Plan], num_drafts: int) -> "BatchShape":
+        """The smallest shape that holds each of the plans. Attention groups keep step by sharing it."""
+        num_tokens = max(len(plan.token_ids) for plan in plans)
+        num_requests = max(len(plan.query_lens) for plan in plans)
+        has_images = any(plan.images for plan in plans)
+        query_lens = set().union(*(plan.query_lens for plan in plans))
+        is_uniform = query_lens in ({1}, {1 + num_drafts})
+        return cls(num_tokens, num_requests, query_lens.pop() if is_uniform else 0, has_images)
+
+    @property
+    def is_uniform(self) -> bool:
+        return self.query_len > 0
+
+
+class GraphKey(NamedTuple):
+    """How a batch runs, and the shape that it is padded to."""
+
+    mode: str  # EAGER, PIECEWISE or FULL
+    shape: BatchShape
+
+    @property
+    def is_graph(self) -> bool:
+        return self.mode != EAGER
+
+
+def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
+    """Lay the chunks out as one flat batch."""
+    table_rows = [chunk.request.table_row for chunk in chunks]
+    table_width = max((chunk.request.num_blocks for chunk in chunks), default=0)
+    plan = Plan(
+        token_ids=[],
+        context_lens=[chunk.start for chunk in chunks],
+        query_lens=[chunk.end - chunk.start for chunk in chunks],
+        block_table=cache.table[table_rows, :table_width],
+    )
+    for chunk in chunks:
+        request, start, end, num_samples = chunk
+        first_row = len(plan.token_ids)
+        num_drafts = max(num_samples - 1, 0)
+        if start == len(request.tokens):
+            plan.token_ids.append(pending_token(request.sample_index))
+        else:
+            plan.token_ids += request.tokens[start:end] + request.drafts[:num_drafts]
+
+        if num_samples:  # from the chunk's last rows
+            request.sample_index = len(plan.logits_indices)
+            plan.logits_indices += range(len(plan.token_ids) - num_samples, len(plan.token_ids))
+            _add_samples(plan.sampling, chunk)
+        if request.params.prompt_logprobs is not None:
+            _add_prompt_logprobs(plan, chunk, first_row)
+        if request.prompt.images:
+            _add_images(plan, chunk, first_row)
+        if cache.states:
+            read, writes = cache.states.advance(request, start, end, num_drafts)
+            plan.state_reads.append(read)
+            plan.state_writes += writes
+    return plan
+
+
+def _add_samples(sampling: SamplingBatch, chunk: Chunk) -> None:
+    request = chunk.request
+    params = request.params
+    samples = range(request.sample_index, request.sample_index + chunk.num_samples)
+    sampling.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * len(samples)
+    if params.seed is not None:
+        for position, sample in enumerate(samples, start=chunk.end - len(samples)):
+            sampling.seeds[sample] = request.seed_at(position)
+    if params.logprobs is not None:
+        sampling.num_logprobs |= dict.fromkeys(samples, params.logprobs)
+    if request.processors:
+        output = request.tokens[request.prompt_len :]
+        outputs = [output + request.drafts[:num_drafts] for num_drafts in range(len(samples))]
+        prompt = [] if output else request.prompt.token_ids
+        sampling.processor_inputs.append(
+            ProcessorInput(request.id, samples.start, request.processors, params, prompt, outputs)
+        )
+
+
+def _add_prompt_logprobs(plan: Plan, chunk: Chunk, first_row: int) -> None:
+    request = chunk.request
+    start = max(chunk.start, len(request.prompt_logprobs) - 1)  # after a preemption, some are known
+    following = request.prompt.token_ids[start + 1 : chunk.end + 1]
+    if following:
+        row = first_row + start - chunk.start
+        num_top = request.params.prompt_logprobs or 0
+        plan.prompt_logprobs_specs.append(PromptLogprobsSpec(request.id, row, following, num_top))
+
+
+def _add_images(plan: Plan, chunk: Chunk, first_row: int) -> None:
+    prompt = chunk.request.prompt
+    for image in prompt.images:
+        start = max(chunk.start, image.start)
+        end = min(chunk.end, image.start + image.num_tokens)
+        if start < end:
+            row = first_row + start - chunk.start
+            plan.images.append(ImageRows(image, start - image.start, end - image.start, row))
+
+    if prompt.rope_offsets is not None:
+        if plan.rope_offsets is None:
+            plan.rope_offsets = np.zeros((sum(plan.query_lens), 3), np.int32)
+        offsets = prompt.rope_offsets.take(range(chunk.start, chunk.end), axis=0, mode="clip")
+        plan.rope_offsets[first_row : first_row + len(offsets)] = offsets

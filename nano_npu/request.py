@@ -2,21 +2,23 @@
 
 import operator
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nano_npu.config import check_choice, check_number, without_numpy
+from nano_npu.config import check_choice, check_number, check_optional_count, without_numpy
 
 
 def as_token_ids(name: str, values: Any) -> list[int]:
-    try:
-        if isinstance(values, str | bytes | dict) or bool in set(map(type, items := list(values))):
-            raise TypeError
-        return list(map(operator.index, items))
-    except TypeError:
-        raise ValueError(f"{name} must be a list of integer token ids, not {values!r:.80}") from None
+    """Any sequence of integers, numpy's included, as a list of Python's."""
+    with suppress(TypeError):
+        if not isinstance(values, str | bytes | dict):
+            items = list(values)
+            if bool not in set(map(type, items)):
+                return list(map(operator.index, items))
+    raise ValueError(f"{name} must be a list of integer token ids, not {values!r:.80}")
 
 
 @dataclass(kw_only=True)
@@ -50,46 +52,63 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         vars(self).update(without_numpy(vars(self)))
+        self._check_sampling()
+        self._check_ending()
+        self._check_output()
+
+    def _check_sampling(self) -> None:
         check_number("n", self.n, 1, whole=True)
         check_number("temperature", self.temperature, 0)
         check_number("top_k", self.top_k, -1, whole=True)
-        check_number("min_p", self.min_p, 0, 1)
-        check_number("presence_penalty", self.presence_penalty, -2, 2)
-        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
         check_number("top_p", self.top_p, 0, 1)
-        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        check_number("min_tokens", self.min_tokens, 0, whole=True)
         if self.top_p == 0:
             raise ValueError("top_p must be above 0; for the likeliest token alone, set temperature to 0")
-        for name, low in {"max_tokens": 1, "seed": -(2**63), "logprobs": 0, "prompt_logprobs": 0}.items():
-            if getattr(self, name) is not None:
-                check_number(name, getattr(self, name), low, whole=True)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
-        for name in ("ignore_eos", "detokenize", "skip_special_tokens", "include_stop_str_in_output"):
-            check_choice(name, getattr(self, name), (True, False))
+        check_number("min_p", self.min_p, 0, 1)
+        check_optional_count("seed", self.seed, -(2**63))
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
         for name in ("logit_bias", "structured_outputs", "extra_args"):
             if not isinstance(getattr(self, name), dict | None):
                 raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.80}")
         for bias in (self.logit_bias or {}).values():
             check_number("each value of logit_bias", bias, -100, 100)
+
+    def _check_ending(self) -> None:
+        check_optional_count("max_tokens", self.max_tokens, 1)
+        check_number("min_tokens", self.min_tokens, 0, whole=True)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        check_choice("ignore_eos", self.ignore_eos, (True, False))
         if self.stop_token_ids is not None:
             self.stop_token_ids = as_token_ids("stop_token_ids", self.stop_token_ids)
-
-        stop = [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
+        stop = self.stop_strings
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must be a string or a list of strings, none empty, not {self.stop!r:.80}")
-        if stop and not self.detokenize:
+
+    def _check_output(self) -> None:
+        check_optional_count("logprobs", self.logprobs, 0)
+        check_optional_count("prompt_logprobs", self.prompt_logprobs, 0)
+        for name in ("detokenize", "skip_special_tokens", "include_stop_str_in_output"):
+            check_choice(name, getattr(self, name), (True, False))
+        if self.stop_strings and not self.detokenize:
             raise ValueError("stop strings need detokenize=True; use stop_token_ids without it")
 
     @property
     def stop_strings(self) -> Sequence[str]:
-        return [self.stop] if isinstance(self.stop, str) else self.stop or ()
+        if self.stop is None:
+            return ()
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+    def stop_ids(self, eos_token_ids: frozenset[int]) -> frozenset[int]:
+        """All the tokens that end the output, given the model's own."""
+        asked = frozenset(self.stop_token_ids or ())
+        return asked if self.ignore_eos else asked | eos_token_ids
 
 
 @dataclass(frozen=True)
 class Image:
-    """One picture of a prompt, ready for the vision tower."""
+    """One image of a prompt, ready for the vision tower."""
 
     start: int  # the position of its first placeholder token
     num_tokens: int
@@ -101,6 +120,8 @@ class Image:
 
 @dataclass(frozen=True)
 class Prompt:
+    """What a request continues. An image stands in it as a run of placeholder tokens."""
+
     token_ids: list[int]
     images: Sequence[Image] = ()
     # [L + 1, 3]: M-RoPE position minus cache position. The last row holds for every output token.
@@ -134,6 +155,8 @@ def check_request(prompt: Prompt, params: SamplingParams, vocab_size: int, max_m
 
 
 class Logprob(NamedTuple):
+    """One token's log-probability at one position."""
+
     logprob: float
     rank: int  # 1 for the likeliest token
 
@@ -163,7 +186,7 @@ class Request:
     |------- in the cache -------|--- in the step in flight ---|--- still to do ---|
     0                       num_computed                  num_launched        len(tokens)
 
-    When `num_launched` reaches `len(tokens)`, the next token is being drawn on the device.
+    When `num_launched` reaches `len(tokens)`, the next token is being sampled on the device.
     """
 
     id: int
@@ -179,7 +202,7 @@ class Request:
     drafts_are_filler: bool = False  # they only make a batch uniform, and count in no statistics
     num_computed: int = 0
     num_launched: int = 0
-    sample_index: int = 0  # where its next token is among the draws of the step in flight
+    sample_index: int = 0  # where its next token is among the samples of the step in flight
     finished: bool = False
     num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
@@ -194,5 +217,46 @@ class Request:
         self.prompt_len = len(self.tokens)
 
     @property
-    def lacks_prompt_logprobs(self) -> bool:
-        return self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len
+    def is_running(self) -> bool:
+        return self.num_blocks > 0
+
+    @property
+    def is_in_flight(self) -> bool:
+        return self.num_launched > self.num_computed
+
+    @property
+    def last_token_is_in_flight(self) -> bool:
+        return self.num_launched + 1 >= self.max_len
+
+    @property
+    def num_skippable(self) -> int:
+        """The tokens that a prefix hit may cover: not the last, nor any other whose logits are wanted."""
+        if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len:
+            return len(self.prompt_logprobs) - 1
+        return len(self.tokens) - 1
+
+    def seed_at(self, position: int) -> int:
+        """A sample depends on the seed and its position alone, so batching and preemption cannot move it."""
+        assert self.params.seed is not None
+        high, low = divmod(self.params.seed % 2**64, 2**32)  # a tuple's hash would confuse larger integers
+        return hash((high, low, self.choice, position)) % 2**63
+
+    def next_update(self) -> Update:
+        """An update with no tokens yet."""
+        update = Update(self.id, token_ids=[])
+        if self.params.logprobs is not None:
+            update.logprobs = []
+        if len(self.tokens) == self.prompt_len:
+            update.num_cached_tokens = self.num_cached_tokens or 0
+            if self.params.prompt_logprobs is not None:
+                update.prompt_logprobs = self.prompt_logprobs
+        return update
+
+    def append(self, token: int) -> str | None:
+        """Add an output token. Returns the finish reason, if that ends the request."""
+        self.tokens.append(token)
+        if token in self.stop_ids:
+            return "stop"
+        if len(self.tokens) == self.max_len:
+            return "length"
+        return None

@@ -1,20 +1,38 @@
-"""Proposers: where drafts come from. Verifying them is an ordinary step, which the scheduler judges."""
+"""Speculative decoding: where drafts come from. An ordinary step verifies them; see `Scheduler._accept`."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Protocol
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from nano_npu.config import SpeculativeConfig
-from nano_npu.plan import SCRATCH, Capacity, Plan
+from nano_npu.batch import Batch, InputBuffer
+from nano_npu.config import EngineConfig, SpeculativeConfig
+from nano_npu.device import Device
+from nano_npu.graph_runner import FullGraph, GraphRunner, Outputs
+from nano_npu.kv_cache import SCRATCH, Capacity
+from nano_npu.models.draft_heads import DraftHead
+from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step
 from nano_npu.request import Request
-from nano_npu.scheduler import Chunk
+
+# From each attention group's passes to the drafts of each of its requests.
+RunHead = Callable[[list[list[Plan]]], list[list[list[int]]]]
 
 
 class Proposer(Protocol):
-    def propose(self, groups: list[list[Chunk]], plans: list[Plan]) -> None:
+    def propose(self, step: Step) -> None:
         """Set the `drafts` of the requests in the step that was committed last."""
+
+
+def make_proposer(config: EngineConfig, capacity: Capacity, run_head: RunHead) -> Proposer | None:
+    if config.has_draft_head:
+        return HeadProposer(config.num_drafts, capacity, run_head)
+    if config.speculative_config:
+        return NgramProposer(config.speculative_config, capacity)
+    return None
 
 
 def _wants_drafts(chunk: Chunk) -> bool:
@@ -25,58 +43,82 @@ def _offer(request: Request, drafts: list[int], capacity: Capacity) -> None:
     request.drafts = drafts[: capacity.max_model_len - len(request.tokens)]
 
 
-class _Ngrams:
-    """One request's n-grams, each with the position that followed it last. A token is indexed once."""
-
-    def __init__(self) -> None:
-        self.following: dict[tuple[int, ...], int] = {}
-        self.num_indexed = 0
-
-    def continuation(self, tokens: list[int], sizes: range, count: int) -> list[int]:
-        for end in range(self.num_indexed, len(tokens)):
-            self.following.update({tuple(tokens[end - size : end]): end for size in sizes if size <= end})
-        self.num_indexed = len(tokens)
-        for size in reversed(sizes):
-            if start := self.following.get(tuple(tokens[-size:])):
-                return (tokens[start : start + count] * count)[:count]  # a short loop goes round again
-        return []
+# Drafts from the request's own text
 
 
 class NgramProposer:
     """Guesses that the text goes on as it did when its last few tokens came up before."""
 
     def __init__(self, config: SpeculativeConfig, capacity: Capacity) -> None:
-        self.count, self.capacity = config.num_speculative_tokens, capacity
+        self.num_drafts = config.num_speculative_tokens
         self.sizes = range(config.prompt_lookup_min, config.prompt_lookup_max + 1)
-        self.ngrams: WeakKeyDictionary[Request, _Ngrams] = WeakKeyDictionary()
+        self.capacity = capacity
+        self.indices: WeakKeyDictionary[Request, _NgramIndex] = WeakKeyDictionary()
 
-    def propose(self, groups: list[list[Chunk]], plans: list[Plan]) -> None:
-        found = {}
-        for request in (chunk.request for chunks in groups for chunk in chunks if _wants_drafts(chunk)):
-            ngrams = self.ngrams.setdefault(request, _Ngrams())
-            found[request] = ngrams.continuation(request.tokens, self.sizes, self.count)
-        if any(found.values()):  # a graph needs drafts from all or none, so those without one guess blindly
-            for request, drafts in found.items():
-                request.drafts_are_filler = not drafts
-                _offer(request, drafts or request.tokens[-1:] * self.count, self.capacity)
+    def propose(self, step: Step) -> None:
+        requests = [chunk.request for chunks in step.chunks for chunk in chunks if _wants_drafts(chunk)]
+        found = [self._look_up(request) for request in requests]
+        if not any(found):
+            return
+        # A graph needs drafts from all its requests or from none, so those without a match guess blindly.
+        for request, drafts in zip(requests, found, strict=True):
+            request.drafts_are_filler = not drafts
+            _offer(request, drafts or [request.tokens[-1]] * self.num_drafts, self.capacity)
+
+    def _look_up(self, request: Request) -> list[int]:
+        if request not in self.indices:
+            self.indices[request] = _NgramIndex(self.sizes)
+        start = self.indices[request].find_ending(request.tokens)
+        if start is None:
+            return []
+        following = request.tokens[start : start + self.num_drafts]
+        return (following * self.num_drafts)[: self.num_drafts]  # a short loop goes round again
+
+
+class _NgramIndex:
+    """One request's n-grams, each with the position that followed it last. A token is indexed once."""
+
+    def __init__(self, sizes: range) -> None:
+        self.sizes = sizes
+        self.following: dict[tuple[int, ...], int] = {}
+        self.num_indexed = 0
+
+    def find_ending(self, tokens: list[int]) -> int | None:
+        """The position after the latest earlier copy of the tokens' ending. A longer copy wins."""
+        for end in range(self.num_indexed, len(tokens)):
+            for size in self.sizes:
+                if size <= end:
+                    self.following[tuple(tokens[end - size : end])] = end
+        self.num_indexed = len(tokens)
+
+        for size in reversed(self.sizes):
+            ending = tuple(tokens[-size:])
+            if ending in self.following:
+                return self.following[ending]
+        return None
+
+
+# Drafts from a draft head: planned beside the scheduler, and run on every rank
 
 
 class HeadProposer:
-    """Plans a draft head's passes, which the runner then makes without returning to the host.
+    """Plans a draft head's passes, one for each draft.
 
     The first pass covers the step's own rows, to fill the head's cache: the state at each position with the
-    token at the next. Each later pass has one row per request, for the draft that the pass before made.
+    token at the next. Each later pass has one row for each request, for the draft that the pass before made.
     """
 
-    def __init__(self, count: int, capacity: Capacity, run: Callable[..., list[Any]]) -> None:
-        self.count, self.capacity, self.run = count, capacity, run
+    def __init__(self, num_drafts: int, capacity: Capacity, run_head: RunHead) -> None:
+        self.num_drafts = num_drafts
+        self.capacity = capacity
+        self.run_head = run_head
 
-    def propose(self, groups: list[list[Chunk]], plans: list[Plan]) -> None:
-        passes = [self._passes(chunks, plan) for chunks, plan in zip(groups, plans, strict=True)]
-        for chunks, drafts in zip(groups, self.run("draft", passes), strict=True):
-            for chunk, own in zip(chunks, drafts, strict=False):  # the rest is padding
+    def propose(self, step: Step) -> None:
+        passes = list(map(self._passes, step.chunks, step.plans))
+        for chunks, group_drafts in zip(step.chunks, self.run_head(passes), strict=True):
+            for chunk, drafts in zip(chunks, group_drafts, strict=False):  # the rest is padding
                 if _wants_drafts(chunk):
-                    _offer(chunk.request, own, self.capacity)
+                    _offer(chunk.request, drafts, self.capacity)
 
     def _passes(self, chunks: list[Chunk], plan: Plan) -> list[Plan]:
         first = Plan([], plan.context_lens, plan.query_lens, plan.block_table, rope_offsets=plan.rope_offsets)
@@ -84,12 +126,67 @@ class HeadProposer:
             following = request.tokens[start + 1 : end + 1]  # shorter than the chunk if drafts were rejected
             first.logits_indices.append(len(first.token_ids) + max(len(following) - 1, 0))
             first.token_ids += following + [0] * (end - start - len(following))
+        return [first, *(self._later_pass(chunks, first, ahead) for ahead in range(self.num_drafts - 1))]
 
-        passes = [first]
-        offsets = None if plan.rope_offsets is None else plan.rope_offsets[first.logits_indices]
-        for ahead in range(self.count - 1):
-            positions = np.array([chunk.request.num_computed + ahead for chunk in chunks], int)
-            live = np.array([*map(_wants_drafts, chunks)], bool) & (positions < self.capacity.max_model_len)
-            starts, table = (positions * live).tolist(), np.where(live[:, None], plan.block_table, SCRATCH)
-            passes.append(Plan([0] * len(chunks), starts, [1] * len(chunks), table, rope_offsets=offsets))
-        return passes
+    def _later_pass(self, chunks: list[Chunk], first: Plan, ahead: int) -> Plan:
+        positions = np.array([chunk.request.num_computed + ahead for chunk in chunks], int)
+        is_live = np.array([_wants_drafts(chunk) for chunk in chunks], bool)
+        is_live &= positions < self.capacity.max_model_len  # the other rows run as padding
+        return Plan(
+            token_ids=[0] * len(chunks),  # the real ones never leave the device
+            context_lens=np.where(is_live, positions, 0).tolist(),
+            query_lens=[1] * len(chunks),
+            block_table=np.where(is_live[:, None], first.block_table, SCRATCH),
+            rope_offsets=None if first.rope_offsets is None else first.rope_offsets[first.logits_indices],
+        )
+
+
+class Drafter:
+    """Runs a draft head's passes without returning to the host. After a decode graph, they are one graph."""
+
+    def __init__(self, head: DraftHead, num_drafts: int, inputs: InputBuffer, device: Device) -> None:
+        self.head = head
+        self.num_drafts = num_drafts
+        self.inputs = inputs
+        self.device = device
+        self.graphs: dict[GraphKey, FullGraph] = {}  # by the key of the model's graph
+
+    def follow(self, key: GraphKey, states: Tensor) -> None:
+        """Note how the model's step ran, and the states [T, H] that it left for the head."""
+        self.key = key
+        self.states = states
+
+    def run(self, passes: Sequence[Plan]) -> list[list[int]]:
+        shape = self.key.shape
+        if self.key in self.graphs:
+            outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, shape))
+        else:
+            outputs = self._forward(self.states, shape, *self._upload(passes, EAGER, shape))
+        (drafts,) = self.device.download([outputs["drafts"]]).wait()
+        return drafts
+
+    def capture(self, model_graphs: GraphRunner) -> None:
+        for key, graph in reversed(model_graphs.graphs.items()):  # largest first
+            if isinstance(graph, FullGraph) and key.shape.is_uniform:
+                batches = self._upload([Plan.empty()] * self.num_drafts, FULL, key.shape)
+                forward = partial(self._forward, graph.outputs["draft_states"], key.shape)
+                self.graphs[key] = FullGraph(graph.pool, forward, batches, [self.head.layer.mixer.core])
+
+    def _upload(self, passes: Sequence[Plan], mode: str, shape: BatchShape) -> list[Batch]:
+        later = GraphKey(mode, BatchShape.uniform(_num_drafting(shape), query_len=1))
+        return self.inputs.upload(passes, [GraphKey(mode, shape)] + [later] * (len(passes) - 1))
+
+    def _forward(self, states: Tensor, shape: BatchShape, first: Batch, *later: Batch) -> Outputs:
+        hidden, states = self.head(first.on_device.token_ids, states, first)
+        last_rows = first.on_device.logits_indices[: _num_drafting(shape)]
+        states = states.index_select(0, last_rows)
+        drafts = [self.head.propose(hidden.index_select(0, last_rows))]
+        for batch in later:
+            hidden, states = self.head(drafts[-1], states, batch)
+            drafts.append(self.head.propose(hidden))
+        return {"drafts": torch.stack(drafts, dim=1)}
+
+
+def _num_drafting(shape: BatchShape) -> int:
+    """The rows of the later passes. A full graph of a mixed batch may count more requests than tokens."""
+    return min(shape.num_requests, shape.num_tokens)

@@ -3,16 +3,28 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from nano_npu.plan import BatchShape
-from nano_npu.scheduler import Chunk
+from nano_npu.plan import BatchShape, Chunk, GraphKey, Step
 
 
 class ChunkTrace(NamedTuple):
+    """One request's rows in the step."""
+
     request_id: int
     kind: str  # "prefill", "decode" or "verify"
     start: int
     end: int
     num_cached: int  # the prefix hit, in the step that begins there
+
+    @classmethod
+    def of(cls, chunk: Chunk) -> "ChunkTrace":
+        request = chunk.request
+        kind = "prefill"
+        if chunk.num_samples > 1:
+            kind = "verify"
+        elif chunk.start >= max(request.prompt_len, len(request.tokens) - 1):
+            kind = "decode"
+        num_cached = chunk.start if chunk.start == request.num_cached_tokens else 0
+        return cls(request.id, kind, chunk.start, chunk.end, num_cached)
 
     def __str__(self) -> str:
         hit = f" ({self.num_cached} cached)" if self.num_cached else ""
@@ -21,22 +33,17 @@ class ChunkTrace(NamedTuple):
 
 @dataclass
 class StepTrace:
+    """A step of all the attention groups, as it was launched."""
+
     chunks: list[ChunkTrace]
     mode: str  # "eager", "piecewise" or "full"
     shape: BatchShape  # padded
-    stats: dict[str, int]  # the engine's, as the step was launched
+    stats: dict[str, int]  # the engine's
 
     @classmethod
-    def of(
-        cls, groups: list[list[Chunk]], mode: str, shape: BatchShape, stats: dict[str, int]
-    ) -> "StepTrace":
-        chunks = []
-        for request, start, end, num_samples in (chunk for group in groups for chunk in group):
-            is_decode = start >= max(request.prompt_len, len(request.tokens) - 1)
-            kind = "verify" if num_samples > 1 else "decode" if is_decode else "prefill"
-            num_cached = start if start == request.num_cached_tokens else 0
-            chunks.append(ChunkTrace(request.id, kind, start, end, num_cached))
-        return cls(chunks, mode, shape, stats)
+    def of(cls, step: Step, key: GraphKey, stats: dict[str, int]) -> "StepTrace":
+        chunks = [ChunkTrace.of(chunk) for chunks in step.chunks for chunk in chunks]
+        return cls(chunks, key.mode, key.shape, stats)
 
     def __str__(self) -> str:
         stats = self.stats

@@ -273,7 +273,7 @@ class Meta(Device):
         from nano_npu.dry_run.footprint import Footprint
 
         self.footprint, self.memory = Footprint(), memory
-        self.activations = self.graph_pool = 0  # bytes
+        self.activations = self.graph_pool = self.room = 0  # bytes
         operators = self.footprint.operators()
         super().__init__(torch.device("meta"), operators, cpu, card_dtype(dtype, model_dtype))
         like: Any = Cpu(dtype, 0) if name == "cpu" else Npu
@@ -309,11 +309,8 @@ class Meta(Device):
         with self.footprint.rise() as rise:
             profile_run()
         self.activations = rise.size + self.graph_pool  # graphs keep their memory to themselves
-        return int(utilization * self.memory) - weights - self.activations
-
-    def grant(self, budget: int, wanted: int) -> int:
-        """How much of the budget the cache takes. A card gives it all."""
-        return budget if self.limited else _modest_cache(wanted, budget)
+        self.room = int(utilization * self.memory) - weights - self.activations
+        return self.room if self.limited else _modest_cache(wanted, self.room)
 
 
 def _modest_cache(wanted: int, available: int) -> int:

@@ -63,6 +63,10 @@ class Group:
             dist.all_reduce(value, dist.ReduceOp.MIN, self.handle)
         return int(value)
 
+    def any(self, condition: bool) -> bool:
+        """Whether it holds on any of the ranks, agreed on the host."""
+        return not self.smallest(int(not condition))
+
 
 @dataclass(frozen=True)
 class Parallel:

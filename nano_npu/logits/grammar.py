@@ -1,5 +1,6 @@
 """Structured output: a logits processor that bars every token that would break a request's grammar."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from llguidance import LLMatcher
 
 # The grammar has the last word. What an earlier processor barred (the EOS under `min_tokens`, say)
-# gets this logit, and is drawn only if the grammar allows nothing else.
+# gets this logit, and is sampled only if the grammar allows nothing else.
 _LAST_RESORT = -1e9
 
 
@@ -111,3 +112,11 @@ class PreparedGrammar(Grammar):
         super().__init__(config, device)
         with suppress(ValueError):  # the model cannot do structured output, and a request for it is told why
             self.vocabulary = Vocabulary(config)
+
+
+def precompile(processors: Sequence[LogitsProcessor], params: SamplingParams) -> None:
+    """Leave a request's grammar in the cache. llguidance frees the GIL, so steps go on in another thread."""
+    for processor in processors:
+        if isinstance(processor, Grammar) and processor.applies_to(params):
+            with suppress(Exception):  # the request's first step raises it again, and fails it
+                processor.join(params, [])

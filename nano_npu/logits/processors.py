@@ -29,7 +29,7 @@ class LogitsProcessor:
         return True
 
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Any:
-        """Make a request's state, before its first token is drawn. It outlasts preemption."""
+        """Make a request's state, before its first token is sampled. It outlasts preemption."""
         return params
 
     def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
@@ -94,8 +94,7 @@ class MinTokens(LogitsProcessor):
         return params.min_tokens > 0
 
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Any:
-        eos = () if params.ignore_eos else self.config.eos_token_ids
-        return params.min_tokens, [*eos, *(params.stop_token_ids or ())]
+        return params.min_tokens, list(params.stop_ids(self.config.eos_token_ids))
 
     def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
         barred: list[list[int]] = [

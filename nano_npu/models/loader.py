@@ -1,30 +1,56 @@
 """Builds the model and its draft head from their checkpoints."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
+from nano_npu.attention import CachedLayer
 from nano_npu.checkpoint.files import Checkpoint, SafetensorsCheckpoint, Weights
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.device.parallel import Parallel
-from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import DraftHead, Eagle3, Model, find_family
 from nano_npu.quant import FLOAT, Linear, Matrix, make_linear
 
 
+@dataclass(frozen=True)
+class LoadedModel:
+    """One rank's part of the model, on its device."""
+
+    model: Model
+    draft_head: DraftHead | None
+    device: Device
+    parallel: Parallel
+
+    @property
+    def layers(self) -> list[CachedLayer]:
+        return [layer.mixer.core for layer in self.model.layers]
+
+    @property
+    def draft_layers(self) -> list[CachedLayer]:
+        return [self.draft_head.layer.mixer.core] if self.draft_head else []
+
+
 def load(
-    config: EngineConfig, model_config: ModelConfig, device: Device, parallel: Parallel
-) -> tuple[Model, DraftHead | None]:
+    config: EngineConfig,
+    model_config: ModelConfig,
+    device: Device,
+    parallel: Parallel,
+    stand_in: Callable[[ModelConfig, Device], Checkpoint] | None = None,
+) -> LoadedModel:
+    """`stand_in` opens a checkpoint in place of its files, for a dry run."""
     is_dummy, speculative = config.load_format == "dummy", config.speculative_config
-    reads_files = device.holds_values and not is_dummy
+    reads_files = not stand_in and not is_dummy
 
     @contextmanager
     def opened(source: ModelConfig, quantization: str | None) -> Iterator[Weights]:
-        if reads_files:
-            checkpoint: Checkpoint = SafetensorsCheckpoint(source, device, parallel.world.rank == 0)
+        if is_dummy:
+            checkpoint = Checkpoint(device)
+        elif stand_in:
+            checkpoint = stand_in(source, device)
         else:
-            checkpoint = Checkpoint(device) if is_dummy else MetaCheckpoint(source, device)
+            checkpoint = SafetensorsCheckpoint(source, device, parallel.world.rank == 0)
         _check_quantization(quantization, checkpoint)
         yield Weights(checkpoint, device, parallel, quantization)
         checkpoint.finish()
@@ -38,7 +64,7 @@ def load(
         unrotate = _undo_rotation(weights.checkpoint, model_config, device)
         with opened(head_config, None) as weights:
             head = Eagle3(weights, head_config, model, unrotate)
-    return model, head
+    return LoadedModel(model, head, device, parallel)
 
 
 def _undo_rotation(checkpoint: Checkpoint, config: ModelConfig, device: Device) -> Linear:

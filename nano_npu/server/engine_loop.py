@@ -92,6 +92,8 @@ def _bind(host: str, port: int) -> socket.socket:
 
 
 def _loop(engine: "Engine", link: socket.socket) -> None:
+    from nano_npu.logits.grammar import precompile
+
     # A thread waits on each direction of the link, so a step never does.
     inbox: SimpleQueue[Add | Abort | None] = SimpleQueue()
     outbox: SimpleQueue[bytes] = SimpleQueue()
@@ -101,7 +103,8 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
             with suppress(OSError):
                 while True:
                     if isinstance(message := receive(link), Add):
-                        _compile_grammar(engine, message)
+                        _, params, _ = message.choices[0]
+                        precompile(engine.executor.processors, params)
                     inbox.put(message)
         finally:
             inbox.put(None)
@@ -131,14 +134,6 @@ def _loop(engine: "Engine", link: socket.socket) -> None:
             outbox.put(frame(Report(admissions, [], engine.stats())))
         if engine.busy:
             outbox.put(frame(Report({}, engine.step(), engine.stats())))
-
-
-def _compile_grammar(engine: "Engine", add: Add) -> None:
-    """Leave it in the grammar processor's cache. llguidance frees the GIL, so steps go on meanwhile."""
-    _, params, _ = add.choices[0]
-    if params.structured_outputs is not None:
-        with suppress(Exception):  # the request's first step raises it again, and fails it
-            engine.executor.runner.sampler.processors[-1].join(params, [])
 
 
 def _add(engine: "Engine", add: Add) -> Exception | None:

@@ -1,4 +1,4 @@
-"""The engine's ranks. Rank 0 runs in the caller's process, and the others repeat its calls."""
+"""The engine's `Executor`. Rank 0 runs in the caller's process, and the other ranks repeat its calls."""
 
 import os
 import pickle
@@ -8,12 +8,11 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -22,118 +21,149 @@ from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device.parallel import check_layout
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
+from nano_npu.plan import GraphKey, Plan, Result
 from nano_npu.runner import Runner
-from nano_npu.workers import channel
+from nano_npu.workers import channel as channels
+from nano_npu.workers.process import torchrun_rank
 from nano_npu.workers.watchdog import Watchdog
-from nano_npu.workers.worker import LINGER, Worker, serve
+from nano_npu.workers.worker import LINGER, Call, Worker, serve
+
+T = TypeVar("T")
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_TIMEOUT = 10.0  # seconds that the other ranks get to leave by themselves
 
 
-class Executor:
+class RankExecutor:
     """A failure on any rank stops them all. The caller gets an exception, or else the watchdog exits."""
 
-    def __init__(self, config: EngineConfig, processors: Sequence[type[LogitsProcessor]]) -> None:
-        model_config = ModelConfig(Path(config.model))
+    def __init__(
+        self, config: EngineConfig, model_config: ModelConfig, processors: Sequence[type[LogitsProcessor]]
+    ) -> None:
         check_layout(model_config, config)
-        rank = channel.torchrun_rank(config.tp_size)
-        if config.tp_size > 1 and dist.is_initialized():
-            raise ValueError(
-                "torch.distributed is already in use in this process, which can hold one engine of several "
-                "ranks at a time; close the other one, or start this one in a process of its own"
-            )
-        self.worker = Worker(
-            rank or 0, 0 if rank is None else int(os.environ["LOCAL_RANK"]), config, processors
-        )
-        self.width = config.tp_size // config.dp_size
-        self.links: list[Connection] = []  # to ranks 1, 2, ...
+        _check_launch(config)
+        rank = torchrun_rank()
+        local_rank = 0 if rank is None else int(os.environ["LOCAL_RANK"])
+        self.config = config
+        self.worker = Worker(rank or 0, local_rank, config, model_config, processors)
+
+        self.channels: list[Connection] = []  # to ranks 1, 2, ...
         self.processes: list[subprocess.Popen[bytes]] = []  # the same, unless torchrun started them
-        self.descriptors: list[int] = []  # of the links that should be open
+        self.descriptors: list[int] = []  # of the channels that should be open
         self.errors: dict[Connection, Exception] = {}  # that the other ranks have sent
         self.first_dead: Connection | None = None
-        self.cleanup = ExitStack()
         self.stopped: str | None = None  # why no more calls are taken
+        self.cleanup = ExitStack()
         self.watchdog = Watchdog(config.step_timeout, self._find_death, self._kill)
         try:
-            store_path = None
-            if config.tp_size > 1 and rank is not None:
-                self._meet(rank)
-            elif config.tp_size > 1:
-                store_path = self._spawn()
-            self.descriptors = [link.fileno() for link in self.links]
-            seed = random.SystemRandom().getrandbits(63) if config.seed is None else config.seed
-            for stage, arguments in zip(Worker.STAGES, [(seed,), (store_path,), ()], strict=True):
-                self._send(arguments)
-                getattr(self.worker, stage)(*arguments)
-                for link in self.links:
-                    self._receive(link)
+            self._start(under_torchrun=rank is not None)
         except BaseException as error:
             self._fail(error)
+        self.capacity = self.runner.capacity
+        self.device = self.worker.device
+        self.processors: Sequence[LogitsProcessor] = self.worker.processors
 
     @property
     def runner(self) -> Runner:
         return self.worker.runner
 
-    def call(self, method: str, *args: Any) -> Any:
-        """Call a method of every rank's runner, without waiting for the others. Returns rank 0's result."""
-        return self._call(method, args, gathers=False)[0]
+    def launch(self, plans: list[Plan]) -> GraphKey:
+        return self._on_every_rank(Runner.launch, plans)
 
-    def gather(self, method: str, *args: Any) -> list[Any]:
-        """The same, returning a result from each attention group."""
-        return self._call(method, args, gathers=True)
+    def collect(self) -> list[Result]:
+        return self._from_each_group(Runner.collect)
+
+    def draft(self, passes: list[list[Plan]]) -> list[list[list[int]]]:
+        return self._from_each_group(Runner.draft, passes)
+
+    def forget(self, request_id: int) -> None:
+        self._on_every_rank(Runner.forget, request_id)
 
     def close(self) -> None:
         if self.stopped:
             return
-        self.stopped, self.descriptors = "it is closed", []
+        self.stopped = "it is closed"
+        self.descriptors = []
         with suppress(OSError):
             self._send(None)
         self._release(patience=_EXIT_TIMEOUT)
 
     # Starting
 
+    def _start(self, under_torchrun: bool) -> None:
+        store_path = None
+        if self.config.tp_size > 1:
+            if under_torchrun:
+                self._meet()
+            else:
+                store_path = self._spawn()
+        self.descriptors = [channel.fileno() for channel in self.channels]
+
+        seed = self.config.seed
+        if seed is None:
+            seed = random.SystemRandom().getrandbits(63)
+        self._run_stage(Worker.open, seed)
+        self._run_stage(Worker.load, store_path)
+        self._run_stage(Worker.prepare)
+
+    def _run_stage(self, stage: Callable[..., None], *arguments: Any) -> None:
+        """Every rank ends a stage before any begins the next, so none waits for one that has failed."""
+        self._send(Call(stage, arguments))
+        stage(self.worker, *arguments)
+        for channel in self.channels:
+            self._receive(channel)
+
     def _spawn(self) -> str:
         """Start the other ranks on this node. They meet through a file, whose path is returned."""
-        config, num_threads = self.worker.config, torch.get_num_threads()
-        names = [_importable_name(processor) for processor in self.worker.processors]
+        names = [_importable_name(processor) for processor in self.worker.processor_types]
         for name in {"GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"} - os.environ.keys():
             os.environ[name] = _LOOPBACK
             self.cleanup.callback(os.environ.pop, name, None)
-        torch.set_num_threads(max(num_threads // config.tp_size, 1))
-        self.cleanup.callback(torch.set_num_threads, num_threads)
-        for rank in range(1, config.tp_size):
-            process, link = channel.spawn(rank, torch.get_num_threads())
+        self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.set_num_threads(max(torch.get_num_threads() // self.config.tp_size, 1))
+
+        for rank in range(1, self.config.tp_size):
+            process, channel = channels.spawn(rank, torch.get_num_threads())
             self.processes.append(process)
-            self.links.append(link)
-        self._send((replace(config, logits_processors=()), names))
+            self.channels.append(channel)
+        self._send((replace(self.config, logits_processors=()), self.worker.model_config, names))
         folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nano-npu-"))
         return os.path.join(folder, "store")
 
-    def _meet(self, rank: int) -> None:
+    def _meet(self) -> None:
         """Find the ranks that torchrun started. This returns on rank 0 alone."""
-        store, _, size = next(dist.rendezvous("env://"))
+        store, rank, size = next(dist.rendezvous("env://"))
         # torchrun's store outlives a restart, with the keys of the attempt before.
         store = dist.PrefixStore(f"nano-npu-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
         self.worker.store = store
-        if rank:
+        if rank > 0:
             self.watchdog.stop()
-            serve(self.worker, channel.reach_first_rank(store, rank))
-        self.links = channel.accept_ranks(store, size - 1)
+            serve(self.worker, channels.reach_first_rank(store, rank))
+        self.channels = channels.accept_ranks(store, size - 1)
 
     # Calling
 
-    def _call(self, method: str, args: tuple[Any, ...], gathers: bool) -> list[Any]:
+    def _on_every_rank(self, method: Callable[..., T], *arguments: Any) -> T:
+        """Call a method of every rank's runner, without waiting for the others. Returns rank 0's result."""
+        (result,) = self._call(Call(method, arguments))
+        return result
+
+    def _from_each_group(self, method: Callable[..., T], *arguments: Any) -> list[T]:
+        """The same, but it waits for a result from the first rank of each attention group."""
+        return self._call(Call(method, arguments, wants_results=True))
+
+    def _call(self, call: Call) -> list[Any]:
         if self.stopped:
             raise EngineError(f"the engine has stopped: {self.stopped}")
         try:
             with self.watchdog:
-                self._send((method, args, gathers))
-                results = [getattr(self.runner, method)(*args)]
-                if gathers:
-                    results += map(self._receive, self.links[self.width - 1 :: self.width])
+                self._send(call)
+                results = [call.method(self.runner, *call.arguments)]
+                if call.wants_results:
+                    group_size = self.config.attn_tp_size
+                    results += map(self._receive, self.channels[group_size - 1 :: group_size])
         except BaseException as error:
-            if self.links:  # they are out of step now
+            if self.channels:  # the ranks are out of step now
                 self._fail(error)
             raise
         if self.watchdog.failure:
@@ -141,23 +171,27 @@ class Executor:
         return results
 
     def _send(self, message: Any) -> None:
-        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL) if self.links else b""
-        for link in self.links:
-            link.send_bytes(data)
+        if self.channels:
+            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+            for channel in self.channels:
+                channel.send_bytes(data)
 
-    def _receive(self, link: Connection) -> Any:
-        if isinstance(message := link.recv(), Exception):
-            self.errors[link] = message
+    def _receive(self, channel: Connection) -> Any:
+        message = channel.recv()
+        if isinstance(message, Exception):
+            self.errors[channel] = message
             raise message
         return message
 
     # Stopping
 
     def _find_death(self, wait: float) -> str | None:
-        index = channel.first_closed(self.descriptors, wait)
+        """Describe a rank that dies within `wait` seconds."""
+        index = channels.first_closed(self.descriptors, wait)
         if index is None or not self.descriptors:
             return None
-        self.first_dead, status = self.first_dead or self.links[index], 0
+        self.first_dead = self.first_dead or self.channels[index]
+        status = 0
         if self.processes:
             with suppress(subprocess.TimeoutExpired):
                 status = self.processes[index].wait(LINGER / 5)
@@ -165,18 +199,27 @@ class Executor:
         return f"rank {index + 1} died{how}"
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """Stop every rank and raise the first cause, of which `error` may be just an echo."""
-        cause = error
-        if isinstance(error, RuntimeError | OSError | EOFError):
-            death = self.watchdog.failure or self._find_death(LINGER / 5 if self.links else 0)
-            if death := self.watchdog.failure or death:
-                cause = self._last_words() or EngineError(f"{death}, so the engine has stopped")
+        """Stop every rank, and raise the first cause."""
+        cause = self._first_cause(error)
+        self.stopped = str(cause) or type(cause).__name__
         # Given a failure, the watchdog ends the process unless `_release` is done within its grace.
-        self.stopped = self.watchdog.failure = str(cause) or type(cause).__name__
+        self.watchdog.failure = self.stopped
         self.descriptors = []
         self._kill()
         self._release(patience=0)
-        raise cause from (error.__cause__ if cause is error else None)
+        if cause is error:
+            raise error
+        raise cause from None
+
+    def _first_cause(self, error: BaseException) -> BaseException:
+        """A broken collective or channel may be just the echo of another rank's death."""
+        if not isinstance(error, RuntimeError | OSError | EOFError):
+            return error
+        death = self.watchdog.failure or self._find_death(LINGER / 5 if self.channels else 0)
+        death = self.watchdog.failure or death  # the watchdog kills the ranks, so its finding comes first
+        if not death:
+            return error
+        return self._last_words() or EngineError(f"{death}, so the engine has stopped")
 
     def _last_words(self) -> Exception | None:
         if self.first_dead is None:
@@ -191,18 +234,32 @@ class Executor:
             process.kill()
 
     def _release(self, patience: float) -> None:
+        """Close this rank, give the others `patience` seconds to leave, and then kill them."""
         with self.cleanup, self.watchdog:
             self.cleanup.callback(self.watchdog.stop)
             try:
                 self.worker.close()
             finally:
                 deadline = time.monotonic() + patience
-                for link in self.links:
-                    channel.first_closed([link.fileno()], max(deadline - time.monotonic(), 0))
-                    link.close()
+                for channel in self.channels:
+                    channels.first_closed([channel.fileno()], max(deadline - time.monotonic(), 0))
+                    channel.close()
                 self._kill()
                 for process in self.processes:
                     process.wait()
+
+
+def _check_launch(config: EngineConfig) -> None:
+    if torchrun_rank() is not None and os.environ["WORLD_SIZE"] != str(config.tp_size):
+        raise ValueError(
+            f"torchrun started {os.environ['WORLD_SIZE']} processes (WORLD_SIZE) "
+            f"but tp_size={config.tp_size}; tp_size counts the devices of all the nodes, so make them equal"
+        )
+    if config.tp_size > 1 and dist.is_initialized():
+        raise ValueError(
+            "torch.distributed is already in use in this process, which can hold one engine of several "
+            "ranks at a time; close the other one, or start this one in a process of its own"
+        )
 
 
 def _importable_name(processor: type[LogitsProcessor]) -> str:

@@ -17,18 +17,22 @@ class Watchdog:
     def __init__(
         self, timeout: float, find_death: Callable[[float], str | None], on_failure: Callable[[], None]
     ) -> None:
-        self.timeout, self.find_death, self.on_failure = timeout, find_death, on_failure
+        self.timeout = timeout
+        self.find_death = find_death
+        self.on_failure = on_failure
         self.failure: str | None = None
-        self.num_calls, self.in_call = 0, False
+        self.num_calls = 0
+        self.call: int | None = None  # the number of the one under way
         self.stopped = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def __enter__(self) -> None:
         """Time a call. Between calls there is no deadline, so an idle engine may wait for ever."""
-        self.num_calls, self.in_call = self.num_calls + 1, True
+        self.num_calls += 1
+        self.call = self.num_calls
 
     def __exit__(self, *exception: object) -> None:
-        self.in_call = False
+        self.call = None
 
     def stop(self) -> None:
         self.stopped.set()
@@ -36,11 +40,12 @@ class Watchdog:
     def _watch(self) -> None:
         waited = 0.0  # counted in looks, not by the clock, so that Ctrl-Z or a laptop's sleep is no hang
         while not self.failure:
-            call = self.in_call and self.num_calls
+            call = self.call
             failure = self.find_death(_PERIOD)
             if self.stopped.is_set():
                 return
-            waited = waited + _PERIOD if self.in_call and call == self.num_calls else 0
+            is_same_call = call is not None and call == self.call
+            waited = waited + _PERIOD if is_same_call else 0
             if not failure and waited >= self.timeout:
                 failure = f"a step hung for step_timeout={self.timeout:g} s (raise it if steps are that slow)"
             self.failure = self.failure or failure

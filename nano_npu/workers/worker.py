@@ -5,12 +5,11 @@ import os
 import signal
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -19,37 +18,53 @@ from nano_npu.config import EngineConfig
 from nano_npu.device import open_device
 from nano_npu.device.parallel import Parallel
 from nano_npu.logits.processors import LogitsProcessor, import_processor
+from nano_npu.memory import start_runner, wanted_capacity
 from nano_npu.model_config import ModelConfig
-from nano_npu.runner import Runner
-from nano_npu.startup import prepare
+from nano_npu.models.loader import load
 from nano_npu.workers.channel import first_closed
+from nano_npu.workers.process import portable, start_logging
 from nano_npu.workers.watchdog import GRACE, Watchdog
 
-logger = logging.getLogger("nano_npu.workers.worker")
+logger = logging.getLogger(__name__)
 
-# A rank that fails stays this long, so that the first link to close is the cause and not a consequence.
+# A rank that fails stays this long, so that the first channel to close is the cause and not a consequence.
 LINGER = 0.5
 
 
-class Worker:
-    """One rank. Rank 0 waits for all after each stage of the start, so none waits for one that has failed."""
+class Call(NamedTuple):
+    """A message from rank 0: a method of `Worker` during the start, and of `Runner` after it."""
 
-    STAGES = ("open", "load", "prepare")
+    method: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    wants_results: bool = False
+
+
+class Worker:
+    """One rank. It starts in three stages: `open`, `load` and `prepare`."""
 
     def __init__(
-        self, rank: int, local_rank: int, config: EngineConfig, processors: Sequence[type[LogitsProcessor]]
+        self,
+        rank: int,
+        local_rank: int,
+        config: EngineConfig,
+        model_config: ModelConfig,
+        processor_types: Sequence[type[LogitsProcessor]],
     ) -> None:
-        self.rank, self.local_rank, self.config, self.processors = rank, local_rank, config, processors
+        self.rank = rank
+        self.local_rank = local_rank  # which of this node's devices it has
+        self.config = config
+        self.model_config = model_config
+        self.processor_types = processor_types
         self.store: dist.Store | None = None  # torchrun's
         self.connected = False
 
     def open(self, seed: int) -> None:
         config = self.config
-        self.model_config = ModelConfig(Path(config.model))
-        # The ranks of an attention group each sample, and must draw the same tokens.
-        seed = (seed + self.rank // (config.tp_size // config.dp_size)) % 2**64
+        # The ranks of an attention group each sample, and must choose the same tokens.
+        seed = (seed + self.rank // config.attn_tp_size) % 2**64
         self.device = open_device(config.device, config.dtype, self.model_config.dtype, self.local_rank, seed)
 
+    @torch.inference_mode()
     def load(self, store_path: str | None) -> None:
         config = self.config
         if config.tp_size > 1:
@@ -60,62 +75,49 @@ class Worker:
             )
             self.connected = True
         parallel = Parallel.of(config, self.rank, self.connected)
-        self.runner = Runner(config, self.model_config, self.processors, self.device, parallel)
+        self.wanted = wanted_capacity(config, self.model_config, self.device)
+        self.loaded = load(config, self.model_config, self.device, parallel)
+        self.processors = [make(self.model_config, self.device) for make in self.processor_types]
 
     def prepare(self) -> None:
         # A communicator takes its buffers at its first collective, so that precedes sizing the cache.
-        parallel = self.runner.parallel
+        parallel = self.loaded.parallel
         for group in (parallel.attn_tp, parallel.dp, parallel.world):
             if group.handle:
                 group.all_reduce(self.device.zeros((1,), torch.float32))
-        prepare(self.runner)
+        self.runner = start_runner(self.config, self.loaded, self.processors, self.wanted)
 
     def close(self) -> None:
-        vars(self).pop("runner", None)  # graphs go before the communicators that they use
-        if device := vars(self).pop("device", None):
-            device.release_memory()
+        """Let go of whatever the start has made. Graphs go before the communicators that they use."""
+        for name in ("runner", "loaded"):
+            vars(self).pop(name, None)
+        if hasattr(self, "device"):
+            self.device.release_memory()
         if self.connected:
             self.connected = False
             dist.destroy_process_group()
 
 
-def serve(worker: Worker, link: Connection, parent: int | None = None) -> NoReturn:
+def serve(worker: Worker, channel: Connection, parent: int | None = None) -> NoReturn:
     """Follow rank 0 until it says None, and then end the process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("nano_npu").setLevel(logging.WARNING)
-    descriptors = [link.fileno()]
+    descriptors = [channel.fileno()]
 
     def find_death(wait: float) -> str | None:
-        # A child that rank 0 forked would keep the link open.
-        gone = first_closed(descriptors, wait) is not None or parent not in (None, os.getppid())
-        return "rank 0 has gone" if gone else None
+        is_closed = first_closed(descriptors, wait) is not None
+        is_orphan = parent not in (None, os.getppid())  # a child that rank 0 forked keeps the channel open
+        return "rank 0 has gone" if is_closed or is_orphan else None
 
     watchdog = Watchdog(worker.config.step_timeout + GRACE, find_death, lambda: None)  # rank 0 speaks first
     try:
-        for stage in Worker.STAGES:
-            arguments = link.recv()
-            try:
-                getattr(worker, stage)(*arguments)
-            except Exception as error:
-                if stage == "prepare":
-                    raise
-                link.send(_portable(error, worker.rank))  # no rank is in a collective, so rank 0 will read it
-            else:
-                link.send(None)
-        leads = worker.runner.parallel.attn_tp.rank == 0
-        while call := link.recv():
-            method, arguments, gathers = call
-            with watchdog:
-                result = getattr(worker.runner, method)(*arguments)
-            if gathers and leads:
-                link.send(result)
-        with watchdog:
-            worker.close()
+        _follow_start(worker, channel)
+        _follow_calls(worker, channel, watchdog)
     except (EOFError, ConnectionError):
         _exit(1)
     except Exception as error:
         with suppress(OSError):
-            link.send(_portable(error, worker.rank))
+            channel.send(portable(error, f"rank {worker.rank} failed"))
         time.sleep(LINGER)
         if not isinstance(error, ValueError):
             logger.exception("rank %d failed", worker.rank)
@@ -123,11 +125,30 @@ def serve(worker: Worker, link: Connection, parent: int | None = None) -> NoRetu
     _exit(0)
 
 
-def _portable(error: Exception, rank: int) -> Exception:
-    """A built-in exception, which rank 0 is sure to unpickle."""
-    if isinstance(error, ValueError):
-        return ValueError(str(error))
-    return RuntimeError(f"rank {rank} failed with {type(error).__name__}: {error}")
+def _follow_start(worker: Worker, channel: Connection) -> None:
+    while not hasattr(worker, "runner"):
+        call = channel.recv()
+        try:
+            call.method(worker, *call.arguments)
+        except Exception as error:
+            if (
+                call.method is Worker.prepare
+            ):  # rank 0 may be waiting in a collective, which only a death ends
+                raise
+            channel.send(portable(error, f"rank {worker.rank} failed"))
+        else:
+            channel.send(None)
+
+
+def _follow_calls(worker: Worker, channel: Connection, watchdog: Watchdog) -> None:
+    leads_its_group = worker.loaded.parallel.attn_tp.rank == 0
+    while call := channel.recv():
+        with watchdog:
+            result = call.method(worker.runner, *call.arguments)
+        if call.wants_results and leads_its_group:
+            channel.send(result)
+    with watchdog:
+        worker.close()
 
 
 def _exit(status: int) -> NoReturn:
@@ -136,19 +157,16 @@ def _exit(status: int) -> NoReturn:
 
 
 def main() -> None:
+    """A rank that rank 0 has started. Its arguments are its number and its channel's descriptor."""
     os.setpgrp()  # a signal to the whole job reaches rank 0 alone, which finishes its requests first
     rank, descriptor = map(int, sys.argv[1:])
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s rank {rank}: %(message)s", datefmt="%H:%M:%S")
-    link = Connection(descriptor)
+    start_logging(prefix=f"rank {rank}: ")
+    channel = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
-        config, names = link.recv()
+        config, model_config, names = channel.recv()
         try:
-            processors = [import_processor(name) for name in names]
+            processor_types = [import_processor(name) for name in names]
         except ValueError as error:
-            link.send(error)
+            channel.send(error)
             return
-        serve(Worker(rank, rank, config, processors), link, os.getppid())
-
-
-if __name__ == "__main__":
-    main()
+        serve(Worker(rank, rank, config, model_config, processor_types), channel, os.getppid())

@@ -13,6 +13,7 @@ from nano_npu.config import EngineConfig
 from nano_npu.device.base import GIB, Device, Meta
 from nano_npu.device.parallel import Parallel
 from nano_npu.dry_run.footprint import Footprint
+from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
 from tests.support import tiny
@@ -132,7 +133,7 @@ def test_a_description_alone_counts_as_the_real_files_do(name, shared, tmp_path,
         shutil.copy(source / file, tmp_path)
     meta = Meta("npu", "auto", "bfloat16", 0)
     with meta.footprint:
-        model = load(EngineConfig(str(tmp_path)), ModelConfig(tmp_path), meta, Parallel())
+        model = load(EngineConfig(str(tmp_path)), ModelConfig(tmp_path), meta, Parallel(), MetaCheckpoint)
         gc.collect()
         counted = meta.footprint.live
     plain = Device(torch.device("cpu"), None, None, torch.bfloat16)  # packs nothing, like a card

@@ -8,10 +8,10 @@ import torch
 from nano_npu import LLM, SamplingParams, cpu
 from nano_npu.attention import Attention
 from nano_npu.config import GRAPH_MODES, EngineConfig
-from nano_npu.graph_runner import Dispatcher, FullGraph
-from nano_npu.plan import BatchShape, Capacity
+from nano_npu.graph_runner import FullGraph, choose_graph, graph_keys
+from nano_npu.kv_cache import Capacity
+from nano_npu.plan import BatchShape, GraphKey
 from nano_npu.request import Prompt
-from nano_npu.runner import Runner
 from tests.support import tiny
 from tests.support.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
@@ -24,9 +24,15 @@ SMALL = {
 }
 
 
-def dispatcher(mode, captures_mixed=True, max_piecewise=99, **options):
-    config = EngineConfig.from_options("model", graph_mode=mode, **options)
-    return Dispatcher(config, Capacity(512, 20, 300, 100, None), captures_mixed, max_piecewise)
+class Dispatcher:
+    """The graphs of a mode, and the choice among them."""
+
+    def __init__(self, mode, captures_mixed=True, max_piecewise=99, **options):
+        config = EngineConfig.from_options("model", **options)
+        self.graphs = graph_keys(mode, config, Capacity(512, 20, 300, 100), captures_mixed, max_piecewise)
+
+    def __call__(self, shape):
+        return choose_graph(shape, self.graphs, max_num_seqs=20)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +47,7 @@ def dispatcher(mode, captures_mixed=True, max_piecewise=99, **options):
     ],
 )
 def test_each_mode_captures_what_it_names(mode, captures_mixed, decode, mixed):
-    dispatch = dispatcher(mode, captures_mixed)
+    dispatch = Dispatcher(mode, captures_mixed)
     assert dispatch(BatchShape(3, 3, 1)).mode == decode
     assert dispatch(BatchShape(50, 3, 0)).mode == mixed
     assert dispatch(BatchShape(50, 3, 0, has_images=True)).mode == "eager"
@@ -49,7 +55,7 @@ def test_each_mode_captures_what_it_names(mode, captures_mixed, decode, mixed):
 
 @pytest.mark.parametrize("mode", GRAPH_MODES)
 def test_the_dispatcher_returns_exactly_the_graphs_that_it_lists(mode):
-    dispatch = dispatcher(mode, speculative_config={"method": "ngram"})
+    dispatch = Dispatcher(mode, speculative_config={"method": "ngram"})
     shapes = [BatchShape(count * length, count, length) for count in range(1, 21) for length in (1, 4)]
     shapes += [BatchShape(tokens, count, 0) for tokens in range(2, 301) for count in (1, min(tokens - 1, 20))]
     returned = set()
@@ -58,18 +64,20 @@ def test_the_dispatcher_returns_exactly_the_graphs_that_it_lists(mode):
         assert choice.shape.num_tokens >= shape.num_tokens
         assert choice.shape.num_requests >= shape.num_requests
         assert choice.shape.query_len in (0, shape.query_len)
-        returned |= {choice.graph} if choice.mode != "eager" else set()
+        if choice.mode == "piecewise":  # pieces know nothing of requests
+            choice = GraphKey("piecewise", BatchShape.mixed(choice.shape.num_tokens, 1))
+        returned |= {choice} if choice.is_graph else set()
     assert returned == set(dispatch.graphs)
 
 
 def test_a_batch_gets_the_smallest_size_that_holds_it():
-    dispatch = dispatcher("full", graph_bs_decode=[8, 2, 64], graph_bs_prefill=[40, 100])
+    dispatch = Dispatcher("full", graph_bs_decode=[8, 2, 64], graph_bs_prefill=[40, 100])
     assert [dispatch(BatchShape(n, n, 1)).shape.num_requests for n in (1, 2, 3, 9)] == [2, 2, 8, 20]
     assert [dispatch(BatchShape(n, 2, 0)).shape.num_tokens for n in (3, 41, 101)] == [40, 100, 101]
 
 
 def test_piecewise_sizes_are_cut_to_the_streams_and_keep_the_largest():
-    sizes = [choice.shape.num_tokens for choice in dispatcher("piecewise", max_piecewise=3).graphs]
+    sizes = [choice.shape.num_tokens for choice in Dispatcher("piecewise", max_piecewise=3).graphs]
     assert len(sizes) == 3 and sizes[-1] == 300 and sizes[0] <= 16
 
 
@@ -87,7 +95,9 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(family, monkeypatch):
     def caches():
         with LLM(tiny.build(family), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
             tokens = [tokens for _, tokens, _ in grow_and_shrink(llm)]
-            return tokens, [cache for layer in llm.engine.executor.runner.layers for cache in layer.cache]
+            return tokens, [
+                cache for layer in llm.engine.executor.worker.loaded.layers for cache in layer.cache
+            ]
 
     tokens, clean = caches()
     poison_padding(monkeypatch)
@@ -99,9 +109,15 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(family, monkeypatch):
 
 
 def test_the_largest_graph_is_captured_first_and_all_share_a_pool(monkeypatch):
+    sizes, capture = [], FullGraph.__init__
+
+    def noting_capture(self, pool, forward, batches, layers):
+        sizes.append(batches[0].query_ends[-1])
+        capture(self, pool, forward, batches, layers)
+
+    monkeypatch.setattr(FullGraph, "__init__", noting_capture)
     with LLM(tiny.build("qwen3"), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
-        graphs = llm.engine.executor.runner.graphs
-        sizes = [choice.shape.num_tokens for choice in graphs]
+        graphs = llm.engine.executor.runner.graphs.graphs
         assert sizes == sorted(sizes, reverse=True) and len(sizes) == 6
         assert len({graph.graph.pool for graph in graphs.values()}) == 1
 
@@ -110,7 +126,7 @@ def test_running_out_of_streams_names_the_options(monkeypatch):
     def capture(*_):
         raise RuntimeError("capture_begin failed, error code is 207008")
 
-    monkeypatch.setattr(Runner, "capture", capture)
+    monkeypatch.setattr(cpu.NPUGraph, "capture_begin", capture)
     with pytest.raises(RuntimeError, match=r"out of streams.*graph_bs_decode"):
         LLM(tiny.build("qwen3"), **SMALL)
 
@@ -129,7 +145,8 @@ def test_each_step_fences_then_replays_then_updates(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *a, **k: (order.append(name), original(*a, **k))[1])
 
     with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as llm:
-        fence = llm.engine.executor.runner.pool.fence
+        (graph,) = llm.engine.executor.runner.graphs.graphs.values()
+        fence = graph.pool.fence
         for owner, name in (
             (fence, "synchronize"),
             (cpu.NPUGraph, "replay"),
@@ -144,7 +161,7 @@ def test_each_step_fences_then_replays_then_updates(monkeypatch):
 @pytest.mark.parametrize(("fault", "message"), [("update first", "replay.. first"), ("no fence", "race")])
 def test_a_wrong_order_is_caught(fault, message, monkeypatch):
     def replay(self, batch):
-        lengths = [self.attention.host_lengths(batch)]
+        lengths = [layer.host_lengths(batch) for layer in self.layers_to_update]
         if fault == "update first":
             self.graph.update(cpu_update_input=lengths)
         self.graph.replay()

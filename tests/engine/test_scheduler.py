@@ -1,29 +1,32 @@
-"""The real scheduler and cache, driving an invented model whose answers depend on what its memory holds.
+"""The real engine, on an invented model whose answers depend on what its memory holds.
 
 A wrong block, state slot, position or cache hit therefore changes a token, as it would in a real model.
 """
 
 import random
 from collections import Counter, defaultdict, deque
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from nano_npu import LogitsProcessor
 from nano_npu.config import EngineConfig
-from nano_npu.plan import SCRATCH, ZERO_STATE, Capacity, Result
-from nano_npu.request import Image, Prompt, Request, SamplingParams
-from nano_npu.scheduler import Scheduler
+from nano_npu.engine import Engine
+from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
+from nano_npu.plan import EAGER, BatchShape, GraphKey, Result
+from nano_npu.request import Image, Prompt, SamplingParams
 
 VOCAB_SIZE, PLACEHOLDER, STOP = 23, 23, 0
 
 
-def activation(token, picture_row, rope_offset, earlier, state):
-    return hash((token, picture_row, rope_offset, tuple(earlier), state))
+def activation(token, image_row, rope_offset, earlier, state):
+    return hash((token, image_row, rope_offset, tuple(earlier), state))
 
 
 def activations(prompt, tokens, recurrent):
-    """The model without a cache. A position's activation is its KV, its state and, reduced, its draw."""
-    pictures = {
+    """The model without a cache. A position's activation is its KV, its state and, reduced, its sample."""
+    images = {
         image.start + row: (image.digest[0], row)
         for image in prompt.images
         for row in range(image.num_tokens)
@@ -32,7 +35,7 @@ def activations(prompt, tokens, recurrent):
     for position, token in enumerate(tokens):
         offset = prompt.rope_offsets[min(position, len(prompt.token_ids)), 0] if prompt.images else 0
         state = values[-1] if values and recurrent else 0
-        values.append(activation(token, pictures.get(position, ()), int(offset), values, state))
+        values.append(activation(token, images.get(position, ()), int(offset), values, state))
     return values
 
 
@@ -44,12 +47,30 @@ def continuation(request, recurrent, length):
 
 
 class Model:
-    """The same model behind a plan, which is all that it sees."""
+    """The same model as an executor. It computes from plans alone, and looks at the cache to audit it."""
 
-    def __init__(self, cache):
-        self.cache = cache
+    def __init__(self, loop):
+        self.loop, self.capacity, self.processors = loop, loop.capacity, []
         self.kv, self.head_kv, self.states = {}, {}, {ZERO_STATE: 0}
-        self.draws = []
+        self.samples, self.results, self.plans = [], deque(), []
+
+    @property
+    def cache(self):
+        return self.loop.cache
+
+    def launch(self, plans):
+        (plan,) = plans
+        assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.query_lens) > 0
+        self.loop.audit()
+        self.plans.append(plan)
+        self.results.append(self.run(plan))
+        return GraphKey(EAGER, BatchShape.covering(plans, 0))
+
+    def collect(self):
+        return [self.results.popleft()]
+
+    def forget(self, request_id):
+        pass
 
     def slots(self, blocks, end):
         size = self.cache.block_size
@@ -57,8 +78,8 @@ class Model:
         return [(blocks[position // size], position % size) for position in range(end)]
 
     def run(self, plan):
-        tokens = [token if token >= 0 else self.draws[~token] for token in plan.token_ids]
-        pictures = {
+        tokens = [token if token >= 0 else self.samples[~token] for token in plan.token_ids]
+        images = {
             row + index: (image.digest[0], first + index)
             for image, first, last, row in plan.images
             for index in range(last - first)
@@ -71,7 +92,7 @@ class Model:
             for block, offset in slots[start:]:
                 row = len(values)
                 rope_offset = 0 if plan.rope_offsets is None else int(plan.rope_offsets[row, 0])
-                value = activation(tokens[row], pictures.get(row, ()), rope_offset, earlier, state)
+                value = activation(tokens[row], images.get(row, ()), rope_offset, earlier, state)
                 assert self.cache.pool.refs[block] == 1 and block not in self.cache.pool.hash_of
                 self.kv[block, offset] = value
                 earlier.append(value)
@@ -80,78 +101,94 @@ class Model:
                     assert plan.state_writes[row] not in (ZERO_STATE, *self.cache.states.pool.hash_of)
                     self.states[plan.state_writes[row]] = state = value
         assert len(values) == len(tokens) and len(plan.sampling.filters) == len(plan.logits_indices)
-        self.draws = [values[row] % VOCAB_SIZE for row in plan.logits_indices]
+        self.samples = [values[row] % VOCAB_SIZE for row in plan.logits_indices]
         scores = {
             request_id: list(zip(values[first_row:], following, strict=False))
             for request_id, first_row, following, _ in plan.prompt_logprobs_specs
         }
-        return Result(self.draws, {}, {}, scores)
+        return Result(self.samples, {}, {}, scores)
 
-    def run_head(self, chunks, plan, num_drafts, max_model_len):
+    def draft(self, passes):
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
-        for (request, start, _, num_samples), blocks in zip(chunks, plan.block_table.tolist(), strict=True):
-            known = request.num_computed
-            ahead = num_drafts - 1 if num_samples else 0
-            slots = self.slots(blocks, min(known + ahead, max_model_len))
-            right = [
-                (self.kv[slot], token) for slot, token in zip(slots[:known], request.tokens[1:], strict=False)
-            ]
-            assert [self.head_kv[slot] for slot in slots[:start]] == right[:start]
-            self.head_kv |= dict.fromkeys(slots[known:])
-            self.head_kv |= zip(slots[start:known], right[start:], strict=True)
+        ((first, *later),) = passes
+        (chunks,) = self.loop.engine.undrafted.chunks
+        tokens = iter(first.token_ids)
+        for (request, start, end, _), blocks in zip(chunks, first.block_table.tolist(), strict=True):
+            slots = self.slots(blocks, end)
+            self.head_kv |= {slot: (self.kv[slot], next(tokens)) for slot in slots[start:]}
+            known = slots[: request.num_computed]
+            right = [(self.kv[slot], token) for slot, token in zip(known, request.tokens[1:], strict=False)]
+            assert [self.head_kv[slot] for slot in known] == right
+        for plan in later:
+            for chunk, position, blocks in zip(
+                chunks, plan.context_lens, plan.block_table.tolist(), strict=True
+            ):
+                if any(blocks):
+                    assert position >= chunk.request.num_computed
+                    self.head_kv[self.slots(blocks, position + 1)[position]] = None
+        return [[self.loop.guess(chunk.request) for chunk in chunks]]
 
 
 class Loop:
-    """Launch and commit as the engine does, and audit the pools after each."""
+    """An engine on that model, whose pools are audited in each step and after it."""
 
-    def __init__(self, method=None, num_drafts=3, overlap=False, block_size=4, caching=True, **sizes):
-        speculative = method and {"method": method, "num_speculative_tokens": num_drafts}
+    def __init__(
+        self,
+        method=None,
+        num_drafts=3,
+        overlap=False,
+        block_size=4,
+        caching=True,
+        num_snapshots=None,
+        **sizes,
+    ):
+        speculative = method and {
+            "method": method,
+            "num_speculative_tokens": num_drafts,
+            "prompt_lookup_min": 1,
+        }
         self.config = EngineConfig.from_options(
-            "", block_size=block_size, enable_prefix_caching=caching, speculative_config=speculative
+            "",
+            block_size=block_size,
+            enable_prefix_caching=caching,
+            speculative_config=speculative,
+            overlap=overlap,
         )
-        self.capacity = Capacity(48, 4, 64, 48, None)._replace(**sizes)
-        self.scheduler = Scheduler(self.config, self.capacity)
-        self.cache, self.model = self.scheduler.cache, Model(self.scheduler.cache)
-        self.recurrent = self.cache.states is not None
-        self.overlap, self.in_flight = overlap, deque()
-        self.requests, self.updates = [], defaultdict(list)
-        self.guess = lambda request: []
+        self.capacity = Capacity(48, 4, 64, 48)._replace(**sizes)
+        self.recurrent = num_snapshots is not None
+        if self.recurrent:
+            num_slots = self.capacity.max_num_seqs * (1 + self.config.num_drafts) + num_snapshots
+            self.capacity = self.capacity._replace(num_state_slots=num_slots)
+        self.model = Model(self)
+        model_config = SimpleNamespace(vocab_size=PLACEHOLDER + 1, eos_token_ids=frozenset())
+        self.engine = Engine(self.config, model_config, self.model)
+        (self.scheduler,) = self.engine.schedulers
+        self.cache = self.scheduler.cache
+        self.requests, self.updates, self.traces = [], defaultdict(list), []
+        self.engine.tracers.append(self.traces.append)
+        self.guess = lambda request: continuation(request, self.recurrent, num_drafts)
 
     def add(self, prompt, max_tokens=4, stop_ids=(), **params):
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
-        max_len = min(len(prompt.token_ids) + max_tokens, self.capacity.max_model_len)
-        params = SamplingParams(**params)
-        request = Request(len(self.requests), prompt, params, 0, max_len, frozenset(stop_ids))
-        self.requests.append(request)
-        self.scheduler.add(request)
-        return request
+        params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stop_ids, **params)
+        self.engine.add(len(self.requests), prompt, params)
+        self.requests.append(self.engine.requests[len(self.requests)][0])
+        return self.requests[-1]
 
     @property
     def busy(self):
-        return bool(self.scheduler.waiting or self.scheduler.running or self.in_flight)
+        return self.engine.busy
 
     def step(self):
         """Returns the rows launched, as (request, start, end)."""
-        chunks = self.scheduler.schedule()
-        assert chunks or self.in_flight or not self.busy, "requests wait, but nothing runs"
-        if chunks:
-            plan = self.scheduler.plan(chunks)
-            assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.query_lens) > 0
-            self.in_flight.append((chunks, plan, self.model.run(plan)))
-        self.audit()
-        while len(self.in_flight) > bool(chunks and self.overlap):
-            self.commit(*self.in_flight.popleft())
-            self.audit()
-        return [chunk[:3] for chunk in chunks]
-
-    def commit(self, chunks, plan, result):
-        for update in self.scheduler.commit(chunks, result):
+        self.traces.clear()
+        had_work = self.engine.in_flight.copy()
+        for update in self.engine.step():
             self.updates[update.request_id].append(update)
-        if self.config.has_draft_head:
-            self.model.run_head(chunks, plan, self.config.num_drafts, self.capacity.max_model_len)
-        for request, _, _, num_samples in chunks:
-            if self.config.num_drafts and num_samples and not request.finished:
-                request.drafts = self.guess(request)[: request.max_len - len(request.tokens)]
+        assert self.traces or had_work or not self.busy, "requests wait, but nothing runs"
+        self.audit()
+        chunks = [chunk for trace in self.traces for chunk in trace.chunks]
+        return [(self.requests[chunk.request_id], chunk.start, chunk.end) for chunk in chunks]
 
     def drain(self):
         steps = []
@@ -162,8 +199,8 @@ class Loop:
 
     def audit(self):
         cache, running = self.cache, self.scheduler.running
-        seats = [request.table_row for request in running]
-        assert sorted(seats + cache.free_table_rows) == list(range(self.capacity.max_num_seqs))
+        table_rows = [request.table_row for request in running]
+        assert sorted(table_rows + cache.free_table_rows) == list(range(self.capacity.max_num_seqs))
         blocks = [block for one in running for block in cache.table[one.table_row, : one.num_blocks].tolist()]
         assert np.count_nonzero(cache.table) == len(blocks)
         audit_pool(cache.pool, blocks)
@@ -199,7 +236,7 @@ def audit_pool(pool, held):
 
 
 def random_prompt(rng, stem, earlier):
-    """Prompts share beginnings, go on from earlier answers, and hold different pictures under one text."""
+    """Prompts share beginnings, go on from earlier answers, and hold different images under one text."""
     kind = rng.random()
     if kind < 0.2 and (texts := [request.tokens for request in earlier if not request.prompt.images]):
         return Prompt(rng.choice(texts)[: len(stem)])
@@ -230,7 +267,7 @@ def random_run(seed, method, overlap, recurrent):
     )
 
     def guess(request):
-        right = continuation(request, recurrent, rng.randint(0, loop.config.num_drafts))
+        right = continuation(request, recurrent, loop.config.num_drafts)
         return [token if rng.random() < 0.7 else token ^ 1 for token in right]
 
     loop.guess = guess
@@ -242,7 +279,7 @@ def random_run(seed, method, overlap, recurrent):
             loop.add(prompt, rng.choice([1, 2, 8, 40]), rng.choice([(), [STOP]]), prompt_logprobs=scored)
         if rng.random() < 0.1 and (alive := [request for request in loop.requests if not request.finished]):
             aborted.append(rng.choice(alive))
-            loop.scheduler.finish(aborted[-1])
+            loop.engine.abort(aborted[-1].id)
         loop.step()
     loop.drain()
     for request in loop.requests:
@@ -311,20 +348,21 @@ def test_overlap_launches_nothing_past_max_tokens():
 
 
 def test_accepted_drafts_save_steps():
-    loop = Loop("ngram")
-    loop.guess = lambda request: continuation(request, False, 3)
+    loop = Loop("mtp")
     request = loop.add([1, 2, 3], max_tokens=9)
     loop.drain()
     assert [len(update.token_ids) for update in loop.updates[request.id]] == [1, 4, 4]
     assert loop.scheduler.totals["draft_tokens"] == loop.scheduler.totals["accepted_tokens"] == 6
 
 
-def test_a_failed_draw_ends_its_request_alone_and_publishes_nothing():
+def test_a_failed_sample_ends_its_request_alone_and_publishes_nothing(monkeypatch):
     loop = Loop()
     bad, good = loop.add(range(9)), loop.add([5] * 9)
-    chunks = loop.scheduler.schedule()
-    plan = loop.scheduler.plan(chunks)
-    loop.commit(chunks, plan, loop.model.run(plan)._replace(errors={0: "not a number"}))
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            loop.model, "collect", lambda: [loop.model.results.popleft()._replace(errors={0: "NaN"})]
+        )
+        loop.step()
     again = loop.add(range(9))
     loop.drain()
     assert [(update.finish_reason, update.token_ids) for update in loop.updates[bad.id]] == [("error", [])]
@@ -333,11 +371,9 @@ def test_a_failed_draw_ends_its_request_alone_and_publishes_nothing():
 
 
 def test_a_plan_carries_the_prompt_to_the_processors_only_once():
-    scheduler = Scheduler(EngineConfig("model", block_size=4), Capacity(64, 1, 64, 16, None))
-    scheduler.add(Request(0, Prompt([5, 6, 7]), SamplingParams(), 0, 64, frozenset(), processors=(0,)))
-    prompts = []
-    for _ in range(3):
-        chunks = scheduler.schedule()
-        prompts += [history.prompt for history in scheduler.plan(chunks).draws.processor_inputs]
-        scheduler.commit(chunks, Result([9], {}, {}, {}))
+    loop = Loop()
+    loop.model.processors.append(LogitsProcessor)
+    loop.add([5, 6, 7], max_tokens=3)
+    loop.drain()
+    prompts = [user.prompt for plan in loop.model.plans for user in plan.sampling.processor_inputs]
     assert prompts == [[5, 6, 7], [], []]

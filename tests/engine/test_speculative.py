@@ -243,9 +243,9 @@ def test_the_sampled_distribution_is_the_models_own(folder, mtp):
 def test_a_steps_tokens_are_returned_before_the_next_drafts_are_made(mtp, monkeypatch):
     list(runs(mtp, [1], 1))
     mtp.engine.step()  # an idle step takes the last request's rows to the head
-    events, runner = [], mtp.engine.executor.runner
-    draft = runner.draft
-    monkeypatch.setattr(runner, "draft", lambda passes: events.append("drafts") or draft(passes))
+    events, drafter = [], mtp.engine.executor.runner.drafter
+    draft = drafter.run
+    monkeypatch.setattr(drafter, "run", lambda passes: events.append("drafts") or draft(passes))
     for _ in runs(mtp, tiny.prompt(5), 12):
         events.append("tokens")
     assert len(events) > 3 and events == ["tokens", "drafts"] * (len(events) // 2) + ["tokens"]

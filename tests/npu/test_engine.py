@@ -5,9 +5,9 @@ import torch
 
 from nano_npu import LLM, SamplingParams
 from nano_npu.attention import Attention, LatentAttention
+from nano_npu.batch import InputBuffer
 from nano_npu.config import GRAPH_MODES
 from nano_npu.device.limits import LimitError
-from nano_npu.inputs import Inputs
 from tests.support import heads, tiny
 from tests.support.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
@@ -108,7 +108,9 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(monkeypatch):
     def caches():
         with LLM(tiny.build("qwen3", real_heads=True), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
             grow_and_shrink(llm)
-            return [cache.cpu() for layer in llm.engine.executor.runner.layers for cache in layer.cache]
+            return [
+                cache.cpu() for layer in llm.engine.executor.worker.loaded.layers for cache in layer.cache
+            ]
 
     clean = caches()
     poison_padding(monkeypatch)
@@ -123,13 +125,13 @@ def test_a_wrong_update_key_is_caught(monkeypatch):
 
 
 def test_slot_minus_one_is_caught(monkeypatch):
-    fill = Inputs._fill
+    fill = InputBuffer._fill
 
     def pad_with_minus_one(self, host, plan, *args):
         fill(self, host, plan, *args)
         host.slot_mapping[len(plan.token_ids) :] = -1
 
-    monkeypatch.setattr(Inputs, "_fill", pad_with_minus_one)
+    monkeypatch.setattr(InputBuffer, "_fill", pad_with_minus_one)
     with pytest.raises(LimitError, match="npu_scatter_nd_update_: a value in indices is -1"):
         LLM(tiny.build("qwen3", real_heads=True), graph_bs_decode=[2], **SMALL)
 

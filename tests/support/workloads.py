@@ -3,7 +3,7 @@
 import torch
 
 from nano_npu import SamplingParams
-from nano_npu.inputs import Inputs
+from nano_npu.batch import InputBuffer
 from nano_npu.layers.dense import Embedding
 from nano_npu.request import Prompt
 from tests.support import tiny
@@ -40,13 +40,13 @@ def grow_and_shrink(llm, graph_mode=None, logprobs=None):
     if graph_mode:
         assert {step.mode for step in steps} == MODES[graph_mode]
         used = {(step.mode, step.shape.num_tokens) for step in steps if step.mode != "eager"}
-        assert used == {(mode, shape.num_tokens) for mode, shape in engine.executor.runner.dispatcher.graphs}
+        assert used == {(mode, shape.num_tokens) for mode, shape in engine.executor.runner.graphs.graphs}
     return results
 
 
 def poison_padding(monkeypatch):
     """From here on, new engines give their padding rows a token whose embedding is NaN."""
-    poison, fill, build = tiny.VOCAB_SIZE - 1, Inputs._fill, Embedding.__init__
+    poison, fill, build = tiny.VOCAB_SIZE - 1, InputBuffer._fill, Embedding.__init__
 
     def fill_with_poison(self, host, plan, *args):
         fill(self, host, plan, *args)
@@ -56,5 +56,5 @@ def poison_padding(monkeypatch):
         build(self, *args)
         self.table[poison] = torch.nan
 
-    monkeypatch.setattr(Inputs, "_fill", fill_with_poison)
+    monkeypatch.setattr(InputBuffer, "_fill", fill_with_poison)
     monkeypatch.setattr(Embedding, "__init__", build_with_poison)

@@ -20,6 +20,7 @@ from pydoc_data.topics import topics
 
 import nano_npu
 from nano_npu import SamplingParams
+from nano_npu.memory import CacheMemory
 from nano_npu.model_config import find_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -126,8 +127,8 @@ def launch():
 def overhead(quantization):
     with start(quantization=quantization, max_num_seqs=32, max_model_len=2048, num_blocks=32) as llm:
         seconds(llm, 32, 32, 4)
-        runner = llm.engine.executor.runner
-        cache = runner.memory.size_of(runner.capacity) / MIB
+        memory = CacheMemory(llm.engine.config, llm.engine.executor.worker.loaded)
+        cache = memory.num_bytes(llm.engine.capacity) / MIB
     weights = (1 if quantization else 2) * (HEAD_WEIGHTS + 30 * LAYER_WEIGHTS) / MIB
     return (
         f"peak {peak_mib():.0f} MiB = {weights:.0f} + cache {cache:.0f} + {peak_mib() - weights - cache:.0f}"

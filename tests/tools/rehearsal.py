@@ -25,6 +25,7 @@ from nano_npu.config import EngineConfig
 from nano_npu.device.base import GIB, Npu
 from nano_npu.dry_run.report import dry_run
 from nano_npu.llm import start_engine
+from nano_npu.memory import CacheMemory
 from nano_npu.request import Prompt
 from nano_npu.workers import channel as links
 from nano_npu.workers import worker
@@ -93,11 +94,11 @@ def planned_gib(config):
 
 def start_observed(config):
     """The engine, the bytes of its weights, and the calls that each of its graphs holds."""
-    weights, contents, prepare, capture, spawn = [], {}, worker.prepare, Npu.capture, links.spawn
+    weights, contents, prepare, capture, spawn = [], {}, worker.start_runner, Npu.capture, links.spawn
 
-    def weigh_and_prepare(runner):
-        weights.append(runner.device.runtime.memory_allocated())
-        prepare(runner)
+    def weigh_and_prepare(config, loaded, *args):
+        weights.append(loaded.device.runtime.memory_allocated())
+        return prepare(config, loaded, *args)
 
     @contextmanager
     def counting_capture(device, graph, *args, **kwargs):
@@ -111,7 +112,7 @@ def start_observed(config):
             return spawn(*args)
 
     with (
-        patch.object(worker, "prepare", weigh_and_prepare),
+        patch.object(worker, "start_runner", weigh_and_prepare),
         patch.object(Npu, "capture", counting_capture),
         patch.object(links, "spawn", spawn_unchecked),
     ):
@@ -128,7 +129,7 @@ def fill(engine, count):
             assert len(engine.requests) == count and not engine.stats()["preemptions"], engine.stats()
 
 
-def profile_run(config):
+def rehearse(config):
     planned_weights, planned_activations, planned_cache = planned_gib(config)
     engine, weights, contents = start_observed(config)
     from null_device import count_calls
@@ -143,10 +144,11 @@ def profile_run(config):
                 assert len(engine.step()) == count
                 times.append(time.process_time() - start)
         stats, peak = engine.stats(), runner.device.runtime.max_memory_reserved() / GIB
-        choice = runner.dispatcher(traces[-1].shape)
-        graphs = [own[choice].graph for own in (runner.graphs, runner.draft_graphs) if own]
+        key = runner.graphs.choose(traces[-1].shape)
+        graphs = [owner.graphs[key].graph for owner in (runner.graphs, runner.drafter) if owner]
         inside = [contents[id(graph)] for graph in graphs]
-        cache, planned = runner.memory.size_of(engine.capacity) / GIB, planned_weights + planned_cache
+        cache = CacheMemory(config, engine.executor.worker.loaded).num_bytes(engine.capacity) / GIB
+        planned = planned_weights + planned_cache
         figures = {
             "Weights, GiB": f"{weights / GIB:.2f} (planned {planned_weights:.2f})",
             "KV cache, GiB": f"{cache:.2f} (planned {planned_cache:.2f})",
@@ -185,7 +187,7 @@ def main():
     # Without the launch thread, which spins while it waits, CPU time is the host's real work.
     os.environ.update(NANO_NPU_CHECK="1", TASK_QUEUE_ENABLE="0")
     with tempfile.TemporaryDirectory() as scratch:
-        profile_run(engine_config(Path(scratch), args))
+        rehearse(engine_config(Path(scratch), args))
 
 
 if __name__ == "__main__":

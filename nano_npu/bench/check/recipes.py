@@ -17,9 +17,11 @@ from nano_npu.bench.check.samples import FAMILIES, VARIANTS, Sample
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device, limits
 from nano_npu.device.parallel import Group, Parallel
-from nano_npu.graph_runner import Dispatcher, GraphKey
+from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
+from nano_npu.memory import CacheMemory
 from nano_npu.model_config import ModelConfig
-from nano_npu.plan import SCRATCH, ZERO_STATE, BatchShape, Capacity, Plan, SamplingBatch
+from nano_npu.models.loader import load
+from nano_npu.plan import BatchShape, GraphKey, Plan, SamplingBatch
 from nano_npu.runner import Runner
 from nano_npu.sampler import Sampler
 
@@ -58,10 +60,17 @@ def _runner(sample: Sample, device: Device, num_blocks: int) -> Runner:
         Path(folder, "config.json").write_text(json.dumps(sample.config))
         model_config = ModelConfig(Path(folder))
     config = EngineConfig(folder, load_format="dummy", quantization=sample.quantization)
+    config = replace(config, graph_bs_decode=[4], graph_bs_prefill=[32])
     world, tp = Group(size=sample.expert_ranks or sample.tp_size), Group(size=sample.tp_size)
-    runner = Runner(config, model_config, (), device, Parallel(world, tp, Group(), sample.expert_ranks > 0))
-    runner.resize(Capacity(4096, SEATS, TOKENS, num_blocks, num_snapshots=SEATS))
-    for index, cache in enumerate(cache for layer in runner.layers for cache in layer.cache):
+    loaded = load(config, model_config, device, Parallel(world, tp, Group(), sample.expert_ranks > 0))
+    capacity = Capacity(4096, SEATS, TOKENS, num_blocks, num_state_slots=2 * SEATS)
+    memory = CacheMemory(config, loaded)
+    if num_blocks:
+        memory.allocate(capacity)
+    else:
+        memory.allocate_stand_in(capacity)
+    runner = Runner(config, loaded, (), capacity)
+    for index, cache in enumerate(cache for layer in loaded.layers for cache in layer.cache):
         cache.uniform_(-2, 2, generator=device.seeded(index))
     return runner
 
@@ -133,17 +142,18 @@ def _experts(shape: tuple[int, int], scheme: str, group_size: int, count: int, d
 def _graphs(sample: Sample, device: Device) -> list[Finding]:
     """Each graph replays a padded batch twice, at lengths that neither its capture nor the other had."""
     runner, findings = _runner(sample, device, num_blocks=8), []
-    config = replace(runner.config, graph_bs_decode=[4], graph_bs_prefill=[32])
-    captures_mixed = all(layer.captures_mixed for layer in runner.layers)
     for mode, batch in (("full", "decode"), ("full", "mixed"), ("piecewise", "mixed")):
         lengths = [1, 1, 1] if batch == "decode" else [1, 5, 20]
-        dispatcher = Dispatcher(replace(config, graph_mode=mode), runner.capacity, captures_mixed, 2)
         plans = [_plan([130, 7, 0], lengths), _plan([3, 260, 40], lengths[::-1])]
-        choice, check = dispatcher(BatchShape.covering(plans, 0)), f"{mode} graph, {batch}"
-        if choice.mode != mode:
+        shape, check = BatchShape.covering(plans, 0), f"{mode} graph, {batch}"
+        runner.graphs.mode = mode
+        keys = [key for key in runner.graphs.wanted_keys() if key.mode == mode]
+        keys = [key for key in keys if key.shape.is_uniform == shape.is_uniform][-1:]
+        if not keys:
             continue
         try:
-            runner.capture(choice.graph)
+            runner.graphs.capture(keys)
+            choice = runner.graphs.choose(shape)
             for plan in plans:
                 replayed, eager = (
                     runner.run(plan, own)[1]["hidden"][: sum(lengths)].to("cpu", copy=True)
