@@ -6,12 +6,12 @@ operator. A matrix maps K inputs to N outputs; G counts the groups of inputs tha
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from nano_npu.checkpoint.files import Weights
+from nano_npu.checkpoint.files import Shard, Weights
 from nano_npu.device import Device, limits
 
 Linear = Callable[[Tensor], Tensor]
@@ -21,16 +21,6 @@ FLOAT, STATIC, DYNAMIC, W8A16, W4A8, W4A16 = "FLOAT", "W8A8", "W8A8_DYNAMIC", "W
 _PACKED = "compressed-tensors W4A16"
 _INT8_INPUTS = (STATIC, DYNAMIC, W4A8)
 _STATIC_TENSORS = ("input_scale", "input_offset", "deq_scale", "quant_bias")
-
-
-class Shard(NamedTuple):
-    """One rank's share of one stored layer."""
-
-    weights: Weights
-    shape: tuple[int, int]  # the whole layer's [N, K]
-    rows: slice = slice(None)
-    columns: slice = slice(None)
-    needs_bias: bool = False  # otherwise it has one if the checkpoint does
 
 
 @dataclass

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -183,3 +183,13 @@ class Weights:
 
     def skip(self) -> None:
         self.checkpoint.skip(self.name)
+
+
+class Shard(NamedTuple):
+    """One rank's share of one stored layer."""
+
+    weights: Weights
+    shape: tuple[int, int]  # the whole layer's [N, K]
+    rows: slice = slice(None)
+    columns: slice = slice(None)
+    needs_bias: bool = False  # otherwise it has one if the checkpoint does
