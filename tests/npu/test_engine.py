@@ -9,6 +9,7 @@ from nano_npu.batch import InputBuffer
 from nano_npu.config import GRAPH_MODES
 from nano_npu.device.limits import LimitError
 from tests.support import heads, tiny
+from tests.support.rounding import assert_close
 from tests.support.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
 pytestmark = pytest.mark.usefixtures("values")
@@ -20,18 +21,6 @@ SMALL = {
     "max_num_seqs": 8,
     "max_model_len": 512,
 }
-
-
-def assert_close(folder, prompt, tokens, logprobs, images=()):
-    """Rounding to bfloat16 may swap near-equal tokens or experts, and changes little else."""
-    expected = tiny.logits(folder, prompt + tokens, images)[len(prompt) - 1 : -1].log_softmax(1)
-    found = torch.tensor([[row[token].logprob for token in range(tiny.VOCAB_SIZE)] for row in logprobs])
-    centred = [x - x.mean(1, keepdim=True) for x in (found, expected)]
-    cosine = torch.cosine_similarity(*centred)
-    assert cosine.median() > 0.999 and cosine.mean() > 0.99
-    assert tokens == found.argmax(1).tolist()
-    shortfall = expected.amax(1) - expected[range(len(tokens)), tokens]
-    assert shortfall.median() == 0 and (shortfall[cosine > 0.999] < 0.1 * expected.std()).all()
 
 
 @pytest.mark.parametrize("overlap", [True, False])

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from tests.npu.test_engine import assert_close
 from tests.support import tiny
+from tests.support.rounding import assert_close
 from tests.support.serving import ROOT, serve
 
 TWO_RANKS = """

@@ -1,62 +1,103 @@
-"""The package keeps to the map in the README."""
+"""Imports point one way, and each kind of knowledge stays at home."""
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
-import nano_npu
-
 ROOT = Path(__file__).resolve().parents[2]
-PACKAGE, README = ROOT / "nano_npu", ROOT / "README.md"
-ENTRY = re.compile(r"`(\w+)(?:\.py|/)` ([\d,]*\d)")
-ROWS = [ENTRY.findall(row) for row in README.read_text().split("## The modules")[1].splitlines()]
-DEPTH = {name: depth for depth, row in enumerate(ROWS) for name, _ in row}
+PACKAGE = ROOT / "nano_npu"
+
+# A module may import from its own line and from those below.
+LAYERS = [
+    "__main__ cli server bench dry_run",
+    "llm",
+    "engine",
+    "workers",
+    "memory",
+    "runner",
+    "speculative",
+    "graph_runner sampler logits",
+    "models",
+    "layers",
+    "attention",
+    "batch",
+    "checkpoint",
+    "quant",
+    "cpu",
+    "device",
+    "operators",
+    # These need no torch.
+    "scheduler trace text",
+    "plan",
+    "kv_cache",
+    "model_config",
+    "request",
+    "config",
+]
+DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
 
 
-def files(name):
-    folder = PACKAGE / name
-    return [*folder.rglob("*.py"), *folder.rglob("*.c")] if folder.is_dir() else [folder.with_suffix(".py")]
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
 
 
-def lines(name):
-    return sum(len(path.read_text().splitlines()) for path in files(name))
+def imported_names(path):
+    """Wherever the import stands: in a function and under TYPE_CHECKING too."""
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path} has a relative import"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def imports(name):
-    for path in files(name):
-        for node in ast.walk(ast.parse(path.read_text())) if path.suffix == ".py" else ():
-            if isinstance(node, ast.Import):
-                yield from (alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                yield from (f"{node.module}.{alias.name}" for alias in node.names)
+MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py") if path != PACKAGE / "__init__.py"}
 
 
-def test_the_map_has_every_module_at_about_its_size():
-    assert DEPTH.keys() == {path.stem for path in PACKAGE.glob("[a-z]*") if path.name != "py.typed"}
-    for name, count in (entry for row in ROWS for entry in row):
-        assert int(count.replace(",", "")) == pytest.approx(lines(name), rel=0.15, abs=10), name
+def our_imports(module):
+    names = [name for name in imported_names(MODULES[module]) if name.startswith("nano_npu.")]
+    return {name if name in MODULES else name.rpartition(".")[0] for name in names} & MODULES.keys()
 
 
-@pytest.mark.parametrize("name", DEPTH)
-def test_imports_point_down(name):
-    found = [target.split(".") for target in imports(name)]
-    ours = [
-        nano_npu._HOMES.get(parts[1], parts[1]) for parts in found if parts[0] == "nano_npu" and parts[1:]
-    ]
-    assert [other for other in ours if DEPTH[other] < DEPTH[name]] == []
-    assert not {parts[0] for parts in found} & {"transformers", "vllm", "sglang", "ray"}
-    if name not in ("device", "cpu"):
-        assert "torch_npu" not in {parts[0] for parts in found}
+def home(module):
+    return module.split(".")[1]
 
 
-@pytest.mark.parametrize("name", ["engine", "scheduler", "kv_cache", "runner", "graph_runner", "attention"])
-def test_the_core_names_no_model_family(name):
-    assert not re.findall("llama|qwen|deepseek", files(name)[0].read_text().lower())
+def libraries(module):
+    return {name.split(".")[0] for name in imported_names(MODULES[module])}
 
 
-if __name__ == "__main__":
-    start, marker, table = README.read_text().partition("## The modules")
-    table = ENTRY.sub(lambda entry: f"{entry[0].split()[0]} {lines(entry[1]):,}", table)
-    README.write_text(start + marker + table)
+def test_the_readme_maps_every_module_and_folder():
+    listed = re.findall(r"`(\w+)(?:\.py|/)`", (ROOT / "README.md").read_text().split("## The modules")[1])
+    assert set(listed) | {"__main__"} == set(map(home, MODULES)) == DEPTH.keys()
+
+
+def test_imports_point_down():
+    pairs = [(module, other) for module in MODULES for other in our_imports(module)]
+    assert [(module, other) for module, other in pairs if DEPTH[home(other)] < DEPTH[home(module)]] == []
+
+
+def test_there_is_no_cycle():
+    graph = {module: our_imports(module) - {module} for module in MODULES}
+    assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()  # a cycle raises, and is named
+
+
+def test_libraries_stay_at_home():
+    for module in MODULES:
+        assert not libraries(module) & {"transformers", "vllm", "sglang", "ray"}, module
+        assert "torch_npu" not in libraries(module) or home(module) == "device", module
+        assert "torch" not in libraries(module) or DEPTH[home(module)] < DEPTH["scheduler"], module
+
+
+@pytest.mark.parametrize("path", [*PACKAGE.glob("*.py"), *PACKAGE.glob("layers/*.py")], ids=module_name)
+def test_the_core_names_no_model_family(path):
+    text = re.sub(r"Qwen/Qwen3-0.6B", "", path.read_text())  # an example of a hub name
+    assert not re.findall("llama|qwen|deepseek|mixtral|mistral|glm", text.lower())
+
+
+def test_no_test_imports_another():
+    for path in ROOT.glob("tests/**/*.py"):
+        assert not [name for name in imported_names(path) if re.match(r"tests\.(\w+\.)*test_", name)], path
