@@ -20,7 +20,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from tqdm.asyncio import tqdm
 
-from nano_npu.cli.commands import json_object
+from nano_npu.cli.flags import json_object
 from nano_npu.config import check_number
 
 Body = dict[str, Any]

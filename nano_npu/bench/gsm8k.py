@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import nano_npu
 from nano_npu.bench import client, data, offline, report
-from nano_npu.cli import commands as cli
+from nano_npu.cli import flags
 from nano_npu.config import EngineError, check_number
 from nano_npu.request import SamplingParams
 
@@ -75,7 +75,7 @@ def _ask_engine(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
         )
     args.model = args.model or offline.DEFAULT_MODEL
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, stop=STOP)
-    with nano_npu.LLM(**cli.engine_options(args)) as llm:
+    with nano_npu.LLM(**flags.engine_options(args)) as llm:
         outputs, figures = offline.measure(llm, prompts, [params] * len(prompts), args)
         return llm.engine.device.name, [output.text for output in outputs], figures
 
@@ -83,7 +83,7 @@ def _ask_engine(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
 def _ask_server(prompts: list[str], args: argparse.Namespace) -> tuple[str | None, list[str], report.Figures]:
     server = client.Client(args)
     args.model = server.model
-    if cli.engine_options(args).keys() - {"model", "seed"} or args.profile or args.timeline:
+    if flags.engine_options(args).keys() - {"model", "seed"} or args.profile or args.timeline:
         raise ValueError(
             "the engine's flags, --profile and --timeline cannot reach a server; drop them or --url"
         )

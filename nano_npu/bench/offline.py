@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import nano_npu
 from nano_npu.bench import report, timeline, workloads
-from nano_npu.cli import commands as cli
+from nano_npu.cli import flags
 from nano_npu.config import EngineError
 from nano_npu.request import SamplingParams
 from nano_npu.text.outputs import CompletionOutput
@@ -23,7 +23,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that `measure` reads, and the engine's own."""
     parser.add_argument("--profile", metavar="FOLDER", help="write a profiler's trace of the timed run")
     parser.add_argument("--timeline", type=report.output_file, metavar="FILE", help="draw the run as HTML")
-    cli.add_engine_flags(parser)
+    flags.add_engine_flags(parser)
     parser.set_defaults(seed=0)
 
 
@@ -75,7 +75,7 @@ def _run_workload(args: argparse.Namespace) -> tuple[str, list[CompletionOutput]
     def params(jobs: list[workloads.Job]) -> list[SamplingParams]:
         return [SamplingParams(temperature=args.temperature, max_tokens=n, ignore_eos=True) for _, n in jobs]
 
-    with nano_npu.LLM(**cli.engine_options(args)) as llm:
+    with nano_npu.LLM(**flags.engine_options(args)) as llm:
         vocabulary = llm.tokenizer, llm.engine.model_config.vocab_size
         jobs = workloads.make(args, *vocabulary)
         warm_up = workloads.warm_up(jobs, 1, *vocabulary)

@@ -2,14 +2,15 @@ import argparse
 
 import pytest
 
-from nano_npu.cli import commands as cli
+from nano_npu import cli
+from nano_npu.cli import flags
 from nano_npu.config import EngineConfig
 
 
 def config(line):
     parser = argparse.ArgumentParser()
-    cli.add_engine_flags(parser)
-    return EngineConfig.from_options(**cli.engine_options(parser.parse_args(line.split())))
+    flags.add_engine_flags(parser)
+    return EngineConfig.from_options(**flags.engine_options(parser.parse_args(line.split())))
 
 
 def test_other_engines_spellings():

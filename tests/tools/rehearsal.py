@@ -20,7 +20,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 from nano_npu import SamplingParams
-from nano_npu.cli.commands import add_engine_flags, engine_options
+from nano_npu.cli.flags import add_engine_flags, engine_options
 from nano_npu.config import EngineConfig
 from nano_npu.device.base import GIB, Npu
 from nano_npu.dry_run.report import dry_run
