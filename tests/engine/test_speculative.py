@@ -94,9 +94,9 @@ def check_head(llm, reference, head_logits):
     """Hold every proposal against the reference, across chunks, hits, rejections and preemptions."""
     proposals, propose, accepted = [], llm.engine.proposer.propose, admissions(llm)
 
-    def spy(groups, plans):
-        propose(groups, plans)
-        for row, (request, *_, num_samples) in enumerate(groups[0]):
+    def spy(step):
+        propose(step)
+        for row, (request, *_, num_samples) in enumerate(step.chunks[0]):
             if num_samples and not request.finished:
                 proposals.append((list(request.tokens), request.drafts, head_logits[:, row].clone()))
 
