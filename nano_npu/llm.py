@@ -5,10 +5,10 @@ import logging
 import signal
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tqdm.auto import tqdm
 
@@ -30,6 +30,13 @@ logger = logging.getLogger(__name__)
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+class _Input(NamedTuple):
+    """A prompt, with the text that its result reports."""
+
+    text: str | None  # None if it was given as token ids
+    prompt: Prompt
+
+
 def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
     """Load a model on all its ranks. A server prepares for structured output at once, a script on demand."""
     return _start(config, _find_model(config), serving)
@@ -44,7 +51,8 @@ def _find_model(config: EngineConfig) -> ModelConfig:
 def _start(config: EngineConfig, model_config: ModelConfig, serving: bool) -> Engine:
     start_logging()
     config = replace(config, model=str(model_config.folder))
-    processors = [*find_processors(config.logits_processors), PreparedGrammar if serving else Grammar]
+    processors = find_processors(config.logits_processors)
+    processors.append(PreparedGrammar if serving else Grammar)  # last, so that nothing undoes its mask
     with ExitStack() as on_failure:
         executor = on_failure.enter_context(closing(RankExecutor(config, model_config, processors)))
         engine = Engine(config, model_config, executor)
@@ -77,8 +85,8 @@ class LLM:
 
         A prompt is a string, or a dict with "prompt" or "prompt_token_ids" and perhaps "multi_modal_data".
         """
-        prompts = prompts if isinstance(prompts, list | tuple) else [prompts]
-        return self._run([self._read_prompt(prompt) for prompt in prompts], sampling_params, use_tqdm)
+        inputs = [self._read_prompt(prompt) for prompt in _as_list(prompts)]
+        return self._run(inputs, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -93,9 +101,8 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation, in OpenAI's format, or to a list of them."""
-        several = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        prompts: list[tuple[str | None, Prompt]] = []
-        for conversation in messages if several else [messages]:
+        inputs = []
+        for conversation in _conversations(messages):
             chat = self.prompt_builder.render(
                 conversation,
                 tools,
@@ -104,8 +111,8 @@ class LLM:
                 chat_template=chat_template,
                 continue_final_message=continue_final_message,
             )
-            prompts.append((chat.text, self.prompt_builder.from_rendered(chat)))
-        return self._run(prompts, sampling_params, use_tqdm)
+            inputs.append(_Input(chat.text, self.prompt_builder.from_rendered(chat)))
+        return self._run(inputs, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.tokenizer
@@ -128,27 +135,16 @@ class LLM:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _read_prompt(self, prompt: Any) -> tuple[str | None, Prompt]:
-        if isinstance(prompt, str):
-            prompt = {"prompt": prompt}
-        elif isinstance(prompt, list):
-            prompt = {"prompt_token_ids": prompt}
-        keys = prompt.keys() - {"multi_modal_data"} if isinstance(prompt, dict) else None
-        if not keys or not keys <= {"prompt", "prompt_token_ids"}:
-            raise ValueError(
-                'a prompt must be a string, or a dict with "prompt" or "prompt_token_ids" and perhaps '
-                f'"multi_modal_data", not {prompt!r:.80}'
-            )
-        media = prompt.get("multi_modal_data") or {}
-        if not isinstance(media, dict) or media.keys() - {"image"}:
-            raise ValueError(f'multi_modal_data takes only {{"image": ...}}, and no video; got {media!r:.80}')
-        images = media.get("image", [])
-        images = images if isinstance(images, list | tuple) else [images]
-        if "prompt_token_ids" in prompt:
-            return prompt.get("prompt"), self.prompt_builder.from_ids(prompt["prompt_token_ids"], images)
-        return prompt["prompt"], self.prompt_builder.from_text(prompt["prompt"], images)
+    def _read_prompt(self, prompt: Any) -> _Input:
+        fields = _prompt_fields(prompt)
+        text = fields.get("prompt")
+        images = _images_in(fields.get("multi_modal_data") or {})
+        if "prompt_token_ids" in fields:
+            return _Input(text, self.prompt_builder.from_ids(fields["prompt_token_ids"], images))
+        return _Input(text, self.prompt_builder.from_text(fields["prompt"], images))
 
     def _params_for(self, given: Params, num_prompts: int) -> Sequence[SamplingParams]:
+        """One `SamplingParams` for each prompt."""
         if given is None:
             given = self.get_default_sampling_params()
         if isinstance(given, SamplingParams):
@@ -161,80 +157,130 @@ class LLM:
             )
         return given
 
-    def _run(
-        self, prompts: list[tuple[str | None, Prompt]], given: Params, use_tqdm: bool
-    ) -> list[RequestOutput]:
-        jobs = list(zip(prompts, self._params_for(given, len(prompts)), strict=True))
+    def _run(self, inputs: list[_Input], sampling_params: Params, use_tqdm: bool) -> list[RequestOutput]:
+        """Add a request for each choice of each prompt, and step until all have ended."""
+        prompts = [item.prompt for item in inputs]
+        all_params = self._params_for(sampling_params, len(prompts))
         with self._lock:
             if not self._release.alive:
                 raise ValueError("this LLM is closed; make a new one")
-            for (_, prompt), params in jobs:
+            for prompt, params in zip(prompts, all_params, strict=True):  # refuse before any has started
                 self.engine.check(prompt, params)
                 self.prompt_builder.check(params)
 
-            choices: list[dict[int, Completion]] = []  # for each prompt, by request id
+            all_choices: list[dict[int, Completion]] = []  # for each prompt, by request id
             running: dict[int, Completion] = {}
-            with _deferred_interrupt() as interrupted:
+            with _DeferredInterrupt() as interrupt:
                 try:
-                    for (_, prompt), params in jobs:
-                        choices.append({})
-                        for choice in range(params.n):
-                            request_id = next(self._request_ids)
-                            completion = Completion(self.tokenizer, params, prompt.token_ids)
-                            running[request_id] = choices[-1][request_id] = completion
-                            self.engine.add(request_id, prompt, params, choice)
-                    self._drive(running, interrupted, use_tqdm)
+                    for prompt, params in zip(prompts, all_params, strict=True):
+                        all_choices.append(self._add_choices(prompt, params, running))
+                    self._step_until_idle(running, interrupt, use_tqdm)
                 finally:
                     for request_id in running:
                         self.engine.abort(request_id)
-        return [_result(text, own) for (text, _), own in zip(prompts, choices, strict=True)]
+        return [_result(item.text, choices) for item, choices in zip(inputs, all_choices, strict=True)]
 
-    def _drive(self, running: dict[int, Completion], interrupted: list[bool], use_tqdm: bool) -> None:
-        """Step the engine until it is idle. Requests leave `running` as they end."""
+    def _add_choices(
+        self, prompt: Prompt, params: SamplingParams, running: dict[int, Completion]
+    ) -> dict[int, Completion]:
+        """Add a prompt's `n` requests. Each enters `running` first, so that a failure aborts it too."""
+        choices = {}
+        for choice in range(params.n):
+            request_id = next(self._request_ids)
+            choices[request_id] = Completion(self.tokenizer, params, prompt.token_ids)
+            running[request_id] = choices[request_id]
+            self.engine.add(request_id, prompt, params, choice)
+        return choices
+
+    def _step_until_idle(
+        self, running: dict[int, Completion], interrupt: "_DeferredInterrupt", use_tqdm: bool
+    ) -> None:
+        """Requests leave `running` as they end."""
         with tqdm(total=len(running), desc="Generating", unit="request", disable=not use_tqdm) as progress:
-            while self.engine.busy and not interrupted:
+            while self.engine.busy and not interrupt.is_pending:
                 for update in self.engine.step():
                     completion = running.get(update.request_id)
                     if completion is None:  # a stop string ended it
                         continue
                     completion.feed(update)
-                    if completion.finish_reason:
-                        self.engine.abort(update.request_id)
-                        del running[update.request_id]
-                        progress.update()
-                        if completion.error:
-                            logger.warning("request %d failed: %s", update.request_id, completion.error)
+                    if not completion.finish_reason:
+                        continue
+                    self.engine.abort(update.request_id)  # the engine does not see stop strings
+                    del running[update.request_id]
+                    progress.update()
+                    if completion.error:
+                        logger.warning("request %d failed: %s", update.request_id, completion.error)
+
+
+def _as_list(one_or_many: Any) -> Sequence[Any]:
+    if isinstance(one_or_many, list | tuple):
+        return one_or_many
+    return [one_or_many]
+
+
+def _conversations(messages: Any) -> Sequence[Any]:
+    """`messages` is one conversation, which is itself a list, or a list of them."""
+    if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
+        return messages
+    return [messages]
+
+
+def _prompt_fields(prompt: Any) -> dict[str, Any]:
+    """A prompt in its most general form, a dict."""
+    if isinstance(prompt, str):
+        return {"prompt": prompt}
+    if isinstance(prompt, list):
+        return {"prompt_token_ids": prompt}
+    if isinstance(prompt, dict):
+        keys = prompt.keys() - {"multi_modal_data"}
+        if keys and keys <= {"prompt", "prompt_token_ids"}:
+            return prompt
+    raise ValueError(
+        'a prompt must be a string, or a dict with "prompt" or "prompt_token_ids" and perhaps '
+        f'"multi_modal_data", not {prompt!r:.80}'
+    )
+
+
+def _images_in(media: Any) -> Sequence[Any]:
+    if not isinstance(media, dict) or media.keys() - {"image"}:
+        raise ValueError(f'multi_modal_data takes only {{"image": ...}}, and no video; got {media!r:.80}')
+    return _as_list(media.get("image", []))
 
 
 def _result(text: str | None, choices: dict[int, Completion]) -> RequestOutput:
     request_id, first = next(iter(choices.items()))
-    outputs = [completion.output(index) for index, completion in enumerate(choices.values())]
-    prompt_ids = list(first.prompt_token_ids)
     return RequestOutput(
-        str(request_id), text, prompt_ids, first.prompt_logprobs, outputs, first.num_cached_tokens
+        request_id=str(request_id),
+        prompt=text,
+        prompt_token_ids=list(first.prompt_token_ids),
+        prompt_logprobs=first.prompt_logprobs,
+        outputs=[completion.output(index) for index, completion in enumerate(choices.values())],
+        num_cached_tokens=first.num_cached_tokens,
     )
 
 
-@contextmanager
-def _deferred_interrupt() -> Iterator[list[bool]]:
-    """Note a Ctrl-C in the list, and raise it on leaving: a step cut in half would corrupt the engine.
+class _DeferredInterrupt:
+    """Notes a Ctrl-C, and raises it on leaving: a step cut in half would corrupt the engine.
 
-    A second Ctrl-C is raised at once.
+    A second Ctrl-C is raised at once. A handler that the program has set is left alone.
     """
-    interrupted: list[bool] = []
-    on_main_thread = threading.current_thread() is threading.main_thread()
-    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
-        yield interrupted
-        return
 
-    def note(*_: object) -> None:
-        interrupted.append(True)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
+    def __init__(self) -> None:
+        self.is_pending = False
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self._defers = on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
-    signal.signal(signal.SIGINT, note)
-    try:
-        yield interrupted
-    finally:
+    def __enter__(self) -> "_DeferredInterrupt":
+        if self._defers:
+            signal.signal(signal.SIGINT, self._note)
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self._defers:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.is_pending and error_type is None:
+            raise KeyboardInterrupt
+
+    def _note(self, *_: object) -> None:
+        self.is_pending = True
         signal.signal(signal.SIGINT, signal.default_int_handler)
-    if interrupted:
-        raise KeyboardInterrupt

@@ -2,7 +2,7 @@
 
 import importlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,8 +46,16 @@ class LogitsProcessor:
 
 def _flat_indices(logits: Tensor, token_ids: Sequence[Any], device: Device) -> Tensor:
     """Where each row's `token_ids` are in the flattened logits. One upload serves the whole batch."""
-    rows = [np.asarray(ids, np.int64) + row * logits.shape[1] for row, ids in enumerate(token_ids)]
+    vocab_size = logits.shape[1]
+    rows = [np.asarray(ids, np.int64) + row * vocab_size for row, ids in enumerate(token_ids)]
     return device.upload(np.concatenate(rows))
+
+
+class _PenaltyState(NamedTuple):
+    """One request's penalties, and the prompt's tokens that count as repeated."""
+
+    penalties: tuple[float, float, float]  # repetition, frequency, presence
+    prompt_token_ids: np.ndarray
 
 
 class Penalties(LogitsProcessor):
@@ -57,25 +65,33 @@ class Penalties(LogitsProcessor):
     def applies_to(cls, params: SamplingParams) -> bool:
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
-    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Any:
+    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _PenaltyState:
         penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        return penalties, np.unique(prompt_token_ids if params.repetition_penalty != 1 else [])
+        if params.repetition_penalty == 1:  # the other two do not look at the prompt
+            prompt_token_ids = []
+        return _PenaltyState(penalties, np.unique(prompt_token_ids))
 
-    def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
-        penalties, prompts = zip(*states, strict=True)
-        repetition, frequency, presence = self.device.upload(np.array(penalties, np.float32)).split(1, dim=1)
-        in_output, in_prompt = self._count(logits, outputs), self._count(logits, prompts)
-        repeated = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(in_output + in_prompt > 0, repeated, logits)
-        return logits - frequency * in_output - presence * (in_output > 0)
+    def apply(self, logits: Tensor, states: list[_PenaltyState], outputs: list[list[int]]) -> Tensor:
+        penalties = self.device.upload(np.array([state.penalties for state in states], np.float32))
+        repetition, frequency, presence = penalties.split(1, dim=1)  # each [rows, 1]
+        output_counts = self._count(logits, outputs)
+        prompt_counts = self._count(logits, [state.prompt_token_ids for state in states])
+
+        penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(output_counts + prompt_counts > 0, penalized, logits)
+        return logits - frequency * output_counts - presence * (output_counts > 0)
 
     def _count(self, logits: Tensor, token_ids: Sequence[Any]) -> Tensor:
-        indices = _flat_indices(logits, token_ids, self.device)  # bincount would wait for the device
-        counts = logits.new_zeros(logits.numel()).scatter_add_(0, indices, logits.new_ones(len(indices)))
+        """[rows, vocabulary]: how often each token occurs in each row's `token_ids`."""
+        indices = _flat_indices(logits, token_ids, self.device)
+        counts = logits.new_zeros(logits.numel())
+        counts.scatter_add_(0, indices, logits.new_ones(len(indices)))  # bincount would wait for the device
         return counts.view_as(logits)
 
 
 class LogitBias(LogitsProcessor):
+    """Adds a request's `logit_bias` to the tokens that it names."""
+
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
         return bool(params.logit_bias)
@@ -86,6 +102,18 @@ class LogitBias(LogitsProcessor):
         return logits.flatten().scatter_add_(0, indices, self.device.upload(biases)).view_as(logits)
 
 
+class _MinTokensState(NamedTuple):
+    """The tokens that end one request, and how long its output must be before they may."""
+
+    min_tokens: int
+    stop_token_ids: list[int]
+
+    def barred_after(self, output: list[int]) -> list[int]:
+        if len(output) < self.min_tokens:
+            return self.stop_token_ids
+        return []
+
+
 class MinTokens(LogitsProcessor):
     """Bars the tokens that would end a request too early."""
 
@@ -93,13 +121,11 @@ class MinTokens(LogitsProcessor):
     def applies_to(cls, params: SamplingParams) -> bool:
         return params.min_tokens > 0
 
-    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Any:
-        return params.min_tokens, list(params.stop_ids(self.config.eos_token_ids))
+    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _MinTokensState:
+        return _MinTokensState(params.min_tokens, list(params.stop_ids(self.config.eos_token_ids)))
 
-    def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
-        barred: list[list[int]] = [
-            ids if len(output) < least else [] for (least, ids), output in zip(states, outputs, strict=True)
-        ]
+    def apply(self, logits: Tensor, states: list[_MinTokensState], outputs: list[list[int]]) -> Tensor:
+        barred = [state.barred_after(output) for state, output in zip(states, outputs, strict=True)]
         indices = _flat_indices(logits, barred, self.device)
         return logits.flatten().scatter_(0, indices, -torch.inf).view_as(logits)
 
@@ -110,6 +136,7 @@ def find_processors(extra: Sequence[type | str]) -> list[type[LogitsProcessor]]:
 
 
 def import_processor(entry: type | str) -> type[LogitsProcessor]:
+    """A processor's class, given as itself or as "module:Class"."""
     processor = entry
     if isinstance(entry, str):
         module, _, name = entry.partition(":")
