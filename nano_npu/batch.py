@@ -70,7 +70,12 @@ class Batch:
 
 
 class InputBuffer:
-    """The one buffer that steps are uploaded to. It begins with the last step's samples; batches follow."""
+    """The one buffer that steps are uploaded to. It begins with the last step's samples; a batch follows.
+
+    address   0   1   2       16  17        32  33
+    value    41  99   7  ...  25  ~2   ...  16   2  ...     so the model gets the tokens 25 and 7
+             samples          token_ids     token_sources
+    """
 
     def __init__(self, config: EngineConfig, capacity: Capacity, device: Device, rope_axes: int) -> None:
         self.device = device
@@ -139,6 +144,7 @@ class InputBuffer:
         host.kv_lens[:] += query_lens
         host.block_table[:num_requests, : plan.block_table.shape[1]] = plan.block_table
 
+        # With query_ends [1, 4] and kv_lens [9, 3], the rows 0, 1, 2, 3 are at the positions 8, 0, 1, 2.
         rows = np.arange(shape.num_tokens)
         request_of_row = np.arange(len(query_lens)).repeat(query_lens)
         positions = rows + (host.kv_lens - host.query_ends)[request_of_row]
@@ -150,8 +156,8 @@ class InputBuffer:
 
         # A pending token is among the samples. A known one is in `token_ids`, which starts the batch.
         host.token_ids[:num_tokens] = plan.token_ids
-        sample_indices = ~host.token_ids  # undoes `pending_token`
-        host.token_sources[:] = np.where(sample_indices >= 0, sample_indices, address + rows)
+        is_pending = host.token_ids < 0
+        host.token_sources[:] = np.where(is_pending, ~host.token_ids, address + rows)
         host.logits_indices[: len(plan.logits_indices)] = plan.logits_indices
 
         host.state_reads[:] = ZERO_STATE

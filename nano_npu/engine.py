@@ -32,10 +32,11 @@ _TOTALS = (
 
 
 class Executor(Protocol):
-    """The devices, as the engine sees them. Each method calls its namesake in every rank's `Runner`.
+    """The devices, as the engine sees them. With one device, read `executor.launch` as `Runner.launch`.
 
-    Ranks form attention groups, usually just one, and each group serves requests of its own.
-    So a list of plans or results has one for each group.
+    With more, each has a process (a *rank*), and `workers/executor.py` repeats the call in all of them.
+    The ranks form `dp_size` data-parallel *attention groups*, usually one, and each group serves requests
+    of its own. So a list of plans or results has one for each group.
     """
 
     capacity: Capacity
@@ -78,8 +79,11 @@ class Engine:
     # A step
 
     def step(self) -> list[Update]:
-        """Launch a step, and return the new tokens of each request. With overlap, they are a step old."""
-        # Drafting waits until now, so that the caller has already sent the last step's tokens.
+        """Launch a step, and return the requests' new tokens. With overlap, those are the step before's:
+
+        first call: launch 1    second: launch 2, commit 1    third: launch 3, commit 2
+        """
+        # Only speculation has a proposer. It waits until now, so that the caller has sent the last tokens.
         if self.proposer and self.undrafted:
             self.proposer.propose(self.undrafted)
             self.undrafted = None
@@ -100,11 +104,11 @@ class Engine:
         return not any(plan.sampling.processor_inputs for plan in step.plans)  # processors read the output
 
     def _launch(self) -> Step | None:
-        chunks = [scheduler.schedule() for scheduler in self.schedulers]
-        if not any(chunks):
+        chunks_by_group = [scheduler.schedule() for scheduler in self.schedulers]
+        if not any(chunks_by_group):
             return None
         caches = [scheduler.cache for scheduler in self.schedulers]
-        step = Step(chunks, list(map(make_plan, chunks, caches)))
+        step = Step(chunks_by_group, list(map(make_plan, chunks_by_group, caches)))
         graph_key = self.executor.launch(step.plans)
         self.in_flight.append(step)
 
@@ -118,7 +122,7 @@ class Engine:
     def _commit(self, step: Step) -> list[Update]:
         results = self.executor.collect()
         updates = []
-        for scheduler, chunks, result in zip(self.schedulers, step.chunks, results, strict=True):
+        for scheduler, chunks, result in zip(self.schedulers, step.chunks_by_group, results, strict=True):
             updates += scheduler.commit(chunks, result)
         for update in updates:
             if update.finish_reason:

@@ -1,6 +1,7 @@
-"""Graphs: a forward pass's launches, recorded once for each of a few batch sizes and then replayed.
+"""Graphs, like CUDA's: a forward pass's launches, recorded for each of a few batch sizes and then replayed.
 
-A *full* graph holds the whole pass. A *piecewise* one is cut at each attention call, which runs eagerly.
+A replay runs none of the model's Python. A *full* graph holds the whole pass. A *piecewise* one is cut at
+each attention call, which runs eagerly. On a first reading, follow the eager branch of `GraphRunner.run`.
 """
 
 import logging

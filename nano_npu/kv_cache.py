@@ -1,4 +1,8 @@
-"""Who holds which cache blocks and recurrent states. Only numbers: `memory.py` makes the tensors."""
+"""Who holds which cache blocks and recurrent states. Only numbers: `memory.py` makes the tensors.
+
+The cache is *paged*: a request's keys and values (KV) lie in blocks of `block_size` tokens, anywhere in one
+pool. Those of position p are in block `table[request.table_row, p // block_size]`, at `p % block_size`.
+"""
 
 import hashlib
 from array import array
@@ -66,7 +70,8 @@ class BlockPool:
 class KVCache:
     """The block table, with a row for each running request, and the prefix cache over it.
 
-    The prefix cache is only an index: a full block is published under a hash of all the tokens up to its end.
+    The prefix cache is only an index. A full block is *published* under a hash of all the tokens up to its
+    end, and a later request that begins with those tokens shares it.
     """
 
     def __init__(self, config: EngineConfig, capacity: Capacity) -> None:

@@ -22,7 +22,11 @@ Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
 
 
 def pending_token(sample_index: int) -> int:
-    """Stands for a sample of the step before, which is still on the device. No real token is negative."""
+    """Stands for a sample of the step before, which is still on the device. No real token is negative.
+
+    `InputBuffer.keep_samples` leaves it there, and `InputBuffer.token_ids` picks it up. It is never older,
+    because only one step is ever in flight while the next is planned.
+    """
     return ~sample_index
 
 
@@ -100,7 +104,7 @@ class Plan:
 class Step(NamedTuple):
     """Each attention group's chunks, and the plan that was made of them."""
 
-    chunks: list[list[Chunk]]
+    chunks_by_group: list[list[Chunk]]
     plans: list[Plan]
 
 
@@ -114,7 +118,10 @@ class Result(NamedTuple):
 
 
 class BatchShape(NamedTuple):
-    """The size of a batch. It is *uniform* if every request decodes as many tokens, and otherwise *mixed*."""
+    """The size of a batch. It is *uniform* if all requests have one row, or all one and their drafts.
+
+    Any other batch is *mixed*.
+    """
 
     num_tokens: int
     num_requests: int
@@ -156,7 +163,7 @@ class GraphKey(NamedTuple):
 
 
 def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
-    """Lay the chunks out as one flat batch."""
+    """Lay the chunks out as one flat batch. Each request notes where its sample and its state will be."""
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_width = max((chunk.request.num_blocks for chunk in chunks), default=0)
     plan = Plan(
@@ -169,7 +176,7 @@ def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
         request, start, end, num_samples = chunk
         first_row = len(plan.token_ids)
         num_drafts = max(num_samples - 1, 0)
-        if start == len(request.tokens):
+        if start == len(request.tokens):  # `sample_index` is still that of the step before
             plan.token_ids.append(pending_token(request.sample_index))
         else:
             plan.token_ids += request.tokens[start:end] + request.drafts[:num_drafts]

@@ -186,7 +186,8 @@ class Request:
     |------- in the cache -------|--- in the step in flight ---|--- still to do ---|
     0                       num_computed                  num_launched        len(tokens)
 
-    When `num_launched` reaches `len(tokens)`, the next token is being sampled on the device.
+    When `num_launched` reaches `len(tokens)`, the next token is being sampled on the device. Overlap then
+    launches that token too, so `num_launched` is one past `len(tokens)` until the sample is committed.
     """
 
     id: int
@@ -225,7 +226,8 @@ class Request:
         return self.num_launched > self.num_computed
 
     @property
-    def last_token_is_in_flight(self) -> bool:
+    def final_token_is_in_flight(self) -> bool:
+        """Whether a launched step will bring it to `max_len`."""
         return self.num_launched + 1 >= self.max_len
 
     @property

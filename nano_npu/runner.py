@@ -71,7 +71,7 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, plans: Sequence[Plan]) -> GraphKey:
-        """Start a step, given each attention group's plan. It does not wait for the result."""
+        """Start a step, given each attention group's plan. It does not wait for this step's result."""
         # An idle group runs padding, since the others need its experts.
         key = self.graphs.choose(BatchShape.covering(plans, self.config.num_drafts))
         plan = plans[self.parallel.dp.rank]
@@ -107,6 +107,7 @@ class Runner:
         """All that a graph holds. It must not read a tensor's values on the host."""
         token_ids = self.inputs.token_ids(batch)
         aux_layers = self.drafter.head.aux_layers if self.drafter else ()
+        # The model is the one that transformers has, but for its attention, which is `attention.py`'s.
         hidden, aux_states = self.model(token_ids, batch, aux_layers)
 
         outputs = {"hidden": hidden}

@@ -1,6 +1,7 @@
 """From logits to tokens, for a whole batch at once and without waiting for the device.
 
-Logits are [S, V], for S samples and a vocabulary of V tokens.
+Logits are [S, V], for S samples and a vocabulary of V tokens. `upload` and `download` only start a copy;
+the host blocks in `wait` alone.
 """
 
 import math

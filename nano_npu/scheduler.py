@@ -45,7 +45,7 @@ class Scheduler:
         for request in self.running:  # preemption only takes requests off the end
             if budget == 0:
                 break
-            if request.last_token_is_in_flight:
+            if request.final_token_is_in_flight:
                 continue
             chunk = self._next_chunk(request, budget)
             if not self._make_room(request, chunk.end):
@@ -80,7 +80,8 @@ class Scheduler:
         while not self.cache.grow(request, num_tokens):
             victim = self.running[-1]
             if victim.is_in_flight:
-                return False  # it sits this step out, so the next one can preempt it
+                # Its result would be lost. It sits this step out too, and so can be preempted in the next.
+                return False
             self._preempt_youngest()
             if victim is request:
                 return False
@@ -131,7 +132,7 @@ class Scheduler:
             update = self._accept(request, samples, result)
             updates.append(update)
             request.num_computed = len(request.tokens) - 1  # the newest token has no KV yet
-            num_rejected = end - request.num_computed  # of its drafts
+            num_rejected = end - request.num_computed  # of its drafts, so usually 0
             request.num_launched -= num_rejected
             if not update.error:
                 self.cache.commit(request, start, num_rejected)
@@ -141,10 +142,10 @@ class Scheduler:
         return updates
 
     def _accept(self, request: Request, samples: range, result: Result) -> Update:
-        """Append a request's samples, up to the first that ends it or differs from its draft.
+        """Append a request's samples. Without speculation there is one, and there are no drafts.
 
-        This is exact rejection sampling, as a draft is one token and not a distribution: it is accepted
-        with the probability that the model gives it, and otherwise the sample is its replacement.
+        Drafts are guessed tokens, and a sample counts only if those before it were right. This is exact
+        rejection sampling: a draft is accepted with the probability that the model gives it.
         """
         update = request.next_update()
         num_drafts = len(samples) - 1

@@ -56,7 +56,9 @@ class NgramProposer:
         self.indices: WeakKeyDictionary[Request, _NgramIndex] = WeakKeyDictionary()
 
     def propose(self, step: Step) -> None:
-        requests = [chunk.request for chunks in step.chunks for chunk in chunks if _wants_drafts(chunk)]
+        requests = [
+            chunk.request for chunks in step.chunks_by_group for chunk in chunks if _wants_drafts(chunk)
+        ]
         found = [self._look_up(request) for request in requests]
         if not any(found):
             return
@@ -114,8 +116,8 @@ class HeadProposer:
         self.run_head = run_head
 
     def propose(self, step: Step) -> None:
-        passes = list(map(self._passes, step.chunks, step.plans))
-        for chunks, group_drafts in zip(step.chunks, self.run_head(passes), strict=True):
+        passes = list(map(self._passes, step.chunks_by_group, step.plans))
+        for chunks, group_drafts in zip(step.chunks_by_group, self.run_head(passes), strict=True):
             for chunk, drafts in zip(chunks, group_drafts, strict=False):  # the rest is padding
                 if _wants_drafts(chunk):
                     _offer(chunk.request, drafts, self.capacity)

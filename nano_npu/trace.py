@@ -42,7 +42,7 @@ class StepTrace:
 
     @classmethod
     def of(cls, step: Step, key: GraphKey, stats: dict[str, int]) -> "StepTrace":
-        chunks = [ChunkTrace.of(chunk) for chunks in step.chunks for chunk in chunks]
+        chunks = [ChunkTrace.of(chunk) for chunks in step.chunks_by_group for chunk in chunks]
         return cls(chunks, key.mode, key.shape, stats)
 
     def __str__(self) -> str:

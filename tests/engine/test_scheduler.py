@@ -111,7 +111,7 @@ class Model:
     def draft(self, passes):
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
         ((first, *later),) = passes
-        (chunks,) = self.loop.engine.undrafted.chunks
+        (chunks,) = self.loop.engine.undrafted.chunks_by_group
         tokens = iter(first.token_ids)
         for (request, start, end, _), blocks in zip(chunks, first.block_table.tolist(), strict=True):
             slots = self.slots(blocks, end)

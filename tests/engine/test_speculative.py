@@ -96,7 +96,7 @@ def check_head(llm, reference, head_logits):
 
     def spy(step):
         propose(step)
-        for row, (request, *_, num_samples) in enumerate(step.chunks[0]):
+        for row, (request, *_, num_samples) in enumerate(step.chunks_by_group[0]):
             if num_samples and not request.finished:
                 proposals.append((list(request.tokens), request.drafts, head_logits[:, row].clone()))
 
