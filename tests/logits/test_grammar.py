@@ -13,7 +13,7 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
 from nano_npu.text.schemas import to_grammar
 from tests.support import tiny
-from tests.text.test_tokenizer import write_sentencepiece
+from tests.support.sentencepiece import write_sentencepiece
 
 
 def grammar_for(folder):

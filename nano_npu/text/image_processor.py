@@ -1,0 +1,171 @@
+"""From decoded images to a vision tower's patches, and their tokens and M-RoPE positions in a prompt.
+
+It serves towers that take an image near its native size and shape. The model's files give every size.
+"""
+
+import hashlib
+import math
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+
+from nano_npu.config import check_number
+from nano_npu.model_config import ModelConfig, read_json
+from nano_npu.request import Image, Prompt
+
+_CHANNELS = 3  # red, green, blue
+_ROPE_AXES = 3  # time, row, column
+
+
+class ImageProcessor:
+    """Scales images to a whole number of tokens, each a square of `merge_size` x `merge_size` patches."""
+
+    def __init__(self, config: ModelConfig, max_image_tokens: int) -> None:
+        self.image_token_id = config.image_token_id
+        self.max_image_tokens = max_image_tokens
+        path, settings = _read_settings(config.folder)
+        try:
+            self.patch_size = config.vision_config["patch_size"]
+            self.merge_size = config.vision_config["spatial_merge_size"]
+            _check_sizes_agree(settings, config.vision_config)
+            self.min_pixels = _area(settings, "min_pixels", "shortest_edge")
+            self.max_pixels = _area(settings, "max_pixels", "longest_edge")
+            self.resample = PIL.Image.Resampling(settings.get("resample", PIL.Image.Resampling.BICUBIC))
+            self.levels = _levels(settings)
+        except (KeyError, TypeError, ValueError) as error:
+            problem = f"{error} is missing" if isinstance(error, KeyError) else error
+            raise ValueError(f"cannot use {path} ({problem}); use the model's own file") from None
+
+    @property
+    def token_side(self) -> int:
+        """The side, in pixels, of the square that one token covers."""
+        return self.patch_size * self.merge_size
+
+    def expand(self, token_ids: list[int], decoded: Iterable[PIL.Image.Image], max_model_len: int) -> Prompt:
+        """The prompt in which each placeholder has grown to the tokens of its image."""
+        placeholders = [index for index, token in enumerate(token_ids) if token == self.image_token_id]
+        repeats = np.ones(len(token_ids), np.int64)  # how many tokens each token becomes
+        images = []
+        for index, image in zip(placeholders, decoded, strict=True):
+            rows, columns = self.fit(image.height, image.width)
+            repeats[index] = rows * columns
+            if repeats.sum() >= max_model_len:
+                raise ValueError(
+                    f"the prompt is too long: with its images it has at least {repeats.sum()} tokens, which "
+                    f"leave no room for output within max_model_len={max_model_len}; send fewer or smaller "
+                    "images, or lower max_image_tokens"
+                )
+            start = int(repeats[:index].sum())
+            images.append(self._patchify(image, rows, columns, start))
+        # The ids are not yet checked against the vocabulary, so they may not fit a machine integer.
+        expanded = np.repeat(np.array(token_ids, object), repeats).tolist()
+        return Prompt(expanded, images, self._rope_offsets(images, len(expanded)))
+
+    def fit(self, height: int, width: int) -> tuple[int, int]:
+        """An image's rows and columns of tokens: near its size and shape, within the limits on its area."""
+        side = self.token_side
+        rows = round(height / side)
+        columns = round(width / side)
+        area = rows * columns * side**2
+        if area > self.max_pixels:
+            rows, columns = self._shrink_to(self.max_pixels, height, width)
+        elif area < self.min_pixels:
+            rows, columns = self._grow_to(self.min_pixels, height, width)
+        if rows * columns > self.max_image_tokens:
+            rows, columns = self._shrink_to(self.max_image_tokens * side**2, height, width)
+        return rows, columns
+
+    def _shrink_to(self, area: int, height: int, width: int) -> tuple[int, int]:
+        factor = math.sqrt(height * width / area)
+        rows = max(1, math.floor(height / factor / self.token_side))
+        columns = max(1, math.floor(width / factor / self.token_side))
+        # A very long image is squeezed, as it cannot get thinner than one token.
+        max_tokens = max(1, area // self.token_side**2)
+        return min(rows, max_tokens), min(columns, max_tokens)
+
+    def _grow_to(self, area: int, height: int, width: int) -> tuple[int, int]:
+        factor = math.sqrt(area / (height * width))
+        rows = math.ceil(height * factor / self.token_side)
+        columns = math.ceil(width * factor / self.token_side)
+        return rows, columns
+
+    def _patchify(self, image: PIL.Image.Image, rows: int, columns: int, start: int) -> Image:
+        """Scale an image to `rows` x `columns` tokens, and cut it into patches."""
+        patch = self.patch_size
+        merge = self.merge_size
+        grid = (rows * merge, columns * merge)
+        resized = image.resize((columns * self.token_side, rows * self.token_side), self.resample)
+        rgb = np.asarray(resized)  # [height, width, channels]
+
+        # The patches of one token are consecutive, and each holds its channels in turn.
+        patches = rgb.reshape(rows, merge, patch, columns, merge, patch, _CHANNELS)
+        # To [rows, columns, merge, merge, channels, patch, patch].
+        patches = patches.transpose(0, 3, 1, 4, 6, 2, 5)
+        return Image(
+            start=start,
+            num_tokens=rows * columns,
+            digest=hashlib.sha256(repr(grid).encode() + rgb.tobytes()).digest(),
+            grid=grid,
+            pixels=patches.reshape(-1, _CHANNELS, patch * patch),
+            levels=self.levels,
+        )
+
+    def _rope_offsets(self, images: list[Image], num_tokens: int) -> np.ndarray:
+        """An image's tokens share one time and count rows and columns. Text resumes past its longer side."""
+        offsets = np.zeros((num_tokens + 1, _ROPE_AXES), np.int32)
+        for image in images:
+            rows = image.grid[0] // self.merge_size
+            columns = image.grid[1] // self.merge_size
+            rope_positions = np.indices((1, rows, columns)).reshape(_ROPE_AXES, -1)
+            cache_positions = np.arange(image.num_tokens)
+            end = image.start + image.num_tokens
+            offsets[image.start : end] += (rope_positions - cache_positions).T
+            offsets[end:] += max(rows, columns) - image.num_tokens
+        return offsets
+
+
+def _read_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
+    """The image processor's file and settings. transformers 5 saves them inside the whole processor's."""
+    path = folder / "processor_config.json"
+    settings = read_json(path).get("image_processor") if path.exists() else None
+    if not isinstance(settings, dict):
+        path = folder / "preprocessor_config.json"
+        settings = read_json(path)
+    return path, {name: value for name, value in settings.items() if value is not None}
+
+
+def _check_sizes_agree(settings: dict[str, Any], vision_config: dict[str, Any]) -> None:
+    model_sizes = {
+        "patch_size": vision_config["patch_size"],
+        "merge_size": vision_config["spatial_merge_size"],
+        "temporal_patch_size": vision_config["temporal_patch_size"],
+    }
+    for name, size in model_sizes.items():
+        if settings.get(name, size) != size:
+            raise ValueError(f"its {name} is {settings[name]!r}, but the model's is {size}")
+
+
+def _area(settings: dict[str, Any], name: str, newer_name: str) -> int:
+    """A limit on an image's area. Despite its name, the newer spelling counts pixels too."""
+    area = settings.get(name) or settings["size"][newer_name]
+    check_number(f"{name} or {newer_name}", area, 1)
+    return int(area)
+
+
+def _levels(settings: dict[str, Any]) -> np.ndarray:
+    """[channels, 256]: what the model sees for each value of each channel."""
+    scale = 1
+    if settings.get("do_rescale", True):
+        scale = settings.get("rescale_factor", 1 / 255)
+    levels = np.tile(np.arange(256) * scale, (_CHANNELS, 1)).astype(np.float32)
+    if not settings.get("do_normalize", True):
+        return levels
+
+    mean = np.array(settings["image_mean"], np.float32).reshape(-1, 1)
+    std = np.array(settings["image_std"], np.float32).reshape(-1, 1)
+    if not (np.isfinite(mean).all() and (std > 0).all()):
+        raise ValueError("image_mean must be finite, and image_std above 0")
+    return (levels - mean) / std
