@@ -80,12 +80,13 @@ class EngineConfig:
     """What the user asked for. `None` leaves the choice to the device, the model or the memory."""
 
     model: str = field(metadata={"help": "a model's folder or hub name", "choices": ()})
-    device: str = flag("auto", "where to run", ("auto", "npu", "cpu"))
+    device: str = flag("auto", "auto, npu, cpu, a registered name, or module:Class")
     dtype: str = flag("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
     load_format: str = flag("auto", "dummy makes random weights from config.json", ("auto", "dummy"))
     quantization: str | None = flag(
         None, "detected; w8a8 and w8a16 quantise float weights at load", (None, "modelslim", "w8a8", "w8a16")
     )
+    fallback_ops: Sequence[str] = flag((), "operators to run as their definitions in plain torch")
 
     max_model_len: int | None = flag(None, "tokens in a prompt and its output; default: what fits")
     max_num_seqs: int | None = flag(None, "requests that run at once, over all attention groups")
@@ -148,8 +149,11 @@ class EngineConfig:
                 raise ValueError(f"{name} must be a list of sizes, not {sizes!r}")
             for size in sizes or ():
                 check_number(f"each of {name}", size, 1, whole=True)
-        if not isinstance(self.logits_processors, list | tuple):
-            raise ValueError(f"logits_processors must be a list, not {self.logits_processors!r}")
+        for name in ("logits_processors", "fallback_ops"):
+            if not isinstance(getattr(self, name), list | tuple):
+                raise ValueError(f"{name} must be a list, not {getattr(self, name)!r}")
+        if not isinstance(self.device, str):
+            raise ValueError(f"device must be a name or module:Class, as a string, not {self.device!r}")
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             raise ValueError(f"speculative_config must be a dict, not {self.speculative_config!r}")
         if self.tp_size % self.dp_size:

@@ -1,5 +1,11 @@
-"""What differs between a card and a CPU. Nothing else asks which device it is on."""
+"""What differs from one chip to another. Nothing else asks which device it is on.
 
-from nano_npu.device.base import GIB, CannotCapture, Device, Download, open_device
+base.py has `Device`, protocols.py what a port hands to it, and ascend.py the card. fallbacks.py puts a
+definition in a kernel's place. limits.py states what the card refuses, and op_checks.py holds calls to that.
+"""
 
-__all__ = ["GIB", "CannotCapture", "Device", "Download", "open_device"]
+from nano_npu.device.base import GIB, Device, DeviceOptions, Download
+from nano_npu.device.fallbacks import CannotCapture
+from nano_npu.device.registry import open_device, register_device
+
+__all__ = ["GIB", "CannotCapture", "Device", "DeviceOptions", "Download", "open_device", "register_device"]

@@ -1,17 +1,15 @@
 """The limits of an Atlas A2 or A3 card, stated once, because torch_npu checks almost none of them.
 
-They come from Huawei's documentation and CANN's source. Start-up applies them to a model, and `checked`
+They come from Huawei's documentation and CANN's source. Start-up applies them to a model, and op_checks.py
 applies them to every operator call.
 """
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
+from torch import bfloat16, float16, float32, int8, int32
 
 BLOCK_SIZE = 128  # the one size that every attention kernel takes
 MAX_CACHE_ELEMENTS = 2**31 - 1  # in one K or V tensor
@@ -26,35 +24,46 @@ HALF = (bfloat16, float16)
 FLOAT = (*HALF, float32)
 HEAD_SIZES = range(16, 257, 16)
 W4A8_INPUTS = range(64, 18433, 64)
-LATENT_SIZE, ROPE_SIZE, INDEX_HEAD_SIZE = 512, 64, 128
+LATENT_SIZE = 512
+ROPE_SIZE = 64
+INDEX_HEAD_SIZE = 128
 LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
-INDEX_TOP_K = (range(1, 2049), range(3072, 8193, 1024))
+
+# The first release of CANN with an operator's kernel. Before it, the operator runs as its definition.
+FIRST_CANN = {"npu_lightning_indexer": "8.5", "npu_sparse_flash_attention": "8.5"}
 
 
 class LimitError(ValueError):
     """Something that the card would refuse, or silently get wrong."""
 
 
-def _allow(name: str, value: Any, allowed: Sequence[Any], remedy: str = "") -> None:
+def allow(name: str, value: Any, allowed: Sequence[Any], remedy: str = "") -> None:
     if value not in allowed:
-        if isinstance(allowed, range):
-            steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
-            limit = f"{allowed.start} to {allowed.stop - 1}{steps}"
-        else:
-            limit = " or ".join(map(str, allowed))
-        raise LimitError(f"{name} is {value}, but an Ascend card needs {limit}{remedy and '; '}{remedy}")
+        message = f"{name} is {value}, but an Ascend card needs {_spelled(allowed)}"
+        raise LimitError(f"{message}; {remedy}" if remedy else message)
 
 
-def _up_to(limit: int) -> range:
+def _spelled(allowed: Sequence[Any]) -> str:
+    if not isinstance(allowed, range):
+        return " or ".join(map(str, allowed))
+    steps = f" in steps of {allowed.step}" if allowed.step > 1 else ""
+    return f"{allowed.start} to {allowed.stop - 1}{steps}"
+
+
+def allow_index_topk(name: str, count: int, remedy: str = "") -> None:
+    allow(name, count, up_to(2048) if count <= 2048 else range(3072, 8193, 1024), remedy)
+
+
+def up_to(limit: int) -> range:
     return range(1, limit + 1)
 
 
 def check_engine(dtype: torch.dtype, block_size: int, max_num_seqs: int, num_drafts: int) -> None:
-    _allow("dtype", dtype, HALF, "use dtype bfloat16 or float16")
-    _allow("block_size", block_size, [BLOCK_SIZE], "leave block_size unset")
+    allow("dtype", dtype, HALF, "use dtype bfloat16 or float16")
+    allow("block_size", block_size, [BLOCK_SIZE], "leave block_size unset")
     most = MAX_REQUESTS - 1  # one more may be padding
-    _allow("max_num_seqs", max_num_seqs, _up_to(most), "lower max_num_seqs or raise dp_size")
-    _allow("num_speculative_tokens", num_drafts, range(MAX_DRAFTS + 1), "draft fewer tokens")
+    allow("max_num_seqs", max_num_seqs, up_to(most), "lower max_num_seqs or raise dp_size")
+    allow("num_speculative_tokens", num_drafts, range(MAX_DRAFTS + 1), "draft fewer tokens")
 
 
 def check_attention(
@@ -68,32 +77,33 @@ def check_attention(
     index_topk: int = 0,
 ) -> None:
     """Heads are one rank's. MLA has a `rope_dim`, which `head_dim` includes, and its heads get padded."""
-    split, unfit = "raise tp_size", "this model can run only with device cpu"
+    split = "raise tp_size"
+    unfit = "this model can run only with device cpu"
     if rope_dim:
-        _allow("MLA's rope size", rope_dim, [ROPE_SIZE], unfit)
-        _allow("MLA's latent size", head_dim - rope_dim, [LATENT_SIZE], unfit)
-        _allow("MLA's value size", v_head_dim, [LATENT_SIZE], unfit)
-        _allow("MLA's number of KV heads", num_kv_heads, [1], unfit)
-        _allow("the number of heads per rank", num_heads, _up_to(LATENT_HEADS[-1]), split)
+        allow("MLA's rope size", rope_dim, [ROPE_SIZE], unfit)
+        allow("MLA's latent size", head_dim - rope_dim, [LATENT_SIZE], unfit)
+        allow("MLA's value size", v_head_dim, [LATENT_SIZE], unfit)
+        allow("MLA's number of KV heads", num_kv_heads, [1], unfit)
+        allow("the number of heads per rank", num_heads, up_to(LATENT_HEADS[-1]), split)
     else:
-        _allow("the head size", head_dim, HEAD_SIZES, unfit)
-        _allow("the value head size", v_head_dim, [128, 192] if head_dim == 192 else [head_dim], unfit)
-        _allow("the number of heads per rank", num_heads, _up_to(256), split)
-        _allow("the number of heads per KV head", num_heads / num_kv_heads, _up_to(64), split)
+        allow("the head size", head_dim, HEAD_SIZES, unfit)
+        allow("the value head size", v_head_dim, [128, 192] if head_dim == 192 else [head_dim], unfit)
+        allow("the number of heads per rank", num_heads, up_to(256), split)
+        allow("the number of heads per KV head", num_heads / num_kv_heads, up_to(64), split)
     if index_head_dim:
-        _allow("index_head_dim", index_head_dim, [INDEX_HEAD_SIZE], unfit)
-        _allow("the number of indexer heads", index_heads, _up_to(64), unfit)
-        _allow("index_topk", index_topk, INDEX_TOP_K[index_topk > 2048], unfit)
+        allow("index_head_dim", index_head_dim, [INDEX_HEAD_SIZE], unfit)
+        allow("the number of indexer heads", index_heads, up_to(64), unfit)
+        allow_index_topk("index_topk", index_topk, unfit)
 
 
 def check_matmul(layer: str, n: int, k: int, num_groups: int, w4a8_kernel: bool) -> None:
     """One rank's part of a quantised or grouped matmul, whose K inputs have `num_groups` scales."""
-    _allow(f"the longer side of {layer}", max(n, k), _up_to(MAX_MATMUL_DIM), "raise tp_size or keep it float")
+    allow(f"the longer side of {layer}", max(n, k), up_to(MAX_MATMUL_DIM), "raise tp_size or keep it float")
     if num_groups > 1:
-        _allow(f"the group size of {layer}", k // num_groups, range(32, k + 1, 32), "quantise it again")
+        allow(f"the group size of {layer}", k // num_groups, range(32, k + 1, 32), "quantise it again")
     if w4a8_kernel:
         remedy = "lower tp_size or set enable_expert_parallel"
-        _allow(f"the number of inputs of the W4A8 layer {layer}", k, W4A8_INPUTS, remedy)
+        allow(f"the number of inputs of the W4A8 layer {layer}", k, W4A8_INPUTS, remedy)
 
 
 def fits_nz(shape: Sequence[int], dtype: torch.dtype) -> bool:
@@ -113,375 +123,3 @@ def max_piecewise_sizes(num_pieces: int, num_communicators: int) -> int:
 def is_out_of_streams(error: Exception) -> bool:
     signs = ("207008", "Insufficient_Stream_Resources", "Alloc sq cq fail")
     return isinstance(error, RuntimeError) and any(sign in str(error) for sign in signs)
-
-
-def checked(ops: Any, has_values: Callable[[], bool]) -> Any:
-    """`ops`, with each call checked first. Indices are read from the device only while `has_values()`."""
-    return _Checked(ops, _Rules(has_values))
-
-
-@dataclass
-class _Checked:
-    _ops: Any
-    _rules: "_Rules"
-
-    def __getattr__(self, name: str) -> Any:
-        operator = getattr(self._ops, name)
-        if not hasattr(self._rules, name):
-            return operator
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            try:
-                getattr(self._rules, name)(*args, **kwargs)
-            except LimitError as error:
-                raise LimitError(f"{name}: {error}") from None
-            return operator(*args, **kwargs)
-
-        return call
-
-
-ANY = range(1, 2**63)  # an axis of any size but zero
-Axis = int | Sequence[int]
-
-
-def _tensor(
-    name: str, x: Any, dtypes: Sequence[torch.dtype], *axes: Axis, dense: bool = False, optional: bool = False
-) -> None:
-    """Check dtype, and any `axes` given. Weights may be packed objects that have only a shape and a dtype."""
-    if x is None:
-        if optional:
-            return
-        raise LimitError(f"{name} is missing")
-    _allow(f"{name}'s dtype", x.dtype, dtypes)
-    _allow(f"{name}'s rank", len(x.shape), [len(axes)] if axes else _up_to(8))
-    for axis, (size, allowed) in enumerate(zip(x.shape, axes or [ANY] * len(x.shape), strict=True)):
-        if size == 0 and allowed is ANY:
-            raise LimitError(f"{name} is empty; skip the call")
-        _allow(f"{name}.shape[{axis}]", size, [allowed] if isinstance(allowed, int) else allowed)
-    if dense and not x.is_contiguous():
-        raise LimitError(f"{name} is not contiguous; call .contiguous() on it")
-
-
-def _counts(name: str, totals: Any, total: int) -> list[int]:
-    """Each request's share of a list of running totals."""
-    if not isinstance(totals, list | tuple):
-        raise LimitError(f"{name} must be a list on the host")
-    counts = [end - start for start, end in pairwise([0, *totals])]
-    _allow(f"the length of {name}", len(totals), _up_to(MAX_REQUESTS))
-    _allow(f"the smallest step of {name}", min(counts), range(total + 1), "pass running totals")
-    _allow(f"the last of {name}", totals[-1], [total], "every row, padding too, must belong to a request")
-    return counts
-
-
-# The dtypes that npu_quant_matmul takes: (output, has pertoken_scale) -> (scale, bias).
-_QUANT_MATMUL: dict[Any, tuple[list[torch.dtype], list[torch.dtype]]] = {
-    (bfloat16, False): ([float32, bfloat16], [int32, bfloat16, float32]),
-    (bfloat16, True): ([float32, bfloat16], [int32, bfloat16, float32]),
-    (float16, False): ([int64, float32], [int32]),
-    (float16, True): ([float32], [int32, float16, float32]),
-    (int8, False): ([int64, float32], [int32]),
-    (int32, False): ([float32, bfloat16], [int32]),
-}
-
-
-@dataclass
-class _Rules:
-    """One method per operator, taking that operator's arguments."""
-
-    has_values: Callable[[], bool]
-
-    def _values(self, name: str, x: Tensor | None, allowed: range) -> None:
-        if x is not None and self.has_values():
-            for value in x.cpu().aminmax():
-                _allow(f"a value in {name}", int(value), allowed)
-
-    def _block_table(self, table: Any, num_requests: int, num_blocks: int) -> None:
-        _tensor("block_table", table, [int32], num_requests, ANY, dense=True)
-        self._values("block_table", table, range(num_blocks))
-
-    def npu_rms_norm(self, input: Tensor, gamma: Tensor, epsilon: float = 0) -> None:
-        _tensor("input", input, FLOAT)
-        _allow("input's rank", input.dim(), range(2, 9))
-        _tensor("gamma", gamma, [input.dtype, float32], *input.shape[-gamma.dim() :])
-
-    def npu_add_rms_norm(self, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 0) -> None:
-        _tensor("x1", x1, FLOAT)
-        _tensor("x2", x2, [x1.dtype], *x1.shape)
-        _tensor("gamma", gamma, [x1.dtype], *x1.shape[-gamma.dim() :])
-
-    def npu_swiglu(self, input: Tensor, dim: int = -1) -> None:
-        _tensor("input", input, FLOAT, dense=True)
-        _allow("input's width modulo 2", input.shape[dim] % 2, [0])
-
-    def npu_gelu(self, input: Tensor, **_: Any) -> None:
-        _tensor("input", input, FLOAT)
-
-    def npu_rotary_mul(self, input: Tensor, r1: Tensor, r2: Tensor, *_: Any, **__: Any) -> None:
-        _tensor("input", input, FLOAT, _up_to(999), ANY, ANY, range(2, 895, 2))  # so tokens are not axis 0
-        _allow("input's number of heads", min(input.shape[1:3]), _up_to(999))
-        _tensor("r1", r1, [input.dtype], *((1, size) for size in input.shape[:3]), input.shape[3])
-        _tensor("r2", r2, [input.dtype], *r1.shape)
-
-    def npu_interleave_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
-        _tensor("x", x, HALF, ANY, ANY, ANY, ROPE_SIZE, dense=True)
-        _tensor("cos", cos, [x.dtype], len(x), 1, (1, x.shape[2]), ROPE_SIZE, dense=True)
-        _tensor("sin", sin, [x.dtype], *cos.shape, dense=True)
-
-    def npu_scatter_nd_update_(self, input: Tensor, indices: Tensor, updates: Tensor) -> None:
-        _tensor("input", input, (*FLOAT, int8, int64, torch.bool))
-        _tensor("indices", indices, [int32, int64])
-        _allow("indices' rank", indices.dim(), range(2, 9))
-        _allow("indices.shape[-1]", indices.shape[-1], _up_to(input.dim()))
-        _tensor("updates", updates, [input.dtype], *indices.shape[:-1], *input.shape[indices.shape[-1] :])
-        for axis in range(indices.shape[-1] if self.has_values() else 0):
-            self._values("indices", indices.cpu()[..., axis], range(input.shape[axis]))
-
-    def npu_top_k_top_p(self, logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
-        _tensor("logits", logits, FLOAT, ANY, ANY)
-        _tensor("p", p, [logits.dtype], len(logits), optional=k is not None)
-        _tensor("k", k, [int32], len(logits), optional=True)
-        self._values("k", k, _up_to(min(MAX_TOP_K, logits.shape[1])))
-
-    def npu_fused_infer_attention_score(self, query: Tensor, key: Tensor, value: Tensor, **kw: Any) -> None:
-        names = ("num_heads", "actual_seq_lengths", "actual_seq_lengths_kv", "softmax_lse_flag")
-        self._attention(query, key, value, kw, *names)
-
-    def npu_fused_infer_attention_score_v2(
-        self, query: Tensor, key: Tensor, value: Tensor, **kw: Any
-    ) -> None:
-        names = ("num_query_heads", "actual_seq_qlen", "actual_seq_kvlen", "return_softmax_lse")
-        self._attention(query, key, value, kw, *names)
-
-    def _attention(self, query: Tensor, key: Tensor, value: Tensor, kw: dict[str, Any], *names: str) -> None:
-        heads_name, q_lens_name, kv_lens_name, lse_name = names
-        layout, heads = kw.get("input_layout", "BSH").split("_")[0], kw.get(heads_name, 1)
-        kv_heads, table = kw.get("num_key_value_heads") or heads, kw.get("block_table")
-        _allow("input_layout", layout, ["TND", "BSH", "BSND", "BNSD"])
-        _tensor("query", query, HALF, *(heads if axis == "N" else ANY for axis in layout), dense=True)
-        size = query.shape[-1] // (heads if layout == "BSH" else 1)
-
-        # Queries, keys and values. A paged cache is [P, 128, Nkv * D] or [P, Nkv, 128, D].
-        def axes(spelling: str, num_heads: int, size: int, block: Axis = ANY) -> list[Axis]:
-            sizes: dict[str, Axis] = {"N": num_heads, "D": size, "H": num_heads * size, "S": block}
-            return [sizes.get(axis, ANY) for axis in spelling]
-
-        kv_layout = layout if table is None else "BSH" if key.dim() == 3 else "BNSD"
-        block = ANY if table is None else BLOCK_SIZE
-        v_size = 128 if size == 192 and value.numel() < key.numel() else size
-        _tensor("key", key, [query.dtype], *axes(kv_layout, kv_heads, size, block), dense=True)
-        _tensor("value", value, [query.dtype], *axes(kv_layout, kv_heads, v_size, block), dense=True)
-        has_rope = kw.get("query_rope") is not None or kw.get("key_rope") is not None
-        if has_rope:
-            _allow("with rope inputs, query's head size", size, [128, LATENT_SIZE])
-            q_axes, k_axes = axes(layout, heads, ROPE_SIZE), axes(kv_layout, kv_heads, ROPE_SIZE, block)
-            _tensor("query_rope", kw.get("query_rope"), [query.dtype], *q_axes, dense=True)
-            _tensor("key_rope", kw.get("key_rope"), [query.dtype], *k_axes, dense=True)
-        if has_rope and size == LATENT_SIZE:
-            _allow(heads_name, heads, LATENT_HEADS, "pad the heads")
-            _allow("num_key_value_heads", kv_heads, [1])
-            _allow(lse_name, kw.get(lse_name, False), [False])
-        else:
-            _allow("query's head size", size, HEAD_SIZES if layout == "TND" else range(16, 513, 16))
-            _allow(heads_name, heads, _up_to(256))
-            _allow(f"{heads_name} / num_key_value_heads", heads / kv_heads, _up_to(64))
-
-        # Lengths. In TND both lists are running totals, except a paged cache's.
-        q_lens, kv_lens = kw.get(q_lens_name), kw.get(kv_lens_name)
-        if layout == "TND":
-            q_lens = _counts(q_lens_name, q_lens, len(query))
-            kv_lens = _counts(kv_lens_name, kv_lens, len(key)) if table is None else kv_lens
-        else:
-            q_lens = q_lens or [query.shape[layout.index("S")]] * len(query)
-            if table is None and kv_lens is None:
-                kv_lens = [key.shape[layout.index("S")]] * len(query)
-        if not isinstance(kv_lens, list | tuple):
-            raise LimitError(f"{kv_lens_name} must be a list on the host")
-        _allow(f"the length of {kv_lens_name}", len(kv_lens), [len(q_lens)])
-        if table is not None:
-            _allow("block_size", kw.get("block_size", 0), [BLOCK_SIZE])
-            _allow("num_key_value_heads", kw.get("num_key_value_heads", 0), [kv_heads], "always pass it")
-            _allow("key's number of elements", key.numel(), _up_to(MAX_CACHE_ELEMENTS), "lower num_blocks")
-            self._block_table(table, len(q_lens), len(key))
-            longest = min(MAX_KV_LEN, table.shape[1] * BLOCK_SIZE)
-            for length in (min(kv_lens), max(kv_lens)):
-                _allow(f"a value in {kv_lens_name}", length, range(longest + 1))
-
-        # The mask.
-        mode, mask = kw.get("sparse_mode", 0), kw.get("atten_mask")
-        _allow("sparse_mode", mode, [0, 3, 4] if layout == "TND" else range(5))
-        if mode > 1:
-            _tensor("atten_mask", mask, [int8, torch.bool, torch.uint8], 2048, 2048, dense=True)
-        elif layout == "TND" and mask is not None:
-            raise LimitError("atten_mask must be None with sparse_mode 0 in TND")
-        if mode == 3 and any(0 < keys < queries for queries, keys in zip(q_lens, kv_lens, strict=True)):
-            raise LimitError(f"{kv_lens_name} must count each request's new tokens too")
-
-    def _sparse_batch(self, query: Tensor, key: Tensor, kw: dict[str, Any], suffix: str) -> None:
-        """The two sparse operators spell their keys' arguments with different suffixes."""
-        _allow("layout_query", kw.get("layout_query", "BSND"), ["TND"])
-        _allow(f"layout_{suffix}", kw.get(f"layout_{suffix}", "BSND"), ["PA_BSND"])
-        _allow("sparse_mode", kw.get("sparse_mode", 3), [0, 3])
-        _tensor("key", key, [query.dtype], ANY, range(16, 1025, 16), 1, query.shape[-1], dense=True)
-        q_name, kv_name = "actual_seq_lengths_query", f"actual_seq_lengths_{suffix}"
-        _tensor(q_name, kw.get(q_name), [int32], ANY, dense=True)
-        _tensor(kv_name, kw.get(kv_name), [int32], len(kw[q_name]), dense=True)
-        self._block_table(kw.get("block_table"), len(kw[q_name]), len(key))
-        self._values(kv_name, kw[kv_name], range(kw["block_table"].shape[1] * key.shape[1] + 1))
-        if self.has_values():
-            _counts(q_name, kw[q_name].tolist(), len(query))
-
-    def npu_lightning_indexer(self, query: Tensor, key: Tensor, weights: Tensor, **kw: Any) -> None:
-        _tensor("query", query, HALF, ANY, _up_to(64), INDEX_HEAD_SIZE, dense=True)
-        _tensor("weights", weights, [query.dtype], *query.shape[:2], dense=True)
-        count = kw.get("sparse_count", 2048)
-        _allow("sparse_count", count, INDEX_TOP_K[count > 2048])
-        self._sparse_batch(query, key, kw, "key")
-
-    def npu_sparse_flash_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, sparse_indices: Tensor, scale_value: float, **kw: Any
-    ) -> None:
-        _tensor("query", query, HALF, ANY, LATENT_HEADS, LATENT_SIZE, dense=True)
-        _tensor("value", value, [query.dtype], *key.shape, dense=True)
-        _tensor("query_rope", kw.get("query_rope"), [query.dtype], *query.shape[:2], ROPE_SIZE, dense=True)
-        _tensor("key_rope", kw.get("key_rope"), [query.dtype], *key.shape[:3], ROPE_SIZE, dense=True)
-        _tensor("sparse_indices", sparse_indices, [int32], len(query), 1, ANY, dense=True)
-        _allow("attention_mode", kw.get("attention_mode", 0), [2])
-        self._sparse_batch(query, key, kw, "kv")
-
-    def npu_quantize(
-        self,
-        input: Tensor,
-        scales: Tensor,
-        zero_points: Any,
-        dtype: Any,
-        axis: int = 1,
-        div_mode: bool = True,
-    ) -> None:
-        _tensor("input", input, FLOAT)
-        _tensor("scales", scales, [float32, bfloat16] if div_mode else [input.dtype])
-        _allow("the size of scales", scales.numel(), (1, input.shape[axis if div_mode or axis == -2 else -1]))
-        offsets = [int8, torch.uint8, int32, bfloat16] if div_mode else [input.dtype]
-        _tensor("zero_points", zero_points, offsets, *scales.shape, optional=True)
-
-    def npu_dynamic_quant(self, input: Tensor, **kw: Any) -> None:
-        _tensor("input", input, HALF)
-        _allow("input's rank", input.dim(), range(2, 9))
-        _tensor("smooth_scales", kw.get("smooth_scales"), [input.dtype], optional=True)
-
-    def npu_quant_matmul(self, x1: Tensor, x2: Any, scale: Tensor, **kw: Any) -> None:
-        _tensor("x1", x1, [int8], *[ANY] * max(1, x1.dim() - 1), _up_to(MAX_MATMUL_DIM))
-        _tensor("x2", x2, [int8], x1.shape[-1], _up_to(MAX_MATMUL_DIM))
-        output, per_token = kw.get("output_dtype") or int8, kw.get("pertoken_scale")
-        _allow("output_dtype", output, HALF if per_token is not None else (*HALF, int8, int32))
-        scales, biases = _QUANT_MATMUL[output, per_token is not None]
-        _tensor("scale", scale, scales, (1, x2.shape[1]))
-        _tensor("pertoken_scale", per_token, [float32], x1.shape[-2], optional=True)
-        _tensor("bias", kw.get("bias"), biases, x2.shape[1], optional=True)
-
-    def npu_weight_quant_batchmatmul(
-        self,
-        x: Tensor,
-        weight: Any,
-        antiquant_scale: Tensor,
-        antiquant_offset: Tensor | None = None,
-        quant_scale: Tensor | None = None,
-        quant_offset: Tensor | None = None,
-        bias: Tensor | None = None,
-        antiquant_group_size: int = 0,
-        **_: Any,
-    ) -> None:
-        _tensor("x", x, HALF, ANY, _up_to(MAX_MATMUL_DIM))
-        _tensor("weight", weight, [int8, int32], x.shape[1], ANY)
-        k, n = x.shape[1], weight.shape[1] * (8 if weight.dtype == int32 else 1)
-        _allow("weight's number of outputs", n, _up_to(MAX_MATMUL_DIM))
-        _allow("antiquant_group_size", antiquant_group_size, range(0, k, 32))
-        axes = (
-            [-(-k // antiquant_group_size), n] if antiquant_group_size else [1, n][-antiquant_scale.dim() :]
-        )
-        _tensor("antiquant_scale", antiquant_scale, [x.dtype], *axes)
-        _tensor("antiquant_offset", antiquant_offset, [x.dtype], *axes, optional=True)
-        _tensor("bias", bias, [float32 if x.dtype == bfloat16 else float16], optional=True)
-
-    def npu_grouped_matmul(self, x: list[Tensor], weight: list[Any], **kw: Any) -> None:
-        """Only the form that a graph can hold: single tensors, and a `group_list` on the device."""
-        _allow("the lengths of x and weight", (len(x), len(weight)), [(1, 1)])
-        _allow("split_item", kw.get("split_item", 0), [2, 3])
-        _allow("group_type", kw.get("group_type"), [0])
-        rows, stack, counts = x[0], weight[0], kw.get("group_list")
-        _tensor("x", rows, (*FLOAT, int8), ANY, _up_to(MAX_MATMUL_DIM), dense=True)
-        _tensor("weight", stack, [rows.dtype, int8, int32], _up_to(1024), rows.shape[1], ANY)
-        is_int4, output = stack.dtype == int32, kw.get("output_dtype") or rows.dtype
-        (m, k), experts, n = rows.shape, stack.shape[0], stack.shape[2] * (8 if is_int4 else 1)
-        _allow("weight's number of outputs", n, _up_to(MAX_MATMUL_DIM))
-        groups = [g for g in _up_to(k // 32) if k % g == 0] or [1]
-
-        def single(name: str, dtypes: list[torch.dtype], *axes: Axis, optional: bool = False) -> None:
-            _tensor(name, (kw.get(name) or [None])[0], dtypes, *axes, optional=optional)
-
-        if rows.dtype == int8 and is_int4:
-            _allow("with int4 weights, x's width", k, W4A8_INPUTS)
-            _allow("output_dtype", output, HALF)
-            single("scale", [int64], experts, groups, n)
-            single("bias", [float32], experts, n)
-            single("per_token_scale", [float32], m)
-        elif rows.dtype == int8:
-            _allow("output_dtype", output, (*HALF, int32))
-            single(
-                "scale", [bfloat16 if output == bfloat16 else float32], experts, n, optional=output == int32
-            )
-            single("bias", [int32], experts, n, optional=True)
-            single("per_token_scale", [float32], m, optional=True)
-        else:
-            _allow("output_dtype", output, [rows.dtype])
-            single("bias", [float16 if output == float16 else float32], experts, n, optional=True)
-            if stack.dtype != rows.dtype:
-                _tensor("x", rows, HALF)
-                is_grouped = is_int4 and any(scale.dim() == 3 for scale in kw.get("antiquant_scale") or [])
-                for name in ("antiquant_scale", "antiquant_offset"):
-                    single(name, [rows.dtype], experts, *[groups] * is_grouped, n)
-
-        if not isinstance(counts, Tensor):
-            raise LimitError("group_list must be a tensor")
-        _tensor("group_list", counts, [int64], experts)
-        _allow("group_list_type", kw.get("group_list_type", 0), [0, 1] if experts > 1 else [0])
-        if self.has_values():
-            is_counts = kw.get("group_list_type") == 1 or (rows.dtype == int8 and is_int4)
-            totals = (counts.cpu().cumsum(0) if is_counts else counts).tolist()
-            _allow("the rows in group_list", totals[-1], range(m + 1))
-            _counts("group_list", totals, totals[-1])
-
-    def npu_moe_gating_top_k_softmax(self, x: Tensor, finished: Any = None, k: int = 1) -> None:
-        _tensor("x", x, FLOAT)
-        _allow("x's rank", x.dim(), [2, 3])
-        _allow("k", k, _up_to(min(1024, x.shape[-1])))
-
-    def npu_moe_gating_top_k(
-        self, x: Tensor, k: int, group_count: int = 1, k_group: int = 1, **kw: Any
-    ) -> None:
-        _tensor("x", x, FLOAT, ANY, _up_to(2048))
-        _tensor("bias", kw.get("bias"), [x.dtype], x.shape[1], optional=True)
-        _allow("the number of experts / group_count", x.shape[1] / group_count, range(3, 2049))
-        _allow("k_group", k_group, _up_to(group_count))
-        _allow("k", k, _up_to(x.shape[1] // group_count * k_group))
-        _allow("renorm", kw.get("renorm", 0), [0])
-
-    def npu_moe_init_routing_v2(self, x: Tensor, expert_idx: Tensor, expert_num: int = -1, **kw: Any) -> None:
-        _tensor("x", x, (*FLOAT, int8), ANY, ANY)
-        _tensor("expert_idx", expert_idx, [int32], len(x), ANY)
-        _allow("expert_num", expert_num, _up_to(10240))
-        _allow("quant_mode", kw.get("quant_mode"), [-1, 1], "always pass it: its default differs by version")
-        _allow("expert_tokens_num_type", kw.get("expert_tokens_num_type", 0), [1, 2])
-        _allow("expert_tokens_num_flag", kw.get("expert_tokens_num_flag", False), [True])
-        active = kw.get("active_expert_range", [])
-        _allow("the length of active_expert_range", len(active), [2], "torch_npu caches its first default")
-        _allow("active_expert_range[0]", active[0], range(expert_num))
-        _allow("active_expert_range[1]", active[1], range(active[0] + 1, expert_num + 1))
-        self._values("expert_idx", expert_idx, range(expert_num))
-
-    def npu_moe_token_unpermute(
-        self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None, **_: Any
-    ) -> None:
-        _tensor("permuted_tokens", permuted_tokens, FLOAT, ANY, ANY)
-        _tensor("probs", probs, FLOAT, ANY, _up_to(512), optional=True)
-        _tensor("sorted_indices", sorted_indices, [int32], ANY if probs is None else probs.numel())
-        self._values("sorted_indices", sorted_indices, range(len(permuted_tokens)))

@@ -5,9 +5,10 @@ from collections import defaultdict
 import torch
 
 from nano_npu.config import EngineConfig, check_number
-from nano_npu.device.base import GIB, Meta
+from nano_npu.device import GIB, DeviceOptions
 from nano_npu.device.parallel import Parallel, check_layout
 from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
+from nano_npu.dry_run.meta_device import Meta
 from nano_npu.kv_cache import Capacity
 from nano_npu.memory import CacheMemory, DoesNotFit, wanted_capacity
 from nano_npu.model_config import ModelConfig, find_folder
@@ -24,7 +25,8 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     model_config = ModelConfig(find_folder(config.model, weights=False))
     find_family(model_config)
     check_layout(model_config, config)
-    device = Meta(config.device, config.dtype, model_config.dtype, int(device_memory_gib * GIB))
+    options = DeviceOptions(config.dtype, model_config.dtype, fallback_ops=config.fallback_ops)
+    device = Meta(config.device, options, int(device_memory_gib * GIB))
     with device.footprint:
         wanted = wanted_capacity(config, model_config, device)
         loaded = load(config, model_config, device, Parallel.of(config, 0, connected=False), MetaCheckpoint)

@@ -3,27 +3,30 @@
 Each is the definition of what the card computes: a documented call gives the documented result or raises
 NotImplementedError. Unlike the card they also take float32 activations, strided inputs and any block or head
 size; `nano_npu.device.limits` states what the card refuses.
+
+A definition also runs in place of a kernel that a device lacks. So it makes every tensor on its inputs'
+device, and is marked `eager_only` if it reads values on the host.
 """
 
-from .attention import (
+from nano_npu.operators.attention import (
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_v2,
 )
-from .matmul import (
+from nano_npu.operators.matmul import (
     npu_dynamic_quant,
     npu_grouped_matmul,
     npu_quant_matmul,
     npu_quantize,
     npu_weight_quant_batchmatmul,
 )
-from .routing import (
+from nano_npu.operators.routing import (
     npu_moe_gating_top_k,
     npu_moe_gating_top_k_softmax,
     npu_moe_init_routing_v2,
     npu_moe_token_unpermute,
 )
-from .sparse import npu_lightning_indexer, npu_sparse_flash_attention
-from .vector import (
+from nano_npu.operators.sparse import npu_lightning_indexer, npu_sparse_flash_attention
+from nano_npu.operators.vector import (
     npu_add_rms_norm,
     npu_gelu,
     npu_interleave_rope,

@@ -5,14 +5,27 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from .common import Unsupported, only, refuses_unsupported, uninitialised
-from .layouts import Lengths, gather_requests, in_layout, split_requests, token_major
+from nano_npu.operators.common import Unsupported, eager_only, only, refuses_unsupported, uninitialised
+from nano_npu.operators.layouts import Lengths, gather_requests, in_layout, split_requests, token_major
 
 UNBOUNDED = 2**31 - 1
 MAX_SCORES = 2**22  # float32 scores alive at once
 # A suffix is the layout of the output.
-_LAYOUTS = ["BSH", "BSND", "BNSD", "TND", "NTD", "TND_NTD", "NTD_TND", "BNSD_BSND", "BSH_BNSD", "BSND_BNSD"]
-_LAYOUTS += ["BSH_NBSD", "BSND_NBSD", "BNSD_NBSD"]
+_LAYOUTS = [
+    "BSH",
+    "BSND",
+    "BNSD",
+    "TND",
+    "NTD",
+    "TND_NTD",
+    "NTD_TND",
+    "BNSD_BSND",
+    "BSH_BNSD",
+    "BSND_BNSD",
+    "BSH_NBSD",
+    "BSND_NBSD",
+    "BNSD_NBSD",
+]
 
 
 def query_blocks(num_queries: int, scores_per_query: int) -> Iterator[slice]:
@@ -50,6 +63,7 @@ def _full_masks(mask: Tensor | None, sparse_mode: int, query: Tensor) -> Tensor 
     return mask.flatten(0, -3).bool().expand(len(query), -1, -1)
 
 
+@eager_only("takes its shapes from the lengths, which no update can patch")
 @refuses_unsupported
 def npu_fused_infer_attention_score(
     query: Tensor,
@@ -105,7 +119,8 @@ def npu_fused_infer_attention_score(
     only("floating-point inputs", all(x.is_floating_point() for x in (query, key, value)), True)
     if (query_rope is None) != (key_rope is None):
         raise ValueError("query_rope and key_rope come together")
-    layout, out_layout = input_layout.split("_")[0], input_layout.split("_")[-1]
+    layout = input_layout.split("_")[0]
+    out_layout = input_layout.split("_")[-1]
     num_kv_heads = num_key_value_heads or num_heads
 
     def kv_view(x: Tensor) -> Tensor:
@@ -129,28 +144,36 @@ def npu_fused_infer_attention_score(
         if "S" in layout and query.shape[1] == 1:  # the decode kernel has no use for these
             actual_seq_lengths = None
             if query_rope is None and (atten_mask is None or atten_mask.shape[-2:] != (2048, 2048)):
-                sparse_mode, pre_tokens, next_tokens = 0, UNBOUNDED, UNBOUNDED
+                sparse_mode = 0
+                pre_tokens = next_tokens = UNBOUNDED
         masks = _full_masks(atten_mask, sparse_mode, query)
         if sparse_mode in (1, 2, 3) or atten_mask is None:
-            pre_tokens, next_tokens = UNBOUNDED, 0 if sparse_mode > 1 else UNBOUNDED
+            pre_tokens = UNBOUNDED
+            next_tokens = 0 if sparse_mode > 1 else UNBOUNDED
         keys = kv_requests(key)
         if query_rope is not None and key_rope is not None:
             query = torch.cat((query, token_major(query_rope, layout, num_heads)), -1)
             keys = (torch.cat(parts, -1) for parts in zip(keys, kv_requests(key_rope), strict=True))
         queries, outs, lses = (split_requests(x, actual_seq_lengths) for x in (query, out, lse))
         for request, (q, k, v) in enumerate(zip(queries, keys, kv_requests(value), strict=True)):
-            q, k, v = q.float(), k.float(), v.float()
-            diagonal = torch.arange(len(q))[:, None] + (len(k) - len(q) if sparse_mode > 2 else 0)
-            for rows in query_blocks(len(q) if len(k) else 0, num_heads * len(k)):
-                ahead = torch.arange(len(k)) - diagonal[rows]
+            if len(k) == 0:
+                continue
+            k = k.float()
+            v = v.float()
+            diagonal = torch.arange(len(q), device=q.device)[:, None]  # the key that each query lines up with
+            if sparse_mode > 2:
+                diagonal += len(k) - len(q)
+            for rows in query_blocks(len(q), num_heads * len(k)):
+                ahead = torch.arange(len(k), device=q.device) - diagonal[rows]
                 hidden = (ahead > next_tokens) | (ahead < -pre_tokens)
                 if masks is not None:
                     hidden |= masks[request, rows, : len(k)]
-                outs[request][rows], lses[request][rows] = attend(q[rows], k, v, scale, hidden)
+                outs[request][rows], lses[request][rows] = attend(q[rows].float(), k, v, scale, hidden)
     lse = in_layout(lse, "TND" if "T" in layout else "BNSD") if softmax_lse_flag else lse.new_empty(0)
     return in_layout(out, out_layout), lse
 
 
+@eager_only("takes its shapes from the lengths, which no update can patch")
 @refuses_unsupported
 def npu_fused_infer_attention_score_v2(
     query: Tensor,

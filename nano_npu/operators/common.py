@@ -15,6 +15,8 @@ R = TypeVar("R")
 # Marks an argument that torch_npu has and that is defined here only at its default.
 Unsupported = Annotated[Any, "unsupported"]
 
+WHY_EAGER_ONLY: dict[str, str] = {}  # by operator
+
 # torch's dispatcher passes a dtype as its index in c10::ScalarType.
 _DTYPE_CODES = {
     0: torch.uint8,
@@ -45,9 +47,19 @@ def refuses_unsupported(operator: Callable[P, R]) -> Callable[P, R]:
     return call
 
 
+def eager_only(why: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+    """Marks a definition that no graph can hold. Where it stands in for a kernel, graph_mode steps down."""
+
+    def mark(operator: Callable[P, R]) -> Callable[P, R]:
+        WHY_EAGER_ONLY[operator.__name__] = why
+        return operator
+
+    return mark
+
+
 def only(name: str, value: object, *supported: object) -> None:
     if value not in supported:
-        raise NotImplementedError(f"{name}={value!r} is not defined on the CPU, only {list(supported)}")
+        raise NotImplementedError(f"{name}={value!r} has no definition, only {list(supported)}")
 
 
 def as_dtype(dtype: Any, default: torch.dtype) -> torch.dtype:
@@ -70,7 +82,9 @@ def uninitialised(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None 
     return like.new_full(shape, torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max, dtype=dtype)
 
 
-def check_indices(name: str, indices: Tensor, size: int) -> None:
-    """torch would wrap a negative index around; the card would touch memory outside the tensor."""
-    if not indices.is_meta and ((indices < 0) | (indices >= size)).any():
-        raise IndexError(f"{name} spans {int(indices.min())}..{int(indices.max())}, outside 0..{size - 1}")
+def unwrapped(indices: Tensor, size: int) -> Tensor:
+    """`indices` as int64, with negative ones put past the end of an axis of `size`, which torch refuses.
+
+    torch would wrap them around, where the card would touch memory outside the tensor.
+    """
+    return indices.long().masked_fill(indices < 0, size)

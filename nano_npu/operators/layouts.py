@@ -3,12 +3,13 @@
 A layout lists axes: B requests, S tokens of one request, T tokens of all, N heads, D head size, H = N*D.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
 from torch import Tensor
 
-from .common import check_indices
+from nano_npu.operators.common import unwrapped
 
 Lengths = Sequence[int] | Tensor | None
 
@@ -50,9 +51,8 @@ def gather_requests(cache: Tensor, block_table: Tensor, lengths: Lengths) -> Ite
     num_blocks, block_size = cache.shape[:2]
     sizes = _per_request(lengths, len(block_table), limit=block_table.shape[1] * block_size)
     for row, size in zip(block_table, sizes, strict=True):
-        blocks = row[: -(-size // block_size)]
-        check_indices("block_table", blocks, num_blocks)
-        yield cache.index_select(0, blocks).flatten(0, 1)[:size]
+        blocks = unwrapped(row[: math.ceil(size / block_size)], num_blocks)
+        yield cache[blocks].flatten(0, 1)[:size]
 
 
 def _on_host(lengths: Lengths) -> list[int]:

@@ -7,7 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .common import Unsupported, as_dtype, only, refuses_unsupported, rounded, uninitialised
+from nano_npu.operators.common import (
+    Unsupported,
+    as_dtype,
+    eager_only,
+    only,
+    refuses_unsupported,
+    rounded,
+    uninitialised,
+)
 
 # torch_npu names a quantised type, and returns an ordinary tensor.
 _STORED_AS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
@@ -59,7 +67,8 @@ def _integer_matmul(
     exact = torch.float64 if scale is None else torch.float32
     y = x.to(exact) @ weight.to(exact)
     if bias is not None and not bias.is_floating_point():
-        y, bias = y + bias, None
+        y = y + bias
+        bias = None
     if scale is not None:
         y = y * _as_float(scale)
     if token_scale is not None:
@@ -104,7 +113,8 @@ def npu_dynamic_quant(
     if group_index is not None:  # running totals of the rows that each row of smooth_scales serves
         if smooth_scales is None:
             raise ValueError("npu_dynamic_quant: group_index needs smooth_scales")
-        groups = torch.bucketize(torch.arange(x.shape[:-1].numel()), group_index.long(), right=True)
+        rows = torch.arange(x.shape[:-1].numel(), device=x.device)
+        groups = torch.bucketize(rows, group_index.long(), right=True)
         smooth_scales = smooth_scales[groups].view(x.shape)
     if smooth_scales is not None:
         x = x * smooth_scales.float()
@@ -174,7 +184,8 @@ def _one_group(
     antiquant_scale: Tensor | None = None,
     antiquant_offset: Tensor | None = None,
 ) -> Tensor:
-    is_int4, weight = weight.dtype == torch.int32, _unpacked_weight(weight, x.shape[-1])
+    is_int4 = weight.dtype == torch.int32
+    weight = _unpacked_weight(weight, x.shape[-1])
     if x.dtype == torch.int8 and not is_int4:
         return _integer_matmul(x, weight, scale, token_scale, bias)
     if x.dtype == torch.int8:  # W4A8: the kernel shifts x by 8, and `bias` has to undo that
@@ -191,6 +202,7 @@ def _one_group(
     return y if bias is None else y + bias
 
 
+@eager_only("reads the experts' counts on the host")
 @refuses_unsupported
 def npu_grouped_matmul(
     x: Sequence[Tensor],
@@ -226,21 +238,27 @@ def npu_grouped_matmul(
     only("group_list_type", group_list_type, 0, 1)
     only("split_item", split_item, 0, 1, 2, 3)
     only("x's dtype", x[0].dtype, torch.int8, torch.bfloat16, torch.float16, torch.float32)
-    is_int8, is_int4 = x[0].dtype == torch.int8, weight[0].dtype == torch.int32
-    if offset or (antiquant_scale or antiquant_offset if is_int8 else scale or per_token_scale):
+    is_int8 = x[0].dtype == torch.int8
+    is_int4 = weight[0].dtype == torch.int32
+    misplaced = (antiquant_scale, antiquant_offset) if is_int8 else (scale, per_token_scale)
+    if offset or any(misplaced):
         raise NotImplementedError("offset is not defined; scales go with int8 x, antiquant ones with float x")
     dtype = as_dtype(output_dtype, x[0].dtype)
     store = rounded if dtype.is_floating_point else _saturated
-    optional = {"bias": bias, "scale": scale, "antiquant_scale": antiquant_scale}
-    optional["antiquant_offset"] = antiquant_offset
+    optional = {
+        "bias": bias,
+        "scale": scale,
+        "antiquant_scale": antiquant_scale,
+        "antiquant_offset": antiquant_offset,
+    }
     is_stack = weight[0].dim() == 3
     weights = weight[0] if is_stack else weight
     extras = {name: tensors[0] if is_stack else tensors for name, tensors in optional.items() if tensors}
 
     def multiply(group: int, part: int, rows: slice = slice(None)) -> Tensor:
-        own = {name: tensors[group] for name, tensors in extras.items()}
+        of_group = {name: tensors[group] for name, tensors in extras.items()}
         token_scale = per_token_scale[part][rows] if per_token_scale else None
-        return store(_one_group(x[part][rows], weights[group], token_scale, **own), dtype)
+        return store(_one_group(x[part][rows], weights[group], token_scale, **of_group), dtype)
 
     if len(x) > 1 or group_list is None:
         if len(x) != len(weights):

@@ -5,8 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .common import Unsupported, check_indices, only, refuses_unsupported, rounded, uninitialised
-from .matmul import npu_dynamic_quant
+from nano_npu.operators.common import (
+    Unsupported,
+    only,
+    refuses_unsupported,
+    rounded,
+    uninitialised,
+    unwrapped,
+)
+from nano_npu.operators.matmul import npu_dynamic_quant
 
 
 def _top_k(scores: Tensor, k: int) -> Tensor:
@@ -95,40 +102,56 @@ def npu_moe_init_routing_v2(
     if expert_num <= 0:
         raise NotImplementedError("npu_moe_init_routing_v2 is defined only with a positive expert_num")
     first, last = active_expert_range or (0, expert_num)
-    ids, k = expert_idx.flatten().long(), expert_idx.shape[1]
-    num_rows = min(active_num, len(ids)) if active_num > 0 else len(ids)
-    rows = uninitialised(x, (num_rows, x.shape[1]), torch.int8 if quant_mode == 1 else x.dtype)
-    scales = uninitialised(x, (num_rows,), torch.float32)
-    row_idx = uninitialised(expert_idx, ids.shape, torch.int32)
-    counts = uninitialised(ids, (expert_num, 2) if expert_tokens_num_type == 2 else (last - first,))
-    if x.is_meta:
-        return rows, row_idx, counts, scales
+    num_active = last - first
+    num_pairs = expert_idx.numel()
+    num_rows = min(active_num, num_pairs) if active_num > 0 else num_pairs
 
-    pairs = ids.argsort(stable=True)
-    pairs = pairs[(ids[pairs] >= first) & (ids[pairs] < last)]
-    if row_idx_type:
-        row_idx[: len(pairs)] = pairs
+    # No shape below depends on a value, so that a graph can hold this.
+    experts = expert_idx.flatten().long() - first
+    experts = experts.masked_fill((experts < 0) | (experts >= num_active), num_active)  # these sort last
+    experts, pairs = experts.sort(stable=True)
+    is_active = experts < num_active
+
+    if row_idx_type == 1:
+        row_idx = _written(pairs.int(), is_active)
     else:
-        row_idx.fill_(-1)[pairs] = torch.arange(len(pairs), dtype=torch.int32)
+        sorted_rows = torch.arange(num_pairs, device=x.device).where(is_active, -1)
+        row_idx = torch.empty_like(pairs).scatter_(0, pairs, sorted_rows).int()
 
-    experts = ids[pairs] - first
-    if expert_tokens_num_flag:
-        sizes = experts.bincount(minlength=last - first)
-        if expert_tokens_num_type == 2:  # (expert, count) for those in use, then zeros
-            used = sizes.nonzero()[:, 0]
-            counts.zero_()[: len(used)] = torch.stack((used + first, sizes[used]), 1)
-        else:
-            counts = sizes if expert_tokens_num_type else sizes.cumsum(0)
+    counts = experts.new_zeros(num_active + 1).scatter_add_(0, experts, torch.ones_like(experts))[:-1]
+    if expert_tokens_num_type == 0:
+        counts = counts.cumsum(0)
+    elif expert_tokens_num_type == 2:
+        counts = _counts_in_use(counts, first, expert_num)
+    if not expert_tokens_num_flag:
+        counts = uninitialised(counts, counts.shape)
 
-    tokens = pairs[:num_rows] // k
+    tokens = pairs[:num_rows] // expert_idx.shape[1]
+    rows = x[tokens]
     if quant_mode == 1:
-        smooth = None if scale is None else scale.expand(last - first, -1)[experts[:num_rows]]
-        rows[: len(tokens)], scales[: len(tokens)] = npu_dynamic_quant(x[tokens], smooth_scales=smooth)
+        row_experts = experts[:num_rows].clamp(max=num_active - 1)
+        smooth_scales = None if scale is None else scale.expand(num_active, -1)[row_experts]
+        rows, scales = npu_dynamic_quant(rows, smooth_scales=smooth_scales)
+    elif scale is not None:
+        scales = scale[tokens].float()
     else:
-        rows[: len(tokens)] = x[tokens]
-        if scale is not None:
-            scales[: len(tokens)] = scale[tokens]
-    return rows, row_idx, counts, scales
+        scales = uninitialised(x, (num_rows,), torch.float32)
+    is_active = is_active[:num_rows]
+    return _written(rows, is_active[:, None]), row_idx, counts, _written(scales, is_active)
+
+
+def _written(values: Tensor, where: Tensor) -> Tensor:
+    """`values` where the card writes them, and uninitialised memory elsewhere."""
+    return values.where(where, uninitialised(values, ()))
+
+
+def _counts_in_use(counts: Tensor, first: int, expert_num: int) -> Tensor:
+    """[expert_num, 2]: (expert, count) for each expert that has rows, and then zeros."""
+    order = (counts == 0).int().argsort(stable=True)
+    counts = counts[order]
+    table = counts.new_zeros(expert_num, 2)
+    table[: len(counts)] = torch.stack((order + first, counts), 1) * (counts > 0)[:, None]
+    return table
 
 
 @refuses_unsupported
@@ -143,6 +166,6 @@ def npu_moe_token_unpermute(
     weights = sorted_indices.new_ones(len(sorted_indices), 1) if probs is None else probs
     skipped = weights == 0
     indices = sorted_indices.reshape(weights.shape).masked_fill(skipped, 0)
-    check_indices("npu_moe_token_unpermute: sorted_indices", indices, len(permuted_tokens))
-    rows = permuted_tokens[indices].float().masked_fill_(skipped[..., None], 0)  # 0 * NaN would be NaN
+    rows = permuted_tokens[unwrapped(indices, len(permuted_tokens))]
+    rows = rows.float().masked_fill_(skipped[..., None], 0)  # 0 * NaN would be NaN
     return rounded((rows * weights[..., None]).sum(1), permuted_tokens.dtype)

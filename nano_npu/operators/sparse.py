@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from .attention import attend, query_blocks
-from .common import Unsupported, only, refuses_unsupported, uninitialised
-from .layouts import gather_requests, split_requests
+from nano_npu.operators.attention import attend, query_blocks
+from nano_npu.operators.common import Unsupported, eager_only, only, refuses_unsupported, uninitialised
+from nano_npu.operators.layouts import gather_requests, split_requests
 
 UNBOUNDED = 2**63 - 1
 
@@ -25,12 +25,21 @@ def _key_requests(x: Tensor, block_table: Tensor | None, lengths: Tensor | None)
     return split_requests(x, lengths) if block_table is None else gather_requests(x, block_table, lengths)
 
 
-def _future(rows: slice, num_queries: int, num_keys: int, sparse_mode: int) -> Tensor:
+def _future(rows: slice, q: Tensor, k: Tensor, sparse_mode: int) -> Tensor:
     """[rows, keys]: in mode 3, the keys after each query, the last query being the last key."""
-    positions = torch.arange(num_keys - num_queries, num_keys)[rows, None]
-    return (torch.arange(num_keys) > positions) & (sparse_mode == 3)
+    positions = torch.arange(len(k) - len(q), len(k), device=q.device)[rows, None]
+    return (torch.arange(len(k), device=q.device) > positions) & (sparse_mode == 3)
 
 
+def _unlisted(indices: Tensor, num_keys: int, run_length: int) -> Tensor:
+    """[rows, keys]: the keys outside all the runs that a row of `indices` lists."""
+    runs = indices.long()
+    runs = runs.masked_fill((runs < 0) | (runs > num_keys), num_keys)  # a column that no key reads
+    listed = runs.new_zeros(len(runs), num_keys + 1, dtype=torch.bool).scatter_(1, runs, True)
+    return ~listed[:, torch.arange(num_keys, device=runs.device) // run_length]
+
+
+@eager_only("reads the lengths on the host")
 @refuses_unsupported
 def npu_lightning_indexer(
     query: Tensor,
@@ -61,16 +70,18 @@ def npu_lightning_indexer(
         requests = (split_requests(x, actual_seq_lengths_query) for x in per_query)
         keys = _key_requests(key, block_table, actual_seq_lengths_key)
         for q, w, index_out, value_out, k in zip(*requests, keys, strict=True):
-            k, count = k[:, 0].float(), min(sparse_count, len(k))
+            k = k[:, 0].float()
+            count = min(sparse_count, len(k))
             for rows in query_blocks(len(q), q.shape[1] * len(k)):
                 scores = ((q[rows].float() @ k.T).relu() * w[rows].float()).sum(1)
-                scores.masked_fill_(_future(rows, len(q), len(k), sparse_mode), -torch.inf)
+                scores.masked_fill_(_future(rows, q, k, sparse_mode), -torch.inf)
                 scores, order = scores.sort(descending=True, stable=True)
                 index_out[rows, 0, :count] = order.masked_fill(scores == -torch.inf, -1)[:, :count]
                 value_out[rows, 0, :count] = scores[:, :count]
     return indices, values if return_value else values.new_empty(0)
 
 
+@eager_only("reads the lengths on the host")
 @refuses_unsupported
 def npu_sparse_flash_attention(
     query: Tensor,
@@ -111,12 +122,12 @@ def npu_sparse_flash_attention(
             keys = (torch.cat(parts, -1) for parts in zip(keys, ropes, strict=True))
         requests = (split_requests(x, actual_seq_lengths_query) for x in (query, sparse_indices, out))
         for q, indices, result, k, v in zip(*requests, keys, values, strict=True):
-            q, k, v = q.float(), k.float(), v.float()
-            for rows in query_blocks(len(q) if len(k) else 0, q.shape[1] * len(k)):
-                runs = indices[rows, 0].long()
-                runs = runs.masked_fill((runs < 0) | (runs > len(k)), len(k))  # a column that no key reads
-                chosen = torch.zeros(len(runs), len(k) + 1, dtype=torch.bool).scatter_(1, runs, True)
-                hidden = ~chosen[:, torch.arange(len(k)) // sparse_block_size]
-                hidden |= _future(rows, len(q), len(k), sparse_mode)
-                result[rows] = attend(q[rows], k, v, scale_value, hidden)[0]
+            if len(k) == 0:
+                continue
+            k = k.float()
+            v = v.float()
+            for rows in query_blocks(len(q), q.shape[1] * len(k)):
+                hidden = _unlisted(indices[rows, 0], len(k), sparse_block_size)
+                hidden |= _future(rows, q, k, sparse_mode)
+                result[rows], _ = attend(q[rows].float(), k, v, scale_value, hidden)
     return out, out.new_empty(0, dtype=torch.float32), out.new_empty(0, dtype=torch.float32)

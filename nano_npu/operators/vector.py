@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .common import check_indices, only, rounded
+from nano_npu.operators.common import only, rounded, unwrapped
 
 
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
@@ -64,9 +64,7 @@ def npu_scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> T
             f"npu_scatter_nd_update_ cannot write updates {list(updates.shape)} "
             f"at indices {list(indices.shape)} of {list(input.shape)}"
         )
-    axes = indices.long().unbind(-1)
-    for index, size in zip(axes, input.shape, strict=False):
-        check_indices("npu_scatter_nd_update_: indices", index, size)
+    axes = tuple(unwrapped(index, size) for index, size in zip(indices.unbind(-1), input.shape, strict=False))
     return input.index_put_(axes, updates.to(input.dtype))
 
 

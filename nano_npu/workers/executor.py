@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device.parallel import check_layout
+from nano_npu.device.registry import importable_name
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.plan import GraphKey, Plan, Result
@@ -116,6 +117,7 @@ class RankExecutor:
     def _spawn(self) -> str:
         """Start the other ranks on this node. They meet through a file, whose path is returned."""
         names = [_importable_name(processor) for processor in self.worker.processor_types]
+        config = replace(self.config, device=importable_name(self.config.device), logits_processors=())
         for name in {"GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"} - os.environ.keys():
             os.environ[name] = _LOOPBACK
             self.cleanup.callback(os.environ.pop, name, None)
@@ -126,7 +128,7 @@ class RankExecutor:
             process, channel = channels.spawn(rank, torch.get_num_threads())
             self.processes.append(process)
             self.channels.append(channel)
-        self._send((replace(self.config, logits_processors=()), self.worker.model_config, names))
+        self._send((config, self.worker.model_config, names))
         folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nano-npu-"))
         return os.path.join(folder, "store")
 

@@ -62,7 +62,9 @@ class Worker:
         config = self.config
         # The ranks of an attention group each sample, and must choose the same tokens.
         seed = (seed + self.rank // config.attn_tp_size) % 2**64
-        self.device = open_device(config.device, config.dtype, self.model_config.dtype, self.local_rank, seed)
+        self.device = open_device(
+            config.device, config.dtype, self.model_config.dtype, self.local_rank, seed, config.fallback_ops
+        )
 
     @torch.inference_mode()
     def load(self, store_path: str | None) -> None:

@@ -7,10 +7,9 @@ import sys
 from types import SimpleNamespace
 
 import pytest
-import torch
 
-from nano_npu.device import base as device
-from nano_npu.device.base import ASCEND_DEFAULTS, Npu, check_versions, open_device
+from nano_npu.device import ascend, open_device
+from nano_npu.device.ascend import ASCEND_DEFAULTS, check_versions
 
 
 @pytest.mark.parametrize(
@@ -31,20 +30,22 @@ def test_old_or_mismatched_versions_are_refused(ours, theirs):
 @pytest.mark.parametrize(("name", "device_files"), [("npu", []), ("auto", ["/dev/davinci0"])])
 def test_a_card_that_is_asked_for_or_present_never_becomes_the_cpu(name, device_files, monkeypatch):
     monkeypatch.setattr(glob, "glob", lambda _: device_files)
-    monkeypatch.setattr(device.importlib.util, "find_spec", lambda _: None)
+    monkeypatch.setattr(ascend.importlib.util, "find_spec", lambda _: None)
     with pytest.raises(RuntimeError, match="needs torch_npu, which is not installed"):
         open_device(name, "auto", "bfloat16", 0, 0)
 
 
-def test_an_older_chip_is_refused():
+def test_an_older_chip_is_refused(monkeypatch):
     npu = SimpleNamespace(
+        is_available=lambda: True,
         device_count=lambda: 1,
         set_device=id,
         get_device_name=lambda _: "Ascend310P3",
         get_soc_version=lambda: 202,
     )
+    monkeypatch.setattr(ascend, "import_torch_npu", lambda: SimpleNamespace(npu=npu))
     with pytest.raises(RuntimeError, match="Ascend310P3 is not an Atlas A2"):
-        Npu(SimpleNamespace(npu=npu), 0, torch.bfloat16, 0)
+        open_device("npu", "auto", "bfloat16", 0, 0)
 
 
 def test_without_cann_the_remedy_is_given_and_the_users_settings_stand(tmp_path):

@@ -1,4 +1,4 @@
-"""Each rule of limits.py passes a call that a card takes, and fails calls that it does not."""
+"""Each of the limits passes a call that a card takes, and fails calls that it does not."""
 
 from unittest.mock import Mock
 
@@ -7,7 +7,7 @@ import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from nano_npu import operators
-from nano_npu.device import limits
+from nano_npu.device import limits, op_checks
 from nano_npu.device.limits import LimitError
 
 
@@ -187,7 +187,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "call", "faults"), CASES, ids=[case[0] for case in CASES])
 def test_calls(name, call, faults):
     ops = Mock()
-    operator = getattr(limits.checked(ops, lambda: True), name)
+    operator = getattr(op_checks.checked(ops, lambda: True), name)
     assert operator(**call) is getattr(ops, name).return_value
     for message, change in faults:
         with pytest.raises(LimitError, match=f"^{name}: .*{message}"):
@@ -201,7 +201,7 @@ def test_every_operator_has_a_rule():
 
 def test_values_are_not_read_during_a_capture():
     ops = Mock()
-    limits.checked(ops, lambda: False).npu_scatter_nd_update_(t(8, 64), t(2, 1, dtype=int32), t(2, 64))
+    op_checks.checked(ops, lambda: False).npu_scatter_nd_update_(t(8, 64), t(2, 1, dtype=int32), t(2, 64))
     ops.npu_scatter_nd_update_.assert_called_once()
 
 

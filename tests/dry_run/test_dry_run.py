@@ -10,10 +10,11 @@ import torch
 
 from nano_npu import cli
 from nano_npu.config import EngineConfig
-from nano_npu.device.base import GIB, Device, Meta
+from nano_npu.device import GIB, Device, DeviceOptions
 from nano_npu.device.parallel import Parallel
 from nano_npu.dry_run.footprint import Footprint
 from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
+from nano_npu.dry_run.meta_device import Meta
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
 from tests.support import tiny
@@ -131,12 +132,12 @@ def test_a_description_alone_counts_as_the_real_files_do(name, shared, tmp_path,
     source = shared / "checkpoints/modelslim" / name
     for file in ("config.json", "quant_model_description.json"):
         shutil.copy(source / file, tmp_path)
-    meta = Meta("npu", "auto", "bfloat16", 0)
+    meta = Meta("npu", DeviceOptions(), 0)
     with meta.footprint:
         model = load(EngineConfig(str(tmp_path)), ModelConfig(tmp_path), meta, Parallel(), MetaCheckpoint)
         gc.collect()
         counted = meta.footprint.live
-    plain = Device(torch.device("cpu"), None, None, torch.bfloat16)  # packs nothing, like a card
+    plain = Device(DeviceOptions(), torch.device("cpu"))  # packs nothing, like a card
     assert model and counted == pytest.approx(loaded_bytes(source, plain), rel=0.005)
 
 

@@ -122,15 +122,6 @@ def test_the_largest_graph_is_captured_first_and_all_share_a_pool(monkeypatch):
         assert len({graph.graph.pool for graph in graphs.values()}) == 1
 
 
-def test_running_out_of_streams_names_the_options(monkeypatch):
-    def capture(*_):
-        raise RuntimeError("capture_begin failed, error code is 207008")
-
-    monkeypatch.setattr(cpu.NPUGraph, "capture_begin", capture)
-    with pytest.raises(RuntimeError, match=r"out of streams.*graph_bs_decode"):
-        LLM(tiny.build("qwen3"), **SMALL)
-
-
 def test_a_replay_that_differs_from_eager_stops_the_start(monkeypatch):
     monkeypatch.setattr(Attention, "host_lengths", lambda _, batch: {"actual_seq_kvlen": batch.kv_lens})
     with pytest.raises(RuntimeError, match=r"does not match eager.*--enforce-eager"):

@@ -7,7 +7,7 @@ import re
 import pytest
 import torch
 
-from nano_npu.device.base import Cpu
+from nano_npu.device import open_device
 from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
@@ -17,7 +17,7 @@ from tests.support.sentencepiece import write_sentencepiece
 
 
 def grammar_for(folder):
-    return Grammar(ModelConfig(folder), Cpu("float32", 0))
+    return Grammar(ModelConfig(folder), open_device("cpu", "float32", "bfloat16", 0, 0))
 
 
 @pytest.fixture(scope="module")
@@ -109,7 +109,7 @@ def test_a_grammar_that_breaks_down_says_so(grammar):
 
 def test_a_model_without_a_tokenizer_still_serves(tmp_path):
     tiny.write_json(tmp_path / "config.json", tiny.config("llama"))
-    grammar = PreparedGrammar(ModelConfig(tmp_path), Cpu("float32", 0))
+    grammar = PreparedGrammar(ModelConfig(tmp_path), open_device("cpu", "float32", "bfloat16", 0, 0))
     with pytest.raises(ValueError, match="needs a tokenizer"):
         join(grammar, regex="a")
 

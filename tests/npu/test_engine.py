@@ -136,3 +136,12 @@ def test_a_float32_query_is_caught(monkeypatch):
 def test_what_only_a_cpu_can_do_is_refused(option, value):
     with pytest.raises(ValueError, match=f"{option} is .*but an Ascend card needs"):
         LLM(tiny.build("qwen3", real_heads=True), **SMALL, **{option: value})
+
+
+def test_running_out_of_streams_names_the_options(monkeypatch):
+    def capture(*_, **__):
+        raise RuntimeError("capture_begin failed, error code is 207008")
+
+    monkeypatch.setattr(torch.npu.NPUGraph, "capture_begin", capture)
+    with pytest.raises(RuntimeError, match=r"out of streams.*graph_bs_decode"):
+        LLM(tiny.build("qwen3", real_heads=True), **SMALL)

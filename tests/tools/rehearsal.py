@@ -22,7 +22,8 @@ from unittest.mock import patch
 from nano_npu import SamplingParams
 from nano_npu.cli.flags import add_engine_flags, engine_options
 from nano_npu.config import EngineConfig
-from nano_npu.device.base import GIB, Npu
+from nano_npu.device import GIB
+from nano_npu.device.ascend import Npu
 from nano_npu.dry_run.report import dry_run
 from nano_npu.llm import start_engine
 from nano_npu.memory import CacheMemory

@@ -78,7 +78,7 @@ def _compare(
     check = name
     try:
         findings.append(Finding.measured(check, difference(collective(x.clone()).cpu(), definition(first))))
-        check, graph = f"{name} in a graph", device.runtime.NPUGraph()
+        check, graph = f"{name} in a graph", device.graphs.NPUGraph()
         with device.capture(graph, None, updatable=False):
             y = collective(x.clone())
         x.copy_(second[group.rank])

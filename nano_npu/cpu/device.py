@@ -1,0 +1,61 @@
+"""The CPU as a `Device`."""
+
+import random
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from nano_npu import cpu
+from nano_npu.device import Device, DeviceOptions
+from nano_npu.device.protocols import Runtime
+
+
+class Cpu(Device):
+    """A port with everything: `nano_npu.cpu` is its kernels, its runtime and its graphs."""
+
+    name = "CPU"
+    default_max_num_seqs = 64
+    default_max_num_tokens = 1024
+
+    def __init__(self, options: DeviceOptions) -> None:
+        self.limited = options.checks_calls  # it then stands in for a card
+        runtime = cast(Runtime, cpu)  # in host memory, which needs no `mem_get_info`
+        super().__init__(options, torch.device("cpu"), kernels=cpu, runtime=runtime, graphs=cpu)
+        self.random = random.Random(options.seed)
+        if options.dtype in ("auto", "float32"):
+            self.dtype = torch.float32
+            self.cache_dtype = torch.float16 if options.dtype == "auto" else torch.float32
+            self.weight_dtype = None  # the kernels widen weights as they read them
+
+    def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
+        if operator in self.table.defined:
+            return weight.contiguous()
+        return cpu.pack(weight, operator)
+
+    def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        return cpu.linear(x, weight, bias)
+
+    def argmax(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return cpu.argmax(x)
+
+    def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
+        num_rows, width = shape
+        row_seeds = [seeds[row] if row in seeds else self.random.getrandbits(63) for row in range(num_rows)]
+        return cpu.gumbel(row_seeds, width)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        # numpy's zeros take no memory until they are written.
+        as_bytes = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
+        return torch.from_numpy(as_bytes).view(dtype)
+
+    def release_memory(self) -> None:
+        cpu.empty_cache()
+
+    @contextmanager
+    def warm_up(self) -> Iterator[None]:
+        with super().warm_up(), cpu.warm_up():
+            yield

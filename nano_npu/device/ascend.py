@@ -1,0 +1,152 @@
+"""An Atlas A2 or A3 card, through torch_npu."""
+
+import glob
+import importlib.util
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from packaging.version import InvalidVersion, Version
+from torch import Tensor
+
+from nano_npu.config import EngineError
+from nano_npu.device import limits
+from nano_npu.device.base import Device, DeviceOptions
+from nano_npu.device.protocols import Graph
+
+logger = logging.getLogger(__name__)
+
+ASCEND_DEFAULTS = {
+    "HCCL_OP_EXPANSION_MODE": "AIV",  # collectives on the vector cores: faster, and fewer streams per graph
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
+    "TASK_QUEUE_ENABLE": "1",  # launch from a second thread; 2 cannot capture graphs
+}
+_OLDEST_TORCH_NPU = Version("2.8.0.post1")
+_A2_SOCS = range(220, 226)
+_A3_SOCS = range(250, 257)
+_ND = 2  # the plain layout
+_NZ = 29  # tiles of 16 rows by 32 bytes
+
+
+class Npu(Device):
+    """The device that the engine is written for: its operators, runtime and graphs are torch_npu's own."""
+
+    backend = "cpu:gloo,npu:hccl"
+    limited = True
+
+    def __init__(self, options: DeviceOptions) -> None:
+        self.torch_npu = torch_npu = import_torch_npu()
+        npu = torch_npu.npu
+        if not npu.is_available():
+            raise EngineError("torch_npu sees no card; check `npu-smi info` and ASCEND_RT_VISIBLE_DEVICES")
+        if options.index >= npu.device_count():
+            raise ValueError(
+                f"device {options.index} is needed but only {npu.device_count()} are visible; "
+                "lower tp_size or check ASCEND_RT_VISIBLE_DEVICES"
+            )
+        npu.set_device(options.index)  # before any graph: the first one puts the update stream on this device
+        self.name = npu.get_device_name(options.index)
+        if npu.get_soc_version() not in (*_A2_SOCS, *_A3_SOCS):
+            raise EngineError(f"{self.name} is not an Atlas A2 (910B) or A3 chip, which the operators need")
+        npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
+
+        where = torch.device("npu", options.index)
+        super().__init__(options, where, kernels=torch_npu, runtime=npu, graphs=npu)
+        self.profiler = torch_npu.profiler
+        settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
+        logger.info("%s, torch_npu %s, %s", self.name, torch_npu.__version__, settings)
+
+    def known_missing(self) -> dict[str, str]:
+        cann = self.versions()["CANN"]
+        try:
+            release = Version(cann).release
+        except InvalidVersion:  # then each operator's first call will tell
+            return {}
+        return {
+            name: f"it needs CANN {first}, and this is {cann}"
+            for name, first in limits.FIRST_CANN.items()
+            if release < Version(first).release
+        }
+
+    def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
+        weight = weight.contiguous()
+        if operator in self.table.defined:
+            return weight
+        # NZ pays for int8 inputs. 16-bit weights gain nothing, and the weight-only matmuls take ND.
+        if int8_inputs and limits.fits_nz(weight.shape, weight.dtype):
+            return self._cast(weight, _NZ)
+        return weight
+
+    def unpack(self, tensor: Tensor) -> Tensor:
+        if int(self.torch_npu.get_npu_format(tensor)) == _NZ:
+            return self._cast(tensor, _ND)
+        return tensor
+
+    def _cast(self, weight: Tensor, layout: int) -> Tensor:
+        # Tiles are 32 bytes wide, so packed int4 is cast as the bytes that it is.
+        return self.torch_npu.npu_format_cast(weight.view(torch.int8), layout).view(weight.dtype)
+
+    @contextmanager
+    def capture(self, graph: Graph, pool: Any, updatable: bool) -> Iterator[None]:
+        try:
+            with super().capture(graph, pool, updatable):
+                yield
+        except RuntimeError as error:
+            if not limits.is_out_of_streams(error):
+                raise
+            raise EngineError(
+                "the card ran out of streams for graphs; list fewer sizes in graph_bs_decode and "
+                "graph_bs_prefill, or use graph_mode='full_decode_only'"
+            ) from error
+
+    def versions(self) -> dict[str, str]:
+        version_of = self.torch_npu.npu.utils.get_cann_version
+        return {part: version_of(part) or "unknown" for part in ("CANN", "DRIVER")}
+
+
+def has_card() -> bool:
+    """Whether there is any sign of a card. An unusable one is an error, never a reason for the CPU."""
+    if glob.glob("/dev/davinci[0-9]*"):
+        return True
+    if importlib.util.find_spec("torch_npu") is None:
+        return False
+    if import_torch_npu().npu.is_available():
+        return True
+    logger.warning("torch_npu is installed but sees no card: running on the CPU")
+    return False
+
+
+def set_ascend_defaults() -> None:
+    for name, value in ASCEND_DEFAULTS.items():
+        os.environ.setdefault(name, value)
+
+
+def import_torch_npu() -> Any:
+    if importlib.util.find_spec("torch_npu") is None:
+        raise EngineError(
+            "an Ascend card needs torch_npu, which is not installed; install the release that matches "
+            f"torch {torch.__version__}, or ask for device 'cpu'"
+        )
+    set_ascend_defaults()
+    try:
+        import torch_npu
+    except (ImportError, OSError, RuntimeError) as error:
+        raise EngineError(
+            f"torch_npu is installed but does not load ({str(error).splitlines()[0]}). Most likely CANN is "
+            "not sourced: run `source /usr/local/Ascend/ascend-toolkit/set_env.sh`, or ask for device 'cpu'"
+        ) from error
+    check_versions(torch.__version__, torch_npu.__version__)
+    return torch_npu
+
+
+def check_versions(torch_version: str, torch_npu_version: str) -> None:
+    ours = Version(torch_version)
+    theirs = Version(torch_npu_version)
+    if theirs < _OLDEST_TORCH_NPU or (ours.major, ours.minor) != (theirs.major, theirs.minor):
+        raise EngineError(
+            f"found torch {torch_version} and torch_npu {torch_npu_version}; install torch >= 2.8.0 "
+            f"and torch_npu >= {_OLDEST_TORCH_NPU} of the same minor version"
+        )

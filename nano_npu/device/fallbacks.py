@@ -1,0 +1,99 @@
+"""Which function serves each operator: the device's kernel, or else the operator's definition."""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from nano_npu import operators
+from nano_npu.operators.common import WHY_EAGER_ONLY
+
+logger = logging.getLogger(__name__)
+
+Operator = Callable[..., Any]
+
+
+class CannotCapture(Exception):
+    """Raised in `Device.warm_up` by a call that no graph could hold. The message names it and says why."""
+
+
+def check_operator_names(names: Sequence[str]) -> None:
+    for name in names:
+        if name not in operators.__all__:
+            known = ", ".join(operators.__all__)
+            raise ValueError(f"fallback_ops names no operator {name!r}; the operators are {known}")
+
+
+def is_missing_kernel(error: Exception) -> bool:
+    """torch_npu can have an operator that the installed CANN lacks, and says so only when it is called."""
+    return "not in libopapi" in str(error)
+
+
+class OperatorTable:
+    """`device.ops`. Once a kernel has run, the attribute of its name is that very kernel, with no wrapper."""
+
+    def __init__(
+        self,
+        kernels: object,
+        turned_off: Sequence[str],
+        known_missing: Mapping[str, str],
+        unpack: Callable[[Tensor], Tensor],
+    ) -> None:
+        self.unpack = unpack
+        self.warming_up = False
+        self.defined: set[str] = set()  # the operators that run as their definitions
+        self.missing: dict[str, str] = {}  # those of them that nobody chose, and why
+        self._logged: set[str] = set()
+
+        for name in operators.__all__:
+            kernel = getattr(kernels, name, None)
+            if name in turned_off:
+                self._use_definition(name, "fallback_ops names it")
+            elif kernel is getattr(operators, name):  # a port's choice, which needs no warning
+                self._logged.add(name)
+                self._use_definition(name, "the device has no kernel for it")
+            elif name in known_missing:
+                self._lacks(name, known_missing[name])
+            elif kernel is None:
+                self._lacks(name, "this release lacks the operator")
+            else:
+                self._try_kernel(name, kernel)
+
+    def __getattr__(self, name: str) -> Operator:
+        raise AttributeError(f"{name} has no definition in nano_npu.operators")
+
+    def _try_kernel(self, name: str, kernel: Operator) -> None:
+        def first_call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                result = kernel(*args, **kwargs)
+            except RuntimeError as error:
+                if not is_missing_kernel(error):
+                    raise
+                self._lacks(name, f"CANN lacks its kernel ({str(error).splitlines()[0]})")
+                return getattr(self, name)(*args, **kwargs)
+            setattr(self, name, kernel)
+            return result
+
+        setattr(self, name, first_call)
+
+    def _lacks(self, name: str, reason: str) -> None:
+        self.missing[name] = reason
+        self._use_definition(name, reason)
+
+    def _use_definition(self, name: str, reason: str) -> None:
+        definition = getattr(operators, name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if name not in self._logged:
+                self._logged.add(name)
+                logger.warning("%s runs as its definition in plain torch, which is slower: %s", name, reason)
+            if self.warming_up and name in WHY_EAGER_ONLY:
+                raise CannotCapture(f"no graph can hold the definition of {name}: it {WHY_EAGER_ONLY[name]}")
+            if name in self.missing:  # its weights may have been packed before the first call showed that
+                args, kwargs = tree_map_only(Tensor, self.unpack, (args, kwargs))
+            return definition(*args, **kwargs)
+
+        self.defined.add(name)
+        setattr(self, name, call)
