@@ -1,26 +1,12 @@
 """The engine's calls exist in torch_npu 2.8.0.post2. tests/npu shows the same for 2.13.0."""
 
 import ast
-import inspect
 from pathlib import Path
 
 import pytest
 
 import nano_npu
-from nano_npu import operators
-
-LINES = Path(__file__).with_name("data").joinpath("torch_npu_2.8.0.post2.txt").read_text().splitlines()
-OLDEST = {name: arguments for name, *arguments in map(str.split, LINES) if name != "#"}
-
-
-def check_call(name, num_positional, keywords):
-    """Newer releases rename `self` and insert arguments, so a position must mean the same in both."""
-    assert name in OLDEST, f"{name} is not listed"
-    old = OLDEST[name]
-    assert set(keywords) <= set(old), f"{name} has no {set(keywords) - set(old)}"
-    if name in operators.__all__:
-        new = list(inspect.signature(getattr(operators, name)).parameters)
-        assert ["input" if a == "self" else a for a in old[:num_positional]] == new[:num_positional], name
+from tests.support.oldest_torch_npu import OLDEST, check_call
 
 
 def test_every_operator_named_in_the_source():

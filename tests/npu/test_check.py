@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from nano_npu import bench, operators
 from nano_npu.bench.check import audit
-from tests.device.test_oldest_torch_npu import check_call
+from tests.support.oldest_torch_npu import check_call
 
 
 @pytest.fixture
@@ -78,6 +78,17 @@ def test_a_wrong_operator_is_named_and_no_other(check, monkeypatch, name, featur
     assert check("--only", feature) == {("fail", name)}
     (row,) = (row for row in check.rows if row["check"] == name)
     assert row["error"] > 0.02 and f"{name} affects: {row['feature']}" in check.printed
+    assert f"remedy: --fallback-ops {name}\n" in check.printed
+
+
+def test_the_printed_remedy_makes_the_check_pass(check, monkeypatch):
+    real = null_values.KERNELS["npu_swiglu"]
+    monkeypatch.setitem(null_values.KERNELS, "npu_swiglu", lambda x: scaled(real(x)))
+    monkeypatch.delattr(torch_npu, "npu_fused_infer_attention_score")
+    assert len(check("--only", "llama")) == 2
+    remedy = check.printed.splitlines()[-1].split(": ")[-1].split()
+    assert not check("--only", "llama", *remedy), check.printed
+    assert [row["check"] for row in check.rows if "graph" in row["check"]] == ["piecewise graph, mixed"]
 
 
 def test_operators_that_are_missing_or_raise_do_not_stop_the_rest(check, monkeypatch):

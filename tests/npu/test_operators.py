@@ -8,7 +8,7 @@ import torch_npu
 from torch.utils._pytree import tree_map_only
 
 from nano_npu import cpu, operators
-from tests.operators.test_operators import *  # noqa: F403
+from tests.support.operator_cases import *  # noqa: F403
 
 
 def upload(x):

@@ -9,19 +9,23 @@ from typing import Any
 
 import torch
 
+from nano_npu import operators
 from nano_npu.bench import report
 from nano_npu.bench.check.audit import Audit
 from nano_npu.bench.check.collectives import compare_collectives
 from nano_npu.bench.check.findings import TOLERANCE, Finding, worst
 from nano_npu.bench.check.recipes import Recipe, all_recipes
 from nano_npu.config import check_number
-from nano_npu.device import open_device
+from nano_npu.device import Device, open_device
 
 _ROW = "{:<8}{:>7}  {:<36}{}"
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", choices=["auto", "npu", "cpu"], default="auto")
+    parser.add_argument("--device", default="auto", help="auto, npu, cpu, a registered name, or module:Class")
+    parser.add_argument(
+        "--fallback-ops", nargs="+", default=(), metavar="NAME", help="operators to run as their definitions"
+    )
     parser.add_argument(
         "--tp-size", "--tp", type=int, default=1, metavar="N", help="also check collectives among N devices"
     )
@@ -34,7 +38,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     check_number("--tp-size", args.tp_size, 1, whole=True)
     checks = _chosen(args)
-    device = open_device(args.device, "auto", "bfloat16", 0, seed=0)
+    device = _open(args, "auto")
     versions = report.versions() | device.versions()
     print(f"{device.name}: " + ", ".join(f"{name} {version}" for name, version in versions.items()))
     print(f"An error is relative to its row's largest value, and passes up to {TOLERANCE}.\n")
@@ -45,9 +49,19 @@ def run(args: argparse.Namespace) -> int:
         for finding in find():
             rows.append({"feature": feature, **finding._asdict()})
             _show(feature, finding)
+            if finding.status != "pass" and _has_remedy(finding.check, args):
+                print(f"    remedy: --fallback-ops {finding.check}")
         # After each, in case the next one hangs the card or ends the process.
         report.save(args, device.name, {"versions": versions, "checks": rows})
+    return _summarise(rows, args)
 
+
+def _open(args: argparse.Namespace, dtype: str) -> Device:
+    return open_device(args.device, dtype, "bfloat16", index=0, seed=0, fallback_ops=args.fallback_ops)
+
+
+def _summarise(rows: list[dict[str, Any]], args: argparse.Namespace) -> int:
+    """Returns the exit status."""
     counts = Counter(row["status"] for row in rows)
     print(
         f"\n{counts['pass']} pass, {counts['fail']} fail, {counts['missing']} missing; see {args.output_json}"
@@ -58,25 +72,35 @@ def run(args: argparse.Namespace) -> int:
             affected[row["check"]].append(row["feature"])
     for check, features in affected.items():
         print(f"{check} affects: {'; '.join(dict.fromkeys(features))}")
+    if faulty := [check for check in affected if _has_remedy(check, args)]:
+        names = " ".join([*args.fallback_ops, *faulty])
+        print(f"To run these as their definitions, give the engine and this check: --fallback-ops {names}")
     return int(bool(affected))
 
 
+def _has_remedy(check: str, args: argparse.Namespace) -> bool:
+    """Whether the check is of an operator whose definition could yet take its place."""
+    return check in operators.__all__ and check not in args.fallback_ops
+
+
 def _chosen(args: argparse.Namespace) -> list[tuple[str, Callable[[], list[Finding]]]]:
-    checks = [(recipe.feature, partial(_follow, recipe, args.device)) for recipe in all_recipes(args.tiny)]
+    checks = [(recipe.feature, partial(_follow, recipe, args)) for recipe in all_recipes(args.tiny)]
     if args.tp_size > 1:
         checks.append(("several devices", partial(compare_collectives, args.device, args.tp_size)))
     features = dict.fromkeys(feature for feature, _ in checks)
     for text in args.only or ():
         if not any(text.lower() in feature.lower() for feature in features):
             raise ValueError(f"no feature's name holds {text!r}; they are: {'; '.join(features)}")
-    return [check for check in checks if any(text.lower() in check[0].lower() for text in args.only or [""])]
+    if not args.only:
+        return checks
+    return [(name, find) for name, find in checks if any(text.lower() in name.lower() for text in args.only)]
 
 
 @torch.inference_mode()
-def _follow(recipe: Recipe, device_name: str) -> list[Finding]:
+def _follow(recipe: Recipe, args: argparse.Namespace) -> list[Finding]:
     findings: list[Finding] = []
     try:
-        device = open_device(device_name, recipe.dtype, "bfloat16", 0, seed=0)
+        device = _open(args, recipe.dtype)
         if recipe.audited:
             Audit(device, findings)
         torch.default_generator.manual_seed(0)

@@ -1,4 +1,4 @@
-"""A device's operators, each call of which is compared with its definition in `nano_npu.cpu`."""
+"""A device's operators, each call of which is compared with its definition on the host."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -22,13 +22,15 @@ class Audit:
     """Takes the place of `device.ops`. The engine gets each definition's result, so no fault spreads."""
 
     def __init__(self, device: Device, findings: list[Finding]) -> None:
-        self._device, self._ops, self._findings = device, device.ops, findings
+        self._device = device
+        self._ops = device.ops
+        self._findings = findings
         self._weights: dict[int, tuple[Any, Tensor]] = {}  # by id: a packed weight, and what was packed
         linear = partial(self._call, device.linear, extras.linear)
         vars(device).update(ops=self, linear=linear, pack=partial(self._pack, device.pack))
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        return partial(self._call, getattr(self._ops, name, None), getattr(operators, name))
+        return partial(self._call, getattr(self._ops, name), getattr(operators, name))
 
     def _pack(self, pack: Callable[..., Any], weight: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Definitions get the weight from before its packing, so the packing is checked too."""
@@ -42,23 +44,26 @@ class Audit:
         return value.to("cpu", copy=True) if isinstance(value, Tensor) else value
 
     def _call(
-        self, operator: Callable[..., Any] | None, definition: Callable[..., Any], *args: Any, **kwargs: Any
+        self, operator: Callable[..., Any], definition: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        name, (host_args, host_kwargs) = definition.__name__, tree_map(self._to_host, (args, kwargs))
+        name = definition.__name__
+        host_args, host_kwargs = tree_map(self._to_host, (args, kwargs))
         with patch.dict(os.environ, NANO_NPU_CHECK="1"):  # marks the rows that a card leaves unwritten
             expected = definition(*host_args, **host_kwargs)
         call = f"called with {describe(host_args)} {describe(host_kwargs)}"
         try:
-            if operator is None:
-                self._findings.append(Finding(name, "missing", None, "this release lacks the operator"))
-            else:
-                actual = tree_leaves(tree_map(self._to_host, operator(*args, **kwargs)))
-                errors = _COMPARISONS.get(name, _compare)(actual, tree_leaves(expected), host_args)
-                error = max((error for error in errors if error is not None), default=None)
-                self._findings.append(Finding.measured(name, error, call))
+            actual = tree_leaves(tree_map(self._to_host, operator(*args, **kwargs)))
+            errors = _COMPARISONS.get(name, _compare)(actual, tree_leaves(expected), host_args)
+            error = max((error for error in errors if error is not None), default=None)
+            finding = Finding.measured(name, error, call)
+            if finding.status == "pass" and name in self._device.table.missing:  # its definition has run
+                finding = Finding(name, "missing", None, self._device.table.missing[name])
+            self._findings.append(finding)
         except Exception as error:
             self._findings.append(Finding.raised(name, error, call))
-        return args[0] if name.endswith("_") else tree_map_only(Tensor, self._device.place, expected)
+        if name.endswith("_"):  # in place
+            return args[0]
+        return tree_map_only(Tensor, self._device.place, expected)
 
 
 def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
@@ -69,7 +74,9 @@ def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) ->
 def _compare_writes(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
     """Every slot that differs counts, except that any of several writes to one slot may win."""
     slots, counts = args[1].long().unique(return_counts=True)
-    ours, theirs = (x.flatten(1).index_fill_(0, slots[counts > 1], 0) for x in (*actual, *expected))
+    contested = slots[counts > 1]
+    ours = actual[0].flatten(1).index_fill_(0, contested, 0)
+    theirs = expected[0].flatten(1).index_fill_(0, contested, 0)
     return [0.0 if torch.equal(ours, theirs) else difference(ours, theirs)]
 
 
@@ -82,16 +89,18 @@ def _compare_quantised(actual: Sequence[Tensor], expected: Sequence[Tensor], arg
 def _compare_routing(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
     """Experts of equal logits are interchangeable, and their order is free."""
 
-    def chosen(shares: Tensor, ids: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+    def chosen(topk_weights: Tensor, ids: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         logits, order = args[0].gather(1, ids.long()).sort(1)
-        return logits, shares.gather(1, order)
+        return logits, topk_weights.gather(1, order)
 
     return _compare(chosen(*actual), chosen(*expected), args)
 
 
 def _disagreement(actual: Tensor, expected: Tensor) -> float:
     """The largest share of a row's picks that differs. Rounding may change one at the cut."""
-    changed = ((actual & ~expected).sum(-1).maximum((expected & ~actual).sum(-1)) - 1).clamp(min=0)
+    added = (actual & ~expected).sum(-1)
+    dropped = (expected & ~actual).sum(-1)
+    changed = (added.maximum(dropped) - 1).clamp(min=0)
     return float((changed / expected.sum(-1).clamp(min=1)).max())
 
 

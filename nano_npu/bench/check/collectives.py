@@ -16,15 +16,16 @@ from torch import Tensor
 from nano_npu.bench.check.findings import Finding, difference, worst
 from nano_npu.device import Device, open_device
 from nano_npu.device.parallel import Group
+from nano_npu.device.registry import importable_name
+from nano_npu.workers.process import start_process
 
 TIMEOUT = 300  # seconds; the first collective builds the communicator
 
 
 def compare_collectives(device_name: str, size: int) -> list[Finding]:
     with tempfile.TemporaryDirectory() as folder:
-        start = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import run_rank; run_rank"
-        scripts = (start + repr((device_name, folder, rank, size)) for rank in range(size))
-        ranks = [subprocess.Popen([sys.executable, "-c", script]) for script in scripts]
+        name = importable_name(device_name)
+        ranks = [start_process("nano_npu.bench.check", name, folder, rank, size) for rank in range(size)]
         try:
             problem = _wait(ranks)
         finally:
@@ -33,7 +34,9 @@ def compare_collectives(device_name: str, size: int) -> list[Finding]:
                 rank.wait()
         lines = [line for path in Path(folder).glob("*.json") for line in path.read_text().splitlines()]
     findings = [Finding(*json.loads(line)) for line in lines]
-    return worst([*findings, Finding("ranks", "fail", None, problem)] if problem else findings)
+    if problem:
+        findings.append(Finding("ranks", "fail", None, problem))
+    return worst(findings)
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
@@ -72,18 +75,22 @@ def _compare(
     device: Device, group: Group, name: str, definition: Callable[[Tensor], Tensor]
 ) -> list[Finding]:
     # Small whole numbers, whose sums are exact in any order.
-    shape, generator = (2, group.size, 8 * group.size, 4096), torch.Generator().manual_seed(0)
-    first, second = torch.randint(-4, 5, shape, generator=generator).to(device.dtype)
-    x, collective, findings = device.place(first[group.rank].clone()), getattr(group, name), []
+    shape = (2, group.size, 8 * group.size, 4096)
+    first, second = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)
+    x = device.place(first[group.rank].clone())
+    collective = getattr(group, name)
+    findings = []
     check = name
     try:
         findings.append(Finding.measured(check, difference(collective(x.clone()).cpu(), definition(first))))
-        check, graph = f"{name} in a graph", device.graphs.NPUGraph()
-        with device.capture(graph, None, updatable=False):
-            y = collective(x.clone())
-        x.copy_(second[group.rank])
-        graph.replay()
-        findings.append(Finding.measured(check, difference(y.cpu(), definition(second))))
+        if device.graphs:
+            check = f"{name} in a graph"
+            graph = device.graphs.NPUGraph()
+            with device.capture(graph, None, updatable=False):
+                y = collective(x.clone())
+            x.copy_(second[group.rank])
+            graph.replay()
+            findings.append(Finding.measured(check, difference(y.cpu(), definition(second))))
     except Exception as error:
         findings.append(Finding.raised(check, error))
     return findings

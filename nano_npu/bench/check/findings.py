@@ -7,11 +7,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from nano_npu.device.fallbacks import is_missing_kernel
+
 # Of a row's largest value. One step of bfloat16 is up to 0.008 of it, and a card rounds in other places.
 TOLERANCE = 0.02
 
 
 class Finding(NamedTuple):
+    """One row of the report."""
+
     check: str  # an operator, a graph or a collective
     status: str  # "pass", "fail" or "missing"
     error: float | None = None
@@ -25,8 +29,7 @@ class Finding(NamedTuple):
 
     @classmethod
     def raised(cls, check: str, error: Exception, detail: str = "") -> "Finding":
-        # torch_npu can have an operator whose kernel the installed CANN lacks.
-        status = "missing" if "not in libopapi" in str(error) else "fail"
+        status = "missing" if is_missing_kernel(error) else "fail"
         return cls(check, status, None, f"{type(error).__name__}: {error}\n{detail}".strip())
 
 

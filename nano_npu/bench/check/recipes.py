@@ -1,6 +1,7 @@
 """What the check runs: the engine's own layers and runner, so its calls are the very ones of serving."""
 
 import json
+import logging
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,25 +11,37 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from nano_npu import quant
 from nano_npu.bench.check.findings import Finding, difference
 from nano_npu.bench.check.samples import FAMILIES, VARIANTS, Sample
 from nano_npu.config import EngineConfig
-from nano_npu.device import Device, limits
+from nano_npu.device import CannotCapture, Device, limits
 from nano_npu.device.parallel import Group, Parallel
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.memory import CacheMemory
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
-from nano_npu.plan import BatchShape, GraphKey, Plan, SamplingBatch
+from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey, Plan, SamplingBatch
 from nano_npu.runner import Runner
 from nano_npu.sampler import Sampler
 
-SEATS, TOKENS, LONG = 32, 256, 2500  # LONG is past the causal mask's edge and the indexer's top-k
+logger = logging.getLogger(__name__)
+
+MAX_NUM_SEQS = 32
+MAX_NUM_TOKENS = 256
+LONG_CONTEXT = 2500  # past the causal mask's edge and the indexer's top-k
+_GRAPH_CASES = [  # the graph's mode, a name for the batch, and its query lengths
+    (FULL, "decode", [1, 1, 1]),
+    (FULL, "mixed", [1, 5, 20]),
+    (PIECEWISE, "mixed", [1, 5, 20]),
+]
 
 
 class Recipe(NamedTuple):
+    """Some work to give the device. It may return findings of its own, beside the audit's."""
+
     feature: str  # what a failure affects
     run: Callable[[Device], list[Finding] | None]
     dtype: str = "auto"
@@ -61,41 +74,60 @@ def _runner(sample: Sample, device: Device, num_blocks: int) -> Runner:
         model_config = ModelConfig(Path(folder))
     config = EngineConfig(folder, load_format="dummy", quantization=sample.quantization)
     config = replace(config, graph_bs_decode=[4], graph_bs_prefill=[32])
-    world, tp = Group(size=sample.expert_ranks or sample.tp_size), Group(size=sample.tp_size)
-    loaded = load(config, model_config, device, Parallel(world, tp, Group(), sample.expert_ranks > 0))
-    capacity = Capacity(4096, SEATS, TOKENS, num_blocks, num_state_slots=2 * SEATS)
+    parallel = Parallel(
+        world=Group(size=sample.expert_ranks or sample.tp_size),
+        attn_tp=Group(size=sample.tp_size),
+        whole_experts=sample.expert_ranks > 0,
+    )
+    loaded = load(config, model_config, device, parallel)
+    capacity = Capacity(4096, MAX_NUM_SEQS, MAX_NUM_TOKENS, num_blocks, num_state_slots=2 * MAX_NUM_SEQS)
     memory = CacheMemory(config, loaded)
     if num_blocks:
         memory.allocate(capacity)
     else:
         memory.allocate_stand_in(capacity)
     runner = Runner(config, loaded, (), capacity)
-    for index, cache in enumerate(cache for layer in loaded.layers for cache in layer.cache):
+    caches = [cache for layer in loaded.layers for cache in layer.cache]
+    for index, cache in enumerate(caches):
         cache.uniform_(-2, 2, generator=device.seeded(index))
     return runner
 
 
-def _plan(starts: Sequence[int], lengths: Sequence[int]) -> Plan:
+def _plan(context_lens: Sequence[int], query_lens: Sequence[int]) -> Plan:
     """No request writes what another reads, nor the state that it reads itself, so a plan can run twice."""
-    blocks = -(-np.add(starts, lengths) // limits.BLOCK_SIZE)
-    table = np.zeros((len(starts), blocks.max()), np.int32)
-    table[np.arange(blocks.max()) < blocks[:, None]] = np.arange(blocks.sum(), 0, -1)
-    reads = [ZERO_STATE + 1 + seat for seat in range(len(starts))]
-    writes = np.full(sum(lengths), SCRATCH)
-    writes[np.cumsum(lengths) - 1] = np.add(reads, SEATS)
-    token_ids = [(37 * row + starts[0]) % 251 for row in range(sum(lengths))]  # the first rank has these
-    return Plan(token_ids, [*starts], [*lengths], table, state_reads=reads, state_writes=writes.tolist())
+    num_requests = len(context_lens)
+    num_tokens = sum(query_lens)
+
+    num_blocks = -(-np.add(context_lens, query_lens) // limits.BLOCK_SIZE)
+    block_table = np.zeros((num_requests, num_blocks.max()), np.int32)
+    is_used = np.arange(num_blocks.max()) < num_blocks[:, None]
+    block_table[is_used] = np.arange(num_blocks.sum(), 0, -1)  # backwards, so that the table matters
+
+    state_reads = [ZERO_STATE + 1 + table_row for table_row in range(num_requests)]
+    state_writes = np.full(num_tokens, SCRATCH)
+    last_tokens = np.cumsum(query_lens) - 1
+    state_writes[last_tokens] = np.add(state_reads, MAX_NUM_SEQS)
+
+    token_ids = [(37 * row + context_lens[0]) % 251 for row in range(num_tokens)]  # the first rank has these
+    return Plan(
+        token_ids,
+        list(context_lens),
+        list(query_lens),
+        block_table,
+        state_reads=state_reads,
+        state_writes=state_writes.tolist(),
+    )
 
 
 def _run_eagerly(runner: Runner, plan: Plan) -> None:
-    runner.run(plan, GraphKey("eager", BatchShape.covering([plan], limits.MAX_DRAFTS)))
+    runner.run(plan, GraphKey(EAGER, BatchShape.covering([plan], limits.MAX_DRAFTS)))
 
 
 def _steps(sample: Sample, device: Device) -> None:
     runner = _runner(sample, device, num_blocks=56)
-    _run_eagerly(runner, _plan([LONG, 0, 300, 0], [1, 3, 20, 130]))  # a decode, prompts and a chunk
-    _run_eagerly(runner, _plan([LONG, *range(0, 5 * (SEATS - 1), 5)], [1] * SEATS))
-    _run_eagerly(runner, _plan([LONG, 120], [1 + limits.MAX_DRAFTS] * 2))
+    _run_eagerly(runner, _plan([LONG_CONTEXT, 0, 300, 0], [1, 3, 20, 130]))  # a decode, prompts and a chunk
+    _run_eagerly(runner, _plan([LONG_CONTEXT, *range(0, 5 * (MAX_NUM_SEQS - 1), 5)], [1] * MAX_NUM_SEQS))
+    _run_eagerly(runner, _plan([LONG_CONTEXT, 120], [1 + limits.MAX_DRAFTS] * 2))
     if tower := runner.model.vision:
         tower(tower.noise((10, 14)))
 
@@ -103,18 +135,19 @@ def _steps(sample: Sample, device: Device) -> None:
 def _shared_blocks(sample: Sample, device: Device) -> None:
     """The tables name more blocks than the cache has, which some releases of CANN refuse."""
     runner = _runner(sample, device, num_blocks=0)
-    for plan in (_plan([300, 0], [20, 40]), _plan([300] * SEATS, [1] * SEATS)):
+    for plan in (_plan([300, 0], [20, 40]), _plan([300] * MAX_NUM_SEQS, [1] * MAX_NUM_SEQS)):
         _run_eagerly(runner, replace(plan, block_table=plan.block_table * SCRATCH))
 
 
 def _sampling(vocab_size: int, device: Device) -> None:
     for top_ks, top_p in (((1, 50, limits.MAX_TOP_K), 0.9), ((0, 0, 0), 0.8), ((2, 20, 200), 1.0)):
-        draws = SamplingBatch([(0.7, top_k, top_p, 0.0) for top_k in top_ks])
-        Sampler(device, ()).sample(device.place(2 * torch.randn(3, vocab_size)), draws)
+        samples = SamplingBatch([(0.7, top_k, top_p, 0.0) for top_k in top_ks])
+        Sampler(device, ()).sample(device.place(2 * torch.randn(3, vocab_size)), samples)
 
 
 def _matrix(shape: tuple[int, int], scheme: str, group_size: int) -> quant.Matrix:
-    (n, k), bound = shape, 8 if scheme in (quant.W4A8, quant.W4A16) else 128
+    n, k = shape
+    bound = 8 if scheme in (quant.W4A8, quant.W4A16) else 128
     scale = (1 + torch.rand(n, k // (group_size or k))) / bound / k**0.5
     matrix = quant.Matrix(scheme, scheme, torch.randint(-bound, bound, shape, dtype=torch.int8), scale=scale)
     if scheme in (quant.W8A16, quant.W4A16):
@@ -125,7 +158,8 @@ def _matrix(shape: tuple[int, int], scheme: str, group_size: int) -> quant.Matri
 def _linear(shape: tuple[int, int], scheme: str, group_size: int, device: Device) -> None:
     matrix = replace(_matrix(shape, scheme, group_size), bias=torch.randn(shape[0]))
     if scheme == quant.STATIC:
-        matrix.bias, matrix.input_range = torch.randint(-(2**15), 2**15, shape[:1]), (0.03, 5)
+        matrix.bias = torch.randint(-(2**15), 2**15, shape[:1])
+        matrix.input_range = (0.03, 5)
     layer = quant.make_linear(matrix, device)
     for rows in (1, 150):
         layer(device.place(torch.randn(rows, shape[1]), device.dtype))
@@ -134,32 +168,46 @@ def _linear(shape: tuple[int, int], scheme: str, group_size: int, device: Device
 def _experts(shape: tuple[int, int], scheme: str, group_size: int, count: int, device: Device) -> None:
     """Among the rows are some of no expert, as under expert parallelism."""
     layer = quant.Grouped([_matrix(shape, scheme, group_size) for _ in range(count)], device)
-    layer(
-        device.place(torch.randn(64, shape[1]), device.dtype), device.place(torch.tensor([9, 0, 40][:count]))
-    )
+    rows = device.place(torch.randn(64, shape[1]), device.dtype)
+    counts = device.place(torch.tensor([9, 0, 40][:count]))
+    layer(rows, counts)
 
 
 def _graphs(sample: Sample, device: Device) -> list[Finding]:
     """Each graph replays a padded batch twice, at lengths that neither its capture nor the other had."""
-    runner, findings = _runner(sample, device, num_blocks=8), []
-    for mode, batch in (("full", "decode"), ("full", "mixed"), ("piecewise", "mixed")):
-        lengths = [1, 1, 1] if batch == "decode" else [1, 5, 20]
-        plans = [_plan([130, 7, 0], lengths), _plan([3, 260, 40], lengths[::-1])]
-        shape, check = BatchShape.covering(plans, 0), f"{mode} graph, {batch}"
-        runner.graphs.mode = mode
-        keys = [key for key in runner.graphs.wanted_keys() if key.mode == mode]
-        keys = [key for key in keys if key.shape.is_uniform == shape.is_uniform][-1:]
-        if not keys:
-            continue
+    if not device.graphs:
+        return []
+    runner = _runner(sample, device, num_blocks=8)
+    findings = []
+    for mode, batch, query_lens in _GRAPH_CASES:
+        check = f"{mode} graph, {batch}"
+        plans = [_plan([130, 7, 0], query_lens), _plan([3, 260, 40], query_lens[::-1])]
         try:
-            runner.graphs.capture(keys)
-            choice = runner.graphs.choose(shape)
-            for plan in plans:
-                replayed, eager = (
-                    runner.run(plan, own)[1]["hidden"][: sum(lengths)].to("cpu", copy=True)
-                    for own in (choice, choice._replace(mode="eager"))
-                )
-                findings.append(Finding.measured(check, difference(replayed, eager), "against eager"))
-        except Exception as error:
-            findings.append(Finding.raised(check, error))
+            for error in _replay_errors(runner, mode, plans):
+                findings.append(Finding.measured(check, error, "against eager"))
+        except CannotCapture as reason:
+            logger.warning("%s is left out, as the engine would leave it out: %s", check, reason)
+        except Exception as failure:
+            findings.append(Finding.raised(check, failure))
     return findings
+
+
+def _replay_errors(runner: Runner, mode: str, plans: list[Plan]) -> Iterator[float | None]:
+    """How far each plan's replay is from eager execution, if the model has such a graph."""
+    shape = BatchShape.covering(plans, 0)
+    runner.graphs.mode = mode
+    keys = runner.graphs.wanted_keys()
+    keys = [key for key in keys if key.mode == mode and key.shape.is_uniform == shape.is_uniform]
+    if not keys:
+        return
+    runner.graphs.capture(keys[-1:])
+    key = runner.graphs.choose(shape)
+    for plan in plans:
+        replayed = _hidden_states(runner, plan, key)
+        eager = _hidden_states(runner, plan, key._replace(mode=EAGER))
+        yield difference(replayed, eager)
+
+
+def _hidden_states(runner: Runner, plan: Plan, key: GraphKey) -> Tensor:
+    _, outputs = runner.run(plan, key)
+    return outputs["hidden"][: len(plan.token_ids)].to("cpu", copy=True)

@@ -1,0 +1,8 @@
+"""One rank of the check of the collectives, as `compare_collectives` starts it."""
+
+import sys
+
+from nano_npu.bench.check.collectives import run_rank
+
+device_name, folder, rank, size = sys.argv[1:]
+run_rank(device_name, folder, int(rank), int(size))

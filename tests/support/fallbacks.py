@@ -1,0 +1,45 @@
+"""For each operator, a tiny model that calls it, and the graphs that remain once its definition stands in."""
+
+import pytest
+
+from nano_npu import operators
+
+_FAMILIES = {
+    "npu_fused_infer_attention_score_v2": "deepseek_v3",
+    "npu_interleave_rope": "deepseek_v3",
+    "npu_moe_gating_top_k": "deepseek_v3",
+    "npu_lightning_indexer": "deepseek_v32",
+    "npu_sparse_flash_attention": "deepseek_v32",
+    "npu_gelu": "qwen3_vl",
+}
+QUANTISED = {  # with a ModelSlim checkpoint that calls each
+    "npu_quantize": "dense-w8a8",
+    "npu_quant_matmul": "dense-w8a8",
+    "npu_dynamic_quant": "moe-w4a8",
+    "npu_weight_quant_batchmatmul": None,
+}
+FLOAT = [name for name in operators.__all__ if name not in QUANTISED]
+_MODES = {
+    "npu_fused_infer_attention_score": "piecewise",
+    "npu_fused_infer_attention_score_v2": "piecewise",
+    "npu_lightning_indexer": "piecewise",
+    "npu_sparse_flash_attention": "piecewise",
+    "npu_grouped_matmul": "none",
+}
+
+
+def family_for(name):
+    return _FAMILIES.get(name, "qwen3_moe")
+
+
+def slow_but(names, *usual):
+    return [name if name in usual else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+def assert_logged(caplog, name):
+    """The fallback is said once, and so is each step down of the graph mode."""
+    assert sum(message.startswith(f"{name} runs as its definition") for message in caplog.messages) == 1
+    steps = [message for message in caplog.messages if "steps down to" in message]
+    expected = {None: [], "piecewise": ["piecewise"], "none": ["piecewise", "none"]}[_MODES.get(name)]
+    assert [message.split()[-1] for message in steps] == expected
+    assert all(name in message for message in steps)
