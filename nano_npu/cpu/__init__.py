@@ -1,7 +1,11 @@
-"""Stands in for `torch_npu` and `torch.npu` on a CPU.
+"""The worked example of a port: this package stands in for `torch_npu` and `torch.npu` on a CPU.
 
-operators/ and extras.py define each operator in plain torch. kernels.c does the hot ones fast, built by
-native.py, called by kernels.py, on weights laid out by packing.py. recording.py is the graph.
+Only the first step is needed for right answers. Each later one adds speed.
+
+1. The device, device.py. Its operators start as the definitions: `nano_npu.operators` and extras.py.
+2. Graphs, graphs.py. A capture is kept by recording.py, in buffers from memory.py; streams.py has events.
+3. Kernels, csrc/. build.py compiles them, kernels/ says which calls they cover, native.py makes the
+   calls, and packing.py lays out their weights.
 """
 
 import functools
@@ -12,9 +16,10 @@ from torch import Tensor
 
 from nano_npu import operators
 from nano_npu.cpu import extras, kernels, native
+from nano_npu.cpu.graphs import NPUGraph, graph, graph_pool_handle, record_operator
 from nano_npu.cpu.memory import empty_cache
 from nano_npu.cpu.packing import PACKED_DTYPES, Packed, pack
-from nano_npu.cpu.recording import Event, NPUGraph, graph, graph_pool_handle, stream, synchronize, warm_up
+from nano_npu.cpu.streams import Event, stream, synchronize, warm_up
 
 if TYPE_CHECKING:
     from nano_npu.operators import *  # noqa: F403
@@ -38,35 +43,50 @@ __all__ += operators.__all__
 def _operator(
     definition: Callable[..., Any], fallback: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
-    """Runs the kernel where one applies and the definition otherwise; a graph records either whole."""
-    kernel = getattr(kernels, definition.__name__, None)
-    otherwise = fallback or (_unpacking(definition) if definition.__name__ in PACKED_DTYPES else definition)
+    """An operator that tries the kernel of its name. Other calls go to `fallback`, or else the definition."""
+    name = definition.__name__
+    own_kernel = getattr(kernels, name, None)
+    if fallback is None:
+        fallback = _on_plain_weights(definition) if name in PACKED_DTYPES else definition
 
     @functools.wraps(definition)
+    def operator(*args: Any, **kwargs: Any) -> Any:
+        kernel = own_kernel if own_kernel and native.library() else None
+        if stream.capturing:
+            return record_operator(stream.capturing, operator, kernel, args, kwargs)
+        result = kernel(*args, **kwargs) if kernel else None
+        if result is None:
+            return fallback(*args, **kwargs)
+        return result
+
+    return operator
+
+
+def _on_plain_weights(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets a definition take packed weights, by unpacking them on each call."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
-        fast = kernel if kernel and native.library() else None
-        if capturing := stream.capturing:
-            return capturing.record_operator(call, fast, args, kwargs)
-        if fast and (result := fast(*args, **kwargs)) is not None:
-            return result
-        return otherwise(*args, **kwargs)
+        plain_kwargs = {name: _unpacked(value) for name, value in kwargs.items()}
+        return definition(*_unpacked(args), **plain_kwargs)
 
     return call
 
 
-def _unpacking(definition: Callable[..., Any]) -> Callable[..., Any]:
-    def plain(value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [plain(item) for item in value]
-        return value.unpack() if isinstance(value, Packed) else value
-
-    return lambda *args, **kwargs: definition(*plain(args), **{k: plain(v) for k, v in kwargs.items()})
+def _unpacked(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_unpacked(item) for item in value]
+    if isinstance(value, Packed):
+        return value.unpack()
+    return value
 
 
 def _converted_linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """The kernel takes dense float32 rows; converting to those costs far less than unpacking a weight."""
-    y = kernels.linear(x.float().contiguous(), weight, None if bias is None else bias.float().contiguous())
-    return _unpacking(extras.linear)(x, weight, bias) if y is None else y.to(x.dtype)
+    dense_bias = None if bias is None else bias.float().contiguous()
+    y = kernels.linear(x.float().contiguous(), weight, dense_bias)
+    if y is None:
+        return extras.linear(x, _unpacked(weight), bias)
+    return y.to(x.dtype)
 
 
 linear = _operator(extras.linear, _converted_linear)

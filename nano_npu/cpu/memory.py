@@ -17,19 +17,27 @@ def empty_cache() -> None:
 
 
 class Allocator:
+    """Lends blocks whose sizes are powers of two, and never frees them.
+
+    So a graph may keep the address of a tensor that has died. The block is lent again to a later call of
+    the capture, just as it is written again at that point of each replay.
+    """
+
     def __init__(self) -> None:
         self._blocks: dict[int, torch.UntypedStorage] = {}  # by address
-        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size, a power of two
+        self._free: dict[int, list[Tensor]] = defaultdict(list)  # by size
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         count = math.prod(shape)
         if count == 0:
             return torch.empty(shape, dtype=dtype)
-        size = 1 << (count * dtype.itemsize - 1).bit_length()
+        num_bytes = count * dtype.itemsize
+        size = 1 << (num_bytes - 1).bit_length()  # the next power of two
         free = self._free[size]
         block = free.pop() if free else torch.empty(size, dtype=torch.uint8)  # the last freed is the warmest
         self._blocks[block.data_ptr()] = block.untyped_storage()
-        lease = block.numpy()  # lives as long as any view of the tensor made from it
+        # The tensor is made on a stand-in, which dies with its last view and so frees the block.
+        lease = block.numpy()
         weakref.finalize(lease, free.append, block)
         return torch.frombuffer(lease, dtype=dtype, count=count).view(shape)
 
@@ -37,9 +45,11 @@ class Allocator:
         """A copy with the same order of axes in memory, so that the same views of it are legal."""
         if tensor.is_contiguous():
             return self.empty(tensor.shape, tensor.dtype).copy_(tensor)
-        order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        copy = self.empty(tensor.permute(order).shape, tensor.dtype)
-        return copy.permute([order.index(axis) for axis in range(tensor.dim())]).copy_(tensor)
+        axes = range(tensor.dim())
+        memory_order = sorted(axes, key=tensor.stride, reverse=True)
+        original_order = [memory_order.index(axis) for axis in axes]
+        copy = self.empty(tensor.permute(memory_order).shape, tensor.dtype)
+        return copy.permute(original_order).copy_(tensor)
 
     def storage(self, tensor: Tensor) -> torch.UntypedStorage:
         """The tensor's memory. Holding this keeps it valid, but does not keep it from being reused."""
@@ -47,6 +57,6 @@ class Allocator:
         return self._blocks.get(storage.data_ptr(), storage)
 
     def alias(self, tensor: Tensor) -> Tensor:
-        """The same elements, held in that way."""
+        """The same elements on `storage(tensor)`, so that holding them does not keep the block from reuse."""
         alias = torch.empty(0, dtype=tensor.dtype)
         return alias.set_(self.storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())

@@ -1,110 +1,117 @@
-"""Builds kernels.c on first use, and runs lists of calls into it."""
+"""The border with C: what the library says about itself, and how a call crosses to it.
+
+A call is encoded as bytes rather than made at once. So a graph can join its calls end to end, and replay
+a whole step in one `run`.
+"""
 
 import ctypes
 import functools
-import hashlib
-import logging
-import os
-import platform
-import shlex
 import struct
-import subprocess
-import tempfile
 from array import array
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
-logger = logging.getLogger(__name__)
+from nano_npu.cpu import build
 
-SOURCE = Path(__file__).with_name("kernels.c")
-COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
-# Best first. -fopenmp finds the runtime that torch has loaded already, so both use one pool of threads.
-CHOICES = [["-march=native", "-fopenmp"], ["-fopenmp"], ["-march=native"], []]
+WORD_BYTES = 8
+
+
+class Rows(NamedTuple):
+    """[tokens, heads, width], perhaps a slice of a wider tensor. Strides count elements.
+
+    The fields after the first are those of C's `Rows`, in order.
+    """
+
+    num_tokens: int
+    data: Tensor
+    token_stride: int
+    head_stride: int
+    heads: int
+    width: int
+
+    @property
+    def token_elements(self) -> int:
+        return self.heads * self.width
+
+
+class Kernel(NamedTuple):
+    """A function in C, and the length of the struct that it takes."""
+
+    address: int
+    num_words: int
+
+
+class Library:
+    """A loaded build of csrc/. Whatever follows from its vector width is asked of it, and never assumed."""
+
+    def __init__(self, dll: ctypes.CDLL) -> None:
+        self.dll = dll
+        dll.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
+        dll.run.restype = ctypes.c_char_p
+        dll.integer_row_size.argtypes = [ctypes.c_int64]
+        dll.integer_row_size.restype = ctypes.c_int64
+
+        self.lanes = self._constant("lanes")  # float32 values in a vector
+        self.panel_columns = self._constant("panel_columns")  # of a packed weight
+        self.whole_tile_rows = self._constant(
+            "whole_tile_rows"
+        )  # so many rows leave no tile of a matmul short
+        self.integer_row_size = functools.cache(dll.integer_row_size)  # bytes, for a row of k values
+        self.kernel = functools.cache(self._find_kernel)
+
+    def _constant(self, name: str) -> int:
+        return ctypes.c_int64.in_dll(self.dll, name).value
+
+    def _find_kernel(self, name: str) -> Kernel:
+        address = ctypes.cast(getattr(self.dll, name), ctypes.c_void_p).value
+        assert address is not None
+        return Kernel(address, num_words=self._constant(f"{name}_size") // WORD_BYTES)
 
 
 @functools.cache
-def library() -> ctypes.CDLL | None:
+def library() -> Library | None:
     """The kernels, or None where they cannot be built."""
-    for flags in CHOICES:
-        try:
-            kernels = load(flags)
-        except (OSError, subprocess.CalledProcessError) as error:
-            reason = getattr(error, "stderr", None) or error
-            continue
-        if flags != CHOICES[0]:
-            logger.warning("The CPU kernels are slower than they could be: no %s.", " ".join(CHOICES[0]))
-        return kernels
-    logger.warning(
-        "The CPU kernels could not be built, so everything runs in torch, several times slower. "
-        "Install gcc or clang, or name one in CC. The cause: %s",
-        reason,
-    )
-    return None
+    dll = build.load_best()
+    return Library(dll) if dll else None
 
 
-def load(flags: list[str]) -> ctypes.CDLL:
-    """Loads the build for this source, command and processor, making it if the cache has none."""
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *COMMON_FLAGS, *flags]
-    key = hashlib.sha256(repr((SOURCE.read_bytes(), command, _processor())).encode()).hexdigest()[:16]
-    cached = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nano-npu", f"kernels-{key}.so")
-    try:
-        kernels = ctypes.CDLL(str(cached))
-    except OSError:  # absent or damaged
-        with _build_folder(cached.parent) as folder:
-            built = Path(folder, cached.name)
-            subprocess.run([*command, SOURCE, "-o", built, "-lm"], check=True, capture_output=True, text=True)
-            kernels = ctypes.CDLL(str(built))
-            if built.parent.parent == cached.parent:
-                built.replace(cached)  # in one step, since other processes may be building it too
-    kernels.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
-    kernels.run.restype = ctypes.c_char_p
+def loaded() -> Library:
+    """The kernels, for code that only runs where there are some."""
+    kernels = library()
+    assert kernels is not None
     return kernels
 
 
-def _build_folder(cache: Path) -> "tempfile.TemporaryDirectory[str]":
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(dir=cache)
-    except OSError as error:
-        logger.warning("The CPU kernels are built anew at each start; set XDG_CACHE_HOME. %s", error)
-        return tempfile.TemporaryDirectory()
-
-
-def _processor() -> list[str]:
-    """What -march=native depends on: machines of several kinds may share a home folder."""
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().split("\n\n")[0].splitlines() if info.exists() else []
-    fields = ("model name", "flags", "Features", "CPU part", "isa")
-    return [platform.machine(), *(line for line in lines if line.startswith(fields))]
-
-
-def encode(kernel: str, items: int, items_per_job: int, arguments: tuple[Any, ...]) -> bytes:
-    """One `Call` of kernels.c. Each argument is a word: an address, an integer or a double."""
-    words = [
-        value if type(value) is int else _WORD.get(type(value), torch.Tensor.data_ptr)(value)
-        for value in arguments
-    ]
-    return array("q", [_address(kernel), items, items_per_job, len(words), *words]).tobytes()
-
-
-@functools.cache
-def _address(kernel: str) -> Any:
-    return ctypes.cast(getattr(library(), kernel), ctypes.c_void_p).value
-
-
-_WORD: dict[type, Any] = {
-    type(None): lambda _: 0,
-    bool: int,
-    float: lambda value: struct.unpack("q", struct.pack("d", value))[0],
-    array: lambda values: values.buffer_info()[0],
-}
+def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) -> bytes:
+    """One `Call` of csrc/run.c. `fields` are those of the kernel's struct, in order."""
+    words: list[int] = []
+    for value in fields.values():
+        kind = type(value)
+        if kind is int or kind is bool:
+            words.append(value)
+        elif value is None:
+            words.append(0)  # NULL
+        elif kind is Rows:
+            words += (value.data.data_ptr(), value.token_stride, value.head_stride, value.heads, value.width)
+        elif kind is float:
+            words += struct.unpack("q", struct.pack("d", value))  # the bits of a double
+        elif kind is array:
+            address, _ = value.buffer_info()
+            words.append(address)
+        else:
+            words.append(Tensor.data_ptr(value))
+    kernel = loaded().kernel(name)
+    assert len(words) == kernel.num_words, f"{name} takes {kernel.num_words} words, not {len(words)}."
+    return array("q", [kernel.address, items, items_per_job, len(words), *words]).tobytes()
 
 
 def run(calls: bytes) -> None:
     """Runs encoded calls in order, on torch's threads."""
-    kernels = library()
-    assert kernels is not None
-    if error := kernels.run(calls, len(calls), torch.get_num_threads()):
-        raise (IndexError if b"out of range" in error else ValueError)(error.decode())
+    error = loaded().dll.run(calls, len(calls), torch.get_num_threads())
+    if error is None:
+        return
+    if b"out of range" in error:
+        raise IndexError(error.decode())
+    raise ValueError(error.decode())

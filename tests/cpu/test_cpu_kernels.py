@@ -1,7 +1,9 @@
-"""Each C kernel against its definition, on awkward shapes, built for this CPU and as portable code."""
+"""Each C kernel against its definition, on awkward shapes, built for this CPU and portably at each width."""
 
 import logging
 import os
+import re
+import shutil
 import subprocess
 import sys
 import weakref
@@ -13,7 +15,10 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from nano_npu import cpu, operators
+from nano_npu.cpu import build as builder
 from nano_npu.cpu import extras, kernels, native
+from nano_npu.cpu.kernels import launch
+from nano_npu.cpu.native import encode
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
@@ -21,18 +26,43 @@ MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
 
 def forget_library():
     native.library.cache_clear()
-    native._address.cache_clear()
 
 
-@pytest.fixture(scope="module", params=["native", "portable"])
+def struct_fields():
+    """The names in each kernel's struct, read from the C source."""
+    source = "".join(path.read_text() for path in builder.SOURCE.parent.glob("*.[ch]"))
+    source = re.sub(r"//.*|\[\d*\]", "", source)
+    structs = {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", source)}
+    exported = re.findall(r"^KERNEL\((\w+), (\w+)\);", source, re.MULTILINE)
+    return {kernel: re.findall(r"(\w+)\)?[,;]", structs[struct]) for kernel, struct in exported}
+
+
+PORTABLE_LANES = {"portable": 8, "narrow": 4, "wide": 16}
+OTHER_WIDTHS = [pytest.param(name, marks=pytest.mark.slow) for name in ("narrow", "wide")]
+
+
+@pytest.fixture(scope="module", params=["native", "portable", *OTHER_WIDTHS])
 def build(request):
-    """Three threads, so that shares are uneven. The kernels are called directly: None would fail."""
+    """Three threads, so that shares are uneven. The kernels are called directly: None would fail.
+
+    Every call must also name the fields of its kernel's struct, in order.
+    """
+    names = struct_fields()
+
+    def checked_encode(kernel, items, items_per_job, fields):
+        assert list(fields) == names[kernel]
+        return encode(kernel, items, items_per_job, fields)
+
     threads = torch.get_num_threads()
     with pytest.MonkeyPatch.context() as patch:
-        if request.param == "portable":
-            patch.setattr(native, "CHOICES", [["-march=native", "-fopenmp", "-DPORTABLE", "-O1"]])
+        patch.setattr(native, "encode", checked_encode)
+        lanes = PORTABLE_LANES.get(request.param)
+        if lanes:
+            flags = ["-march=native", "-fopenmp", "-DPORTABLE", f"-DLANES={lanes}", "-O1"]
+            patch.setattr(builder, "FLAG_CHOICES", [flags])
         forget_library()
         assert native.library()
+        assert lanes in (None, native.library().lanes)
         torch.set_num_threads(3)
         yield
     torch.set_num_threads(threads)
@@ -77,14 +107,14 @@ def test_norms_rope_and_swiglu(build, dtype, tokens, heads, width):
     same("npu_swiglu", torch.randn(tokens, heads * width, dtype=dtype) * 40)
 
 
-@pytest.mark.parametrize("dtype", kernels.HALVES)
+@pytest.mark.parametrize("dtype", launch.HALVES)
 def test_conversions_are_torchs_to_the_bit(build, dtype):
     every = torch.arange(2**16).to(torch.int16).view(dtype)
-    assert_close(kernels._widened(every), every.float(), atol=0, rtol=0, equal_nan=True)
+    assert_close(launch.widened(every), every.float(), atol=0, rtol=0, equal_nan=True)
     ordered = every.float().sort().values
     halfway, any_bits = ordered[1:] / 2 + ordered[:-1] / 2, torch.randint(2**32, (999,)).int()
     x = torch.cat((halfway, torch.cat((any_bits, torch.tensor([-1], dtype=torch.int32))).view(torch.float32)))
-    assert_close(kernels._rounded(x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
+    assert_close(launch.converted(x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -343,6 +373,25 @@ def test_a_packed_weight_serves_calls_that_have_no_kernel():
     assert_close(cpu.npu_weight_quant_batchmatmul(x, packed, scale, antiquant_group_size=4), expected)
 
 
+@pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}])
+def test_a_call_that_does_not_fit_its_struct_never_reaches_c(extra):
+    y = torch.ones(1, 4)
+    with pytest.raises(AssertionError, match="fill takes 3 words"):
+        native.run(encode("fill", 1, 1, {"y": y, "row_size": y.nbytes, **extra}))
+    assert y.all()
+
+
+def test_a_change_to_any_source_file_makes_a_new_build(monkeypatch, tmp_path):
+    folder = shutil.copytree(builder.SOURCE.parent, tmp_path / "csrc")
+    monkeypatch.setattr(builder, "SOURCE", folder / builder.SOURCE.name)
+    builds = {builder.cache_path(["cc"])}
+    sources = list(folder.iterdir())
+    for path in sources:
+        path.write_text(path.read_text() + "\n")
+        builds.add(builder.cache_path(["cc"]))
+    assert len(builds) == 1 + len(sources)
+
+
 def test_without_a_compiler_torch_does_the_work_and_says_so_once(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
@@ -360,8 +409,8 @@ def test_processes_build_at_once_and_mend_a_damaged_cache(tmp_path):
     source = tmp_path / "small.c"
     source.write_text("const char *run(void) { return 0; }")
     script = (
-        "import pathlib, runpy, sys, unittest.mock; sys.modules['torch'] = unittest.mock.Mock();"
-        f"load = runpy.run_path({native.__file__!r})['load'];"
+        "import pathlib, runpy;"
+        f"load = runpy.run_path({builder.__file__!r})['load'];"
         f"load.__globals__['SOURCE'] = pathlib.Path({str(source)!r}); load([])"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}

@@ -1,0 +1,143 @@
+// Conversions, norms, rope, activation, cache writes and quantising. An item is a token.
+
+#include "functions.h"
+#include "rows.h"
+
+// The other kernels compute in float32. For 16-bit activations, this goes before and after them.
+typedef struct {
+    Rows x;
+    i64 x_format, y_format;
+    char *y;
+} Convert;
+
+Error convert(const Convert *a, i64 token) {
+    i64 n = a->x.width, from = a->x_format, to = a->y_format;
+    for (i64 head = 0; head < a->x.heads; head++) {
+        const char *x = (char *)a->x.data + place_of(&a->x, token, head) * width_of(from);
+        char *y = a->y + (token * a->x.heads + head) * n * width_of(to);
+        for (i64 i = 0; i < n; i += LANES) store_as(to, y, i, n, load_as(from, x, i, n));
+    }
+    return NULL;
+}
+
+typedef struct {
+    char *y;
+    i64 row_size, byte;
+} Fill;
+
+Error fill(const Fill *a, i64 token) { return memset(a->y + token * a->row_size, a->byte, a->row_size), NULL; }
+
+typedef struct {
+    Rows x;
+    const float *residual, *gamma;  // with a residual, `total` gets x + residual, and that is normalised
+    float *y, *rstd, *total;
+    double epsilon;
+} RmsNorm;
+
+Error rms_norm(const RmsNorm *a, i64 token) {
+    i64 n = a->x.width;
+    for (i64 head = 0; head < a->x.heads; head++) {
+        i64 row = token * a->x.heads + head;
+        const float *x = row_of(&a->x, token, head), *gamma = a->gamma;
+        if (a->residual) {
+            const float *residual = a->residual + row * n;
+            float *total = a->total + row * n;
+            for (i64 i = 0; i < n; i += LANES) store(total, i, n, load(x, i, n) + load(residual, i, n));
+            x = total;
+        }
+        Floats squares = {0};
+        for (i64 i = 0; i < n; i += LANES) squares += load(x, i, n) * load(x, i, n);
+        float rstd = a->rstd[row] = 1 / sqrtf(sum_lanes(squares) / n + (float)a->epsilon);
+        float *y = a->y + row * n;
+        for (i64 i = 0; i < n; i += LANES) store(y, i, n, load(x, i, n) * rstd * load(gamma, i, n));
+    }
+    return NULL;
+}
+
+typedef struct {
+    Rows x, cos, sin;
+    float *y;
+} Rotary;
+
+Error rotary(const Rotary *a, i64 token) {
+    i64 n = a->x.width / 2;
+    const float *cos = row_of(&a->cos, token, 0), *sin = row_of(&a->sin, token, 0);
+    for (i64 head = 0; head < a->x.heads; head++) {
+        const float *x = row_of(&a->x, token, head);
+        float *y = a->y + (token * a->x.heads + head) * 2 * n;
+        for (i64 i = 0; i < n; i += LANES) {
+            Floats first = load(x, i, n), second = load(x + n, i, n);
+            store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
+            store(y + n, i, n, second * load(cos + n, i, n) + first * load(sin + n, i, n));
+        }
+    }
+    return NULL;
+}
+
+typedef struct {
+    const float *x;
+    float *y;
+    i64 width;  // of y
+} SwiGlu;
+
+Error swiglu(const SwiGlu *a, i64 token) {
+    i64 n = a->width;
+    const float *gates = a->x + token * 2 * n, *ups = gates + n;
+    float *y = a->y + token * n;
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats gate = load(gates, i, n);
+        store(y, i, n, gate / (1 + exponential(-gate)) * load(ups, i, n));
+    }
+    return NULL;
+}
+
+typedef struct {
+    Rows updates;
+    char *cache;  // [slots, heads, width]
+    i64 format, slots;
+    const void *indices;
+    i64 index_width;
+    double limit;  // on the size of a value
+} Scatter;
+
+Error scatter(const Scatter *a, i64 token) {
+    i64 slot = a->index_width == 4 ? ((int32_t *)a->indices)[token] : ((i64 *)a->indices)[token];
+    if (slot < 0 || slot >= a->slots) return "npu_scatter_nd_update_: an index is out of range.";
+    i64 n = a->updates.width, format = a->format;
+    Floats limit = splat(a->limit);
+    for (i64 head = 0; head < a->updates.heads; head++) {
+        const float *from = row_of(&a->updates, token, head);
+        char *to = a->cache + (slot * a->updates.heads + head) * n * width_of(format);
+        for (i64 i = 0; i < n; i += LANES)
+            store_as(format, to, i, n, smaller(limit, larger(-limit, load(from, i, n))));
+    }
+    return NULL;
+}
+
+typedef struct {
+    const float *x;
+    int8_t *y;
+    i64 width;
+    float *scales;                 // each row's, found here, or if this is NULL:
+    const float *factors, *zeros;  // each column's
+} Quantize;
+
+Error quantize(const Quantize *a, i64 token) {
+    typedef int8_t Quantized __attribute__((vector_size(LANES)));
+    i64 n = a->width;
+    const float *x = a->x + token * n;
+    Floats top = {0};  // compared as integers, by which NaN is the largest
+    for (i64 i = 0; a->scales && i < n; i += LANES) {
+        Ints size = (Ints)load(x, i, n) & INT32_MAX;
+        top = choose(size > (Ints)top, (Floats)size, top);
+    }
+    float scale = any(top != top) ? NAN : max_lane(top) / 127;
+    if (a->scales) a->scales[token] = scale;
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats v = a->scales ? load(x, i, n) / scale : load(x, i, n) * load(a->factors, i, n) + load(a->zeros, i, n);
+        v = smaller(splat(127), larger(splat(-128), choose(v == v, v, splat(0))));
+        Quantized y = __builtin_convertvector((Ints)(v + ROUNDER), Quantized);
+        memcpy(a->y + token * n + i, &y, MIN(LANES, n - i));
+    }
+    return NULL;
+}

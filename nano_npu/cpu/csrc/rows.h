@@ -1,0 +1,70 @@
+// Reading and writing rows of any length and format, a vector at a time.
+
+#pragma once
+
+#include "vector.h"
+
+// [tokens, heads, width], perhaps a slice of a wider tensor. `Rows` in native.py is its twin.
+typedef struct {
+    const float *data;
+    i64 token_stride, head_stride, heads, width;
+} Rows;
+
+INLINE i64 place_of(const Rows *rows, i64 token, i64 head) {
+    return token * rows->token_stride + head * rows->head_stride;
+}
+
+INLINE const float *row_of(const Rows *rows, i64 token, i64 head) { return rows->data + place_of(rows, token, head); }
+
+// The ends of rows are rare, so they take one slow copy, out of line.
+static __attribute__((noinline, cold)) Floats load_bytes(const void *from, i64 size) {
+    Floats v = {0};
+    memcpy(&v, from, MAX(size, 0));
+    return v;
+}
+
+static __attribute__((noinline, cold)) void store_bytes(void *to, Floats v, i64 size) {
+    memcpy(to, &v, MAX(size, 0));
+}
+
+// Elements i onwards of a row of n, with zeros past its end.
+INLINE Floats load(const float *row, i64 i, i64 n) {
+    return i + LANES <= n ? AT(row + i) : load_bytes(row + i, 4 * (n - i));
+}
+
+INLINE void store(float *row, i64 i, i64 n, Floats v) {
+    if (i + LANES <= n) AT(row + i) = v;
+    else store_bytes(row + i, v, 4 * (n - i));
+}
+
+// The same, for a row of any format of floats.
+INLINE Floats load_as(enum Format format, const char *row, i64 i, i64 n) {
+    if (format == FLOAT32) return load((float *)row, i, n);
+    Floats last;
+    const void *from = i + LANES <= n ? row + 2 * i : (last = load_bytes(row + 2 * i, 2 * (n - i)), (char *)&last);
+    return format == FLOAT16 ? load_halves(from) : (Floats)(__builtin_convertvector(*(HalfBits *)from, Bits) << 16);
+}
+
+INLINE void store_as(enum Format format, char *row, i64 i, i64 n, Floats v) {
+    if (format == FLOAT32) return store((float *)row, i, n, v);
+    Floats last = {0};
+    void *to = i + LANES <= n ? row + 2 * i : (char *)&last;
+    if (format == FLOAT16) {
+        store_halves(to, v);
+    } else {  // to the nearest, and ties to even
+        Bits bits = (Bits)choose(v == v, v, splat(NAN));
+        *(HalfBits *)to = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, HalfBits);
+    }
+    if (i + LANES > n) store_bytes(row + 2 * i, last, 2 * (n - i));
+}
+
+// The largest of a row. It is NaN if any is.
+INLINE float peak_of(const float *row, i64 n) {
+    Floats top = splat(-INFINITY);
+    Ints unordered = {0};
+    for (i64 i = 0; i < n; i += LANES) {
+        Floats v = i + LANES <= n ? AT(row + i) : choose(LANE < (int)(n - i), load(row, i, n), top);
+        top = larger(v, top), unordered |= v != v;
+    }
+    return any(unordered) ? NAN : max_lane(top);
+}

@@ -1,0 +1,69 @@
+// Running a list of calls. Each thread has its own share of a call's jobs, so it reads memory in order;
+// when that is done it takes from the others' shares. A call ends when its jobs are done, not when every
+// thread has arrived, so a thread that has lost its core to another process holds up one job at most.
+// Jobs are numbered on through the whole list, which is why no counter is ever reset.
+
+#include <sched.h>
+#include <stdatomic.h>
+#ifdef _OPENMP
+#include <omp.h>
+#endif
+
+#include "vector.h"
+
+typedef struct {
+    Error (*kernel)(const void *arguments, i64 item);
+    i64 items, items_per_job, words;
+    i64 arguments[];
+} Call;
+
+typedef struct {
+    _Alignas(2 * CACHE_LINE) _Atomic i64 value;
+} Counter;
+
+// The next job of a share that runs from `first` to `end`, or -1.
+INLINE i64 claim(Counter *next, i64 first, i64 end) {
+    i64 value = atomic_load(&next->value);
+    while (MAX(value, first) < end)
+        if (atomic_compare_exchange_weak(&next->value, &value, MAX(value, first) + 1)) return MAX(value, first);
+    return -1;
+}
+
+static void work(const Call *call, const Call *end, int me, int threads, Counter *next, Counter *done,
+                 _Atomic Error *error) {
+    for (i64 base = 0; call < end; call = (Call *)(call->arguments + call->words)) {
+        i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job, mine = 0;
+        // A lone job is always the first thread's, which keeps a run of small calls in one core's cache.
+        for (int i = 0; i < (jobs > 1 ? threads : me == 0); i++) {
+            int share = (me + i) % threads;
+            i64 first = base + (jobs * share + threads - 1) / threads;
+            i64 last = base + (jobs * (share + 1) + threads - 1) / threads;
+            for (i64 job; (job = claim(next + share, first, last)) >= 0; mine++) {
+                i64 item = (job - base) * call->items_per_job, stop = MIN(item + call->items_per_job, call->items);
+                for (Error failure; item < stop && !*error; item++)
+                    if ((failure = call->kernel(call->arguments, item))) *error = failure;
+            }
+        }
+        if (mine) atomic_fetch_add(&done->value, mine);
+        base += jobs;
+        for (int spins = 0; atomic_load(&done->value) < base; spins++) {
+            if (spins < 2000) relax();
+            else sched_yield();
+        }
+    }
+}
+
+Error run(const char *calls, i64 size, int threads) {
+    const Call *first = (Call *)calls, *end = (Call *)(calls + size);
+    if ((Call *)(first->arguments + first->words) == end && first->items <= first->items_per_job) threads = 1;
+    Counter next[threads], done = {0};
+    _Atomic Error error = NULL;
+    memset(next, 0, sizeof next);
+#ifdef _OPENMP
+#pragma omp parallel num_threads(threads) if (threads > 1)
+    work(first, end, omp_get_thread_num(), threads, next, &done, &error);
+#else
+    work(first, end, 0, 1, next, &done, &error);
+#endif
+    return error;
+}

@@ -1,0 +1,238 @@
+"""Products with packed weights: floats or int8, one matrix or a stack of experts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nano_npu.cpu import native
+from nano_npu.cpu.kernels.launch import (
+    FLOATS,
+    FORMATS,
+    converted,
+    empty,
+    is_dense,
+    is_dense_or_none,
+    launch,
+    launch_once,
+    uninitialised,
+    widened,
+)
+from nano_npu.cpu.packing import PANELS_PER_ITEM, Packed
+
+KERNELS = {
+    torch.float32: "matmul_float32",
+    torch.float16: "matmul_float16",
+    torch.bfloat16: "matmul_bfloat16",
+    torch.int8: "matmul_int8",
+}
+MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
+BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights pass
+MIN_BLOCK_ROWS = 24
+MAX_BLOCK_ROWS = 192
+GROUP_WORDS = 3  # in the struct Group: an expert, its first row and its number of rows
+
+# The optional lists of npu_grouped_matmul that the kernel covers, and what _matmul calls each.
+INT8_INPUT_TERMS = {"bias": "bias", "scale": "scale", "per_token_scale": "token_scale"}
+FLOAT_INPUT_TERMS = {"bias": "bias", "antiquant_scale": "scale", "antiquant_offset": "offset"}
+
+
+def linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
+    if not isinstance(weight, Packed) or not weight.transposed:
+        return None
+    return _matmul(x, weight, x.dtype, bias=bias)
+
+
+def npu_weight_quant_batchmatmul(
+    x: Tensor,
+    weight: Any,
+    antiquant_scale: Tensor,
+    antiquant_offset: Tensor | None = None,
+    quant_scale: Any = None,
+    quant_offset: Any = None,
+    bias: Tensor | None = None,
+    antiquant_group_size: int = 0,
+    *more: Any,
+    **others: Any,
+) -> Any:
+    if more or others or antiquant_group_size or quant_scale is not None or quant_offset is not None:
+        return None
+    if not isinstance(weight, Packed) or weight.dtype != torch.int8:
+        return None
+    return _matmul(x, weight, x.dtype, bias=bias, scale=antiquant_scale, offset=antiquant_offset)
+
+
+def npu_quant_matmul(
+    x1: Tensor,
+    x2: Any,
+    scale: Tensor,
+    *,
+    pertoken_scale: Tensor | None = None,
+    bias: Tensor | None = None,
+    output_dtype: Any = None,
+    **others: Any,
+) -> Any:
+    if others or not isinstance(x2, Packed) or x1.dtype != torch.int8:
+        return None
+    return _matmul(x1, x2, output_dtype, bias=bias, scale=scale, token_scale=pertoken_scale)
+
+
+def npu_grouped_matmul(
+    x: Sequence[Tensor],
+    weight: Sequence[Any],
+    *,
+    group_list: Any = None,
+    split_item: int = 0,
+    group_type: int | None = None,
+    group_list_type: int = 0,
+    output_dtype: Any = None,
+    **lists: Any,
+) -> Any:
+    if len(x) != 1 or len(weight) != 1 or not isinstance(weight[0], Packed):
+        return None
+    if split_item not in (2, 3) or group_type != 0 or group_list_type not in (0, 1):
+        return None
+    if not isinstance(group_list, Tensor):
+        return None
+    known_terms = INT8_INPUT_TERMS if x[0].dtype == torch.int8 else FLOAT_INPUT_TERMS
+    terms = {}
+    for name, tensors in lists.items():
+        if tensors is None:
+            continue
+        if name not in known_terms or len(tensors) != 1:
+            return None
+        terms[known_terms[name]] = tensors[0]
+    dtype = output_dtype or x[0].dtype
+    y = _matmul(x[0], weight[0], dtype, group_list=group_list, are_counts=group_list_type == 1, **terms)
+    return None if y is None else [y]
+
+
+def _matmul(
+    x: Tensor,
+    weight: Packed,
+    dtype: Any,
+    bias: Tensor | None = None,
+    scale: Tensor | None = None,
+    offset: Tensor | None = None,
+    token_scale: Tensor | None = None,
+    group_list: Tensor | None = None,
+    are_counts: bool = True,
+) -> Tensor | None:
+    """(x [M, K] @ (weight [K, N] + offset)) * scale * token_scale + bias, rounded to `dtype`.
+
+    An int32 bias is added before the scales. With a stack of experts, `group_list` shares out the rows.
+    """
+    if x.dim() != 2 or x.shape[0] == 0 or dtype not in FLOATS:
+        return None
+    m = x.shape[0]
+    k = weight.k
+    n = weight.n
+    x = widened(x)
+    bias = widened(bias)
+    scale = widened(scale)
+    offset = widened(offset)
+
+    is_int8_weight = weight.dtype is torch.int8
+    is_int8_input = is_int8_weight and x.dtype is torch.int8
+    if not is_dense(x, (m, k), torch.int8 if is_int8_input else torch.float32):
+        return None
+    if is_int8_weight and (scale is None or k > MAX_INTEGER_K):
+        return None
+    if not is_int8_weight and (scale is not None or offset is not None):
+        return None
+
+    stack_shape = weight.shape[:-2]  # (num_experts,), or () for one matrix
+    is_grouped = group_list is not None
+    if is_grouped != bool(stack_shape):  # a stack of experts comes with its group_list, and nothing else does
+        return None
+    if not is_dense_or_none(group_list, stack_shape, torch.int64):
+        return None
+
+    per_column = (*stack_shape, n)
+    integer_bias = None
+    if is_int8_input and bias is not None and is_dense(bias, per_column, torch.int32):
+        integer_bias = bias
+        bias = None
+    for term in (bias, scale, offset):
+        if not is_dense_or_none(term, per_column):
+            return None
+    if not is_dense_or_none(token_scale, (m,)):
+        return None
+
+    if is_int8_weight:
+        x = _to_integer_rows(x, token_scale)
+    row_size = x.nbytes // m
+    if group_list is None:
+        y = empty((m, n))
+        groups = None
+        block_rows = _block_rows(m, row_size)
+        num_groups = _ceil_div(m, block_rows)
+    else:
+        y = uninitialised((m, n), torch.float32)  # rows past the last group belong to no expert
+        groups = _find_groups(group_list, are_counts, m)
+        block_rows = 0
+        num_groups = len(groups)
+
+    item_columns = PANELS_PER_ITEM * weight.panel_columns
+    items = num_groups * _ceil_div(n, item_columns)
+    launch(
+        KERNELS[weight.dtype],
+        items,
+        item_columns * k,
+        x=x,
+        weight=weight.panels,
+        y=y,
+        row_size=row_size,
+        m=m,
+        k=k,
+        n=n,
+        groups=groups,
+        block_rows=block_rows,
+        bias=bias,
+        scale=scale,
+        offset=offset,
+        integer_bias=integer_bias,
+    )
+    return converted(y, dtype)
+
+
+def _to_integer_rows(x: Tensor, token_scale: Tensor | None) -> Tensor:
+    """Each row of x as the bytes of an IntegerRow: int16 values and their scale."""
+    m, k = x.shape
+    row_size = native.loaded().integer_row_size(k)
+    rows = empty((m, row_size), torch.uint8)
+    launch(
+        "to_integers",
+        m,
+        k,
+        x=x,
+        format=FORMATS[x.dtype],
+        k=k,
+        scales=token_scale,
+        rows=rows,
+        row_size=row_size,
+    )
+    return rows
+
+
+def _block_rows(m: int, row_size: int) -> int:
+    """The height that cuts m rows into equal blocks of whole tiles, each of which fits a core's cache."""
+    rows_that_fit = max(MIN_BLOCK_ROWS, min(MAX_BLOCK_ROWS, BLOCK_BYTES // row_size))
+    num_blocks = _ceil_div(m, rows_that_fit)
+    step = native.loaded().whole_tile_rows
+    return _ceil_div(m, num_blocks * step) * step
+
+
+def _find_groups(group_list: Tensor, are_counts: bool, m: int) -> Tensor:
+    """A Group for each expert that has rows, and then empty ones. A graph cannot know how many have."""
+    num_experts = len(group_list)
+    groups = empty((min(num_experts, m), GROUP_WORDS), torch.int64)
+    launch_once(
+        "find_groups", group_list=group_list, experts=num_experts, are_counts=are_counts, groups=groups, m=m
+    )
+    return groups
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return (a + b - 1) // b
