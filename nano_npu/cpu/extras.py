@@ -11,19 +11,25 @@ from torch import Tensor
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
     """x [T, K] @ weight [N, K] transposed + bias, summed in float32 and rounded to x's dtype."""
-    return F.linear(x.float(), weight.float(), None if bias is None else bias.float()).to(x.dtype)
+    if bias is not None:
+        bias = bias.float()
+    return F.linear(x.float(), weight.float(), bias).to(x.dtype)
 
 
 def gumbel(seeds: Sequence[int], width: int) -> Tensor:
     """Standard Gumbel noise, float32 [len(seeds), width]. A row depends on its 63-bit seed alone."""
     halves = np.array(seeds, np.int64).view(np.uint32).reshape(-1, 2, 1)
-    first = _scramble(
-        halves[:, 0] ^ _scramble(halves[:, 1] + 1)
-    )  # seeds that are close give keys that are not
-    second = _scramble(halves[:, 1] ^ _scramble(first + 1))
-    bits = _scramble(_scramble(np.arange(width, dtype=np.uint32) + first) ^ second)
-    uniform = torch.from_numpy(((bits >> 1).astype(np.float32) + 0.5) * 2.0**-31).clamp_(max=1 - 2.0**-24)
-    return uniform.neg_().log1p_().neg_().log_().neg_()
+    low = halves[:, 0]
+    high = halves[:, 1]
+    # Seeds that are close give keys that are not.
+    first_key = _scramble(low ^ _scramble(high + 1))
+    second_key = _scramble(high ^ _scramble(first_key + 1))
+    columns = np.arange(width, dtype=np.uint32)
+    bits = _scramble(_scramble(columns + first_key) ^ second_key)
+    uniform = torch.from_numpy(((bits >> 1).astype(np.float32) + 0.5) * 2.0**-31)
+    uniform.clamp_(max=1 - 2.0**-24)  # rounding may have reached 1
+    # The winners come from values near 0, where float32 is finest.
+    return -torch.log(-torch.log1p(-uniform))
 
 
 def _scramble(x: np.ndarray) -> np.ndarray:
