@@ -1,6 +1,8 @@
 """Attention over the paged cache, with Ascend's fused operators.
 
-A rank has N query heads and Nkv KV heads of size D, and the cache has P blocks.
+`Attention` is all that most models need, and a first reader can stop at its end.
+
+A step has T tokens. A rank has N query heads and Nkv KV heads of size D, and the cache has P blocks.
 """
 
 from dataclasses import dataclass
@@ -15,68 +17,58 @@ from nano_npu.batch import Batch
 from nano_npu.config import EngineError
 from nano_npu.device import Device, limits
 
+# Values of the operators' `sparse_mode`.
+_NO_MASK = 0
+_CAUSAL = 3  # the mask is aligned to the last key, which is right after a cached prefix too
+
 
 class CachedLayer:
-    """A layer that remembers. It says what it needs, and the runner sets `cache` to match."""
+    """A layer that remembers earlier tokens. It states its shapes, and `memory.py` sets `cache` to match."""
 
     token_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a paged tensor, [P, block_size, *shape]
     state_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a float32 tensor, [slots, *shape]
-    captures_mixed = False  # whether one whole graph can serve any mix of request lengths
+    captures_mixed = False  # whether one full graph can serve any mix of request lengths
     cache: list[Tensor]
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        """The host lists that a graph freezes, under the names by which `update` replaces them."""
+        """The operator's arguments that are host lists, by name. A graph must be updated with them."""
         return {}
 
 
 @dataclass(frozen=True)
 class AttentionSpec:
+    """The heads of one rank."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
-    v_head_dim: int  # in MLA a key is a value, the latent, followed by a rotated part
     scale: float
-    index_head_dim: int = 0  # sparse attention's indexer
-    index_heads: int = 0
-    index_topk: int = 0
-
-    @property
-    def rope_dim(self) -> int:
-        return self.head_dim - self.v_head_dim
 
 
 class Attention(CachedLayer):
-    """MHA and GQA. One paged call serves prompts, chunks, decodes and drafts, in any mix."""
+    """Multi-head and grouped-query attention. One call serves prompts, decodes and drafts, in any mix."""
 
     captures_mixed = True
 
     def __init__(self, spec: AttentionSpec, device: Device) -> None:
         if device.limited:
-            sizes = (spec.head_dim, spec.v_head_dim, spec.rope_dim, spec.index_head_dim)
-            limits.check_attention(
-                spec.num_heads, spec.num_kv_heads, *sizes, spec.index_heads, spec.index_topk
-            )
-        self.spec, self.device, self.ops = spec, device, device.ops
-        # MLA's parts get a tensor each, since the operators refuse slices of a wider one.
-        widths = (spec.v_head_dim, spec.rope_dim or spec.head_dim, spec.index_head_dim)
-        self.token_shapes = tuple((spec.num_kv_heads, width) for width in widths if width)
+            limits.check_attention(spec.num_heads, spec.num_kv_heads, spec.head_dim, v_head_dim=spec.head_dim)
+        self.spec = spec
+        self.device = device
+        kv_shape = (spec.num_kv_heads, spec.head_dim)
+        self.token_shapes = (kv_shape, kv_shape)  # keys and values
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q is [T, N, D], and k and v are [T, Nkv, D]. Returns [T, N * D]."""
-        self._store(batch, k, v)
+        # The new keys and values go in first, so that attention reads them from the cache with the old ones.
+        _write_cache(self.device, self.cache, (k, v), batch)
         return batch.between_graphs(self._attend, q).flatten(1)
-
-    def _store(self, batch: Batch, *values: Tensor) -> None:
-        for cache, value in zip(self.cache, values, strict=True):
-            self.ops.npu_scatter_nd_update_(cache.flatten(0, 1), batch.on_device.slot_mapping, value)
-
-    def _masking(self, causal: bool) -> dict[str, Any]:
-        # Mode 3 aligns the mask to the last key, which is right with a cached prefix too.
-        return {"sparse_mode": 3, "atten_mask": self.device.causal_mask} if causal else {"sparse_mode": 0}
 
     def _attend(self, batch: Batch, q: Tensor) -> Tensor:
         keys, values = self.cache
-        out, _ = self.ops.npu_fused_infer_attention_score(
+        # A lone query sees all its keys, and only without a mask does decode get its faster kernel.
+        is_decode = batch.query_len == 1
+        out, _ = self.device.ops.npu_fused_infer_attention_score(
             q,
             keys.flatten(2),  # with four axes, the operator would take the heads to come before the tokens
             values.flatten(2),
@@ -88,13 +80,75 @@ class Attention(CachedLayer):
             actual_seq_lengths_kv=batch.kv_lens,
             block_table=batch.on_device.block_table,
             block_size=keys.shape[1],
-            **self._masking(batch.query_len != 1),  # only without a mask does decode get its own kernel
+            **_mask_arguments(self.device, causal=not is_decode),
         )
         return out
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        queries = {} if batch.query_len else {"actual_seq_lengths": batch.query_ends}
-        return queries | {"actual_seq_lengths_kv": batch.kv_lens}
+        if batch.is_uniform:  # its queries end at the same rows in every step
+            return {"actual_seq_lengths_kv": batch.kv_lens}
+        return {"actual_seq_lengths": batch.query_ends, "actual_seq_lengths_kv": batch.kv_lens}
+
+
+def _write_cache(device: Device, caches: list[Tensor], values: tuple[Tensor, ...], batch: Batch) -> None:
+    """Put each token's values in its slot, which is a row of a cache seen as [P * block_size, ...]."""
+    for cache, value in zip(caches, values, strict=True):
+        device.ops.npu_scatter_nd_update_(cache.flatten(0, 1), batch.on_device.slot_mapping, value)
+
+
+def _mask_arguments(device: Device, causal: bool) -> dict[str, Any]:
+    if causal:
+        return {"sparse_mode": _CAUSAL, "atten_mask": device.causal_mask}
+    return {"sparse_mode": _NO_MASK}
+
+
+# ------------------------------------------------------------------------------------------------------------
+# A step ends here. The rest is for particular models: latent attention, sparse attention and vision towers.
+# ------------------------------------------------------------------------------------------------------------
+
+# Multi-head latent attention (MLA)
+#
+# A token caches one latent of size C, and one rotated key of size R that all heads share. Each head's key
+# and value are linear maps of the latent. Its query has a part for that key, and a rotated part.
+
+
+@dataclass(frozen=True)
+class LatentSpec:
+    """The heads of one rank."""
+
+    num_heads: int
+    latent_dim: int  # C
+    rope_dim: int  # R
+    scale: float
+
+
+class UpProjections:
+    """The maps from a latent to each head's key and value, [N, D, C] each, and the two ways to apply them."""
+
+    def __init__(self, to_keys: Tensor, to_values: Tensor) -> None:
+        self.to_keys = to_keys
+        self.to_values = to_values
+        self.num_heads = len(to_keys)
+        self.padded_heads = 1 << (self.num_heads - 1).bit_length()  # the operators want a power of two
+
+    def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
+        """From latents [T, C] to ordinary keys and values, [T, N, D] each."""
+        k = F.linear(latents, self.to_keys.flatten(0, 1)).unflatten(1, (self.num_heads, -1))
+        v = F.linear(latents, self.to_values.flatten(0, 1)).unflatten(1, (self.num_heads, -1))
+        return k, v
+
+    def absorb(self, q: Tensor, q_rope: Tensor) -> tuple[Tensor, Tensor]:
+        """Apply the keys' map to the queries instead, so that they can attend to the latents themselves."""
+        q = torch.bmm(q.transpose(0, 1), self.to_keys).transpose(0, 1)
+        if self.padded_heads > self.num_heads:
+            padding = (0, 0, 0, self.padded_heads - self.num_heads)
+            q = F.pad(q, padding)
+            q_rope = F.pad(q_rope, padding)
+        return q.contiguous(), q_rope
+
+    def values(self, latents: Tensor) -> Tensor:
+        """After `absorb`: from each head's mix of latents, [N, T, C], to its mix of values, [T, N, D]."""
+        return torch.bmm(latents[: self.num_heads], self.to_values.mT).transpose(0, 1)
 
 
 class _Piece(NamedTuple):
@@ -103,169 +157,212 @@ class _Piece(NamedTuple):
     rows: slice
     query_ends: list[int]
     key_ends: list[int]
-    slots: Tensor
+    slots: Tensor  # of the keys
 
 
-class LatentAttention(Attention):
-    """MLA. A token caches one latent of size C, from which each head's key and value are linear maps.
+class LatentAttention(CachedLayer):
+    """MLA. Short queries absorb the maps. Long ones expand the latents, for a third of the arithmetic."""
 
-    Short queries absorb those maps and attend to the latents. Long ones expand the latents instead,
-    which takes a third of the arithmetic.
-    """
-
-    captures_mixed = False
     MAX_ABSORBED = limits.MAX_DRAFTS + 1  # queries of one request
     PIECE = 4096  # cached tokens that are expanded at once
 
-    def __init__(self, spec: AttentionSpec, device: Device, to_keys: Tensor, to_values: Tensor) -> None:
-        super().__init__(spec, device)
-        self.to_keys, self.to_values = to_keys, to_values  # [N, D, C]
-        self.padded_heads = 1 << (spec.num_heads - 1).bit_length()  # the operators want a power of two
+    def __init__(self, spec: LatentSpec, up: UpProjections, device: Device) -> None:
+        if device.limited:
+            _check_latent(spec)
+        self.spec = spec
+        self.up = up
+        self.device = device
+        # The two parts get a tensor each, since the operators refuse slices of a wider one.
+        self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim))
 
-    def __call__(self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch) -> Tensor:  # type: ignore[override]
-        self._store(batch, latent, k_rope)
-        return batch.between_graphs(self._attend_latents, q, q_rope).flatten(1)
+    def __call__(self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch) -> Tensor:
+        """q is [T, N, D], q_rope [T, N, R], latent [T, 1, C] and k_rope [T, 1, R]. Returns [T, N * D]."""
+        _write_cache(self.device, self.cache, (latent, k_rope), batch)
+        return batch.between_graphs(self._attend, q, q_rope).flatten(1)
 
-    def _attend_latents(self, batch: Batch, q: Tensor, q_rope: Tensor) -> Tensor:
+    def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
+        return {"actual_seq_kvlen": batch.kv_lens}
+
+    def _attend(self, batch: Batch, q: Tensor, q_rope: Tensor) -> Tensor:
         # Running requests come first in a batch, so the short ones are at its head.
-        lengths = batch.query_lens
-        num_short = next((i for i, length in enumerate(lengths) if length > self.MAX_ABSORBED), len(lengths))
-        cut, parts = sum(lengths[:num_short]), []
-        if cut:
-            parts.append(self._absorbed(batch, q[:cut], q_rope[:cut], num_short))
+        num_short = 0
+        cut = 0  # the first row of the other requests
+        for query_len in batch.query_lens:
+            if query_len > self.MAX_ABSORBED:
+                break
+            num_short += 1
+            cut += query_len
+
+        outputs = []
+        if cut > 0:
+            outputs.append(self._absorbed(batch, q[:cut], q_rope[:cut], num_short))
         if cut < len(q):
-            parts.append(self._expanded(batch, q[cut:].contiguous(), q_rope[cut:], num_short))
-        return torch.cat(parts) if parts[1:] else parts[0]
-
-    def _absorb(self, q: Tensor, q_rope: Tensor) -> tuple[Tensor, Tensor]:
-        q = torch.bmm(q.transpose(0, 1), self.to_keys).transpose(0, 1)
-        if surplus := self.padded_heads - self.spec.num_heads:
-            q, q_rope = F.pad(q, (0, 0, 0, surplus)), F.pad(q_rope, (0, 0, 0, surplus))
-        return q.contiguous(), q_rope
-
-    def _values(self, latents: Tensor) -> Tensor:
-        """From each head's mix of latents, [N, T, C], to its mix of values, [T, N, D]."""
-        return torch.bmm(latents[: self.spec.num_heads], self.to_values.mT).transpose(0, 1)
+            outputs.append(self._expanded(batch, q[cut:].contiguous(), q_rope[cut:], num_short))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _absorbed(self, batch: Batch, q: Tensor, q_rope: Tensor, num_requests: int) -> Tensor:
-        q, q_rope = self._absorb(q, q_rope)
+        """The first `num_requests` attend to the paged latents, as to one KV head that is key and value."""
+        q, q_rope = self.up.absorb(q, q_rope)
+        # This operator wants the head before the tokens: [P, 1, block_size, size].
         latents, k_rope = (cache.view(len(cache), 1, -1, cache.shape[-1]) for cache in self.cache)
-        out, _ = self.ops.npu_fused_infer_attention_score_v2(
+        out, _ = self.device.ops.npu_fused_infer_attention_score_v2(
             q,
             latents,
             latents,
             query_rope=q_rope,
             key_rope=k_rope,
             input_layout="TND_NTD",
-            num_query_heads=self.padded_heads,
+            num_query_heads=self.up.padded_heads,
             num_key_value_heads=1,
             softmax_scale=self.spec.scale,
             actual_seq_qlen=batch.query_ends[:num_requests],
             actual_seq_kvlen=batch.kv_lens[:num_requests],
             block_table=batch.on_device.block_table[:num_requests],
             block_size=latents.shape[2],
-            **self._masking(True),
+            **_mask_arguments(self.device, causal=True),
         )
-        return self._values(out)
+        return self.up.values(out)
 
-    def _expanded(self, batch: Batch, q: Tensor, q_rope: Tensor, first: int) -> Tensor:
+    def _expanded(self, batch: Batch, q: Tensor, q_rope: Tensor, first_request: int) -> Tensor:
         """Attend to the new tokens, then to the cached ones a piece at a time, so that memory is bounded."""
         if "pieces" not in batch.shared:
-            batch.shared["pieces"] = self._pieces(batch, first)
-        new, *cached = batch.shared["pieces"]
-        out, log_sum = self._attend_piece(q, q_rope, new, causal=True)
-        for piece in cached:
-            part, part_log_sum = self._attend_piece(q, q_rope, piece, causal=False)
-            out[piece.rows].lerp_(part, torch.sigmoid(part_log_sum - log_sum[piece.rows]))
-            log_sum[piece.rows] = torch.logaddexp(log_sum[piece.rows], part_log_sum)
+            batch.shared["pieces"] = self._pieces(batch, first_request)
+        new_tokens, *cached_pieces = batch.shared["pieces"]
+
+        out, log_sum = self._attend_piece(q, q_rope, new_tokens, causal=True)
+        for piece in cached_pieces:
+            piece_out, piece_log_sum = self._attend_piece(q, q_rope, piece, causal=False)
+            # Two softmaxes merge in proportion to their denominators.
+            piece_weight = torch.sigmoid(piece_log_sum - log_sum[piece.rows])
+            out[piece.rows].lerp_(piece_out, piece_weight)
+            log_sum[piece.rows] = torch.logaddexp(log_sum[piece.rows], piece_log_sum)
         return out.to(q.dtype)
 
-    def _pieces(self, batch: Batch, first: int) -> list[_Piece]:
-        """The new tokens of the requests from `first` on, followed by their cached ones."""
-        lengths, block_size = batch.query_lens[first:], self.cache[0].shape[1]
-        ends = np.cumsum(lengths).tolist()
-        pieces = [_Piece(slice(None), ends, ends, batch.on_device.slot_mapping[-ends[-1] :, 0])]
-        for request, (length, end) in enumerate(zip(lengths, ends, strict=True), first):
-            num_cached = batch.kv_lens[request] - length
+    def _pieces(self, batch: Batch, first_request: int) -> list[_Piece]:
+        """One piece for the new tokens of all requests from `first_request` on, then their cached tokens."""
+        block_size = self.cache[0].shape[1]
+        query_lens = batch.query_lens[first_request:]
+        query_ends = np.cumsum(query_lens).tolist()
+        num_rows = query_ends[-1]
+        new_slots = batch.on_device.slot_mapping[-num_rows:, 0]
+        pieces = [_Piece(slice(None), query_ends, query_ends, new_slots)]
+
+        for request, (query_len, end) in enumerate(zip(query_lens, query_ends, strict=True), first_request):
+            rows = slice(end - query_len, end)
+            blocks = batch.on_host.block_table[request]
+            num_cached = batch.kv_lens[request] - query_len
             for start in range(0, num_cached, self.PIECE):
-                blocks, offsets = np.divmod(np.arange(start, min(start + self.PIECE, num_cached)), block_size)
-                slots = self.device.upload(batch.on_host.block_table[request][blocks] * block_size + offsets)
-                pieces.append(_Piece(slice(end - length, end), [length], [len(slots)], slots))
+                positions = np.arange(start, min(start + self.PIECE, num_cached))
+                block_indices, offsets = np.divmod(positions, block_size)
+                slots = self.device.upload(blocks[block_indices] * block_size + offsets)
+                pieces.append(_Piece(rows, [query_len], [len(slots)], slots))
         return pieces
 
     def _attend_piece(self, q: Tensor, q_rope: Tensor, piece: _Piece, causal: bool) -> tuple[Tensor, Tensor]:
-        heads = self.spec.num_heads
-        latents, k_rope = (
-            cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype) for cache in self.cache
-        )
-        k, v = (
-            F.linear(latents[:, 0], weight.flatten(0, 1)).unflatten(1, (heads, -1))
-            for weight in (self.to_keys, self.to_values)
-        )
-        out, log_sum = self.ops.npu_fused_infer_attention_score(
+        """The output over this piece's keys alone, in float32, and the log of its softmax's denominator."""
+        num_heads = self.spec.num_heads
+        latent_cache, rope_cache = self.cache
+        latents = latent_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
+        k_rope = rope_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
+        k, v = self.up.expand(latents[:, 0])
+        out, log_sum = self.device.ops.npu_fused_infer_attention_score(
             q[piece.rows],
             k,
             v,
             query_rope=q_rope[piece.rows],
-            key_rope=k_rope.expand(-1, heads, -1).contiguous(),
+            key_rope=k_rope.expand(-1, num_heads, -1).contiguous(),
             input_layout="TND",
-            num_heads=heads,
-            num_key_value_heads=heads,
+            num_heads=num_heads,
+            num_key_value_heads=num_heads,
             scale=self.spec.scale,
             actual_seq_lengths=piece.query_ends,
             actual_seq_lengths_kv=piece.key_ends,
             softmax_lse_flag=True,
-            **self._masking(causal),
+            **_mask_arguments(self.device, causal),
         )
         return out.float(), log_sum
 
-    def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        return {"actual_seq_kvlen": batch.kv_lens}
+
+def _check_latent(spec: LatentSpec, **index_sizes: int) -> None:
+    """To the card, absorbed MLA is one KV head whose key is the latent and the rotated part together."""
+    limits.check_attention(
+        spec.num_heads,
+        num_kv_heads=1,
+        head_dim=spec.latent_dim + spec.rope_dim,
+        v_head_dim=spec.latent_dim,
+        rope_dim=spec.rope_dim,
+        **index_sizes,
+    )
 
 
-class SparseAttention(LatentAttention):
-    """MLA over the few tokens that a small indexer picks for each query.
+# Sparse attention
+
+
+@dataclass(frozen=True)
+class IndexSpec:
+    """The indexer's heads, and how many keys it picks for each query."""
+
+    num_heads: int
+    head_dim: int
+    top_k: int
+
+
+class IndexInputs(NamedTuple):
+    """What the indexer scores keys by."""
+
+    q: Tensor  # [T, heads, size]
+    k: Tensor  # [T, 1, size]
+    head_weights: Tensor  # [T, heads]
+
+
+class SparseAttention(CachedLayer):
+    """Absorbed MLA, over the few tokens that a small indexer picks for each query.
 
     Its operators read their lengths on the device, so a graph needs no update.
     """
 
     captures_mixed = True
 
-    def __init__(self, spec: AttentionSpec, device: Device, to_keys: Tensor, to_values: Tensor) -> None:
+    def __init__(self, spec: LatentSpec, index: IndexSpec, up: UpProjections, device: Device) -> None:
         if not hasattr(device.ops, "npu_lightning_indexer"):
             raise EngineError("sparse attention needs torch_npu 2.8.0.post2 or later; upgrade it")
-        super().__init__(spec, device, to_keys, to_values)
+        if device.limited:
+            _check_latent(
+                spec, index_head_dim=index.head_dim, index_heads=index.num_heads, index_topk=index.top_k
+            )
+        self.spec = spec
+        self.top_k = index.top_k
+        self.up = up
+        self.device = device
+        self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim), (1, index.head_dim))
 
-    def __call__(  # type: ignore[override]
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch, *index: Tensor
+    def __call__(
+        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, index: IndexInputs, batch: Batch
     ) -> Tensor:
-        """`index` is the indexer's queries [T, heads, size], keys [T, 1, size] and weights [T, heads]."""
-        index_q, index_k, index_weights = index
-        self._store(batch, latent, k_rope, index_k)
-        inputs = (*self._absorb(q, q_rope), index_q, index_weights)
-        return self._values(batch.between_graphs(self._attend_picks, *inputs).transpose(0, 1)).flatten(1)
+        """The shapes are those of `LatentAttention`."""
+        _write_cache(self.device, self.cache, (latent, k_rope, index.k), batch)
+        q, q_rope = self.up.absorb(q, q_rope)
+        out = batch.between_graphs(self._attend, q, q_rope, index.q, index.head_weights)
+        return self.up.values(out.transpose(0, 1)).flatten(1)
 
-    def _attend_picks(
-        self, batch: Batch, q: Tensor, q_rope: Tensor, index_q: Tensor, weights: Tensor
+    def _attend(
+        self, batch: Batch, q: Tensor, q_rope: Tensor, index_q: Tensor, head_weights: Tensor
     ) -> Tensor:
         latents, k_rope, index_keys = self.cache
         indices = batch.on_device
-        common = {
-            "actual_seq_lengths_query": indices.query_ends,
-            "block_table": indices.block_table,
-            "layout_query": "TND",
-            "sparse_mode": 3,
-        }
-        picks, _ = self.ops.npu_lightning_indexer(
+        picks, _ = self.device.ops.npu_lightning_indexer(
             index_q,
             index_keys,
-            weights,
+            head_weights,
+            actual_seq_lengths_query=indices.query_ends,
             actual_seq_lengths_key=indices.kv_lens,
+            block_table=indices.block_table,
+            layout_query="TND",
             layout_key="PA_BSND",
-            sparse_count=self.spec.index_topk,
-            **common,
+            sparse_count=self.top_k,
+            sparse_mode=_CAUSAL,
         )
-        out, _, _ = self.ops.npu_sparse_flash_attention(
+        out, _, _ = self.device.ops.npu_sparse_flash_attention(
             q,
             latents,
             latents,
@@ -273,30 +370,35 @@ class SparseAttention(LatentAttention):
             self.spec.scale,
             query_rope=q_rope,
             key_rope=k_rope,
+            actual_seq_lengths_query=indices.query_ends,
             actual_seq_lengths_kv=indices.kv_lens,
+            block_table=indices.block_table,
+            layout_query="TND",
             layout_kv="PA_BSND",
-            sparse_block_size=1,
-            attention_mode=2,
-            **common,
+            sparse_block_size=1,  # a pick is one token
+            sparse_mode=_CAUSAL,
+            attention_mode=2,  # absorbed MLA
         )
         return out
 
-    def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        return {}
+
+# Vision towers
 
 
 def full_attention(ops: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Every token sees every other and nothing is cached, as in a vision tower. All three are [T, N, D]."""
-    num_tokens, num_heads, size = q.shape
-    padding = (0, -size % 64)  # zeros change nothing, and some kernels refuse sizes such as 72
+    """Every token sees every other, and nothing is cached. All three are [T, N, D]."""
+    num_tokens, num_heads, head_dim = q.shape
+    padding = (0, -head_dim % 64)  # zeros change nothing, and some kernels refuse sizes such as 72
     out, _ = ops.npu_fused_infer_attention_score(
-        *(F.pad(x, padding).contiguous() for x in (q, k, v)),
+        F.pad(q, padding).contiguous(),
+        F.pad(k, padding).contiguous(),
+        F.pad(v, padding).contiguous(),
         input_layout="TND",
         num_heads=num_heads,
         num_key_value_heads=num_heads,
-        scale=size**-0.5,
+        scale=head_dim**-0.5,
         actual_seq_lengths=[num_tokens],
         actual_seq_lengths_kv=[num_tokens],
-        sparse_mode=0,
+        sparse_mode=_NO_MASK,
     )
-    return out[..., :size].flatten(1)
+    return out[..., :head_dim].flatten(1)

@@ -90,6 +90,11 @@ class ModelConfig:
         return self.values.get(key, default)
 
     @property
+    def architecture(self) -> str | None:
+        names = self.get("architectures")
+        return names[0] if names else None
+
+    @property
     def dtype(self) -> str:
         return self.get("dtype") or self.get("torch_dtype", "bfloat16")
 

@@ -12,7 +12,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu.config import EngineConfig
-from nano_npu.model_config import ModelConfig
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -34,6 +33,7 @@ class Group:
         return slice(first * width, last * width)
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        """Sum over the ranks, in place."""
         if self.handle:
             dist.all_reduce(x, group=self.handle)
         return x
@@ -51,10 +51,10 @@ class Group:
         """Sum [size * T, ...] over the ranks, and keep this rank's T rows."""
         if self.size == 1:
             return x
-        own = x.new_empty(len(x) // self.size, *x.shape[1:])
+        local_rows = x.new_empty(len(x) // self.size, *x.shape[1:])
         if self.handle:
-            _reduce_scatter(own, x, group=self.handle)
-        return own
+            _reduce_scatter(local_rows, x, group=self.handle)
+        return local_rows
 
     def smallest(self, number: int) -> int:
         """The smallest of the ranks' numbers, agreed on the host."""
@@ -70,6 +70,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Parallel:
+    """The groups that one rank belongs to."""
+
     world: Group = Group()
     attn_tp: Group = Group()  # this rank's attention group
     dp: Group = Group()  # the ranks that hold the same place in each attention group
@@ -78,47 +80,30 @@ class Parallel:
     @classmethod
     def of(cls, config: EngineConfig, rank: int, connected: bool) -> "Parallel":
         """`connected` says that torch.distributed is up; every rank must then make this call."""
-        size, width = config.tp_size, config.tp_size // config.dp_size
-
-        def group(teams: list[range]) -> Group:
-            own = next(team for team in teams if rank in team)
-            if not connected or len(own) == 1:
-                return Group(own.index(rank), len(own))
-            if len(teams) == 1:
-                return Group(rank, size, dist.group.WORLD)
-            handles = [dist.new_group(list(team)) for team in teams]
-            return Group(own.index(rank), len(own), handles[teams.index(own)])
-
-        tp = group([range(first, first + width) for first in range(0, size, width)])
-        dp = group([range(first, size, width) for first in range(width)])
-        return cls(group([range(size)]), tp, dp, config.expert_parallel)
+        world_size = config.tp_size
+        group_size = config.tp_size // config.dp_size
+        attention_groups = [range(first, first + group_size) for first in range(0, world_size, group_size)]
+        across_groups = [range(first, world_size, group_size) for first in range(group_size)]
+        return cls(
+            attn_tp=_join_group(attention_groups, rank, connected),
+            dp=_join_group(across_groups, rank, connected),
+            world=_join_group([range(world_size)], rank, connected),
+            whole_experts=config.expert_parallel,
+        )
 
     @property
     def num_communicators(self) -> int:
-        return (self.attn_tp.size > 1) + (self.dp.size > 1)
+        return sum(group.size > 1 for group in (self.attn_tp, self.dp))
 
 
-def check_layout(model: ModelConfig, config: EngineConfig) -> None:
-    """Refuse a layout that would cut through a head or a whole expert."""
-
-    def obstacle(tp_size: int, dp_size: int) -> str | None:
-        width = tp_size // dp_size
-        for key in ("num_attention_heads", "linear_num_key_heads"):
-            if model.get(key, 0) % width:
-                return f"its {key}={model.get(key)} over the {width} ranks of an attention group"
-        if model.num_key_value_heads % width and width % model.num_key_value_heads:
-            return f"its {model.num_key_value_heads} KV heads over the {width} ranks of an attention group"
-        if (config.enable_expert_parallel or dp_size > 1) and model.num_experts % tp_size:
-            return f"its {model.num_experts} experts over {tp_size} ranks"
-        return None
-
-    size, groups = config.tp_size, config.dp_size
-    if reason := obstacle(size, groups):
-        sizes = [str(n) for n in range(groups, 129, groups) if not obstacle(n, groups)]
-        splits = [str(n) for n in range(1, size + 1) if size % n == 0 and not obstacle(size, n)]
-        remedies = [f"tp_size {', '.join(sizes)} with dp_size={groups}"] if sizes else []
-        remedies += [f"dp_size {', '.join(splits)} with tp_size={size}"] if splits else []
-        raise ValueError(
-            f"tp_size={size} with dp_size={groups} does not divide this model: it cannot spread {reason}. "
-            f"These do: {'; or '.join(remedies) or 'tp_size=1'}"
-        )
+def _join_group(partition: list[range], rank: int, connected: bool) -> Group:
+    """Of some groups that hold every rank once, the one that holds `rank`."""
+    members = next(ranks for ranks in partition if rank in ranks)
+    if not connected or len(members) == 1:
+        handle = None
+    elif len(partition) == 1:
+        handle = dist.group.WORLD
+    else:  # torch wants every rank to create every group, in the same order
+        handles = [dist.new_group(list(ranks)) for ranks in partition]
+        handle = handles[partition.index(members)]
+    return Group(members.index(rank), len(members), handle)

@@ -21,11 +21,11 @@ class GatedDeltaRule(CachedLayer):
     """A short causal convolution over q, k and v, and then the rule. Both keep state in a slot."""
 
     def __init__(
-        self, device: Device, kernel: Tensor, key_heads: int, state_shape: tuple[int, int, int]
+        self, device: Device, kernel: Tensor, num_key_heads: int, state_shape: tuple[int, int, int]
     ) -> None:
         self.ops = device.ops
         self.kernel = kernel  # [width, channels]; A2 and A3 have no convolution that a graph can hold
-        self.key_heads = key_heads
+        self.key_heads = num_key_heads
         self.state_shapes = ((len(kernel) - 1, kernel.shape[1]), state_shape)  # the last inputs; [N, K, V]
 
     def __call__(self, qkv: Tensor, log_decay: Tensor, beta: Tensor, batch: Batch) -> Tensor:

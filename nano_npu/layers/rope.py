@@ -1,6 +1,10 @@
-"""Rotary position embeddings. Angles are computed once per step, so there is no table to outgrow."""
+"""Rotary position embeddings. Angles are computed once per step, so there is no table to outgrow.
+
+The first R values of a head are rotated, in R / 2 pairs that each have a frequency.
+"""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -8,50 +12,63 @@ from torch import Tensor
 
 from nano_npu.device import Device
 
+Settings = dict[str, Any]  # `ModelConfig.rope`
+
 
 class Rotation(NamedTuple):
-    """One step's angles. Each rotates a pair, so the R / 2 of them are repeated as two halves."""
+    """One step's angles, which every layer shares. The R / 2 of them are repeated, as two halves."""
 
     ops: Any
     cos: Tensor  # [1, T, 1, R]; the operator refuses 1,000 or more on its first axis
     sin: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
-        """Rotate the first R values of each head of [T, N, D], pairing value i with value i + R / 2."""
+        """Rotate each head of [T, N, D], pairing value i with value i + R / 2."""
         size = self.cos.shape[-1]
         if size < x.shape[-1]:
-            return torch.cat([self(x[..., :size].contiguous()), x[..., size:]], dim=-1)
+            rotated = self(x[..., :size].contiguous())
+            return torch.cat([rotated, x[..., size:]], dim=-1)
         return self.ops.npu_rotary_mul(x[None], self.cos, self.sin)[0]
 
     def interleaved(self, x: Tensor) -> Tensor:
-        """Pair neighbours instead. The results come out reordered, alike for queries and keys."""
-        cos, sin = self.cos[0, :, None], self.sin[0, :, None]
+        """Pair neighbours instead, in [T, N, R]. The results are reordered, alike for queries and keys."""
+        cos = self.cos[0, :, None]
+        sin = self.sin[0, :, None]
         return self.ops.npu_interleave_rope(x.contiguous()[:, :, None], cos, sin)[:, :, 0]
 
 
 class Rope:
-    """Positions are [T, A]: one coordinate for text, and more for pictures. Each frequency follows one."""
+    """From positions [T, A] to a `Rotation`.
 
-    def __init__(self, device: Device, frequencies: Tensor, axes: Tensor, gain: float = 1) -> None:
-        self.device, self.gain = device, gain
+    Text has one axis. With images a position has several (M-RoPE), and `axes` says which one each
+    frequency follows. `gain` multiplies cos and sin.
+    """
+
+    def __init__(
+        self, device: Device, frequencies: Tensor, axes: Tensor | None = None, gain: float = 1
+    ) -> None:
+        if axes is None:
+            axes = torch.zeros(len(frequencies), dtype=torch.int32)
+        self.device = device
+        self.gain = gain
         self.num_axes = int(axes.max()) + 1
-        self.frequencies, self.axes = device.place(frequencies.repeat(2)), device.place(axes.repeat(2))
+        self.frequencies = device.place(frequencies.repeat(2))
+        self.axes = device.place(axes.repeat(2))
 
     @classmethod
-    def from_config(cls, device: Device, settings: dict[str, Any], size: int) -> "Rope":
+    def from_config(cls, device: Device, settings: Settings, size: int, axes: Tensor | None = None) -> "Rope":
         frequencies, gain = _scaled(base_frequencies(settings["rope_theta"], size), settings)
-        axes = torch.zeros(size // 2, dtype=torch.int32)
-        for axis, count in list(enumerate(settings.get("mrope_section", ())))[1:]:
-            axes[axis : 3 * count : 3] = axis  # interleaved M-RoPE: time, row, column, time, ...
         return cls(device, frequencies, axes, gain)
 
     def __call__(self, positions: Tensor) -> Rotation:
         if self.num_axes > 1:
             positions = positions.index_select(1, self.axes)
         angles = (positions * self.frequencies)[None, :, None]
-        cos, sin = angles.cos(), angles.sin()
+        cos = angles.cos()
+        sin = angles.sin()
         if self.gain != 1:
-            cos, sin = cos * self.gain, sin * self.gain
+            cos = cos * self.gain
+            sin = sin * self.gain
         return Rotation(self.device.ops, cos.to(self.device.dtype), sin.to(self.device.dtype))
 
 
@@ -59,41 +76,73 @@ def base_frequencies(theta: float, size: int) -> Tensor:
     return 1 / theta ** (torch.arange(0, size, 2) / size)
 
 
-def yarn_gain(settings: dict[str, Any], strength: float = 1) -> float:
-    """YaRN sharpens attention by this much, to make up for the longer context."""
-    return 1 + 0.1 * strength * math.log(max(settings["factor"], 1))
+def interleaved_axes(sections: Sequence[int], size: int) -> Tensor:
+    """M-RoPE whose frequencies take turns: time, row, column, time, ... `sections` counts those of each."""
+    axes = torch.zeros(size // 2, dtype=torch.int32)
+    period = len(sections)
+    for axis in range(1, period):  # time keeps the rest
+        axes[axis : period * sections[axis] : period] = axis
+    return axes
 
 
-def _scaled(frequencies: Tensor, settings: dict[str, Any]) -> tuple[Tensor, float]:
-    """Stretch a model's context by slowing its low frequencies. Also returns a gain for cos and sin."""
-    kind, gain = settings["rope_type"], 1.0
+# Longer contexts than the model was trained on
+
+
+def _scaled(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
+    """Stretch the context by slowing the low frequencies. Also returns a gain for cos and sin."""
+    kind = settings["rope_type"]
+    gain = 1.0
     if kind == "default":
         return frequencies, gain
-    trained_len = settings["original_max_position_embeddings"]
+
+    # The ramp is 0 or less for a frequency that stays, and 1 or more for one that is fully slowed.
     if kind == "linear":
-        slowed = torch.ones_like(frequencies)
+        ramp = torch.ones_like(frequencies)
     elif kind == "llama3":
-        turns, low, high = (
-            frequencies * trained_len / math.tau,
-            settings["low_freq_factor"],
-            settings["high_freq_factor"],
-        )
-        slowed = (high - turns) / (high - low)
+        ramp = _llama3_ramp(frequencies, settings)
     elif kind == "yarn":
-        count = len(frequencies)
-        # The indices of the frequencies that turn so many times within the trained context.
-        first, last = (
-            count * math.log(trained_len / (turns * math.tau), settings["rope_theta"])
-            for turns in (settings.get("beta_fast", 32), settings.get("beta_slow", 1))
-        )
-        if settings.get("truncate", True):
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * count - 1)
-        slowed = (torch.arange(count) - first) / (last - first or 1e-3)
-        gain = yarn_gain(settings)
-        if settings.get("mscale") and settings.get("mscale_all_dim"):
-            gain = yarn_gain(settings, settings["mscale"]) / yarn_gain(settings, settings["mscale_all_dim"])
-        gain = settings.get("attention_factor", gain)
+        ramp = _yarn_ramp(len(frequencies), settings)
+        gain = _yarn_rope_gain(settings)
     else:
         raise ValueError(f"the rope scaling {kind!r} is not supported; use linear, llama3 or yarn")
-    return torch.lerp(frequencies, frequencies / settings["factor"], slowed.clamp(0, 1)), gain
+    slowed = frequencies / settings["factor"]
+    return torch.lerp(frequencies, slowed, ramp.clamp(0, 1)), gain
+
+
+def _llama3_ramp(frequencies: Tensor, settings: Settings) -> Tensor:
+    """Linear in the number of turns that a frequency makes within the trained context."""
+    turns = frequencies * settings["original_max_position_embeddings"] / math.tau
+    low = settings["low_freq_factor"]
+    high = settings["high_freq_factor"]
+    return (high - turns) / (high - low)
+
+
+def _yarn_ramp(num_frequencies: int, settings: Settings) -> Tensor:
+    """Linear in a frequency's index, between those that make `beta_fast` and `beta_slow` turns."""
+    trained_len = settings["original_max_position_embeddings"]
+
+    def index_with(turns: float) -> float:
+        return num_frequencies * math.log(trained_len / (turns * math.tau), settings["rope_theta"])
+
+    first = index_with(settings.get("beta_fast", 32))
+    last = index_with(settings.get("beta_slow", 1))
+    if settings.get("truncate", True):
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * num_frequencies - 1)
+    width = (last - first) or 1e-3  # with no width, the ramp is a step
+    return (torch.arange(num_frequencies) - first) / width
+
+
+def _yarn_rope_gain(settings: Settings) -> float:
+    if "attention_factor" in settings:
+        return settings["attention_factor"]
+    if settings.get("mscale") and settings.get("mscale_all_dim"):  # the model scales its softmax by the rest
+        return yarn_gain(settings, settings["mscale"]) / yarn_gain(settings, settings["mscale_all_dim"])
+    return yarn_gain(settings)
+
+
+def yarn_gain(settings: Settings, strength: float = 1) -> float:
+    """YaRN sharpens attention by this much, to make up for the longer context."""
+    return 1 + 0.1 * strength * math.log(max(settings["factor"], 1))

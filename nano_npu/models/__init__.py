@@ -1,15 +1,17 @@
 """The model families, by the architecture that config.json names. The engine knows none by name."""
 
+from nano_npu.config import EngineConfig
 from nano_npu.model_config import ModelConfig
+from nano_npu.models.base import DraftHead, Model
 from nano_npu.models.deepseek import DeepseekV2, DeepseekV3
-from nano_npu.models.draft_heads import DraftHead, Eagle3
+from nano_npu.models.draft_heads import Eagle3
+from nano_npu.models.layout import check_divides
 from nano_npu.models.llama import Llama
 from nano_npu.models.qwen import Qwen2, Qwen3, Qwen3VL
 from nano_npu.models.qwen3_5 import Qwen3_5, Qwen3_5Text
 
-__all__ = ["DraftHead", "Eagle3", "Model", "find_family"]
+__all__ = ["ARCHITECTURES", "DraftHead", "Eagle3", "Model", "check_layout", "find_family"]
 
-Model = Llama  # every family derives from it
 ARCHITECTURES: dict[str, type[Model]] = {
     "LlamaForCausalLM": Llama,
     "Qwen2ForCausalLM": Qwen2,
@@ -28,14 +30,17 @@ ARCHITECTURES: dict[str, type[Model]] = {
 
 
 def find_family(config: ModelConfig) -> type[Model]:
-    name = (config.get("architectures") or [None])[0]
-    if name not in ARCHITECTURES:
+    """The class that runs this model, once it has accepted the config."""
+    if config.architecture not in ARCHITECTURES:
         raise ValueError(
-            f"the architecture {name} in {config.folder / 'config.json'} is not supported; "
+            f"the architecture {config.architecture} in {config.folder / 'config.json'} is not supported; "
             f"use one of {', '.join(ARCHITECTURES)}"
         )
-    if config.get("hidden_act", "silu") != "silu":
-        raise ValueError(f"hidden_act={config.hidden_act!r} is not supported; use a model with silu")
-    if config.get("use_sliding_window"):
-        raise ValueError("sliding-window attention is not supported; set use_sliding_window to false")
-    return ARCHITECTURES[name]
+    family = ARCHITECTURES[config.architecture]
+    family.check_config(config)
+    return family
+
+
+def check_layout(model_config: ModelConfig, config: EngineConfig) -> None:
+    """Refuse a `tp_size` and `dp_size` that do not divide this model."""
+    check_divides(model_config, find_family(model_config).head_count_keys, config)

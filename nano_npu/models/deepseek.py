@@ -1,21 +1,37 @@
 """DeepSeek V2, V3, R1 and V3.2: latent attention, grouped routing and shared experts."""
 
-from dataclasses import replace
-
 from torch import Tensor
 
-from nano_npu.attention import AttentionSpec, LatentAttention, SparseAttention
+from nano_npu.attention import (
+    IndexInputs,
+    IndexSpec,
+    LatentAttention,
+    LatentSpec,
+    SparseAttention,
+    UpProjections,
+)
 from nano_npu.batch import Batch
-from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, FeedForward, LayerNorm, LMHead, RMSNorm, linear
-from nano_npu.layers.moe import MoE, grouped_router
+from nano_npu.checkpoint import Shard, Weights
+from nano_npu.layers.dense import (
+    MLP,
+    Embedding,
+    FeedForward,
+    LayerNorm,
+    LMHead,
+    RMSNorm,
+    column_parallel_linear,
+    replicated_linear,
+    row_parallel_linear,
+)
+from nano_npu.layers.moe import MoE, Router, grouped_router
 from nano_npu.layers.rope import Rotation, yarn_gain
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.draft_heads import DraftHead, Mtp
-from nano_npu.models.llama import Llama, Mixer
-from nano_npu.quant import Shard, read_float
+from nano_npu.models.base import DraftHead, Mixer
+from nano_npu.models.draft_heads import Mtp
+from nano_npu.models.llama import Llama
+from nano_npu.quant import read_float
 
-_INNER_EPS = 1e-6  # whatever the config says
+_LATENT_NORM_EPS = 1e-6  # whatever the config says
 
 
 class Indexer:
@@ -25,109 +41,173 @@ class Indexer:
     """
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        self.heads, size, hidden = config.index_n_heads, config.index_head_dim, config.hidden_size
-        self.q = linear(Shard(weights / "wq_b", (self.heads * size, config.q_lora_rank)))
-        self.k = linear(Shard(weights / "wk", (size, hidden)))
-        self.k_norm = LayerNorm(weights / "k_norm", size)
-        self.head_weights = linear(Shard(weights.unquantized / "weights_proj", (self.heads, hidden)))
+        num_heads = config.index_n_heads
+        head_dim = config.index_head_dim
+        self.spec = IndexSpec(num_heads, head_dim, config.index_topk)
+        self.q_proj = replicated_linear(weights / "wq_b", (num_heads * head_dim, config.q_lora_rank))
+        self.k_proj = replicated_linear(weights / "wk", (head_dim, config.hidden_size))
+        self.k_norm = LayerNorm(weights / "k_norm", head_dim)
+        self.weights_proj = replicated_linear(
+            weights.unquantized / "weights_proj", (num_heads, config.hidden_size)
+        )
 
-    def __call__(self, x: Tensor, q_latent: Tensor, rotate: Rotation) -> tuple[Tensor, Tensor, Tensor]:
-        q, k = self.q(q_latent).unflatten(1, (self.heads, -1)), self.k_norm(self.k(x))[:, None]
-        return rotate(q), rotate(k), self.head_weights(x)
+    def __call__(self, x: Tensor, q_latent: Tensor, rotate: Rotation) -> IndexInputs:
+        q = self.q_proj(q_latent).unflatten(1, (self.spec.num_heads, -1))
+        k = self.k_norm(self.k_proj(x))[:, None]
+        return IndexInputs(rotate(q), rotate(k), self.weights_proj(x))
 
 
 class MLA:
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        tp, device = weights.parallel.attn_tp, weights.device
-        hidden, heads = config.hidden_size, config.num_attention_heads
-        latent_size, q_rank = config.kv_lora_rank, config.get("q_lora_rank")
-        self.key_size, rope_size = config.qk_nope_head_dim, config.qk_rope_head_dim
-        q_size, value_size = self.key_size + rope_size, config.v_head_dim
-        self.num_heads, self.kv_sizes = heads // tp.size, [latent_size, rope_size]
-        self.interleaved = config.get("rope_interleave", True)
+    """The projections around multi-head latent attention, which is sparse if it is given an indexer.
 
-        self.q_down = q_rank and linear(Shard(weights / "q_a_proj", (q_rank, hidden)))
-        self.q_norm = q_rank and RMSNorm(weights / "q_a_layernorm", q_rank, _INNER_EPS)
-        q_weights = weights / ("q_b_proj" if q_rank else "q_proj")
-        self.q = linear(Shard(q_weights, (heads * q_size, q_rank or hidden), tp.shard(heads, q_size)))
-        self.kv = linear(Shard(weights / "kv_a_proj_with_mqa", (latent_size + rope_size, hidden)))
-        self.kv_norm = RMSNorm(weights / "kv_a_layernorm", latent_size, _INNER_EPS)
-        self.out = linear(
-            Shard(weights / "o_proj", (hidden, heads * value_size), columns=tp.shard(heads, value_size))
+    Each rank has some of the heads, and returns its term of the output's sum. All have the whole latent.
+    """
+
+    def __init__(self, weights: Weights, config: ModelConfig, indexer: Indexer | None = None) -> None:
+        tp = weights.parallel.attn_tp
+        hidden_size = config.hidden_size
+        num_heads = config.num_attention_heads
+        latent_dim = config.kv_lora_rank
+        rope_dim = config.qk_rope_head_dim
+        self.key_dim = config.qk_nope_head_dim  # the part of a query or key that is not rotated
+        query_dim = self.key_dim + rope_dim
+        self.is_interleaved = config.get("rope_interleave", True)
+        self.spec = LatentSpec(num_heads // tp.size, latent_dim, rope_dim, _softmax_scale(config, query_dim))
+
+        # In the larger models, queries pass through a latent too.
+        q_rank = config.get("q_lora_rank")
+        self.has_q_latent = bool(q_rank)
+        if self.has_q_latent:
+            self.q_a_proj = replicated_linear(weights / "q_a_proj", (q_rank, hidden_size))
+            self.q_norm = RMSNorm(weights / "q_a_layernorm", q_rank, _LATENT_NORM_EPS)
+        self.q_proj = column_parallel_linear(
+            weights / ("q_b_proj" if self.has_q_latent else "q_proj"),
+            shape=(num_heads * query_dim, q_rank or hidden_size),
+            rows=tp.shard(num_heads, query_dim),
+        )
+        self.kv_proj = replicated_linear(weights / "kv_a_proj_with_mqa", (latent_dim + rope_dim, hidden_size))
+        self.kv_norm = RMSNorm(weights / "kv_a_layernorm", latent_dim, _LATENT_NORM_EPS)
+        self.o_proj = row_parallel_linear(
+            weights / "o_proj",
+            shape=(hidden_size, num_heads * config.v_head_dim),
+            columns=tp.shard(num_heads, config.v_head_dim),
         )
 
-        # Absorbing multiplies by this small matrix from the other side, which no quantised operator can.
-        kv_size = self.key_size + value_size
-        up = read_float(
-            Shard(weights / "kv_b_proj", (heads * kv_size, latent_size), tp.shard(heads, kv_size))
-        )
-        halves = up.unflatten(0, (-1, kv_size)).split([self.key_size, value_size], dim=1)
-        to_keys, to_values = (device.place(half, device.dtype) for half in halves)
-
-        rope = config.rope
-        gain = yarn_gain(rope, rope.get("mscale_all_dim", 0)) if rope["rope_type"] == "yarn" else 1
-        spec = AttentionSpec(self.num_heads, 1, latent_size + rope_size, latent_size, q_size**-0.5 * gain**2)
-        self.indexer = Indexer(weights / "indexer", config) if config.get("index_head_dim") else None
-        if self.indexer:
-            spec = replace(
-                spec,
-                index_head_dim=config.index_head_dim,
-                index_heads=config.index_n_heads,
-                index_topk=config.index_topk,
-            )
-        self.core = (SparseAttention if self.indexer else LatentAttention)(spec, device, to_keys, to_values)
+        up = _read_up_projections(weights / "kv_b_proj", config)
+        self.indexer = indexer
+        self.core: LatentAttention | SparseAttention
+        if indexer:
+            self.core = SparseAttention(self.spec, indexer.spec, up, weights.device)
+        else:
+            self.core = LatentAttention(self.spec, up, weights.device)
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
-        q_latent = self.q_norm(self.q_down(x)) if self.q_down else x
-        q = self.q(q_latent).unflatten(1, (self.num_heads, -1))
-        q, q_rope = q[..., : self.key_size], q[..., self.key_size :]
-        latent, k_rope = self.kv(x)[:, None].split(self.kv_sizes, dim=2)
-        turn = rotate.interleaved if self.interleaved else rotate
-        index = self.indexer(x, q_latent, rotate) if self.indexer else ()
-        return self.out(self.core(q, turn(q_rope), self.kv_norm(latent), turn(k_rope), batch, *index))
+        spec = self.spec
+        rotate_part = rotate.interleaved if self.is_interleaved else rotate
+
+        q_latent = self.q_norm(self.q_a_proj(x)) if self.has_q_latent else x
+        queries = self.q_proj(q_latent).unflatten(1, (spec.num_heads, -1))
+        q = queries[..., : self.key_dim]
+        q_rope = rotate_part(queries[..., self.key_dim :])
+
+        latent, k_rope = self.kv_proj(x)[:, None].split([spec.latent_dim, spec.rope_dim], dim=2)
+        latent = self.kv_norm(latent)
+        k_rope = rotate_part(k_rope)
+
+        if isinstance(self.core, LatentAttention):
+            return self.o_proj(self.core(q, q_rope, latent, k_rope, batch))
+        assert self.indexer
+        index = self.indexer(x, q_latent, rotate)
+        return self.o_proj(self.core(q, q_rope, latent, k_rope, index, batch))
+
+
+def _softmax_scale(config: ModelConfig, query_dim: int) -> float:
+    """YaRN's gain is applied here, once for queries and once for keys, to reach their unrotated parts."""
+    scale = query_dim**-0.5
+    rope = config.rope
+    if rope["rope_type"] == "yarn":
+        scale *= yarn_gain(rope, rope.get("mscale_all_dim", 0)) ** 2
+    return scale
+
+
+def _read_up_projections(weights: Weights, config: ModelConfig) -> UpProjections:
+    """As floats: absorbing multiplies by this small matrix from the side that no quantised operator can."""
+    device = weights.device
+    num_heads = config.num_attention_heads
+    sizes = [config.qk_nope_head_dim, config.v_head_dim]  # each head has its key's rows, then its value's
+    width = sum(sizes)
+    rows = weights.parallel.attn_tp.shard(num_heads, width)
+    matrix = read_float(Shard(weights, (num_heads * width, config.kv_lora_rank), rows))
+    to_keys, to_values = matrix.unflatten(0, (-1, width)).split(sizes, dim=1)
+    return UpProjections(device.place(to_keys, device.dtype), device.place(to_values, device.dtype))
 
 
 class DeepseekV2(Llama):
-    sigmoid_routing = False
+    """MLA in every layer. After the first few layers, the MLP is routed experts beside shared ones."""
 
     def rope_size(self) -> int:
         return self.config.qk_rope_head_dim
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        return MLA(layer / "self_attn", self.config)
+        weights = layer / "self_attn"
+        return MLA(weights, self.config, self.make_indexer(weights / "indexer"))
+
+    def make_indexer(self, weights: Weights) -> Indexer | None:
+        return Indexer(weights, self.config) if self.config.get("index_head_dim") else None
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         if index < config.get("first_k_dense_replace", 0) or not config.num_experts:
             return super().make_mlp(weights, index)
-        is_grouped = self.sigmoid_routing or config.get("topk_method") == "group_limited_greedy"
-        groups = (config.n_group, config.topk_group) if is_grouped else (1, 1)
-        router = grouped_router(weights / "gate", config, self.sigmoid_routing, *groups)
-        width = config.get("n_shared_experts", 0) * config.moe_intermediate_size
-        shared = MLP(weights / "shared_experts", config.hidden_size, width).partial_sum if width else None
-        return MoE(weights / "experts", config, router, shared)
+        router = self.make_router(weights / "gate")
+        shared_width = config.get("n_shared_experts", 0) * config.moe_intermediate_size
+        if not shared_width:
+            return MoE(weights / "experts", config, router)
+        shared = MLP(weights / "shared_experts", config.hidden_size, shared_width)
+        return MoE(weights / "experts", config, router, shared.partial_sum)
+
+    def make_router(self, weights: Weights) -> Router:
+        config = self.config
+        is_grouped = config.get("topk_method") == "group_limited_greedy"
+        num_groups = config.n_group if is_grouped else 1
+        top_groups = config.topk_group if is_grouped else 1
+        return grouped_router(weights, config, sigmoid=False, num_groups=num_groups, top_groups=top_groups)
 
 
 class DeepseekV3(DeepseekV2):
-    sigmoid_routing = True
+    """Routes by sigmoid scores, and stores its MTP layers as layers after the last."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)
-        for extra in range(config.get("num_nextn_predict_layers", 1)):
-            (weights / "model.layers" / (config.num_hidden_layers + extra)).skip()
+        self.num_mtp_layers = config.get("num_nextn_predict_layers", 1)
+        for offset in range(self.num_mtp_layers):  # they are read only if drafts are asked for
+            (weights / "model.layers" / (config.num_hidden_layers + offset)).skip()
+
+    def make_router(self, weights: Weights) -> Router:
+        config = self.config
+        return grouped_router(
+            weights, config, sigmoid=True, num_groups=config.n_group, top_groups=config.topk_group
+        )
 
     def make_mtp(self, weights: Weights) -> DraftHead:
-        config, index = self.config, self.config.num_hidden_layers
-        is_dropped = self.lacks(weights, f"model.layers.{index}.enorm.weight")
-        if is_dropped or not config.get("num_nextn_predict_layers", 1):
+        config = self.config
+        index = config.num_hidden_layers
+        if not self.num_mtp_layers or self.was_dropped(weights, f"model.layers.{index}.enorm.weight"):
             return super().make_mtp(weights)
-        weights = weights / "model.layers" / index
-        names = ("enorm", "hnorm", "eh_proj", "shared_head.norm")
-        mtp = Mtp(self, self.make_layer(weights, index), *(weights / name for name in names))
-        # Copies of the model's own, unless a quantiser has rotated those.
+
+        layer = weights / "model.layers" / index
+        mtp = Mtp(
+            self,
+            self.make_layer(layer, index),
+            token_norm=layer / "enorm",
+            state_norm=layer / "hnorm",
+            input_proj=layer / "eh_proj",
+            final_norm=layer / "shared_head.norm",
+        )
+        # These two are copies of the model's, unless a quantiser has rotated those.
         shape = (config.vocab_size, config.hidden_size)
-        if weights.has("embed_tokens.weight"):
-            mtp.embed = Embedding(weights / "embed_tokens", shape)
-        if weights.has("shared_head.head.weight"):
-            mtp.lm_head = LMHead(weights / "shared_head.head", shape)
+        if layer.has("embed_tokens.weight"):
+            mtp.embed = Embedding(layer / "embed_tokens", shape)
+        if layer.has("shared_head.head.weight"):
+            mtp.lm_head = LMHead(layer / "shared_head.head", shape)
         return mtp

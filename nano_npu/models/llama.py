@@ -1,154 +1,188 @@
-"""Llama: the decoder that every other family changes a part of."""
+"""Llama: the decoder that every other family changes a part of.
+
+Activations are flat: [T, H] for the T tokens of a step, whichever requests they belong to.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Protocol
 
 from torch import Tensor
 
-from nano_npu.attention import Attention, AttentionSpec, CachedLayer
+from nano_npu.attention import Attention, AttentionSpec
 from nano_npu.batch import Batch
-from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, Embedding, FeedForward, LMHead, RMSNorm, linear
+from nano_npu.checkpoint import Shard, Weights
+from nano_npu.layers.dense import MLP, Embedding, FeedForward, LMHead, RMSNorm, linear, row_parallel_linear
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import Shard
-
-if TYPE_CHECKING:
-    from nano_npu.models.draft_heads import DraftHead
-    from nano_npu.models.vision import VisionTower
+from nano_npu.models.base import AuxStates, Layer, Mixer, Model
 
 MakeNorm = Callable[[Weights, int], RMSNorm]
 
 
-class Mixer(Protocol):
-    """The half of a layer that looks at other tokens. It returns this rank's term of a sum."""
-
-    @property
-    def core(self) -> CachedLayer: ...
-
-    def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor: ...
-
-
 class SelfAttention:
+    """Grouped-query attention. Each rank has some of the heads, and returns its term of the output's sum."""
+
+    vectors_per_query = 1  # of size `head_dim`, that q_proj gives each head
+
     def __init__(
         self,
         weights: Weights,
         config: ModelConfig,
-        biased: str = "",  # which of "qkvo" must have a bias
+        *,
+        qkv_bias: bool = False,  # true insists on a bias; otherwise there is one if the checkpoint has it
+        o_bias: bool = False,
         qk_norm: MakeNorm | None = None,
-        gated: bool = False,  # each query head is followed by a gate on its output
-        input_size: int = 0,
+        scale: float | None = None,
+        input_size: int | None = None,
     ) -> None:
-        tp, size, hidden = weights.parallel.attn_tp, config.head_dim, config.hidden_size
-        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        spec = AttentionSpec(heads // tp.size, max(kv_heads // tp.size, 1), size, size, size**-0.5)
+        tp = weights.parallel.attn_tp
+        num_heads = config.num_attention_heads
+        head_dim = config.head_dim
+        spec = AttentionSpec(
+            num_heads=num_heads // tp.size,
+            num_kv_heads=max(config.num_key_value_heads // tp.size, 1),  # too few to split are replicated
+            head_dim=head_dim,
+            scale=scale or head_dim**-0.5,
+        )
         self.core = Attention(spec, weights.device)
+        self.head_dim = head_dim
+        self.qkv_counts = [spec.num_heads * self.vectors_per_query, spec.num_kv_heads, spec.num_kv_heads]
 
-        def part(name: str, count: int, width: int) -> Shard:
-            shape = (count * width, input_size or hidden)
-            return Shard(weights / f"{name}_proj", shape, tp.shard(count, width), needs_bias=name in biased)
+        self.qkv_proj = linear(*self.qkv_shards(weights, config, input_size or config.hidden_size, qkv_bias))
+        self.o_proj = row_parallel_linear(
+            weights / "o_proj",
+            shape=(config.hidden_size, num_heads * head_dim),
+            columns=tp.shard(num_heads, head_dim),
+            bias=o_bias,
+        )
+        self.q_norm = qk_norm(weights / "q_norm", head_dim) if qk_norm else None
+        self.k_norm = qk_norm(weights / "k_norm", head_dim) if qk_norm else None
 
-        query_size = 2 * size if gated else size
-        self.qkv = linear(part("q", heads, query_size), part("k", kv_heads, size), part("v", kv_heads, size))
-        shape, own = (hidden, heads * size), tp.shard(heads, size)
-        self.out = linear(Shard(weights / "o_proj", shape, columns=own, needs_bias="o" in biased))
-        self.norms = qk_norm and (qk_norm(weights / "q_norm", size), qk_norm(weights / "k_norm", size))
-        self.gated, self.size = gated, size
-        self.head_counts = [spec.num_heads * query_size // size, spec.num_kv_heads, spec.num_kv_heads]
+    def qkv_shards(self, weights: Weights, config: ModelConfig, input_size: int, bias: bool) -> list[Shard]:
+        """Where the checkpoint has this rank's heads of q, k and v. They are fused into one matmul."""
+
+        def shard(name: str, num_heads: int, width: int) -> Shard:
+            rows = weights.parallel.attn_tp.shard(num_heads, width)
+            return Shard(weights / name, (num_heads * width, input_size), rows, needs_bias=bias)
+
+        return [
+            shard("q_proj", config.num_attention_heads, config.head_dim * self.vectors_per_query),
+            shard("k_proj", config.num_key_value_heads, config.head_dim),
+            shard("v_proj", config.num_key_value_heads, config.head_dim),
+        ]
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
-        q, k, v = self.qkv(x).view(len(x), -1, self.size).split_with_sizes(self.head_counts, dim=1)
-        if self.gated:
-            q, gate = q[:, ::2], q[:, 1::2]
-        if self.norms:
-            q, k = self.norms[0](q), self.norms[1](k)
-        out = self.core(rotate(q), rotate(k), v, batch)
-        return self.out(out * gate.sigmoid().flatten(1) if self.gated else out)
+        heads = self.qkv_proj(x).view(len(x), -1, self.head_dim)
+        q, k, v = heads.split_with_sizes(self.qkv_counts, dim=1)
+        return self.o_proj(self.attend(q, k, v, rotate, batch))
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        """From heads [T, heads, head_dim] to the input of o_proj."""
+        if self.q_norm and self.k_norm:
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+        return self.core(rotate(q), rotate(k), v, batch)
 
 
 class DecoderLayer:
-    """The residual travels beside x, so that each norm's kernel can do the addition."""
+    """`h += mixer(norm(h))`, then `h += mlp(norm(h))`.
+
+    h travels as two terms, `x` and `residual`, so that the next norm's kernel can do each addition.
+    """
 
     def __init__(self, weights: Weights, size: int, norm: MakeNorm, mixer: Mixer, mlp: FeedForward) -> None:
-        self.tp, self.mixer, self.mlp = weights.parallel.attn_tp, mixer, mlp
+        self.tp = weights.parallel.attn_tp
         self.mixer_norm = norm(weights / "input_layernorm", size)
+        self.mixer = mixer
         self.mlp_norm = norm(weights / "post_attention_layernorm", size)
+        self.mlp = mlp
 
     def __call__(
         self, x: Tensor, residual: Tensor | None, rotate: Rotation, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        return self.after_norm(*self.mixer_norm.add(x, residual), rotate, batch)
-
-    def after_norm(
-        self, x: Tensor, residual: Tensor, rotate: Rotation, batch: Batch
-    ) -> tuple[Tensor, Tensor]:
+        x, residual = self.mixer_norm.add(x, residual)
         x = self.tp.all_reduce(self.mixer(x, rotate, batch))
         x, residual = self.mlp_norm.add(x, residual)
-        return self.mlp(x, batch), residual
+        x = self.mlp(x, batch)
+        return x, residual
 
 
-class Llama:
-    """A family overrides the `make_` methods that differ."""
+class Llama(Model):
+    """The embedding, the layers and a last norm. A family overrides those of the hooks below that differ."""
 
-    prefix = "model"
-    vision: "VisionTower | None" = None
+    prefix = "model"  # of the checkpoint's names, apart from the LM head's
+    mlp_name = "mlp"
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        self.config, body = config, weights / self.prefix
-        shape = (config.vocab_size, config.hidden_size)
-        self.embed = Embedding(body / "embed_tokens", shape)
-        self.lm_head = LMHead(
-            weights / "lm_head", shape, self.embed if config.get("tie_word_embeddings") else None
-        )
-        self.rope = Rope.from_config(weights.device, config.rope, self.rope_size())
+        super().__init__(weights, config)
+        body = weights / self.prefix
+        self.embed = Embedding(body / "embed_tokens", (config.vocab_size, config.hidden_size))
+        self.lm_head = self.make_lm_head(weights / "lm_head")
+        self.rope = self.make_rope(weights)
         self.layers = [
             self.make_layer(body / "layers" / index, index) for index in range(config.num_hidden_layers)
         ]
         self.norm = self.make_norm(body / "norm", config.hidden_size)
 
-    @property
-    def biased(self) -> str:
-        return "qkvo" if self.config.get("attention_bias") else ""
+    def __call__(
+        self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
+    ) -> tuple[Tensor, list[Tensor]]:
+        aux_states = AuxStates(aux_layers)  # only a draft head wants any
+        rotate = self.rope(batch.on_device.positions)
 
-    def rope_size(self) -> int:
-        return int(self.config.head_dim * self.config.rope["partial_rotary_factor"])
+        x = self.embed_inputs(token_ids, batch)
+        residual = None
+        for index, layer in enumerate(self.layers):
+            aux_states.offer(index, x, residual)
+            x, residual = layer(x, residual, rotate, batch)
+            x = self.after_layer(index, x, batch)
+        x, residual = self.norm.add(x, residual)
 
-    def make_layer(self, weights: Weights, index: int) -> DecoderLayer:
-        mixer, mlp = self.make_mixer(weights, index), self.make_mlp(weights / "mlp", index)
+        aux_states.offer(len(self.layers), residual)
+        return x, aux_states.collected()
+
+    # Hooks in the forward pass
+
+    def embed_inputs(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        return self.embed(token_ids)
+
+    def after_layer(self, index: int, x: Tensor, batch: Batch) -> Tensor:
+        return x
+
+    # Hooks that build the parts
+
+    def make_layer(self, weights: Weights, index: int) -> Layer:
+        mixer = self.make_mixer(weights, index)
+        mlp = self.make_mlp(weights / self.mlp_name, index)
         return DecoderLayer(weights, self.config.hidden_size, self.make_norm, mixer, mlp)
 
-    def make_norm(self, weights: Weights, size: int) -> RMSNorm:
-        return RMSNorm(weights, size, self.config.rms_norm_eps)
-
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        return SelfAttention(layer / "self_attn", self.config, self.biased)
+        bias = self.config.get("attention_bias", False)
+        return SelfAttention(layer / "self_attn", self.config, qkv_bias=bias, o_bias=bias)
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         return MLP(weights, config.hidden_size, config.intermediate_size, config.get("mlp_bias", False))
 
-    def make_mtp(self, weights: Weights) -> "DraftHead":
-        """The multi-token prediction layer that some checkpoints carry."""
-        raise ValueError("this model has no MTP layer; use the method ngram or eagle3 in speculative_config")
+    def make_norm(self, weights: Weights, size: int) -> RMSNorm:
+        return RMSNorm(weights, size, self.config.rms_norm_eps)
 
-    def lacks(self, weights: Weights, name: str) -> bool:
-        """Fine-tunes often drop a part that their config still lists. Dummy weights have every part."""
-        return weights.has(f"{self.prefix}.norm.weight") and not weights.has(name)
+    def make_rope(self, weights: Weights) -> Rope:
+        return Rope.from_config(weights.device, self.config.rope, self.rope_size(), self.rope_axes())
 
-    def __call__(
-        self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The final hidden states, and the inputs of the layers in `aux_layers`."""
-        x, residual, aux_states = self.embed(token_ids), None, {}
-        for row, features in batch.images:
-            x[row : row + features.shape[1]] = features[0]
-        rotate = self.rope(batch.on_device.positions)
-        for index, layer in enumerate(self.layers):
-            if index in aux_layers:
-                aux_states[index] = x if residual is None else x + residual
-            x, residual = layer(x, residual, rotate, batch)
-            for row, features in batch.images:
-                if index + 1 < len(features):  # deepstack: early layers get more of the picture
-                    x[row : row + features.shape[1]] += features[index + 1]
-        x, aux_states[len(self.layers)] = self.norm.add(x, residual)
-        return x, [aux_states[index] for index in aux_layers]
+    def rope_size(self) -> int:
+        """How many of a head's values are rotated."""
+        return int(self.config.head_dim * self.config.rope["partial_rotary_factor"])
+
+    def rope_axes(self) -> Tensor | None:
+        """For M-RoPE, the axis of a position that each frequency follows."""
+        return None
+
+    def make_lm_head(self, weights: Weights) -> LMHead:
+        config = self.config
+        tied = self.embed if config.get("tie_word_embeddings") else None
+        return LMHead(weights, (config.vocab_size, config.hidden_size), tied)
+
+    def was_dropped(self, weights: Weights, name: str) -> bool:
+        """Whether a tensor is missing: fine-tunes often drop a part that their config still lists."""
+        is_dummy = not weights.has(f"{self.prefix}.norm.weight")  # dummy weights list nothing, and supply all
+        return not is_dummy and not weights.has(name)

@@ -1,36 +1,63 @@
 """Qwen2, Qwen3 and Qwen3-VL, dense and MoE."""
 
-from nano_npu.checkpoint.files import Weights
+from torch import Tensor
+
+from nano_npu.checkpoint import Weights
 from nano_npu.layers.dense import FeedForward
 from nano_npu.layers.moe import MoE, softmax_router
+from nano_npu.layers.rope import interleaved_axes
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.llama import Llama, Mixer, SelfAttention
-from nano_npu.models.vision import VisionTower
+from nano_npu.models.base import Mixer
+from nano_npu.models.llama import Llama, SelfAttention
+from nano_npu.models.vision import VisionLanguageModel
 
 
-class Qwen2(Llama):
-    biased = "qkv"  # no key of its config says so
+class Qwen(Llama):
+    """What the generations share: their configs name a `sliding_window`, and another key switches it on."""
+
+    @classmethod
+    def check_config(cls, config: ModelConfig) -> None:
+        super().check_config(config)
+        if config.get("use_sliding_window"):
+            raise ValueError("sliding-window attention is not supported; set use_sliding_window to false")
 
 
-class Qwen3(Llama):
+class Qwen2(Qwen):
+    """Llama with a bias on q, k and v, though no key of its config says so."""
+
+    def make_mixer(self, layer: Weights, index: int) -> Mixer:
+        return SelfAttention(layer / "self_attn", self.config, qkv_bias=True)
+
+
+class Qwen3(Qwen):
+    """Llama with a norm on each query and key head, and with experts if the config has any."""
+
     normalizes_topk_weights = False  # unless the config says otherwise
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        return SelfAttention(layer / "self_attn", self.config, self.biased, qk_norm=self.make_norm)
+        bias = self.config.get("attention_bias", False)
+        return SelfAttention(
+            layer / "self_attn", self.config, qkv_bias=bias, o_bias=bias, qk_norm=self.make_norm
+        )
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
-        config = self.config
-        dense_layers, period = config.get("mlp_only_layers", ()), config.get("decoder_sparse_step", 1)
-        if not config.num_experts or index in dense_layers or (index + 1) % period:
+        if not self.has_experts(index):
             return super().make_mlp(weights, index)
-        normalize = config.get("norm_topk_prob", self.normalizes_topk_weights)
-        return MoE(weights / "experts", config, softmax_router(weights / "gate", config, normalize))
+        normalize = self.config.get("norm_topk_prob", self.normalizes_topk_weights)
+        router = softmax_router(weights / "gate", self.config, normalize)
+        return MoE(weights / "experts", self.config, router)
+
+    def has_experts(self, index: int) -> bool:
+        config = self.config
+        if not config.num_experts or index in config.get("mlp_only_layers", ()):
+            return False
+        return (index + 1) % config.get("decoder_sparse_step", 1) == 0
 
 
-class Qwen3VL(Qwen3):
-    prefix = "model.language_model"
+class Qwen3VL(VisionLanguageModel, Qwen3):
+    """Qwen3 with images."""
+
     normalizes_topk_weights = True
 
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        super().__init__(weights, config)
-        self.vision = VisionTower(weights / "model.visual", config.vision_config)
+    def rope_axes(self) -> Tensor:
+        return interleaved_axes(self.config.rope.get("mrope_section", ()), self.rope_size())

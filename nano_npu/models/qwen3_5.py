@@ -1,98 +1,171 @@
 """Qwen3.5, dense and MoE: mostly gated delta net layers, with gated attention in between."""
 
+from typing import NamedTuple
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.batch import Batch
-from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import MLP, FeedForward, RMSNorm, linear
+from nano_npu.checkpoint import Shard, Weights
+from nano_npu.layers.dense import MLP, FeedForward, RMSNorm, linear, replicated_linear, row_parallel_linear
 from nano_npu.layers.gated_delta import GatedDeltaRule
 from nano_npu.layers.moe import MoE, softmax_router
-from nano_npu.layers.rope import Rotation
+from nano_npu.layers.rope import Rotation, interleaved_axes
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.draft_heads import DraftHead, Mtp
-from nano_npu.models.llama import Llama, Mixer, SelfAttention
-from nano_npu.models.vision import VisionTower
-from nano_npu.quant import Shard
+from nano_npu.models.base import DraftHead, Mixer
+from nano_npu.models.draft_heads import Mtp
+from nano_npu.models.llama import SelfAttention
+from nano_npu.models.qwen import Qwen
+from nano_npu.models.vision import VisionLanguageModel
+
+
+class GatedAttention(SelfAttention):
+    """Attention in which each query head is followed by a gate on that head's output."""
+
+    vectors_per_query = 2
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+        gate = q[:, 1::2]
+        out = super().attend(q[:, ::2], k, v, rotate, batch)
+        return out * gate.sigmoid().flatten(1)
+
+
+class DeltaShards(NamedTuple):
+    """Where a checkpoint has one rank's part of a delta net's inputs. Each list becomes one matmul."""
+
+    qkv: list[Shard]  # its query heads, then its key heads, then its value heads
+    gate: list[Shard]
+    rates: list[Shard]  # each value head's decay, then each one's beta
 
 
 class GatedDeltaNet:
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        tp, hidden, self.dtype = weights.parallel.attn_tp, config.hidden_size, weights.device.dtype
-        key_heads, key_size = config.linear_num_key_heads, config.linear_key_head_dim
-        heads, size = config.linear_num_value_heads, config.linear_value_head_dim
-        keys, values = key_heads * key_size, heads * size
-        own_keys, own_values = tp.shard(key_heads, key_size), tp.shard(heads, size)
-        own_heads = tp.shard(heads)
-        # The checkpoint has all of q, then all of k, then all of v. A rank takes its heads of each.
-        qkv = [
-            slice(start + own.start, start + own.stop)
-            for start, own in ((0, own_keys), (keys, own_keys), (2 * keys, own_values))
-        ]
-        channels = 2 * keys + values
-        self.qkv = linear(*(Shard(weights / "in_proj_qkv", (channels, hidden), rows) for rows in qkv))
-        self.gate = linear(Shard(weights / "in_proj_z", (values, hidden), own_values))
-        rates = (
-            Shard(weights.unquantized / name, (heads, hidden), own_heads)
-            for name in ("in_proj_a", "in_proj_b")
-        )
-        self.rates = linear(*rates)
-        self.decay_rate = -(weights / "A_log").load([heads], own_heads, dtype=torch.float32).exp()
-        self.decay_bias = (weights / "dt_bias").load([heads], own_heads, dtype=torch.float32)
-        self.norm = RMSNorm(weights / "norm", size, config.rms_norm_eps)
-        self.out = linear(Shard(weights / "out_proj", (hidden, values), columns=own_values))
+    """The projections around the gated delta rule. A rank has some heads, and returns its term of a sum."""
 
-        shape = [channels, 1, config.linear_conv_kernel_dim]
-        kernel = torch.cat(
-            [(weights / "conv1d.weight").load(shape, rows, 0, dtype=torch.float32) for rows in qkv]
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        tp = weights.parallel.attn_tp
+        self.dtype = weights.device.dtype
+        num_heads = config.linear_num_value_heads
+        value_dim = config.linear_value_head_dim
+        local_heads = tp.shard(num_heads)
+
+        shards = self.input_shards(weights, config)
+        self.qkv_proj = linear(*shards.qkv)
+        self.gate_proj = linear(*shards.gate)
+        self.rates_proj = linear(*shards.rates)
+        self.decay_rate = -(weights / "A_log").load([num_heads], local_heads, dtype=torch.float32).exp()
+        self.decay_bias = (weights / "dt_bias").load([num_heads], local_heads, dtype=torch.float32)
+        self.norm = RMSNorm(weights / "norm", value_dim, config.rms_norm_eps)
+        self.out_proj = row_parallel_linear(
+            weights / "out_proj",
+            shape=(config.hidden_size, num_heads * value_dim),
+            columns=tp.shard(num_heads, value_dim),
         )
-        state_shape = (heads // tp.size, key_size, size)
-        self.core = GatedDeltaRule(weights.device, kernel.T.contiguous(), key_heads // tp.size, state_shape)
+
+        num_channels, local_channels = _qkv_channels(weights, config)
+        conv = weights / "conv1d.weight"
+        conv_shape = [num_channels, 1, config.linear_conv_kernel_dim]
+        kernel = torch.cat([conv.load(conv_shape, rows, 0, dtype=torch.float32) for rows in local_channels])
+        self.core = GatedDeltaRule(
+            weights.device,
+            kernel.T.contiguous(),
+            num_key_heads=config.linear_num_key_heads // tp.size,
+            state_shape=(num_heads // tp.size, config.linear_key_head_dim, value_dim),
+        )
+
+    def input_shards(self, weights: Weights, config: ModelConfig) -> DeltaShards:
+        tp = weights.parallel.attn_tp
+        hidden_size = config.hidden_size
+        num_heads = config.linear_num_value_heads
+        value_dim = config.linear_value_head_dim
+        num_channels, local_channels = _qkv_channels(weights, config)
+        gate_shape = (num_heads * value_dim, hidden_size)
+        return DeltaShards(
+            qkv=[Shard(weights / "in_proj_qkv", (num_channels, hidden_size), rows) for rows in local_channels],
+            gate=[Shard(weights / "in_proj_z", gate_shape, tp.shard(num_heads, value_dim))],
+            rates=[
+                Shard(weights.unquantized / "in_proj_a", (num_heads, hidden_size), tp.shard(num_heads)),
+                Shard(weights.unquantized / "in_proj_b", (num_heads, hidden_size), tp.shard(num_heads)),
+            ],
+        )
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
-        decay, beta = self.rates(x).float().chunk(2, dim=1)
+        decay, beta = self.rates_proj(x).float().chunk(2, dim=1)
         log_decay = self.decay_rate * F.softplus(decay + self.decay_bias)
-        out = self.core(self.qkv(x).float(), log_decay, beta.sigmoid(), batch)
-        return self.out(self.norm(out.to(self.dtype)).flatten(1) * F.silu(self.gate(x)))
+        out = self.core(self.qkv_proj(x).float(), log_decay, beta.sigmoid(), batch)
+        out = self.norm(out.to(self.dtype)).flatten(1)
+        return self.out_proj(out * F.silu(self.gate_proj(x)))
 
 
-class Qwen3_5Text(Llama):
+def _qkv_channels(weights: Weights, config: ModelConfig) -> tuple[int, list[slice]]:
+    """The channels are all of q, then all of k, then all of v. Their count, and this rank's part of each."""
+    key_heads = (config.linear_num_key_heads, config.linear_key_head_dim)
+    value_heads = (config.linear_num_value_heads, config.linear_value_head_dim)
+    start = 0
+    local_channels = []
+    for num_heads, head_dim in (key_heads, key_heads, value_heads):
+        rows = weights.parallel.attn_tp.shard(num_heads, head_dim)
+        local_channels.append(slice(start + rows.start, start + rows.stop))
+        start += num_heads * head_dim
+    return start, local_channels
+
+
+class Qwen3_5Text(Qwen):
+    """The language model alone. Its config's `layer_types` says which layers are delta nets."""
+
+    head_count_keys = ("num_attention_heads", "linear_num_key_heads")
+
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         if weights.has("model.language_model.norm.weight"):  # the text half, as transformers saves it
             self.prefix = "model.language_model"
         super().__init__(weights, config)
-        (weights / "mtp").skip()
+        (weights / "mtp").skip()  # it is read only if drafts are asked for
+
+    def rope_axes(self) -> Tensor:
+        return interleaved_axes(self.config.rope.get("mrope_section", ()), self.rope_size())
 
     def make_norm(self, weights: Weights, size: int) -> RMSNorm:
         return RMSNorm(weights, size, self.config.rms_norm_eps, zero_centered=True)
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        if self.config.layer_types[index : index + 1] == ["linear_attention"]:
+        if self.is_delta_layer(index):
             return GatedDeltaNet(layer / "linear_attn", self.config)
-        return SelfAttention(layer / "self_attn", self.config, self.biased, self.make_norm, gated=True)
+        bias = self.config.get("attention_bias", False)
+        return GatedAttention(
+            layer / "self_attn", self.config, qkv_bias=bias, o_bias=bias, qk_norm=self.make_norm
+        )
+
+    def is_delta_layer(self, index: int) -> bool:
+        layer_types = self.config.layer_types
+        is_listed = index < len(layer_types)  # the MTP layer is not, and has attention
+        return is_listed and layer_types[index] == "linear_attention"
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
         if not config.num_experts:
             return super().make_mlp(weights, index)
         shared = MLP(weights / "shared_expert", config.hidden_size, config.shared_expert_intermediate_size)
-        gate = linear(Shard(weights.unquantized / "shared_expert_gate", (1, config.hidden_size)))
+        shared_gate = replicated_linear(weights.unquantized / "shared_expert_gate", (1, config.hidden_size))
+
+        def gated_shared_expert(x: Tensor) -> Tensor:
+            return shared.partial_sum(x) * shared_gate(x).sigmoid()
+
         router = softmax_router(weights / "gate", config, normalize=True)
-        return MoE(weights / "experts", config, router, lambda x: shared.partial_sum(x) * gate(x).sigmoid())
+        return MoE(weights / "experts", config, router, gated_shared_expert)
 
     def make_mtp(self, weights: Weights) -> DraftHead:
-        if not self.config.get("mtp_num_hidden_layers", 1) or self.lacks(weights, "mtp.norm.weight"):
+        if not self.config.get("mtp_num_hidden_layers", 1) or self.was_dropped(weights, "mtp.norm.weight"):
             return super().make_mtp(weights)
-        weights = weights / "mtp"
-        layer = self.make_layer(weights / "layers.0", len(self.config.layer_types))
-        names = ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm")
-        return Mtp(self, layer, *(weights / name for name in names))
+        mtp = weights / "mtp"
+        return Mtp(
+            self,
+            self.make_layer(mtp / "layers.0", index=len(self.config.layer_types)),
+            token_norm=mtp / "pre_fc_norm_embedding",
+            state_norm=mtp / "pre_fc_norm_hidden",
+            input_proj=mtp / "fc",
+            final_norm=mtp / "norm",
+        )
 
 
-class Qwen3_5(Qwen3_5Text):
-    prefix = "model.language_model"
-
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        super().__init__(weights, config)
-        self.vision = VisionTower(weights / "model.visual", config.vision_config)
+class Qwen3_5(VisionLanguageModel, Qwen3_5Text):
+    """Qwen3.5 as it is published, with images."""

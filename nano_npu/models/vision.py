@@ -1,4 +1,4 @@
-"""The vision tower of Qwen3-VL and Qwen3.5. It is small, so every rank has all of it.
+"""Images in Qwen3-VL and Qwen3.5: the vision tower, and how its features enter the language model.
 
 An image is a grid of patches, listed in squares of `merge` x `merge` that each become one token.
 """
@@ -12,38 +12,162 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.attention import full_attention
-from nano_npu.checkpoint.files import Weights
-from nano_npu.layers.dense import LayerNorm, linear
+from nano_npu.batch import Batch
+from nano_npu.checkpoint import Weights
+from nano_npu.layers.dense import LayerNorm, replicated_linear
 from nano_npu.layers.rope import Rope, Rotation, base_frequencies
-from nano_npu.quant import FLOAT, Linear, Matrix, Shard, make_linear
+from nano_npu.model_config import ModelConfig
+from nano_npu.models.llama import Llama
+from nano_npu.quant import FLOAT, Matrix, make_linear
 from nano_npu.request import Image
 
 
-def _linear(weights: Weights, outputs: int, inputs: int) -> Linear:
-    return linear(Shard(weights, (outputs, inputs), needs_bias=True))
+class VisionLanguageModel(Llama):
+    """Adds images to a family of text models. List it before that family among a class's bases."""
+
+    prefix = "model.language_model"
+
+    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+        super().__init__(weights, config)
+        self.vision = VisionTower(weights / "model.visual", config.vision_config)
+
+    def embed_inputs(self, token_ids: Tensor, batch: Batch) -> Tensor:
+        """An image's features replace the embeddings of its placeholder tokens."""
+        x = super().embed_inputs(token_ids, batch)
+        for row, features in batch.images:
+            x[row : row + features.shape[1]] = features[0]
+        return x
+
+    def after_layer(self, index: int, x: Tensor, batch: Batch) -> Tensor:
+        """Deepstack: each of the first layers gets more features, from part way up the tower."""
+        for row, features in batch.images:
+            if index + 1 < len(features):
+                x[row : row + features.shape[1]] += features[index + 1]
+        return x
 
 
-def _mlp(weights: Weights, inputs: int, width: int, outputs: int, approximate: str) -> Linear:
-    up, down = _linear(weights / "linear_fc1", width, inputs), _linear(weights / "linear_fc2", outputs, width)
-    ops = weights.device.ops
-    return lambda x: down(ops.npu_gelu(up(x), approximate=approximate))  # on a card, F.gelu is always tanh
+class VisionTower:
+    """A transformer over one image's patches. It is small, so every rank has all of it."""
+
+    def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
+        weights = weights.unquantized
+        self.device = weights.device
+        size = config["hidden_size"]
+        side = config["patch_size"]
+        self.merge: int = config["spatial_merge_size"]
+        self.num_channels = config.get("in_channels", 3)
+        self.num_frames = config["temporal_patch_size"]
+        self.pixels_per_patch = side * side
+
+        # A convolution that steps by its own size is a linear layer.
+        conv = weights / "patch_embed.proj"
+        kernel = (conv / "weight").read([size, self.num_channels, self.num_frames, side, side])
+        bias = (conv / "bias").read([size])
+        self.patch_embed = make_linear(Matrix(conv.name, FLOAT, kernel.flatten(1), bias), self.device)
+        self.pos_embed = (weights / "pos_embed.weight").load([config["num_position_embeddings"], size])
+
+        # Half of a head follows the patch's row, and half its column, at the same frequencies.
+        theta = (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)
+        head_dim = size // config["num_heads"]
+        frequencies = base_frequencies(theta, head_dim // 2)
+        axes = torch.arange(2).repeat_interleave(len(frequencies))
+        self.rope = Rope(self.device, frequencies.repeat(2), axes)
+
+        self.blocks = [_Block(weights / "blocks" / index, config) for index in range(config["depth"])]
+        self.merger = _Merger(weights / "merger", config, deepstack=False)
+        self.deepstack_mergers = {  # by the block that they follow
+            block: _Merger(weights / "deepstack_merger_list" / index, config, deepstack=True)
+            for index, block in enumerate(config.get("deepstack_visual_indexes") or ())
+        }
+
+    def __call__(self, image: Image) -> Tensor:
+        """[1 + deepstack levels, tokens, H]: the tokens' embeddings, then what the first layers add."""
+        positions = self._positions(image.grid)
+        x = self.patch_embed(self._patches(image)) + self._position_embedding(positions, image.grid)
+        rotate = self.rope(self.device.upload(positions))
+        deepstack = []
+        for index, block in enumerate(self.blocks):
+            x = block(x, rotate)
+            if index in self.deepstack_mergers:
+                deepstack.append(self.deepstack_mergers[index](x))
+        return torch.stack([self.merger(x), *deepstack])
+
+    def noise(self, grid: tuple[int, int]) -> Image:
+        """An image to try the tower on."""
+        num_patches = grid[0] * grid[1]
+        shape = (num_patches, self.num_channels, self.pixels_per_patch)
+        return Image(
+            start=0,
+            num_tokens=num_patches // self.merge**2,
+            digest=b"",
+            grid=grid,
+            pixels=np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8),
+            levels=np.tile(np.linspace(-1, 1, 256, dtype=np.float32), (self.num_channels, 1)),
+        )
+
+    def _positions(self, grid: tuple[int, int]) -> np.ndarray:
+        """[patches, 2]: each patch's row and column, a square at a time."""
+        down, across = grid
+        merge = self.merge
+        positions = np.indices(grid, np.int32).reshape(2, down // merge, merge, across // merge, merge)
+        # To [square's row, square's column, row within it, column within it, 2].
+        return positions.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
+
+    def _patches(self, image: Image) -> Tensor:
+        """Normalised, and with each channel once per frame, since the tower was made for video."""
+        pixels = self.device.upload(image.pixels)
+        levels = self.device.upload(image.levels).to(self.device.dtype)
+        planes = []
+        for channel, channel_levels in enumerate(levels):
+            normalized = channel_levels[pixels[:, channel].int()]
+            planes += [normalized] * self.num_frames
+        return torch.cat(planes, dim=1)
+
+    def _position_embedding(self, positions: np.ndarray, grid: tuple[int, int]) -> Tensor:
+        """Stretch the learned square table over the grid, by bilinear interpolation."""
+        side = math.isqrt(len(self.pos_embed))
+        in_table = positions * (side - 1) / np.maximum(np.array(grid) - 1, 1)  # [patches, 2], fractional
+        corners = in_table.astype(np.int64)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]  # [patches, 4, 2]
+        nearness = 1 - abs(in_table[:, None] - corners)
+        corner_weights = nearness.prod(-1, keepdims=True).astype(np.float32)
+        table_rows = corners.clip(max=side - 1) @ [side, 1]
+        entries = F.embedding(self.device.upload(table_rows), self.pos_embed)
+        return (entries * self.device.upload(corner_weights)).sum(1).to(self.device.dtype)
+
+
+class _GeluMLP:
+    """Two linear layers around a GELU, which is exact if `approximate` is "none", or else "tanh"."""
+
+    def __init__(self, weights: Weights, inputs: int, width: int, outputs: int, approximate: str) -> None:
+        self.ops = weights.device.ops
+        self.approximate = approximate
+        self.up = replicated_linear(weights / "linear_fc1", (width, inputs), bias=True)
+        self.down = replicated_linear(weights / "linear_fc2", (outputs, width), bias=True)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        # On a card, F.gelu is always the tanh approximation.
+        return self.down(self.ops.npu_gelu(self.up(x), approximate=self.approximate))
 
 
 class _Block:
+    """One layer of the tower. Every patch sees every other."""
+
     def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
-        size, self.num_heads, self.ops = config["hidden_size"], config["num_heads"], weights.device.ops
-        self.norm1, self.norm2 = LayerNorm(weights / "norm1", size), LayerNorm(weights / "norm2", size)
-        self.qkv, self.out = (
-            _linear(weights / "attn.qkv", 3 * size, size),
-            _linear(weights / "attn.proj", size, size),
-        )
+        size = config["hidden_size"]
+        self.ops = weights.device.ops
+        self.num_heads = config["num_heads"]
+        self.attention_norm = LayerNorm(weights / "norm1", size)
+        self.mlp_norm = LayerNorm(weights / "norm2", size)
+        self.qkv_proj = replicated_linear(weights / "attn.qkv", (3 * size, size), bias=True)
+        self.o_proj = replicated_linear(weights / "attn.proj", (size, size), bias=True)
         approximate = "none" if config.get("hidden_act") == "gelu" else "tanh"
-        self.mlp = _mlp(weights / "mlp", size, config["intermediate_size"], size, approximate)
+        self.mlp = _GeluMLP(weights / "mlp", size, config["intermediate_size"], size, approximate)
 
     def __call__(self, x: Tensor, rotate: Rotation) -> Tensor:
-        q, k, v = self.qkv(self.norm1(x)).view(len(x), 3, self.num_heads, -1).unbind(1)
-        x = x + self.out(full_attention(self.ops, rotate(q), rotate(k), v))
-        return x + self.mlp(self.norm2(x))
+        qkv = self.qkv_proj(self.attention_norm(x))
+        q, k, v = qkv.view(len(x), 3, self.num_heads, -1).unbind(1)
+        x = x + self.o_proj(full_attention(self.ops, rotate(q), rotate(k), v))
+        return x + self.mlp(self.mlp_norm(x))
 
 
 class _Merger:
@@ -53,67 +177,8 @@ class _Merger:
         self.width = config["hidden_size"] * config["spatial_merge_size"] ** 2
         self.norm_size = self.width if deepstack else config["hidden_size"]
         self.norm = LayerNorm(weights / "norm", self.norm_size)
-        self.mlp = _mlp(weights, self.width, self.width, config["out_hidden_size"], "none")
+        self.mlp = _GeluMLP(weights, self.width, self.width, config["out_hidden_size"], approximate="none")
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self.mlp(self.norm(x.view(-1, self.norm_size)).view(-1, self.width))
-
-
-class VisionTower:
-    def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
-        weights, self.device = weights.unquantized, weights.device
-        size, side, self.merge = config["hidden_size"], config["patch_size"], config["spatial_merge_size"]
-        patch = (config.get("in_channels", 3), config["temporal_patch_size"], side, side)
-        self.channels, self.frames, self.patch_pixels = patch[0], patch[1], side * side
-        # A convolution that steps by its own size is a linear layer.
-        projection = weights / "patch_embed.proj"
-        kernel, bias = (projection / "weight").read([size, *patch]), (projection / "bias").read([size])
-        self.embed = make_linear(Matrix(projection.name, FLOAT, kernel.flatten(1), bias), self.device)
-        self.pos_embed = (weights / "pos_embed.weight").load([config["num_position_embeddings"], size])
-
-        theta = (config.get("rope_parameters") or {}).get("rope_theta", 10000.0)
-        frequencies = base_frequencies(theta, size // config["num_heads"] // 2)
-        self.rope = Rope(
-            self.device, frequencies.repeat(2), torch.arange(2).repeat_interleave(len(frequencies))
-        )
-        self.blocks = [_Block(weights / "blocks" / index, config) for index in range(config["depth"])]
-        self.merger = _Merger(weights / "merger", config, deepstack=False)
-        self.deepstack = {
-            block: _Merger(weights / "deepstack_merger_list" / index, config, deepstack=True)
-            for index, block in enumerate(config.get("deepstack_visual_indexes") or ())
-        }
-
-    def __call__(self, image: Image) -> Tensor:
-        """[1 + deepstack levels, tokens, H]: the tokens' embeddings, then what the first layers add."""
-        grid = image.grid
-        squares = (2, grid[0] // self.merge, self.merge, grid[1] // self.merge, self.merge)
-        positions = np.indices(grid, np.int32).reshape(squares).transpose(1, 3, 2, 4, 0).reshape(-1, 2)
-        x = self.embed(self._patches(image)) + self._place_embedding(positions, grid)
-        rotate, deepstack = self.rope(self.device.upload(positions)), []
-        for index, block in enumerate(self.blocks):
-            x = block(x, rotate)
-            if index in self.deepstack:
-                deepstack.append(self.deepstack[index](x))
-        return torch.stack([self.merger(x), *deepstack])
-
-    def noise(self, grid: tuple[int, int]) -> Image:
-        """A picture to try the tower on."""
-        count, chance = grid[0] * grid[1], np.random.default_rng(0)
-        pixels = chance.integers(256, size=(count, self.channels, self.patch_pixels), dtype=np.uint8)
-        levels = np.tile(np.linspace(-1, 1, 256, dtype=np.float32), (self.channels, 1))
-        return Image(0, count // self.merge**2, b"", grid, pixels, levels)
-
-    def _patches(self, image: Image) -> Tensor:
-        """Normalised, and with each channel once per frame, since the tower was made for video."""
-        pixels, levels = self.device.upload(image.pixels), self.device.upload(image.levels)
-        channels = [own[pixels[:, channel].int()] for channel, own in enumerate(levels.to(self.device.dtype))]
-        return torch.cat([channel for channel in channels for _ in range(self.frames)], dim=1)
-
-    def _place_embedding(self, positions: np.ndarray, grid: tuple[int, int]) -> Tensor:
-        """Stretch the learned square table over the grid, mixing the four entries around each patch."""
-        side = math.isqrt(len(self.pos_embed))
-        exact = positions * (side - 1) / np.maximum(np.array(grid) - 1, 1)
-        corners = exact.astype(np.int64)[:, None] + [[0, 0], [0, 1], [1, 0], [1, 1]]
-        shares = (1 - abs(exact[:, None] - corners)).prod(-1, keepdims=True).astype(np.float32)
-        entries = F.embedding(self.device.upload(corners.clip(max=side - 1) @ [side, 1]), self.pos_embed)
-        return (entries * self.device.upload(shares)).sum(1).to(self.device.dtype)
+        x = self.norm(x.view(-1, self.norm_size))
+        return self.mlp(x.view(-1, self.width))
