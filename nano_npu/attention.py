@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.batch import Batch
-from nano_npu.config import EngineError
 from nano_npu.device import Device, limits
 
-# Values of the operators' `sparse_mode`.
+# Values of the operators' `sparse_mode`, which is their name for the kind of mask.
 _NO_MASK = 0
 _CAUSAL = 3  # the mask is aligned to the last key, which is right after a cached prefix too
 
@@ -65,6 +64,12 @@ class Attention(CachedLayer):
         return batch.between_graphs(self._attend, q).flatten(1)
 
     def _attend(self, batch: Batch, q: Tensor) -> Tensor:
+        """For each request i, the operator computes, without gathering anything:
+
+        rows = q[query_ends[i - 1] : query_ends[i]]
+        k = keys[block_table[i]].flatten(0, 1)[: kv_lens[i]]  # and v alike
+        softmax(rows @ k.T * scale + mask) @ v  # for each head
+        """
         keys, values = self.cache
         # A lone query sees all its keys, and only without a mask does decode get its faster kernel.
         is_decode = batch.query_len == 1
@@ -72,12 +77,12 @@ class Attention(CachedLayer):
             q,
             keys.flatten(2),  # with four axes, the operator would take the heads to come before the tokens
             values.flatten(2),
-            input_layout="TND",
+            input_layout="TND",  # q's axes: all requests' tokens, heads, head size
             num_heads=self.spec.num_heads,
             num_key_value_heads=self.spec.num_kv_heads,
             scale=self.spec.scale,
-            actual_seq_lengths=batch.query_ends,
-            actual_seq_lengths_kv=batch.kv_lens,
+            actual_seq_lengths=batch.query_ends,  # a running total
+            actual_seq_lengths_kv=batch.kv_lens,  # each request's length, not a total
             block_table=batch.on_device.block_table,
             block_size=keys.shape[1],
             **_mask_arguments(self.device, causal=not is_decode),
@@ -324,8 +329,6 @@ class SparseAttention(CachedLayer):
     captures_mixed = True
 
     def __init__(self, spec: LatentSpec, index: IndexSpec, up: UpProjections, device: Device) -> None:
-        if not hasattr(device.ops, "npu_lightning_indexer"):
-            raise EngineError("sparse attention needs torch_npu 2.8.0.post2 or later; upgrade it")
         if device.limited:
             _check_latent(
                 spec, index_head_dim=index.head_dim, index_heads=index.num_heads, index_topk=index.top_k

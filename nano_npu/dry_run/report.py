@@ -6,13 +6,13 @@ import torch
 
 from nano_npu.config import EngineConfig, check_number
 from nano_npu.device import GIB, DeviceOptions
-from nano_npu.device.parallel import Parallel, check_layout
+from nano_npu.device.parallel import Parallel
 from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.dry_run.meta_device import Meta
 from nano_npu.kv_cache import Capacity
 from nano_npu.memory import CacheMemory, DoesNotFit, wanted_capacity
 from nano_npu.model_config import ModelConfig, find_folder
-from nano_npu.models import find_family
+from nano_npu.models import check_layout, find_family
 from nano_npu.models.loader import load
 from nano_npu.plan import FULL, GraphKey
 from nano_npu.runner import Runner

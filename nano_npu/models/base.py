@@ -36,7 +36,7 @@ class Layer(Protocol):
 
 
 class Model(ABC):
-    """One rank's part of a language model. A subclass takes its weights from the checkpoint as it is built."""
+    """One rank's part of a language model. It takes its weights from the checkpoint as it is built."""
 
     embed: Embedding
     rope: Rope

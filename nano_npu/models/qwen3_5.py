@@ -81,7 +81,9 @@ class GatedDeltaNet:
         num_channels, local_channels = _qkv_channels(weights, config)
         gate_shape = (num_heads * value_dim, hidden_size)
         return DeltaShards(
-            qkv=[Shard(weights / "in_proj_qkv", (num_channels, hidden_size), rows) for rows in local_channels],
+            qkv=[
+                Shard(weights / "in_proj_qkv", (num_channels, hidden_size), rows) for rows in local_channels
+            ],
             gate=[Shard(weights / "in_proj_z", gate_shape, tp.shard(num_heads, value_dim))],
             rates=[
                 Shard(weights.unquantized / "in_proj_a", (num_heads, hidden_size), tp.shard(num_heads)),

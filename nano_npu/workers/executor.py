@@ -18,10 +18,10 @@ import torch
 import torch.distributed as dist
 
 from nano_npu.config import EngineConfig, EngineError
-from nano_npu.device.parallel import check_layout
 from nano_npu.device.registry import importable_name
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
+from nano_npu.models import check_layout
 from nano_npu.plan import GraphKey, Plan, Result
 from nano_npu.runner import Runner
 from nano_npu.workers import channel as channels
