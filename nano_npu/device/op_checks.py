@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
@@ -28,26 +28,28 @@ from nano_npu.device.limits import (
     allow_index_topk,
     up_to,
 )
+from nano_npu.device.protocols import Operators
 
 
-def checked(ops: Any, has_values: Callable[[], bool]) -> Any:
+def checked(ops: Operators, has_values: Callable[[], bool]) -> Operators:
     """`ops`, with each call checked first. Indices are read from the device only while `has_values()`."""
     return _Checked(ops, _Rules(has_values))
 
 
 @dataclass
 class _Checked:
-    _ops: Any
+    """Operators that raise `LimitError` in place of a call that a card would refuse or get wrong."""
+
+    _ops: Operators
     _rules: "_Rules"
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         operator = getattr(self._ops, name)
-        if not hasattr(self._rules, name):
-            return operator
+        rule = getattr(self._rules, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                getattr(self._rules, name)(*args, **kwargs)
+                rule(*args, **kwargs)
             except LimitError as error:
                 raise LimitError(f"{name}: {error}") from None
             return operator(*args, **kwargs)
@@ -86,6 +88,85 @@ def _counts(name: str, totals: Any, total: int) -> list[int]:
     allow(f"the smallest step of {name}", min(counts), range(total + 1), "pass running totals")
     allow(f"the last of {name}", totals[-1], [total], "every row, padding too, must belong to a request")
     return counts
+
+
+def _num_outputs(weight: Any) -> int:
+    """N of a [..., K, N] weight. An int32 holds eight int4 values."""
+    return weight.shape[-1] * (8 if weight.dtype == int32 else 1)
+
+
+class _Spelling(NamedTuple):
+    """The keywords in which the two versions of fused attention differ."""
+
+    heads: str
+    q_lens: str
+    kv_lens: str
+    lse: str
+
+
+_V1 = _Spelling("num_heads", "actual_seq_lengths", "actual_seq_lengths_kv", "softmax_lse_flag")
+_V2 = _Spelling("num_query_heads", "actual_seq_qlen", "actual_seq_kvlen", "return_softmax_lse")
+
+
+def _attention_tensors(
+    query: Tensor, key: Tensor, value: Tensor, layout: str, kw: dict[str, Any], names: _Spelling
+) -> None:
+    heads = kw.get(names.heads, 1)
+    kv_heads = kw.get("num_key_value_heads") or heads
+    _tensor("query", query, HALF, *(heads if axis == "N" else ANY for axis in layout), dense=True)
+    size = query.shape[-1] // heads if layout == "BSH" else query.shape[-1]
+
+    kv_layout = layout
+    block: Axis = ANY
+    if kw.get("block_table") is not None:  # a paged cache is [P, 128, Nkv * D] or [P, Nkv, 128, D]
+        kv_layout = "BSH" if key.dim() == 3 else "BNSD"
+        block = BLOCK_SIZE
+        allow("num_key_value_heads", kw.get("num_key_value_heads", 0), [kv_heads], "always pass it")
+    v_size = 128 if size == 192 and value.numel() < key.numel() else size
+    _tensor("key", key, [query.dtype], *_axes(kv_layout, kv_heads, size, block), dense=True)
+    _tensor("value", value, [query.dtype], *_axes(kv_layout, kv_heads, v_size, block), dense=True)
+
+    has_rope = kw.get("query_rope") is not None or kw.get("key_rope") is not None
+    if has_rope:
+        allow("with rope inputs, query's head size", size, [128, LATENT_SIZE])
+        query_axes = _axes(layout, heads, ROPE_SIZE, ANY)
+        key_axes = _axes(kv_layout, kv_heads, ROPE_SIZE, block)
+        _tensor("query_rope", kw.get("query_rope"), [query.dtype], *query_axes, dense=True)
+        _tensor("key_rope", kw.get("key_rope"), [query.dtype], *key_axes, dense=True)
+    if has_rope and size == LATENT_SIZE:
+        allow(names.heads, heads, LATENT_HEADS, "pad the heads")
+        allow("num_key_value_heads", kv_heads, [1])
+        allow(names.lse, kw.get(names.lse, False), [False])
+    else:
+        allow("query's head size", size, HEAD_SIZES if layout == "TND" else range(16, 513, 16))
+        allow(names.heads, heads, up_to(256))
+        allow(f"{names.heads} / num_key_value_heads", heads / kv_heads, up_to(64))
+
+
+def _axes(layout: str, num_heads: int, size: int, num_tokens: Axis) -> list[Axis]:
+    sizes: dict[str, Axis] = {"N": num_heads, "D": size, "H": num_heads * size, "S": num_tokens}
+    return [sizes.get(axis, ANY) for axis in layout]
+
+
+def _attention_lengths(
+    query: Tensor, key: Tensor, layout: str, kw: dict[str, Any], names: _Spelling
+) -> tuple[Sequence[int], Sequence[int]]:
+    """Each request's queries and keys. In TND both lists are running totals, except a paged cache's."""
+    q_lens = kw.get(names.q_lens)
+    kv_lens = kw.get(names.kv_lens)
+    is_paged = kw.get("block_table") is not None
+    if layout == "TND":
+        q_lens = _counts(names.q_lens, q_lens, len(query))
+        if not is_paged:
+            kv_lens = _counts(names.kv_lens, kv_lens, len(key))
+    else:
+        q_lens = q_lens or [query.shape[layout.index("S")]] * len(query)
+        if not is_paged and kv_lens is None:
+            kv_lens = [key.shape[layout.index("S")]] * len(query)
+    if not isinstance(kv_lens, list | tuple):
+        raise LimitError(f"{names.kv_lens} must be a list on the host")
+    allow(f"the length of {names.kv_lens}", len(kv_lens), [len(q_lens)])
+    return q_lens, kv_lens
 
 
 # The dtypes that npu_quant_matmul takes: (output, has pertoken_scale) -> (scale, bias).
@@ -148,8 +229,9 @@ class _Rules:
         allow("indices' rank", indices.dim(), range(2, 9))
         allow("indices.shape[-1]", indices.shape[-1], up_to(input.dim()))
         _tensor("updates", updates, [input.dtype], *indices.shape[:-1], *input.shape[indices.shape[-1] :])
-        for axis in range(indices.shape[-1] if self.has_values() else 0):
-            self._values("indices", indices.cpu()[..., axis], range(input.shape[axis]))
+        if self.has_values():
+            for index, size in zip(indices.cpu().unbind(-1), input.shape, strict=False):
+                self._values("indices", index, range(size))
 
     def npu_top_k_top_p(self, logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
         _tensor("logits", logits, FLOAT, ANY, ANY)
@@ -158,78 +240,39 @@ class _Rules:
         self._values("k", k, up_to(min(MAX_TOP_K, logits.shape[1])))
 
     def npu_fused_infer_attention_score(self, query: Tensor, key: Tensor, value: Tensor, **kw: Any) -> None:
-        names = ("num_heads", "actual_seq_lengths", "actual_seq_lengths_kv", "softmax_lse_flag")
-        self._attention(query, key, value, kw, *names)
+        self._attention(query, key, value, kw, _V1)
 
     def npu_fused_infer_attention_score_v2(
         self, query: Tensor, key: Tensor, value: Tensor, **kw: Any
     ) -> None:
-        names = ("num_query_heads", "actual_seq_qlen", "actual_seq_kvlen", "return_softmax_lse")
-        self._attention(query, key, value, kw, *names)
+        self._attention(query, key, value, kw, _V2)
 
-    def _attention(self, query: Tensor, key: Tensor, value: Tensor, kw: dict[str, Any], *names: str) -> None:
-        heads_name, q_lens_name, kv_lens_name, lse_name = names
-        layout, heads = kw.get("input_layout", "BSH").split("_")[0], kw.get(heads_name, 1)
-        kv_heads, table = kw.get("num_key_value_heads") or heads, kw.get("block_table")
+    def _attention(
+        self, query: Tensor, key: Tensor, value: Tensor, kw: dict[str, Any], names: _Spelling
+    ) -> None:
+        layout = kw.get("input_layout", "BSH").split("_")[0]
         allow("input_layout", layout, ["TND", "BSH", "BSND", "BNSD"])
-        _tensor("query", query, HALF, *(heads if axis == "N" else ANY for axis in layout), dense=True)
-        size = query.shape[-1] // (heads if layout == "BSH" else 1)
+        _attention_tensors(query, key, value, layout, kw, names)
+        q_lens, kv_lens = _attention_lengths(query, key, layout, kw, names)
 
-        # Queries, keys and values. A paged cache is [P, 128, Nkv * D] or [P, Nkv, 128, D].
-        def axes(spelling: str, num_heads: int, size: int, block: Axis = ANY) -> list[Axis]:
-            sizes: dict[str, Axis] = {"N": num_heads, "D": size, "H": num_heads * size, "S": block}
-            return [sizes.get(axis, ANY) for axis in spelling]
-
-        kv_layout = layout if table is None else "BSH" if key.dim() == 3 else "BNSD"
-        block = ANY if table is None else BLOCK_SIZE
-        v_size = 128 if size == 192 and value.numel() < key.numel() else size
-        _tensor("key", key, [query.dtype], *axes(kv_layout, kv_heads, size, block), dense=True)
-        _tensor("value", value, [query.dtype], *axes(kv_layout, kv_heads, v_size, block), dense=True)
-        has_rope = kw.get("query_rope") is not None or kw.get("key_rope") is not None
-        if has_rope:
-            allow("with rope inputs, query's head size", size, [128, LATENT_SIZE])
-            q_axes, k_axes = axes(layout, heads, ROPE_SIZE), axes(kv_layout, kv_heads, ROPE_SIZE, block)
-            _tensor("query_rope", kw.get("query_rope"), [query.dtype], *q_axes, dense=True)
-            _tensor("key_rope", kw.get("key_rope"), [query.dtype], *k_axes, dense=True)
-        if has_rope and size == LATENT_SIZE:
-            allow(heads_name, heads, LATENT_HEADS, "pad the heads")
-            allow("num_key_value_heads", kv_heads, [1])
-            allow(lse_name, kw.get(lse_name, False), [False])
-        else:
-            allow("query's head size", size, HEAD_SIZES if layout == "TND" else range(16, 513, 16))
-            allow(heads_name, heads, up_to(256))
-            allow(f"{heads_name} / num_key_value_heads", heads / kv_heads, up_to(64))
-
-        # Lengths. In TND both lists are running totals, except a paged cache's.
-        q_lens, kv_lens = kw.get(q_lens_name), kw.get(kv_lens_name)
-        if layout == "TND":
-            q_lens = _counts(q_lens_name, q_lens, len(query))
-            kv_lens = _counts(kv_lens_name, kv_lens, len(key)) if table is None else kv_lens
-        else:
-            q_lens = q_lens or [query.shape[layout.index("S")]] * len(query)
-            if table is None and kv_lens is None:
-                kv_lens = [key.shape[layout.index("S")]] * len(query)
-        if not isinstance(kv_lens, list | tuple):
-            raise LimitError(f"{kv_lens_name} must be a list on the host")
-        allow(f"the length of {kv_lens_name}", len(kv_lens), [len(q_lens)])
+        table = kw.get("block_table")
         if table is not None:
             allow("block_size", kw.get("block_size", 0), [BLOCK_SIZE])
-            allow("num_key_value_heads", kw.get("num_key_value_heads", 0), [kv_heads], "always pass it")
             allow("key's number of elements", key.numel(), up_to(MAX_CACHE_ELEMENTS), "lower num_blocks")
             self._block_table(table, len(q_lens), len(key))
             longest = min(MAX_KV_LEN, table.shape[1] * BLOCK_SIZE)
             for length in (min(kv_lens), max(kv_lens)):
-                allow(f"a value in {kv_lens_name}", length, range(longest + 1))
+                allow(f"a value in {names.kv_lens}", length, range(longest + 1))
 
-        # The mask.
-        mode, mask = kw.get("sparse_mode", 0), kw.get("atten_mask")
+        mode = kw.get("sparse_mode", 0)
+        mask = kw.get("atten_mask")
         allow("sparse_mode", mode, [0, 3, 4] if layout == "TND" else range(5))
         if mode > 1:
             _tensor("atten_mask", mask, [int8, torch.bool, torch.uint8], 2048, 2048, dense=True)
         elif layout == "TND" and mask is not None:
             raise LimitError("atten_mask must be None with sparse_mode 0 in TND")
         if mode == 3 and any(0 < keys < queries for queries, keys in zip(q_lens, kv_lens, strict=True)):
-            raise LimitError(f"{kv_lens_name} must count each request's new tokens too")
+            raise LimitError(f"{names.kv_lens} must count each request's new tokens too")
 
     def _sparse_batch(self, query: Tensor, key: Tensor, kw: dict[str, Any], suffix: str) -> None:
         """The two sparse operators spell their keys' arguments with different suffixes."""
@@ -237,7 +280,8 @@ class _Rules:
         allow(f"layout_{suffix}", kw.get(f"layout_{suffix}", "BSND"), ["PA_BSND"])
         allow("sparse_mode", kw.get("sparse_mode", 3), [0, 3])
         _tensor("key", key, [query.dtype], ANY, range(16, 1025, 16), 1, query.shape[-1], dense=True)
-        q_name, kv_name = "actual_seq_lengths_query", f"actual_seq_lengths_{suffix}"
+        q_name = "actual_seq_lengths_query"
+        kv_name = f"actual_seq_lengths_{suffix}"
         _tensor(q_name, kw.get(q_name), [int32], ANY, dense=True)
         _tensor(kv_name, kw.get(kv_name), [int32], len(kw[q_name]), dense=True)
         self._block_table(kw.get("block_table"), len(kw[q_name]), len(key))
@@ -283,9 +327,11 @@ class _Rules:
         _tensor("smooth_scales", kw.get("smooth_scales"), [input.dtype], optional=True)
 
     def npu_quant_matmul(self, x1: Tensor, x2: Any, scale: Tensor, **kw: Any) -> None:
-        _tensor("x1", x1, [int8], *[ANY] * max(1, x1.dim() - 1), up_to(MAX_MATMUL_DIM))
+        leading_axes = [ANY] * max(1, x1.dim() - 1)
+        _tensor("x1", x1, [int8], *leading_axes, up_to(MAX_MATMUL_DIM))
         _tensor("x2", x2, [int8], x1.shape[-1], up_to(MAX_MATMUL_DIM))
-        output, per_token = kw.get("output_dtype") or int8, kw.get("pertoken_scale")
+        output = kw.get("output_dtype") or int8
+        per_token = kw.get("pertoken_scale")
         allow("output_dtype", output, HALF if per_token is not None else (*HALF, int8, int32))
         scales, biases = _QUANT_MATMUL[output, per_token is not None]
         _tensor("scale", scale, scales, (1, x2.shape[1]))
@@ -306,12 +352,14 @@ class _Rules:
     ) -> None:
         _tensor("x", x, HALF, ANY, up_to(MAX_MATMUL_DIM))
         _tensor("weight", weight, [int8, int32], x.shape[1], ANY)
-        k, n = x.shape[1], weight.shape[1] * (8 if weight.dtype == int32 else 1)
+        k = x.shape[1]
+        n = _num_outputs(weight)
         allow("weight's number of outputs", n, up_to(MAX_MATMUL_DIM))
         allow("antiquant_group_size", antiquant_group_size, range(0, k, 32))
-        axes = (
-            [-(-k // antiquant_group_size), n] if antiquant_group_size else [1, n][-antiquant_scale.dim() :]
-        )
+        if antiquant_group_size:
+            axes = [-(-k // antiquant_group_size), n]
+        else:
+            axes = [n] if antiquant_scale.dim() == 1 else [1, n]
         _tensor("antiquant_scale", antiquant_scale, [x.dtype], *axes)
         _tensor("antiquant_offset", antiquant_offset, [x.dtype], *axes, optional=True)
         _tensor("bias", bias, [float32 if x.dtype == bfloat16 else float16], optional=True)
@@ -321,18 +369,23 @@ class _Rules:
         allow("the lengths of x and weight", (len(x), len(weight)), [(1, 1)])
         allow("split_item", kw.get("split_item", 0), [2, 3])
         allow("group_type", kw.get("group_type"), [0])
-        rows, stack, counts = x[0], weight[0], kw.get("group_list")
+        (rows,) = x
+        (stack,) = weight
         _tensor("x", rows, (*FLOAT, int8), ANY, up_to(MAX_MATMUL_DIM), dense=True)
         _tensor("weight", stack, [rows.dtype, int8, int32], up_to(1024), rows.shape[1], ANY)
-        is_int4, output = stack.dtype == int32, kw.get("output_dtype") or rows.dtype
-        (m, k), experts, n = rows.shape, stack.shape[0], stack.shape[2] * (8 if is_int4 else 1)
+        is_int4 = stack.dtype == int32
+        is_w4a8 = is_int4 and rows.dtype == int8
+        output = kw.get("output_dtype") or rows.dtype
+        m, k = rows.shape
+        n = _num_outputs(stack)
+        experts = stack.shape[0]
         allow("weight's number of outputs", n, up_to(MAX_MATMUL_DIM))
-        groups = [g for g in up_to(k // 32) if k % g == 0] or [1]
+        groups = [count for count in up_to(k // 32) if k % count == 0] or [1]  # how many a column may have
 
         def single(name: str, dtypes: list[torch.dtype], *axes: Axis, optional: bool = False) -> None:
             _tensor(name, (kw.get(name) or [None])[0], dtypes, *axes, optional=optional)
 
-        if rows.dtype == int8 and is_int4:
+        if is_w4a8:
             allow("with int4 weights, x's width", k, W4A8_INPUTS)
             allow("output_dtype", output, HALF)
             single("scale", [int64], experts, groups, n)
@@ -340,9 +393,8 @@ class _Rules:
             single("per_token_scale", [float32], m)
         elif rows.dtype == int8:
             allow("output_dtype", output, (*HALF, int32))
-            single(
-                "scale", [bfloat16 if output == bfloat16 else float32], experts, n, optional=output == int32
-            )
+            scale_dtype = bfloat16 if output == bfloat16 else float32
+            single("scale", [scale_dtype], experts, n, optional=output == int32)
             single("bias", [int32], experts, n, optional=True)
             single("per_token_scale", [float32], m, optional=True)
         else:
@@ -351,17 +403,21 @@ class _Rules:
             if stack.dtype != rows.dtype:
                 _tensor("x", rows, HALF)
                 is_grouped = is_int4 and any(scale.dim() == 3 for scale in kw.get("antiquant_scale") or [])
-                for name in ("antiquant_scale", "antiquant_offset"):
-                    single(name, [rows.dtype], experts, *[groups] * is_grouped, n)
+                axes: list[Axis] = [experts, groups, n] if is_grouped else [experts, n]
+                single("antiquant_scale", [rows.dtype], *axes)
+                single("antiquant_offset", [rows.dtype], *axes)
+        self._group_list(kw, experts, m, is_w4a8)
 
+    def _group_list(self, kw: dict[str, Any], experts: int, num_rows: int, is_w4a8: bool) -> None:
+        counts = kw.get("group_list")
         if not isinstance(counts, Tensor):
             raise LimitError("group_list must be a tensor")
         _tensor("group_list", counts, [int64], experts)
         allow("group_list_type", kw.get("group_list_type", 0), [0, 1] if experts > 1 else [0])
         if self.has_values():
-            is_counts = kw.get("group_list_type") == 1 or (rows.dtype == int8 and is_int4)
+            is_counts = kw.get("group_list_type") == 1 or is_w4a8
             totals = (counts.cpu().cumsum(0) if is_counts else counts).tolist()
-            allow("the rows in group_list", totals[-1], range(m + 1))
+            allow("the rows in group_list", totals[-1], range(num_rows + 1))
             _counts("group_list", totals, totals[-1])
 
     def npu_moe_gating_top_k_softmax(self, x: Tensor, finished: Any = None, k: int = 1) -> None:

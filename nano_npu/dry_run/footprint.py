@@ -3,8 +3,9 @@
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +14,26 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from nano_npu import operators
 
 _READS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
-_TESTS = (torch.ops.aten.is_nonzero.default,)
-_IN_PLACE = "in place"
+_IS_NONZERO = torch.ops.aten.is_nonzero.default
+
+
+@dataclass
+class Rise:
+    """The most bytes that a block of code held at once, above those held before it."""
+
+    size: int = 0
+
+
+class _Layout(NamedTuple):
+    """All that there is to a meta tensor."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    dtype: torch.dtype
 
 
 def _signature(value: Any) -> Any:
+    """What the layout of a result may depend on."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, list | tuple):
@@ -30,53 +46,69 @@ class Footprint(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.live = self.peak = 0
+        self.live = 0
+        self.peak = 0
         self.sizes: dict[int, int] = {}  # by storage
-        self.fused = False
+        self.in_operator = False
         # torch infers many shapes slowly, in Python, and a model asks the same thousands of times.
-        self.known: dict[Any, Any] = {}
+        self.layouts: dict[Any, _Layout] = {}  # of the results, by call
+        self.in_place: set[Any] = set()  # the calls that return their first argument
 
     @contextmanager
-    def rise(self) -> Iterator[SimpleNamespace]:
-        """When the block ends, `size` is the most bytes that it held at once, above those held before."""
-        start, peak, self.peak = self.live, self.peak, self.live
-        yield (result := SimpleNamespace())
-        result.size, self.peak = self.peak - start, max(peak, self.peak)
+    def rise(self) -> Iterator[Rise]:
+        """The result is filled in when the block ends. Blocks may nest."""
+        rise = Rise()
+        start = self.live
+        outer_peak = self.peak
+        self.peak = start
+        yield rise
+        rise.size = self.peak - start
+        self.peak = max(outer_peak, self.peak)
 
     def operators(self) -> Any:
         """Ascend's operators. Only their outputs count, since a kernel needs no definition's temporaries."""
 
         def fused(definition: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
-                self.fused = True
+                self.in_operator = True
                 try:
                     return definition(*args, **kwargs)
                 finally:
-                    self.fused, self.peak = False, max(self.peak, self.live)
+                    self.in_operator = False
+                    self.peak = max(self.peak, self.live)
 
             return call
 
         return SimpleNamespace(**{name: fused(getattr(operators, name)) for name in operators.__all__})
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _READS + _TESTS and args[0].is_meta:  # a scale is one, and an offset is absent
-            return 1.0 if function in _READS and args[0].is_floating_point() else False
+        # Loading reads a few values: a scale reads as one, and an offset as absent.
+        if function in _READS and args[0].is_meta:
+            return 1.0 if args[0].is_floating_point() else False
+        if function is _IS_NONZERO and args[0].is_meta:
+            return False
         result = self._infer(function, args, kwargs or {})
-        for tensor in result if isinstance(result, list | tuple) else [result]:
+        outputs = result if isinstance(result, list | tuple) else [result]
+        for tensor in outputs:
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 self._count(tensor.untyped_storage())
         return result
 
     def _infer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        key = function, _signature(args), _signature(tuple(kwargs.items()))
-        if layout := self.known.get(key):
-            return args[0] if layout is _IN_PLACE else torch.empty_strided(*layout[:2], **layout[2])
+        """The call's result, made from memory if a call like it has been seen."""
+        arguments = _signature(args)
+        call = (function, arguments, _signature(tuple(kwargs.items())))
+        if layout := self.layouts.get(call):
+            return torch.empty_strided(layout.shape, layout.stride, dtype=layout.dtype, device="meta")
+        if call in self.in_place:
+            return args[0]
+
         result = function(*args, **kwargs)
         if isinstance(result, Tensor) and result.is_meta:
-            if args and result is args[0] and _signature(result) == key[1][0]:
-                self.known[key] = _IN_PLACE
+            if args and result is args[0] and _signature(result) == arguments[0]:
+                self.in_place.add(call)
             elif id(result.untyped_storage()) not in self.sizes:  # not a view
-                self.known[key] = result.shape, result.stride(), {"dtype": result.dtype, "device": "meta"}
+                self.layouts[call] = _Layout(result.shape, result.stride(), result.dtype)
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:
@@ -84,7 +116,7 @@ class Footprint(TorchDispatchMode):
             self.sizes[id(storage)] = storage.nbytes()
             self.live += storage.nbytes()
             weakref.finalize(storage, self._forget, id(storage)).atexit = False
-            if not self.fused:
+            if not self.in_operator:
                 self.peak = max(self.peak, self.live)
 
     def _forget(self, key: int) -> None:
