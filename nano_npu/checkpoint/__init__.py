@@ -1,5 +1,11 @@
-"""Reading weights: the files, and the formats that matrices are stored in."""
+"""Reading weights. A layer names its place with `Weights` and its rank's part with `Shard`.
 
-from nano_npu.checkpoint.files import Shard, Weights
+`base.py` has the interfaces, `files.py` and `dummy.py` the sources of tensors, and `matrices.py` the table
+of formats. Each format has a file of its own.
+"""
 
-__all__ = ["Shard", "Weights"]
+from nano_npu.checkpoint.base import Checkpoint, Shard, Weights
+from nano_npu.checkpoint.experts import ExpertNames
+from nano_npu.checkpoint.matrices import read_float, read_matrix
+
+__all__ = ["Checkpoint", "ExpertNames", "Shard", "Weights", "read_float", "read_matrix"]

@@ -1,52 +1,41 @@
 """A checkpoint as its JSON files describe it, for planning memory before any weight is downloaded."""
 
-import re
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from nano_npu.checkpoint.files import Checkpoint, Index, read_description
-from nano_npu.device import Device
+from nano_npu.checkpoint.base import Checkpoint, Index, TensorInfo
+from nano_npu.checkpoint.matrices import find_format
 from nano_npu.model_config import ModelConfig
+from nano_npu.quant import FLOAT
 
-
-class _Shapes(dict[str, tuple[int, ...]]):
-    """Holds the weight of each layer that a `quantization_config` leaves in float."""
-
-    def __init__(self, patterns: list[str]) -> None:
-        self.float_layers = [p[3:] if p.startswith("re:") else f"{re.escape(p)}$" for p in patterns]
-
-    def get(self, name: str, default: None = None) -> tuple[int, ...] | None:  # type: ignore[override]
-        layer, _, kind = name.rpartition(".")
-        is_float = kind == "weight" and any(re.match(pattern, layer) for pattern in self.float_layers)
-        return super().get(name, () if is_float else None)
+_DTYPES = {  # by safetensors' names
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F16": torch.float16,
+    "F32": torch.float32,
+}
 
 
 class MetaCheckpoint(Checkpoint):
-    """Gives meta tensors of the types that the files would hold."""
+    """Gives meta tensors of the types that the files would hold. Its format says what those are."""
 
-    def __init__(self, config: ModelConfig, device: Device) -> None:
-        super().__init__(device)
-        self.description = read_description(config.folder)
-        self.quantization_config = settings = config.get("quantization_config", {})
-        self.stored_dtype = getattr(torch, config.dtype, torch.bfloat16)
-        groups = (settings.get("config_groups") or {}).values()
-        sizes = [
-            self.description.get("group_size"),
-            *(group["weights"].get("group_size") for group in groups),
-        ]
-        self.group_size = next((size for size in sizes if size and size > 0), 0)
-        self.shapes = _Shapes([*(settings.get("ignore") or ()), *["lm_head"] * bool(settings)])
-        self.shapes.update({name: () for name, scheme in self.description.items() if scheme == "FLOAT"})
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__(find_format(config))
+        self.float_dtype = getattr(torch, config.dtype, torch.bfloat16)
+        self.tensors = dict.fromkeys(self.format.declared_floats(), TensorInfo())
+
+    def expect_layer(self, layer: str, shape: tuple[int, int]) -> None:
+        if self.format.declared_scheme(layer) == FLOAT:
+            tensors = {"weight": TensorInfo(shape)}
+        else:
+            tensors = self.format.expected_tensors(layer, shape)
+        for name, info in tensors.items():
+            self.tensors[f"{layer}.{name}"] = info
 
     def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
-        layer, _, kind = name.rpartition(".")
-        scheme, dtype = self.description.get(name, "FLOAT"), self.stored_dtype
-        if kind == "weight_packed":
-            scheme, dtype, inputs = "W4A16", torch.int32, 8 * shape[1]
-        elif kind == "weight" and scheme != "FLOAT":
-            dtype, inputs = torch.int8, shape[-1]
-        if not dtype.is_floating_point and scheme.startswith("W4") and self.group_size:
-            self.shapes[f"{layer}.weight_scale"] = shape[0], max(inputs // self.group_size, 1)
+        stored_as = self.tensors.get(name, TensorInfo()).dtype
+        dtype = _DTYPES[stored_as] if stored_as else self.float_dtype
         return torch.empty(shape, dtype=dtype, device="meta")[tuple(index)].clone()

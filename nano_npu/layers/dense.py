@@ -4,7 +4,7 @@ Activations are flat: [T, H] for the T tokens of a step, whichever requests they
 """
 
 from collections.abc import Sequence
-from functools import partial
+from math import ceil
 from typing import Protocol
 
 import torch
@@ -12,17 +12,31 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.batch import Batch
-from nano_npu.checkpoint.files import Weights
-from nano_npu.quant import FLOAT, Linear, Matrix, Shard, from_float, fuse, make_linear, read_matrix
+from nano_npu.checkpoint import Shard, Weights, read_matrix
+from nano_npu.checkpoint.matrices import quantize_if_asked
+from nano_npu.device.parallel import Group
+from nano_npu.quant import FLOAT, Linear, Matrix, fuse, make_linear
 
 
-def linear(*parts: Shard) -> Linear:
+class ConcatLinear(Linear):
+    """Layers that read the same input but cannot share a matmul, such as two of different schemes."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers = layers
+        self.takes_int8 = all(layer.takes_int8 for layer in layers)
+
+    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
+        return torch.cat([layer(x, x_scale) for layer in self.layers], dim=1)
+
+
+def linear(*shards: Shard) -> Linear:
     """Layers that read the same input, as one matmul whose outputs lie side by side."""
-    device = parts[0].weights.device
-    layers = [make_linear(matrix, device) for matrix in fuse([read_matrix(part) for part in parts])]
+    device = shards[0].weights.device
+    matrices = fuse([read_matrix(shard) for shard in shards])
+    layers = [make_linear(matrix, device) for matrix in matrices]
     if len(layers) == 1:
         return layers[0]
-    return lambda x: torch.cat([layer(x) for layer in layers], dim=1)  # quantised in different ways
+    return ConcatLinear(layers)
 
 
 def replicated_linear(weights: Weights, shape: tuple[int, int], bias: bool = False) -> Linear:
@@ -45,29 +59,42 @@ def row_parallel_linear(
 
 
 class RMSNorm:
+    """`x / rms(x) * weight`. A `zero_centered` norm stores its weight less one."""
+
     def __init__(self, weights: Weights, size: int, eps: float, zero_centered: bool = False) -> None:
-        self.ops, self.eps = weights.device.ops, eps
+        self.ops = weights.device.ops
+        self.eps = eps
         weight = (weights / "weight").load([size], dtype=torch.float32)
-        self.weight = (weight + 1 if zero_centered else weight).to(weights.device.dtype)
-        # Outlier suppression gives every norm a bias, though most are zero.
-        has_bias = weights.has("bias") and (weights / "bias").read([size]).any()
-        self.bias = (weights / "bias").load([size]) if has_bias else None
+        if zero_centered:
+            weight = weight + 1
+        self.weight = weight.to(weights.device.dtype)
+        # A quantiser's outlier suppression gives every norm a bias, though most are zero.
+        self.bias: Tensor | None = None
+        if weights.has("bias") and (weights / "bias").read([size]).any():
+            self.bias = (weights / "bias").load([size])
 
     def __call__(self, x: Tensor) -> Tensor:
         y, _ = self.ops.npu_rms_norm(x, self.weight, self.eps)
-        return y if self.bias is None else y + self.bias
+        if self.bias is not None:
+            y = y + self.bias
+        return y
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum, from one kernel."""
         if residual is None:
             return self(x), x
         y, _, residual = self.ops.npu_add_rms_norm(x, residual, self.weight, self.eps)
-        return y if self.bias is None else y + self.bias, residual
+        if self.bias is not None:
+            y = y + self.bias
+        return y, residual
 
 
 class LayerNorm:
+    """`(x - mean) / deviation * weight + bias`."""
+
     def __init__(self, weights: Weights, size: int, eps: float = 1e-6) -> None:
-        self.weight, self.bias = (weights / "weight").load([size]), (weights / "bias").load([size])
+        self.weight = (weights / "weight").load([size])
+        self.bias = (weights / "bias").load([size])
         self.eps = eps
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -84,13 +111,14 @@ class MLP:
     """SwiGLU, with its width split over the attention group."""
 
     def __init__(self, weights: Weights, hidden_size: int, width: int, biased: bool = False) -> None:
-        own, part = weights.parallel.attn_tp.shard(width), partial(Shard, needs_bias=biased)
         self.ops = weights.device.ops
         self.attn_tp = weights.parallel.attn_tp
+        local_width = self.attn_tp.shard(width)
         self.gate_up = linear(
-            *(part(weights / name, (width, hidden_size), own) for name in ("gate_proj", "up_proj"))
+            Shard(weights / "gate_proj", (width, hidden_size), rows=local_width, needs_bias=biased),
+            Shard(weights / "up_proj", (width, hidden_size), rows=local_width, needs_bias=biased),
         )
-        self.down = linear(part(weights / "down_proj", (hidden_size, width), columns=own))
+        self.down = row_parallel_linear(weights / "down_proj", (hidden_size, width), local_width, biased)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         return self.attn_tp.all_reduce(self.partial_sum(x))
@@ -100,47 +128,58 @@ class MLP:
         return self.down(self.ops.npu_swiglu(self.gate_up(x)))
 
 
-def _own_tokens(weights: Weights, vocab_size: int) -> tuple[slice, int]:
-    """This rank's part of the vocabulary, and the size of a full part: only the last can be smaller."""
-    tp = weights.parallel.attn_tp
-    size = -(-vocab_size // tp.size)
-    return slice(tp.rank * size, min((tp.rank + 1) * size, vocab_size)), size
+def _local_tokens(attn_tp: Group, vocab_size: int) -> slice:
+    """This rank's shard of the vocabulary. All are of one size, but that the last can be smaller."""
+    shard_size = ceil(vocab_size / attn_tp.size)
+    start = attn_tp.rank * shard_size
+    return slice(start, min(start + shard_size, vocab_size))
 
 
 class Embedding:
+    """From token ids to hidden states, with the vocabulary split over the attention group."""
+
     def __init__(self, weights: Weights, shape: Sequence[int]) -> None:
-        self.tp, self.dtype = weights.parallel.attn_tp, weights.device.dtype
-        self.own, _ = _own_tokens(weights, shape[0])
-        self.table = weights.device.place(
-            (weights / "weight").read(shape, self.own), weights.device.weight_dtype
-        )
+        self.attn_tp = weights.parallel.attn_tp
+        self.dtype = weights.device.dtype
+        self.local_tokens = _local_tokens(self.attn_tp, vocab_size=shape[0])
+        table = (weights / "weight").read(shape, self.local_tokens)
+        self.table = weights.device.place(table, weights.device.weight_dtype)
 
     def __call__(self, token_ids: Tensor) -> Tensor:
-        if self.tp.size == 1:
+        if self.attn_tp.size == 1:
             return F.embedding(token_ids, self.table).to(self.dtype)
-        rows = token_ids - self.own.start
-        own_rows = rows.clamp(0, len(self.table) - 1)
-        x = F.embedding(own_rows, self.table).to(self.dtype)
-        return self.tp.all_reduce(x * (rows == own_rows)[:, None])
+        # A token of another rank looks up some row here, and is then zeroed.
+        rows = token_ids - self.local_tokens.start
+        local_rows = rows.clamp(0, len(self.table) - 1)
+        x = F.embedding(local_rows, self.table).to(self.dtype)
+        is_local = rows == local_rows
+        return self.attn_tp.all_reduce(x * is_local[:, None])
 
 
 class LMHead:
     """From hidden states to logits. Every rank of the attention group gets them all, and samples alike."""
 
     def __init__(self, weights: Weights, shape: tuple[int, int], tied: Embedding | None = None) -> None:
-        self.tp, self.vocab_size = weights.parallel.attn_tp, shape[0]
-        own, self.part_size = _own_tokens(weights, self.vocab_size)
+        self.attn_tp = weights.parallel.attn_tp
+        self.vocab_size = shape[0]
+        self.shard_size = ceil(self.vocab_size / self.attn_tp.size)
         if weights.quantization != "w8a16":  # 8-bit inputs cost too much accuracy here
             weights = weights.unquantized
         if tied and not weights.has("weight"):  # a stored head can differ, if a quantiser rotated it
-            matrix = from_float(Matrix(weights.name, FLOAT, tied.table), weights)
+            matrix = quantize_if_asked(Matrix(weights.name, FLOAT, tied.table), weights)
             self.linear = make_linear(matrix, weights.device)
         else:
-            self.linear = linear(Shard(weights, shape, own))
+            self.linear = column_parallel_linear(weights, shape, _local_tokens(self.attn_tp, self.vocab_size))
 
     def __call__(self, x: Tensor) -> Tensor:
         logits = self.linear(x)
-        if self.tp.size > 1:
-            logits = self.tp.all_gather(F.pad(logits, (0, self.part_size - logits.shape[1])))
-            logits = logits.view(self.tp.size, len(x), -1).transpose(0, 1).flatten(1)[:, : self.vocab_size]
+        if self.attn_tp.size > 1:
+            logits = self._gather(logits)
         return logits.float().contiguous()
+
+    def _gather(self, logits: Tensor) -> Tensor:
+        """Put the ranks' shards side by side. The collective needs them all of one size."""
+        num_rows, num_local = logits.shape
+        logits = self.attn_tp.all_gather(F.pad(logits, (0, self.shard_size - num_local)))
+        by_rank = logits.view(self.attn_tp.size, num_rows, self.shard_size)
+        return by_rank.transpose(0, 1).flatten(1)[:, : self.vocab_size]

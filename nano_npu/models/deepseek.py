@@ -11,7 +11,7 @@ from nano_npu.attention import (
     UpProjections,
 )
 from nano_npu.batch import Batch
-from nano_npu.checkpoint import Shard, Weights
+from nano_npu.checkpoint import Shard, Weights, read_float
 from nano_npu.layers.dense import (
     MLP,
     Embedding,
@@ -29,7 +29,6 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Mixer
 from nano_npu.models.draft_heads import Mtp
 from nano_npu.models.llama import Llama
-from nano_npu.quant import read_float
 
 _LATENT_NORM_EPS = 1e-6  # whatever the config says
 

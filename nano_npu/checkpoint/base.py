@@ -1,0 +1,166 @@
+"""A `Checkpoint` gives tensors by name, and its `Format` turns a layer's tensors into a `Matrix`."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nano_npu.device import Device
+from nano_npu.device.parallel import Parallel
+from nano_npu.model_config import ModelConfig
+from nano_npu.quant import FLOAT, Matrix
+
+Index = int | slice
+
+
+class TensorInfo(NamedTuple):
+    """What is known of a stored tensor before it is read. A dry run may know only that it exists."""
+
+    shape: tuple[int, ...] = ()
+    dtype: str | None = None  # as safetensors spells it; None is the float type of the model
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it is of 16 or 32 bits. FP8 is a quantised format."""
+        return self.dtype in (None, "BF16", "F16", "F32")
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.dtype is not None and self.dtype.startswith("F8")
+
+
+class Checkpoint(ABC):
+    """Where weights come from. Layers pull what they need by name, as they are built."""
+
+    def __init__(self, format: Format) -> None:
+        self.format = format
+        self.tensors: dict[str, TensorInfo] = {}
+
+    @abstractmethod
+    def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
+        """`tensor[index]` as it is stored, for a tensor that must have the given shape."""
+
+    def read_side_file(self, file: str, name: str) -> Tensor | None:
+        """A tensor from a file that lies beside the weights. None if this checkpoint reads no files."""
+        return None
+
+    def expect_layer(self, layer: str, shape: tuple[int, int]) -> None:
+        """Called before a linear layer is read, so that a dry run can work out its tensors."""
+        return None
+
+    def skip(self, prefix: str) -> None:
+        """Account for a tensor, or all under a prefix, that this rank has no use for."""
+        return None
+
+    def finish(self) -> None:
+        """Refuse a checkpoint that holds more than the model took."""
+        return None
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A place in a checkpoint, with what a layer needs to build itself. `weights / "mlp"` goes deeper."""
+
+    checkpoint: Checkpoint
+    device: Device
+    parallel: Parallel
+    quantization: str | None = None  # to apply to float weights
+    name: str = ""
+
+    def __truediv__(self, child: str | int) -> Weights:
+        return replace(self, name=f"{self.name}.{child}" if self.name else str(child))
+
+    @property
+    def unquantized(self) -> Weights:
+        """The same place, for a layer that is not to be quantised at load."""
+        return replace(self, quantization=None)
+
+    @property
+    def info(self) -> TensorInfo | None:
+        """Of the tensor of this name, if the checkpoint holds one."""
+        return self.checkpoint.tensors.get(self.name)
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        info = self.info
+        return None if info is None else info.shape
+
+    def has(self, child: str) -> bool:
+        return (self / child).info is not None
+
+    def read(self, shape: Sequence[int], *index: Index) -> Tensor:
+        """`tensor[index]` as it is stored, for a tensor that must have the given shape."""
+        return self.checkpoint.read(self.name, shape, index)
+
+    def load(self, shape: Sequence[int], *index: Index, dtype: torch.dtype | None = None) -> Tensor:
+        """The same on the device, by default in the activations' dtype."""
+        return self.device.place(self.read(shape, *index), dtype or self.device.dtype)
+
+    def skip(self) -> None:
+        self.checkpoint.skip(self.name)
+
+
+class Shard(NamedTuple):
+    """The rows and columns of one stored linear layer that this rank holds."""
+
+    weights: Weights
+    shape: tuple[int, int]  # the whole layer's [N, K]: outputs, inputs
+    rows: slice = slice(None)
+    columns: slice = slice(None)
+    needs_bias: bool = False  # otherwise it has one if the checkpoint does
+
+    def with_bounds(self) -> Shard:
+        """The same shard, with a number for each slice's start and stop."""
+        n, k = self.shape
+        first_row, end_row, _ = self.rows.indices(n)
+        first_column, end_column, _ = self.columns.indices(k)
+        return self._replace(rows=slice(first_row, end_row), columns=slice(first_column, end_column))
+
+
+class Format(ABC):
+    """How one tool stores linear layers. To add one, write a subclass and list it in `matrices.FORMATS`."""
+
+    name: str
+    gives_floats = False  # whether its matrices are read as floats, which can be quantised at load
+    file_stems: tuple[str, ...] = ()  # of its weight files, where that is not "model"
+
+    # Tensors to ignore: a derived table, and scales for a quantised KV cache, which ours is not.
+    unused_suffixes: tuple[str, ...] = (".inv_freq", ".k_scale", ".v_scale")
+    # Tensors to refuse: they ask for work on a layer's inputs that no operator here does.
+    run_time_suffixes: tuple[str, ...] = (".weight_g_idx",)
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, config: ModelConfig) -> Format | None:
+        """The format, if the JSON files of the model's folder announce it."""
+
+    @abstractmethod
+    def stores(self, layer: Weights) -> bool:
+        """Whether this layer is in the format. Any other is read as plain floats."""
+
+    @abstractmethod
+    def read(self, shard: Shard, static_inputs: bool) -> Matrix:
+        """The shard, whose slices have their bounds. `read_matrix` adds an ordinary bias."""
+
+    def read_rotation(self, checkpoint: Checkpoint) -> Tensor | None:
+        """Q, if the tool has turned the model's hidden states x into x @ Q."""
+        return None
+
+    # A dry run has the JSON files alone. It asks these three what the weight files would hold.
+
+    def declared_scheme(self, layer: str) -> str:
+        """FLOAT for a layer that was left alone. Layers of one scheme and shape are stored alike."""
+        return FLOAT
+
+    def expected_tensors(self, layer: str, shape: tuple[int, int]) -> dict[str, TensorInfo]:
+        """Those of a quantised layer, by their names within it. Plain [N] floats may be left out."""
+        return {}
+
+    def declared_floats(self) -> list[str]:
+        """The full names of the float tensors that are known to exist."""
+        return []
