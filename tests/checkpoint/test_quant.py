@@ -107,8 +107,10 @@ def test_shards_that_split_layers_and_hold_cache_scales(modelslim, stem, has_ind
         tensors[name], description[name] = torch.ones(256), "C8"
     files = {name: f"{stem}-0000{i % 3 + 1}-of-00003.safetensors" for i, name in enumerate(sorted(tensors))}
     for file in set(files.values()):
-        own = {name: x for name, x in tensors.items() if files[name] == file}
-        quantized.write(tmp_path, tiny.read_config(source), own, description | {"kv_cache_type": "C8"}, file)
+        shard = {name: x for name, x in tensors.items() if files[name] == file}
+        quantized.write(
+            tmp_path, tiny.read_config(source), shard, description | {"kv_cache_type": "C8"}, file
+        )
     if has_index:
         tiny.write_json(tmp_path / f"{stem}.safetensors.index.json", {"weight_map": files})
     with engine(tmp_path, quantization="modelslim") as llm:
