@@ -7,7 +7,6 @@ from typing import NamedTuple
 from nano_npu.checkpoint.base import Shard, Weights
 from nano_npu.checkpoint.matrices import quantize_if_asked, read_matrix
 from nano_npu.checkpoint.plain import check_is_float
-from nano_npu.model_config import ModelConfig
 from nano_npu.quant import FLOAT, Matrix, fuse
 
 
@@ -17,6 +16,14 @@ class ExpertNames(NamedTuple):
     gate: str = "gate_proj"
     up: str = "up_proj"
     down: str = "down_proj"
+
+
+class ExpertSizes(NamedTuple):
+    """Of the whole layer, before it is split over ranks."""
+
+    num_experts: int
+    hidden_size: int
+    width: int
 
 
 class ExpertMatrices(NamedTuple):
@@ -33,17 +40,17 @@ class ExpertMatrices(NamedTuple):
 
 
 def read_experts(
-    weights: Weights, config: ModelConfig, names: ExpertNames, local_ids: range, local_width: slice
+    weights: Weights, sizes: ExpertSizes, names: ExpertNames, local_ids: range, local_width: slice
 ) -> Iterator[ExpertMatrices]:
     """The slice `local_width` of each expert in `local_ids`."""
-    for id in range(config.num_experts):
+    for id in range(sizes.num_experts):
         if id not in local_ids:
             (weights / id).skip()
 
     def read(id: int) -> ExpertMatrices:
         if weights.has("gate_up_proj"):
-            return _read_stacked(weights, config, id, local_width)
-        return _read_separate(weights, config, names, id, local_width)
+            return _read_stacked(weights, sizes, id, local_width)
+        return _read_separate(weights, sizes, names, id, local_width)
 
     if weights.device.holds_values:
         yield from map(read, local_ids)
@@ -60,11 +67,10 @@ def read_experts(
 
 
 def _read_separate(
-    weights: Weights, config: ModelConfig, names: ExpertNames, id: int, local_width: slice
+    weights: Weights, sizes: ExpertSizes, names: ExpertNames, id: int, local_width: slice
 ) -> ExpertMatrices:
     expert = weights / id
-    hidden_size = config.hidden_size
-    width = config.moe_intermediate_size
+    _, hidden_size, width = sizes
     shards = [
         Shard(expert / names.gate, (width, hidden_size), rows=local_width),
         Shard(expert / names.up, (width, hidden_size), rows=local_width),
@@ -75,19 +81,19 @@ def _read_separate(
     return ExpertMatrices(id, fuse([gate, up]), down)
 
 
-def _read_stacked(weights: Weights, config: ModelConfig, id: int, local_width: slice) -> ExpertMatrices:
+def _read_stacked(weights: Weights, sizes: ExpertSizes, id: int, local_width: slice) -> ExpertMatrices:
     """From two float tensors that hold all the experts. Some checkpoints store each matrix transposed."""
-    width = config.moe_intermediate_size
+    num_experts, hidden_size, width = sizes
     shapes = {
-        "gate_up_proj": (config.num_experts, 2 * width, config.hidden_size),
-        "down_proj": (config.num_experts, config.hidden_size, width),
+        "gate_up_proj": (num_experts, 2 * width, hidden_size),
+        "down_proj": (num_experts, hidden_size, width),
     }
     is_transposed = any((weights / name).shape != shape for name, shape in shapes.items())
 
     def read(name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Matrix:
         stored = weights / name
         check_is_float(stored.name, stored)
-        num_experts, n, k = shapes[name]
+        _, n, k = shapes[name]
         if is_transposed:
             weight = stored.read((num_experts, k, n), id, columns, rows).T
         else:

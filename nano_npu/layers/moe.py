@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import ExpertNames, Weights
-from nano_npu.checkpoint.experts import ExpertMatrices, read_experts
+from nano_npu.checkpoint.experts import ExpertMatrices, ExpertSizes, read_experts
 from nano_npu.device import Device
 from nano_npu.layers.dense import replicated_linear
 from nano_npu.layers.token_dispatch import AllGatherDispatcher, Choices, Layout, TokenDispatcher
@@ -112,7 +112,8 @@ class Experts:
 class MoE:
     """Route, dispatch, compute, combine. Like every `FeedForward`, it sums over the ranks itself.
 
-    `shared` gives this rank's term of the shared experts' output.
+    `shared` gives this rank's term of the shared experts' output. `width` is that of one expert, for a
+    family whose config does not call it `moe_intermediate_size`.
     """
 
     def __init__(
@@ -122,19 +123,21 @@ class MoE:
         router: Router,
         shared: Callable[[Tensor], Tensor] | None = None,
         expert_names: ExpertNames = USUAL_NAMES,
+        width: int | None = None,
     ) -> None:
         self.router = router
         self.shared = shared
         self.dispatcher = AllGatherDispatcher(weights.device, weights.parallel, config.num_experts)
 
+        sizes = ExpertSizes(config.num_experts, config.hidden_size, width or config.moe_intermediate_size)
         world = weights.parallel.world
-        local_ids = range(config.num_experts)
-        local_width = slice(0, config.moe_intermediate_size)
+        local_ids = range(sizes.num_experts)
+        local_width = slice(0, sizes.width)
         if weights.parallel.whole_experts:
-            local_ids = local_ids[world.shard(config.num_experts)]
+            local_ids = local_ids[world.shard(sizes.num_experts)]
         else:
-            local_width = world.shard(config.moe_intermediate_size)
-        matrices = read_experts(weights, config, expert_names, local_ids, local_width)
+            local_width = world.shard(sizes.width)
+        matrices = read_experts(weights, sizes, expert_names, local_ids, local_width)
         # There is one run, unless the checkpoint quantises some experts differently from others.
         runs = groupby(matrices, key=lambda expert: expert.kind)
         self.experts = [Experts(list(run), weights.device) for _, run in runs]

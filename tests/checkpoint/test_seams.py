@@ -76,7 +76,7 @@ def test_a_format_is_a_class_and_a_line_in_the_table(device, tmp_path, monkeypat
     assert read_matrix(Shard(dry / "lm_head", (128, 64))).scheme == quant.FLOAT
 
 
-def test_a_family_names_the_layers_of_its_experts(device, tmp_path):
+def test_a_family_gives_the_names_and_width_of_its_experts(device, tmp_path):
     source = tiny.build("qwen3_moe")
     names = ExpertNames(gate="w1", up="w3", down="w2")
     tensors = tiny.read_weights(source)
@@ -84,6 +84,9 @@ def test_a_family_names_the_layers_of_its_experts(device, tmp_path):
         tensors = {key.replace(usual, name): tensor for key, tensor in tensors.items()}
     renamed = tiny.copy(source, tmp_path)
     tiny.write_weights(renamed, tensors)
+    settings = tiny.read_config(source)
+    width = settings.pop("moe_intermediate_size")
+    tiny.write_json(renamed / "config.json", settings)
 
     def moe(folder, **options):
         config = ModelConfig(folder)
@@ -91,7 +94,7 @@ def test_a_family_names_the_layers_of_its_experts(device, tmp_path):
         return MoE(mlp / "experts", config, softmax_router(mlp / "gate", config, True), **options)
 
     x = torch.randn(5, ModelConfig(source).hidden_size)
-    assert torch.equal(moe(renamed, expert_names=names)(x, None), moe(source)(x, None))
+    assert torch.equal(moe(renamed, expert_names=names, width=width)(x, None), moe(source)(x, None))
 
 
 def test_a_layer_takes_int8_with_its_scale(device):
