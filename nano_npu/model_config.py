@@ -18,12 +18,13 @@ def find_folder(model: str, *, weights: bool = True) -> Path:
         return path.resolve()
     if path.exists():
         raise ValueError(f"{model} is a file; give the folder that holds the model's config.json")
-    if model.startswith(("/", ".", "~")) or model.count("/") != 1:
+    is_hub_name = model.count("/") == 1 and not model.startswith(("/", ".", "~"))
+    if not is_hub_name:
         raise ValueError(
             f"the model folder {model} does not exist; give a folder or a hub name like Qwen/Qwen3-0.6B"
         )
 
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
 
     patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
     try:
@@ -55,15 +56,25 @@ def _with_numbers(value: Any) -> Any:
         return [_with_numbers(item) for item in value]
     if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", value):
         value = float(value)
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**31 else value
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**31:
+        return int(value)
+    return value
 
 
-def _tokenizer_eos(path: Path) -> list[int]:
-    config = read_json(path) if path.exists() else {}
-    eos = config.get("eos_token")
-    text = eos.get("content") if isinstance(eos, dict) else eos
-    listed = config.get("added_tokens_decoder") or {}
-    return [int(token_id) for token_id, token in listed.items() if token.get("content") == text]
+def _read_optional_json(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _tokenizer_eos(tokenizer_config: dict[str, Any]) -> list[int]:
+    eos = tokenizer_config.get("eos_token")
+    if isinstance(eos, dict):  # older files describe the token, and newer ones give just its text
+        eos = eos.get("content")
+    added_tokens = tokenizer_config.get("added_tokens_decoder") or {}
+    return [int(token_id) for token_id, token in added_tokens.items() if token.get("content") == eos]
 
 
 class ModelConfig:
@@ -73,14 +84,12 @@ class ModelConfig:
         self.folder = folder
         top = _with_numbers(read_json(folder / "config.json"))
         # The top level wins: transformers writes a contrary `tie_word_embeddings` into `text_config`.
-        pairs = [*(top.get("text_config") or {}).items(), *top.items()]
-        self.values = {key: value for key, value in pairs if value is not None}
-        generation = folder / "generation_config.json"
-        self.generation = _with_numbers(read_json(generation)) if generation.exists() else {}
-        self._tokenizer_eos = _tokenizer_eos(folder / "tokenizer_config.json")
+        self.values = _without_nulls(top.get("text_config") or {}) | _without_nulls(top)
+        self.generation = _with_numbers(_read_optional_json(folder / "generation_config.json"))
+        self._tokenizer_eos = _tokenizer_eos(_read_optional_json(folder / "tokenizer_config.json"))
 
     def __getattr__(self, key: str) -> Any:
-        if key.startswith("_"):
+        if key.startswith("_"):  # pickle and copy probe for such names
             raise AttributeError(key)
         if key not in self.values:
             raise ValueError(f"{self.folder / 'config.json'} has no {key!r}; use the model's own file")
@@ -108,6 +117,7 @@ class ModelConfig:
 
     @property
     def num_experts(self) -> int:
+        """Of the routed kind, in each layer that has any; 0 in a dense model."""
         return self.get("num_experts") or self.get("num_local_experts") or self.get("n_routed_experts", 0)
 
     @property
@@ -120,29 +130,32 @@ class ModelConfig:
             "partial_rotary_factor": self.get("partial_rotary_factor", 1.0),
             "original_max_position_embeddings": self.max_position_embeddings,
         }
-        return defaults | {key: value for key, value in rope.items() if value is not None}
+        return defaults | _without_nulls(rope)
 
     @property
     def context_len(self) -> int:
         """The longest sequence that the model was made for."""
         rope = self.rope
-        stretch = rope.get("factor", 1) if rope["rope_type"] == "yarn" else 0
-        return max(self.max_position_embeddings, int(stretch * rope["original_max_position_embeddings"]))
+        if rope["rope_type"] != "yarn":
+            return self.max_position_embeddings
+        # YaRN is often added to a config by hand, with `max_position_embeddings` left as it was.
+        stretched = int(rope.get("factor", 1) * rope["original_max_position_embeddings"])
+        return max(self.max_position_embeddings, stretched)
 
     @property
     def eos_token_ids(self) -> frozenset[int]:
         # A chat model's config.json may know only the end of a text, and its tokenizer the end of a turn.
-        found = (self.generation.get("eos_token_id"), self.get("eos_token_id"), self._tokenizer_eos)
-        lists = [ids if isinstance(ids, list) else [ids] for ids in found if ids is not None]
-        tokens = [token for ids in lists for token in as_token_ids(f"eos_token_id in {self.folder}", ids)]
+        tokens: list[int] = []
+        for ids in (self.generation.get("eos_token_id"), self.get("eos_token_id"), self._tokenizer_eos):
+            if ids is not None:
+                listed = ids if isinstance(ids, list) else [ids]
+                tokens += as_token_ids(f"eos_token_id in {self.folder}", listed)
         return frozenset(token for token in tokens if 0 <= token < self.vocab_size)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
         """The `SamplingParams` that generation_config.json recommends."""
-        given = {
-            key: self.generation[key] for key in _SAMPLING_DEFAULTS if self.generation.get(key) is not None
-        }
+        given = _without_nulls({key: self.generation.get(key) for key in _SAMPLING_DEFAULTS})
         try:
             SamplingParams(**given)
         except ValueError as error:

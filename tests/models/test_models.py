@@ -8,7 +8,7 @@ from nano_npu.attention import LatentAttention
 from nano_npu.models.vision import VisionTower
 from tests.support import judge, tiny
 
-PICTURE = [tiny.VISION_START, tiny.IMAGE, tiny.VISION_END]
+PLACEHOLDER = [tiny.VISION_START, tiny.IMAGE, tiny.VISION_END]
 
 VARIANTS = {
     "llama3 rope": ("llama", {"rope_scaling": tiny.LLAMA3_ROPE}),
@@ -121,7 +121,7 @@ def test_prompts_resume_from_snapshots_and_leave_them_intact():
 
 @pytest.fixture
 def encoded(monkeypatch):
-    """The grid of each picture that the vision tower is given."""
+    """The grid of each image that the vision tower is given."""
     grids, encode = [], VisionTower.__call__
 
     def spy(tower, image):
@@ -137,11 +137,11 @@ def with_images(token_ids, images):
 
 
 @pytest.mark.parametrize("family", tiny.VISION_FAMILIES)
-def test_pictures_under_the_same_text_through_chunks_hits_and_preemptions(family, encoded):
+def test_images_under_the_same_text_through_chunks_hits_and_preemptions(family, encoded):
     folder = tiny.build(family)
     first, other, upright = tiny.image(128, 96), tiny.image(128, 96, seed=1), tiny.image(64, 96, seed=2)
-    text = [*tiny.prompt(5), *PICTURE]  # the picture is tokens 6 to 17
-    texts = [[*text, 9], [*text, 9], [*text, 8, *PICTURE, 3], tiny.prompt(9), [*text, 9]]
+    text = [*tiny.prompt(5), *PLACEHOLDER]  # the image is tokens 6 to 17
+    texts = [[*text, 9], [*text, 9], [*text, 8, *PLACEHOLDER, 3], tiny.prompt(9), [*text, 9]]
     images = [[first], [other], [first, upright], [], [other]]
     with judge.engine(folder, **judge.STARVED) as llm:
         results = judge.generate(llm, list(map(with_images, texts, images)), 20)
@@ -150,24 +150,24 @@ def test_pictures_under_the_same_text_through_chunks_hits_and_preemptions(family
     assert results[0].prompt_token_ids == results[1].prompt_token_ids
     one, another = ([max(top.values()).logprob for top in r.outputs[0].logprobs] for r in results[:2])
     assert one != pytest.approx(another, abs=0.05)
-    assert repeats[1].num_cached_tokens == 16  # inside the picture
+    assert repeats[1].num_cached_tokens == 16  # inside the image
     assert encoded == [(6, 8), (6, 8), (6, 4)]
     judge.check(folder, results + repeats, [*images, [first], [first]])
 
 
-def test_a_picture_in_a_chat_with_the_real_vision_head_size():
-    folder, picture = tiny.build("qwen3_vl", real_heads=True), tiny.image(250, 130)
-    content = [{"type": "image_url", "image_url": {"url": picture}}, {"type": "text", "text": "What is it?"}]
+def test_an_image_in_a_chat_with_the_real_vision_head_size():
+    folder, image = tiny.build("qwen3_vl", real_heads=True), tiny.image(250, 130)
+    content = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": "What is it?"}]
     params = SamplingParams(temperature=0, max_tokens=6)
     with judge.engine(folder) as llm:
         (result,) = llm.chat([{"role": "user", "content": content}], params, use_tqdm=False)
-    assert result.outputs[0].token_ids == tiny.greedy(folder, result.prompt_token_ids, 6, [picture])
+    assert result.outputs[0].token_ids == tiny.greedy(folder, result.prompt_token_ids, 6, [image])
 
 
-def test_the_same_pixels_in_another_shape_are_another_picture():
-    folder, text = tiny.build("qwen3_vl"), [*PICTURE, *tiny.prompt(4)]
+def test_the_same_pixels_in_another_shape_are_another_image():
+    folder, text = tiny.build("qwen3_vl"), [*PLACEHOLDER, *tiny.prompt(4)]
     images = [[Image.new("RGB", size, "teal")] for size in ((128, 64), (64, 128))]
     with judge.engine(folder, **judge.STARVED) as llm:
-        results = [judge.generate(llm, with_images(text, own), 4)[0] for own in images]
+        results = [judge.generate(llm, with_images(text, shown), 4)[0] for shown in images]
     assert results[1].num_cached_tokens == 0
     judge.check(folder, results, images)

@@ -1,0 +1,79 @@
+"""A family that the package lacks needs only the hooks, and decides for itself which configs it accepts."""
+
+import pytest
+import torch
+import transformers
+
+from nano_npu import LLM
+from nano_npu.config import EngineConfig
+from nano_npu.layers.dense import MLP, RMSNorm
+from nano_npu.model_config import ModelConfig
+from nano_npu.models import ARCHITECTURES, check_layout, find_family
+from nano_npu.models.llama import Llama
+from tests.support import judge, tiny
+
+
+class GeGLU(MLP):
+    def partial_sum(self, x):
+        gate, up = self.gate_up(x).chunk(2, dim=1)
+        return self.down(self.ops.npu_gelu(gate.contiguous(), approximate="tanh") * up)
+
+
+class Gemma(Llama):
+    activations = ("gelu_pytorch_tanh",)
+
+    def embed_inputs(self, token_ids, batch):
+        return super().embed_inputs(token_ids, batch) * self.config.hidden_size**0.5
+
+    def make_norm(self, weights, size):
+        return RMSNorm(weights, size, self.config.rms_norm_eps, zero_centered=True)
+
+    def make_mlp(self, weights, index):
+        return GeGLU(weights, self.config.hidden_size, self.config.intermediate_size)
+
+
+def config_in(folder, **values):
+    tiny.write_json(folder / "config.json", values)
+    return ModelConfig(folder)
+
+
+def test_a_family_with_another_activation_norm_and_embedding(tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "GemmaForCausalLM", Gemma)
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.GemmaConfig(
+        vocab_size=300, num_hidden_layers=2, head_dim=16, initializer_range=0.2, **sizes
+    )
+    reference = transformers.GemmaForCausalLM(config)
+    reference.save_pretrained(tmp_path)
+
+    prompt = list(range(3, 30))
+    with LLM(tmp_path, dtype="float32", max_num_seqs=1, **judge.STARVED) as llm:
+        (result,) = judge.generate(llm, [{"prompt_token_ids": prompt}], 8)
+    output = result.outputs[0]
+    with torch.no_grad():
+        logits = reference(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 : -1]
+    assert output.token_ids == logits.argmax(1).tolist()
+    judge.check_logprobs(output.logprobs, logits.log_softmax(1))
+
+
+def test_the_family_says_which_activations_it_refuses(tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "GemmaForCausalLM", Gemma)
+    with pytest.raises(ValueError, match="'silu' is not supported; use a model with gelu_pytorch_tanh"):
+        find_family(config_in(tmp_path, architectures=["GemmaForCausalLM"], hidden_act="silu"))
+
+
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name.startswith("Qwen")])
+def test_every_qwen_refuses_a_sliding_window_that_is_switched_on(tmp_path, architecture):
+    values = {"architectures": [architecture], "sliding_window": 8}
+    assert find_family(config_in(tmp_path, **values)) is ARCHITECTURES[architecture]
+    with pytest.raises(ValueError, match="sliding-window attention is not supported"):
+        find_family(config_in(tmp_path, use_sliding_window=True, **values))
+
+
+def test_the_family_says_which_heads_must_divide(tmp_path):
+    heads = {"num_attention_heads": 4, "linear_num_key_heads": 2}
+    layout = EngineConfig(str(tmp_path), tp_size=4)
+    check_layout(config_in(tmp_path, architectures=["Qwen3ForCausalLM"], **heads), layout)
+    with pytest.raises(ValueError, match=r"linear_num_key_heads=2 over the 4 ranks.*tp_size 1, 2 with"):
+        check_layout(config_in(tmp_path, architectures=["Qwen3_5ForCausalLM"], **heads), layout)
