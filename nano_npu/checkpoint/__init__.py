@@ -1,4 +1,4 @@
-"""Reading weights. A layer names its place with `Weights` and its rank's part with `Shard`.
+"""Reading weights. A layer names its place with `Weights`, and what its rank holds with `Shard`.
 
 `base.py` has the interfaces, `files.py` and `dummy.py` the sources of tensors, and `matrices.py` the table
 of formats. Each format has a file of its own.

@@ -21,7 +21,7 @@ MAX_MATMUL_DIM = 65_535  # K and N of the quantised and grouped matmuls
 MAX_STREAMS = 1800  # of an older driver's 2048; each graph holds at least one
 
 HALF = (bfloat16, float16)
-FLOAT = (*HALF, float32)
+FLOAT_DTYPES = (*HALF, float32)
 HEAD_SIZES = range(16, 257, 16)
 W4A8_INPUTS = range(64, 18433, 64)
 LATENT_SIZE = 512

@@ -10,7 +10,7 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from nano_npu.device.limits import (
     BLOCK_SIZE,
-    FLOAT,
+    FLOAT_DTYPES,
     HALF,
     HEAD_SIZES,
     INDEX_HEAD_SIZE,
@@ -196,24 +196,26 @@ class _Rules:
         self._values("block_table", table, range(num_blocks))
 
     def npu_rms_norm(self, input: Tensor, gamma: Tensor, epsilon: float = 0) -> None:
-        _tensor("input", input, FLOAT)
+        _tensor("input", input, FLOAT_DTYPES)
         allow("input's rank", input.dim(), range(2, 9))
         _tensor("gamma", gamma, [input.dtype, float32], *input.shape[-gamma.dim() :])
 
     def npu_add_rms_norm(self, x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 0) -> None:
-        _tensor("x1", x1, FLOAT)
+        _tensor("x1", x1, FLOAT_DTYPES)
         _tensor("x2", x2, [x1.dtype], *x1.shape)
         _tensor("gamma", gamma, [x1.dtype], *x1.shape[-gamma.dim() :])
 
     def npu_swiglu(self, input: Tensor, dim: int = -1) -> None:
-        _tensor("input", input, FLOAT, dense=True)
+        _tensor("input", input, FLOAT_DTYPES, dense=True)
         allow("input's width modulo 2", input.shape[dim] % 2, [0])
 
     def npu_gelu(self, input: Tensor, **_: Any) -> None:
-        _tensor("input", input, FLOAT)
+        _tensor("input", input, FLOAT_DTYPES)
 
     def npu_rotary_mul(self, input: Tensor, r1: Tensor, r2: Tensor, *_: Any, **__: Any) -> None:
-        _tensor("input", input, FLOAT, up_to(999), ANY, ANY, range(2, 895, 2))  # so tokens are not axis 0
+        _tensor(
+            "input", input, FLOAT_DTYPES, up_to(999), ANY, ANY, range(2, 895, 2)
+        )  # so tokens are not axis 0
         allow("input's number of heads", min(input.shape[1:3]), up_to(999))
         _tensor("r1", r1, [input.dtype], *((1, size) for size in input.shape[:3]), input.shape[3])
         _tensor("r2", r2, [input.dtype], *r1.shape)
@@ -224,7 +226,7 @@ class _Rules:
         _tensor("sin", sin, [x.dtype], *cos.shape, dense=True)
 
     def npu_scatter_nd_update_(self, input: Tensor, indices: Tensor, updates: Tensor) -> None:
-        _tensor("input", input, (*FLOAT, int8, int64, torch.bool))
+        _tensor("input", input, (*FLOAT_DTYPES, int8, int64, torch.bool))
         _tensor("indices", indices, [int32, int64])
         allow("indices' rank", indices.dim(), range(2, 9))
         allow("indices.shape[-1]", indices.shape[-1], up_to(input.dim()))
@@ -234,7 +236,7 @@ class _Rules:
                 self._values("indices", index, range(size))
 
     def npu_top_k_top_p(self, logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
-        _tensor("logits", logits, FLOAT, ANY, ANY)
+        _tensor("logits", logits, FLOAT_DTYPES, ANY, ANY)
         _tensor("p", p, [logits.dtype], len(logits), optional=k is not None)
         _tensor("k", k, [int32], len(logits), optional=True)
         self._values("k", k, up_to(min(MAX_TOP_K, logits.shape[1])))
@@ -315,7 +317,7 @@ class _Rules:
         axis: int = 1,
         div_mode: bool = True,
     ) -> None:
-        _tensor("input", input, FLOAT)
+        _tensor("input", input, FLOAT_DTYPES)
         _tensor("scales", scales, [float32, bfloat16] if div_mode else [input.dtype])
         allow("the size of scales", scales.numel(), (1, input.shape[axis if div_mode or axis == -2 else -1]))
         offsets = [int8, torch.uint8, int32, bfloat16] if div_mode else [input.dtype]
@@ -371,7 +373,7 @@ class _Rules:
         allow("group_type", kw.get("group_type"), [0])
         (rows,) = x
         (stack,) = weight
-        _tensor("x", rows, (*FLOAT, int8), ANY, up_to(MAX_MATMUL_DIM), dense=True)
+        _tensor("x", rows, (*FLOAT_DTYPES, int8), ANY, up_to(MAX_MATMUL_DIM), dense=True)
         _tensor("weight", stack, [rows.dtype, int8, int32], up_to(1024), rows.shape[1], ANY)
         is_int4 = stack.dtype == int32
         is_w4a8 = is_int4 and rows.dtype == int8
@@ -421,14 +423,14 @@ class _Rules:
             _counts("group_list", totals, totals[-1])
 
     def npu_moe_gating_top_k_softmax(self, x: Tensor, finished: Any = None, k: int = 1) -> None:
-        _tensor("x", x, FLOAT)
+        _tensor("x", x, FLOAT_DTYPES)
         allow("x's rank", x.dim(), [2, 3])
         allow("k", k, up_to(min(1024, x.shape[-1])))
 
     def npu_moe_gating_top_k(
         self, x: Tensor, k: int, group_count: int = 1, k_group: int = 1, **kw: Any
     ) -> None:
-        _tensor("x", x, FLOAT, ANY, up_to(2048))
+        _tensor("x", x, FLOAT_DTYPES, ANY, up_to(2048))
         _tensor("bias", kw.get("bias"), [x.dtype], x.shape[1], optional=True)
         allow("the number of experts / group_count", x.shape[1] / group_count, range(3, 2049))
         allow("k_group", k_group, up_to(group_count))
@@ -436,7 +438,7 @@ class _Rules:
         allow("renorm", kw.get("renorm", 0), [0])
 
     def npu_moe_init_routing_v2(self, x: Tensor, expert_idx: Tensor, expert_num: int = -1, **kw: Any) -> None:
-        _tensor("x", x, (*FLOAT, int8), ANY, ANY)
+        _tensor("x", x, (*FLOAT_DTYPES, int8), ANY, ANY)
         _tensor("expert_idx", expert_idx, [int32], len(x), ANY)
         allow("expert_num", expert_num, up_to(10240))
         allow("quant_mode", kw.get("quant_mode"), [-1, 1], "always pass it: its default differs by version")
@@ -451,7 +453,7 @@ class _Rules:
     def npu_moe_token_unpermute(
         self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None, **_: Any
     ) -> None:
-        _tensor("permuted_tokens", permuted_tokens, FLOAT, ANY, ANY)
-        _tensor("probs", probs, FLOAT, ANY, up_to(512), optional=True)
+        _tensor("permuted_tokens", permuted_tokens, FLOAT_DTYPES, ANY, ANY)
+        _tensor("probs", probs, FLOAT_DTYPES, ANY, up_to(512), optional=True)
         _tensor("sorted_indices", sorted_indices, [int32], ANY if probs is None else probs.numel())
         self._values("sorted_indices", sorted_indices, range(len(permuted_tokens)))
