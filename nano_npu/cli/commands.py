@@ -53,7 +53,7 @@ def _serve(argv: Sequence[str]) -> int:
 
         return dry_run(config, args.device_memory)
 
-    from nano_npu.server.engine_loop import run_server
+    from nano_npu.server.launch import run_server
 
     options = flags.given_options(args, ServerConfig)
     options.setdefault("served_model_name", [config.model])

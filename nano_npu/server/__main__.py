@@ -1,4 +1,4 @@
-"""The HTTP process. `engine_loop` starts it, with the link and the listening socket as arguments."""
+"""The HTTP process. `launch` starts it, with the channel and the listening socket as arguments."""
 
 import signal
 import socket
@@ -8,4 +8,6 @@ if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports needs no traceback
     from nano_npu.server.http_process import main
 
-    sys.exit(main(*(socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])))
+    channel = socket.socket(fileno=int(sys.argv[1]))
+    listener = socket.socket(fileno=int(sys.argv[2]))
+    sys.exit(main(channel, listener))

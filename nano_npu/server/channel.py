@@ -1,6 +1,6 @@
 """What the two processes say to each other, as pickles over a socket pair that only they hold."""
 
-import logging
+import asyncio
 import pickle
 import socket
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from nano_npu.config import EngineConfig
 from nano_npu.request import Prompt, SamplingParams, Update
 from nano_npu.server.config import ServerConfig
 
-HEADER_SIZE = 8
+_HEADER_SIZE = 8  # bytes, which give the size of the pickle that follows
 
 
 class Setup(NamedTuple):
@@ -20,6 +20,8 @@ class Setup(NamedTuple):
 
 
 class Ready(NamedTuple):
+    """The engine has loaded, so the HTTP process may begin to listen."""
+
     max_model_len: int
     device: str
     stats: dict[str, int]
@@ -29,10 +31,12 @@ class Add(NamedTuple):
     """Every choice of one HTTP request. Their ids count up from `first_id`."""
 
     first_id: int
-    choices: list[tuple[Prompt, SamplingParams, int]]
+    choices: list[tuple[Prompt, SamplingParams, int]]  # the int says which of the prompt's `n`
 
 
 class Abort(NamedTuple):
+    """Sequences that nobody waits for any longer."""
+
     request_ids: list[int]
 
 
@@ -46,25 +50,27 @@ class Report(NamedTuple):
 
 def frame(message: Any) -> bytes:
     data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return len(data).to_bytes(HEADER_SIZE, "big") + data
+    return len(data).to_bytes(_HEADER_SIZE, "big") + data
 
 
-def receive(link: socket.socket) -> Any:
+def receive(channel: socket.socket) -> Any:
     """Wait for a message. Raises ConnectionError once the other process has gone."""
-
-    def read(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
-            # MSG_WAITALL takes the GIL back once, however large the message.
-            if not (part := link.recv(size - len(data), socket.MSG_WAITALL)):
-                raise ConnectionError("the link is closed")
-            data += part
-        return data
-
-    return pickle.loads(read(int.from_bytes(read(HEADER_SIZE), "big")))
+    size = int.from_bytes(_read_exactly(channel, _HEADER_SIZE), "big")
+    return pickle.loads(_read_exactly(channel, size))
 
 
-def start_logging() -> None:
-    """Both processes write to one terminal, in one format."""
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("nano_npu").setLevel(logging.INFO)
+async def receive_async(reader: asyncio.StreamReader) -> Any:
+    """The same on an event loop, where the end may also be an IncompleteReadError."""
+    size = int.from_bytes(await reader.readexactly(_HEADER_SIZE), "big")
+    return pickle.loads(await reader.readexactly(size))
+
+
+def _read_exactly(channel: socket.socket, size: int) -> bytes:
+    data = b""
+    while len(data) < size:
+        # MSG_WAITALL takes the GIL back once, however large the message.
+        part = channel.recv(size - len(data), socket.MSG_WAITALL)
+        if not part:
+            raise ConnectionError("the channel is closed")
+        data += part
+    return data

@@ -8,6 +8,8 @@ from nano_npu.config import check_number, flag
 
 @dataclass(frozen=True)
 class ServerConfig:
+    """Where the server listens, whom it answers, and the limits on a request."""
+
     host: str = flag("127.0.0.1", "the address to listen on")
     port: int = flag(8000, "0 takes any free port")
     served_model_name: Sequence[str] = flag((), "the model's names in the API; default: --model")

@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 logger = logging.getLogger(__name__)
 
 _PREFIX = "nano_npu:"
-_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]
+_BUCKETS = [round(step * 10.0**power, 4) for power in range(-3, 3) for step in (1, 2, 3, 5, 7.5)]  # seconds
 _COUNTERS = {  # name: the key in the engine's stats, and what it counts
     "prompt_tokens": ("prompt_tokens", "Prompt tokens admitted, cached or not"),
     "generation_tokens": ("output_tokens", "Tokens generated"),
@@ -24,11 +24,9 @@ _COUNTERS = {  # name: the key in the engine's stats, and what it counts
 }
 
 
-def _share(stats: dict[str, int], part: str, whole: str) -> float:
-    return stats[part] / max(stats[whole], 1)
-
-
 class Metrics:
+    """Counters and gauges are read from the engine's stats. Latencies are observed in this process."""
+
     def __init__(self, device: str, stats: dict[str, int]) -> None:
         self.stats = stats  # the engine's latest
         self.registry = CollectorRegistry()
@@ -44,41 +42,51 @@ class Metrics:
             self.finished.labels(reason)
 
     def _histogram(self, name: str, meaning: str) -> Histogram:
-        buckets = [round(seconds, 4) for seconds in _SECONDS]
-        return Histogram(_PREFIX + name, meaning, buckets=buckets, registry=self.registry)
+        return Histogram(_PREFIX + name, meaning, buckets=_BUCKETS, registry=self.registry)
 
     def collect(self) -> Iterator[Metric]:
+        """The registry calls this at each scrape."""
         stats = self.stats
         for name, (key, meaning) in _COUNTERS.items():
             yield CounterMetricFamily(_PREFIX + name, meaning, stats[key])
-        for name, meaning, value in [
-            ("num_requests_running", "Sequences that hold cache blocks", stats["running"]),
-            ("num_requests_waiting", "Sequences in the queue", stats["waiting"]),
-            (
-                "kv_cache_usage_perc",
-                "Share of the blocks in use",
-                _share(stats, "used_blocks", "total_blocks"),
-            ),
-            ("prefix_cache_hit_rate", "Hits over queries", _share(stats, "cached_tokens", "prompt_tokens")),
-        ]:
-            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
+        yield _gauge("num_requests_running", "Sequences that hold cache blocks", stats["running"])
+        yield _gauge("num_requests_waiting", "Sequences in the queue", stats["waiting"])
+        yield _gauge("kv_cache_usage_perc", "Share of the blocks in use", _cache_usage(stats))
+        yield _gauge("prefix_cache_hit_rate", "Hits over queries", _hit_rate(stats))
 
     async def log_every(self, seconds: float) -> None:
         """Log a line for each interval in which the engine did something."""
         while True:
             before = self.stats
             await asyncio.sleep(seconds)
-            now = self.stats
-            if now == before:
-                continue
-            recent = {key: now[key] - before[key] for key in now}
-            line = (
-                f"{recent['prompt_tokens'] / seconds:.0f} prompt and {recent['output_tokens'] / seconds:.0f} "
-                f"output tokens/s, {now['running']} running, {now['waiting']} waiting, "
-                f"cache {_share(now, 'used_blocks', 'total_blocks'):.0%} used, "
-                f"prefix hits {_share(recent, 'cached_tokens', 'prompt_tokens'):.0%}, "
-                f"{recent['preemptions']} preemptions"
-            )
-            if recent["draft_tokens"]:
-                line += f", drafts accepted {_share(recent, 'accepted_tokens', 'draft_tokens'):.0%}"
-            logger.info(line)
+            if self.stats != before:
+                logger.info(_status_line(before, self.stats, seconds))
+
+
+def _status_line(before: dict[str, int], now: dict[str, int], seconds: float) -> str:
+    recent = {key: now[key] - before[key] for key in now}
+    prompt_rate = recent["prompt_tokens"] / seconds
+    output_rate = recent["output_tokens"] / seconds
+    parts = [
+        f"{prompt_rate:.0f} prompt and {output_rate:.0f} output tokens/s",
+        f"{now['running']} running",
+        f"{now['waiting']} waiting",
+        f"cache {_cache_usage(now):.0%} used",
+        f"prefix hits {_hit_rate(recent):.0%}",
+        f"{recent['preemptions']} preemptions",
+    ]
+    if recent["draft_tokens"]:
+        parts.append(f"drafts accepted {recent['accepted_tokens'] / recent['draft_tokens']:.0%}")
+    return ", ".join(parts)
+
+
+def _gauge(name: str, meaning: str, value: float) -> Metric:
+    return GaugeMetricFamily(_PREFIX + name, meaning, value)
+
+
+def _cache_usage(stats: dict[str, int]) -> float:
+    return stats["used_blocks"] / max(stats["total_blocks"], 1)
+
+
+def _hit_rate(stats: dict[str, int]) -> float:
+    return stats["cached_tokens"] / max(stats["prompt_tokens"], 1)

@@ -1,58 +1,69 @@
-"""From the engine's updates to OpenAI's replies. A whole reply is the stream's one and only chunk."""
+"""The shape that OpenAI's chat and text completions share. A whole reply is a stream's one and only chunk."""
 
-import codecs
-import json
 import time
 import uuid
+from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
-from dataclasses import replace
-from typing import Any
+
+from fastapi import Response
 
 from nano_npu.request import Logprobs
-from nano_npu.server.engine_client import EngineClient, RequestStream
-from nano_npu.server.jobs import Job
-from nano_npu.server.parsers import Parser
-from nano_npu.server.protocol import ApiError, StreamOptions
+from nano_npu.server.errors import ApiError
+from nano_npu.server.generation import Generation
+from nano_npu.server.protocol import GenerationBody, StreamOptions
+from nano_npu.server.transport import DONE_EVENT, Json, event, event_stream_response, json_response
 from nano_npu.text.outputs import Completion
-from nano_npu.text.tokenizer import Tokenizer
 
-Json = dict[str, Any]
-
-
-def _finite(logprob: float) -> float:
-    return max(-9999.0, logprob)  # JSON has no infinity
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
-class Choice(Completion):
+def json_logprob(logprobs: Logprobs, token: int) -> float:
+    return max(_LOWEST_LOGPROB, logprobs[token].logprob)
+
+
+class Choice(ABC):
     """One sequence of a reply, and how much of it has been sent."""
 
-    def __init__(self, tokenizer: Tokenizer, job: Job, index: int) -> None:
-        super().__init__(tokenizer, job.params, job.prompts[index // job.params.n].token_ids)
-        self.job = job
+    def __init__(self, index: int, completion: Completion, body: GenerationBody) -> None:
         self.index = index
-        self.num_sent = 0
+        self.completion = completion
+        self.tokenizer = completion.tokenizer
+        self.body = body
+        self.num_sent = 0  # tokens
+
+    @property
+    def is_first_chunk(self) -> bool:
+        return self.num_sent == 0
 
     def chunk(self, text: str) -> Json:
         """An entry of `choices`, for `text` and the tokens that came since the last one."""
-        new = slice(self.num_sent, 0 if self.job.echo_only else None)
+        completion = self.completion
+        unsent = self._unsent()
+        token_ids = completion.token_ids[unsent]
+        logprobs = None if completion.logprobs is None else completion.logprobs[unsent]
+
         chunk: Json = {
             "index": self.index,
-            "finish_reason": self.finish_reason,
-            "stop_reason": self.stop_reason,
+            "finish_reason": completion.finish_reason,
+            "stop_reason": completion.stop_reason,
         }
-        chunk |= self._shape(text, self.token_ids[new], None if self.logprobs is None else self.logprobs[new])
-        if self.job.body.return_token_ids:
-            chunk["token_ids"] = self.token_ids[new]
-            chunk["prompt_token_ids"] = None if self.num_sent else self.prompt_token_ids
-        if self.job.body.prompt_logprobs is not None and not self.num_sent:
-            chunk["prompt_logprobs"] = [found and self._ranked(found) for found in self.prompt_logprobs or ()]
-        self.num_sent = len(self.token_ids)
+        chunk |= self._content(text, token_ids, logprobs)
+        if self.body.return_token_ids:
+            chunk["token_ids"] = token_ids
+            chunk["prompt_token_ids"] = completion.prompt_token_ids if self.is_first_chunk else None
+        if self.body.prompt_logprobs is not None and self.is_first_chunk:
+            chunk["prompt_logprobs"] = list(map(self._ranked, completion.prompt_logprobs or ()))
+        self.num_sent = len(completion.token_ids)
         return chunk
 
-    def _shape(self, text: str, tokens: list[int], logprobs: list[Logprobs] | None) -> Json:
-        raise NotImplementedError
+    @abstractmethod
+    def _content(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Json:
+        """The fields of a chunk that differ between the routes."""
 
-    def _name(self, token: int) -> str:
+    def _unsent(self) -> slice:
+        return slice(self.num_sent, None)
+
+    def _token_name(self, token: int) -> str:
         """A name that no other token has, as clients use it as a key."""
         data = self.tokenizer.token_bytes(token)
         try:
@@ -60,166 +71,75 @@ class Choice(Completion):
         except UnicodeDecodeError:
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
-    def _ranked(self, found: Logprobs) -> dict[int, Json]:
+    def _ranked(self, logprobs: Logprobs | None) -> dict[int, Json] | None:
+        """One position of a prompt, as vLLM gives it."""
+        if logprobs is None:  # nothing predicts the first token
+            return None
         return {
-            token: {"logprob": _finite(logprob), "rank": rank, "decoded_token": self._name(token)}
-            for token, (logprob, rank) in found.items()
-        }
-
-
-class TextChoice(Choice):
-    def __init__(self, tokenizer: Tokenizer, job: Job, index: int) -> None:
-        super().__init__(tokenizer, job, index)
-        self.offset = 0  # in characters, of the next token
-        self.characters = codecs.getincrementaldecoder("utf-8")("replace")
-
-    def _shape(self, text: str, tokens: list[int], logprobs: Sequence[Logprobs | None] | None) -> Json:
-        shape: Json = {"text": "", "finish_reason": "length"} if self.job.echo_only else {"text": text}
-        echo = self.job.echoes[self.index // self.params.n] if self.job.echoes and not self.num_sent else None
-        shape["text"] = (echo or "") + shape["text"]
-        if logprobs is None:
-            return shape | {"logprobs": None}
-        special = self.tokenizer.special_ids
-        offsets = []
-        if echo is not None:
-            unseen = frozenset(token for token in special if self._name(token) not in echo)  # such as BOS
-            offsets = self._offsets(self.prompt_token_ids, unseen)
-            self.offset = len(echo)
-        offsets += self._offsets(tokens, special if self.params.skip_special_tokens else frozenset())
-        if echo is not None:
-            tokens, logprobs = [*self.prompt_token_ids, *tokens], [*(self.prompt_logprobs or ()), *logprobs]
-        chosen = [
-            found and _finite(found[token].logprob) for token, found in zip(tokens, logprobs, strict=True)
-        ]
-        top = [
-            found and {self._name(key): _finite(found[key].logprob) for key in found} for found in logprobs
-        ]
-        names = [self._name(token) for token in tokens]
-        table = {"tokens": names, "token_logprobs": chosen, "top_logprobs": top, "text_offset": offsets}
-        return shape | {"logprobs": table}
-
-    def _offsets(self, tokens: Sequence[int], unseen: frozenset[int]) -> list[int]:
-        offsets = []
-        for token in tokens:
-            offsets.append(self.offset)
-            if token not in unseen:
-                self.offset += len(self.characters.decode(self.tokenizer.token_bytes(token)))
-        return offsets
-
-
-class ChatChoice(Choice):
-    def __init__(self, tokenizer: Tokenizer, job: Job, index: int) -> None:
-        super().__init__(tokenizer, job, index)
-        self.parser = replace(job.parser or Parser())
-        self.num_calls = 0
-
-    def _shape(self, text: str, tokens: list[int], logprobs: list[Logprobs] | None) -> Json:
-        delta = self.parser.feed(text, final=self.finish_reason is not None)
-        stream = self.job.body.stream
-        message: Json = {} if self.num_sent else {"role": "assistant"}
-        if delta.reasoning:  # clients know it by either name
-            message["reasoning"] = message["reasoning_content"] = delta.reasoning
-        for call in delta.calls:
-            if self.num_calls and getattr(self.job.body, "parallel_tool_calls", None) is False:
-                break
-            entry = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
-            message.setdefault("tool_calls", []).append(
-                entry | {"index": self.num_calls} if stream else entry
-            )
-            self.num_calls += 1
-        message["content"] = delta.content or (None if delta.calls or delta.reasoning else "")
-
-        shape: Json = {"delta" if stream else "message": message, "logprobs": None}
-        if logprobs is not None:
-            shape["logprobs"] = {"content": list(map(self._position, tokens, logprobs))}
-        if self.num_calls and self.finish_reason == "stop":
-            shape["finish_reason"] = "tool_calls"
-        return shape
-
-    def _position(self, chosen: int, found: Logprobs) -> Json:
-        def entry(token: int) -> Json:
-            data = list(self.tokenizer.token_bytes(token))
-            return {"token": self._name(token), "logprob": _finite(found[token].logprob), "bytes": data}
-
-        return entry(chosen) | {
-            "top_logprobs": [entry(token) for token in list(found)[: self.params.logprobs]]
+            token: {
+                "logprob": json_logprob(logprobs, token),
+                "rank": logprobs[token].rank,
+                "decoded_token": self._token_name(token),
+            }
+            for token in logprobs
         }
 
 
 class Reply:
+    """Sends a generation's choices, whole or as a stream. Each route's subclass names the objects."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
     def __init__(
-        self, job: Job, model: str, tokenizer: Tokenizer, engine: EngineClient, ticket: RequestStream
+        self, generation: Generation, choices: Sequence[Choice], body: GenerationBody, model_name: str
     ) -> None:
-        self.job = job
-        self.engine = engine
-        self.ticket = ticket
-        if job.parser:
-            prefix, kind = "chatcmpl", "chat.completion.chunk" if job.body.stream else "chat.completion"
-        else:
-            prefix, kind = "cmpl", "text_completion"
+        self.generation = generation
+        self.choices = choices
+        self.body = body
         self.head = {
-            "id": f"{prefix}-{uuid.uuid4().hex}",
-            "object": kind,
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model,
+            "model": model_name,
         }
-        make = ChatChoice if job.parser else TextChoice
-        self.choices = [make(tokenizer, job, index) for index in range(len(ticket.ids))]
 
-    async def whole(self) -> Json:
-        async for _ in self._progress():
-            pass
-        choices = [choice.chunk(choice.text) for choice in self.choices]
-        reply = self.head | {"choices": choices, "usage": self._usage()}
-        if self.job.parser:  # where vLLM puts them in a chat
-            reply |= {
-                key: choices[0][key] for key in ("prompt_logprobs", "prompt_token_ids") if key in choices[0]
-            }
-        return reply
+    async def response(self) -> Response:
+        if self.body.stream:
+            await self.generation.admitted()  # until then, a refusal can still be a status code
+            return event_stream_response(self._events())
+        await self.generation.finished()
+        return json_response(self._whole())
 
-    async def stream(self) -> AsyncIterator[str]:
-        """Server-sent events: a chunk for each step, or for several if the client is behind."""
-        options = self.job.body.stream_options or StreamOptions()
+    def _whole(self) -> Json:
+        choices = [choice.chunk(choice.completion.text) for choice in self.choices]
+        return self.head | {"choices": choices, "usage": self._usage()}
+
+    async def _events(self) -> AsyncIterator[str]:
+        """A chunk for each step, or for several if the client is behind."""
+        options = self.body.stream_options or StreamOptions()
+        last_event = ""
         try:
-            async for news in self._progress():
+            async for new_texts in self.generation.progress():
                 usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
-                yield "".join(
-                    _event(self.head | {"choices": [one.chunk(text)]} | usage) for one, text in news
-                )
-            ending = (
-                _event(self.head | {"choices": [], "usage": self._usage()}) if options.include_usage else ""
-            )
+                chunks = [self.choices[index].chunk(text) for index, text in new_texts.items()]
+                yield "".join(event(self.head | {"choices": [chunk]} | usage) for chunk in chunks)
+            if options.include_usage:
+                last_event = event(self.head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
-            ending = _event(error.body)
-        yield ending + "data: [DONE]\n\n"
-
-    async def _progress(self) -> AsyncIterator[list[tuple[Choice, str]]]:
-        """The choices that have moved, each with its new text, until all have ended."""
-        while not all(choice.finish_reason for choice in self.choices):
-            news: dict[Choice, str] = {}
-            for update in await self.ticket.take():
-                choice = self.choices[update.request_id - self.ticket.ids.start]
-                if not choice.finish_reason:
-                    news[choice] = news.get(choice, "") + choice.feed(update)
-                    if choice.error:
-                        raise ApiError(500, choice.error)
-                    if choice.finish_reason:  # the engine knows nothing of stop strings
-                        self.engine.drop([update.request_id], choice.finish_reason)
-            if news:
-                yield list(news.items())
+            last_event = event(error.body)
+        yield last_event + DONE_EVENT
 
     def _usage(self) -> Json:
-        firsts = self.choices[:: self.job.params.n]
-        prompt = sum(len(choice.prompt_token_ids) for choice in firsts)
-        output = 0 if self.job.echo_only else sum(len(choice.token_ids) for choice in self.choices)
+        num_prompt_tokens = self.generation.num_prompt_tokens
+        num_output_tokens = self._num_output_tokens()
         return {
-            "prompt_tokens": prompt,
-            "completion_tokens": output,
-            "total_tokens": prompt + output,
-            "prompt_tokens_details": {"cached_tokens": sum(choice.num_cached_tokens for choice in firsts)},
+            "prompt_tokens": num_prompt_tokens,
+            "completion_tokens": num_output_tokens,
+            "total_tokens": num_prompt_tokens + num_output_tokens,
+            "prompt_tokens_details": {"cached_tokens": self.generation.num_cached_tokens},
         }
 
-
-def _event(content: Json) -> str:
-    # ASCII only: some clients split lines at U+2028 and its kin.
-    return f"data: {json.dumps(content, separators=(',', ':'))}\n\n"
+    def _num_output_tokens(self) -> int:
+        return self.generation.num_output_tokens

@@ -20,15 +20,21 @@ def start_process(
     )
 
 
-def start_logging(prefix: str = "") -> None:
-    """Log to stderr, unless the program has set up logging itself."""
+def start_logging(prefix: str = "", *, libraries: bool = False) -> None:
+    """Log to stderr, unless the program has set up logging itself.
+
+    A process that is wholly ours may ask for the warnings of other `libraries` in the same format.
+    """
     package = logging.getLogger("nano_npu")
     if package.hasHandlers():
         return
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {prefix}%(message)s", "%H:%M:%S"))
-    handler.addFilter(lambda _: not logging.root.handlers)  # step aside if logging is set up later
-    package.addHandler(handler)
+    if libraries:
+        logging.root.addHandler(handler)
+    else:
+        handler.addFilter(lambda _: not logging.root.handlers)  # step aside if logging is set up later
+        package.addHandler(handler)
     package.setLevel(package.level or logging.INFO)
 
 

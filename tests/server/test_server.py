@@ -107,10 +107,10 @@ def test_streams_join_up_to_the_whole_reply(server):
     *chunks, last = complete(server, **fields, stream=True, stream_options=options)
     assert len({choice.text for choice in whole.choices}) == 4
     for choice in whole.choices:
-        own = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
-        assert "".join(part.text for part in own) == choice.text
-        assert [at for part in own for at in part.logprobs.text_offset] == choice.logprobs.text_offset
-        assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        parts = [chunk.choices[0] for chunk in chunks if chunk.choices[0].index == choice.index]
+        assert "".join(part.text for part in parts) == choice.text
+        assert [at for part in parts for at in part.logprobs.text_offset] == choice.logprobs.text_offset
+        assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + [choice.finish_reason]
     counts = [chunk.usage.completion_tokens for chunk in chunks]
     assert counts == sorted(counts) and counts[0] > 0 and counts[-1] == whole.usage.completion_tokens
     assert last.choices == [] and last.usage.total_tokens == whole.usage.total_tokens

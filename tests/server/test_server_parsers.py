@@ -8,12 +8,13 @@ import pytest
 from nano_npu.model_config import ModelConfig
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.jobs import JobMaker
-from nano_npu.server.parsers import BARE, Parser, call_format
+from nano_npu.server.parsers import BARE, Parser, detect_call_format
 from nano_npu.server.protocol import ChatBody, parse
+from nano_npu.server.routes.chat import make_job
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 
-HERMES, XML, DEEPSEEK = map(call_format, ["<tool_call>", "<function=", "<｜tool▁sep｜>"])  # noqa: RUF001
+HERMES, XML, DEEPSEEK = map(detect_call_format, ["<tool_call>", "<function=", "<｜tool▁sep｜>"])  # noqa: RUF001
 TYPES = {"city": "string", "zip": "string", "days": "integer", "exact": "boolean", "more": "object"}
 SCHEMAS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "now": {}}
 ARGUMENTS = {
@@ -34,7 +35,7 @@ def read(text, parser):
     cuts += [sorted(rng.choices(range(len(text) + 1), k=8)) for _ in range(20)]
     results = []
     for cut in cuts:
-        fresh = Parser(parser.may_think, parser.thinking, parser.form, parser.schemas)
+        fresh = Parser(parser.may_think, parser.thinking, parser.call_format, parser.schemas)
         edges = [0, *cut]
         deltas = [fresh.feed(text[start:end]) for start, end in zip(edges, cut, strict=False)]
         deltas.append(fresh.feed(text[edges[-1] :], final=True))
@@ -82,15 +83,15 @@ def test_reasoning(text, opened, reasoning, content):
 )
 def test_calls_and_what_only_looks_like_one(form, text, content, names):
     expected = "", text if content is None else content, [(name, {}) for name in names]
-    assert read(text, Parser(form=form, schemas=SCHEMAS)) == expected
+    assert read(text, Parser(call_format=form, schemas=SCHEMAS)) == expected
 
 
 def test_a_call_inside_reasoning_is_only_a_thought():
-    assert read(f"<think>{NOW}</think>No", Parser(True, form=HERMES)) == (NOW, "No", [])
+    assert read(f"<think>{NOW}</think>No", Parser(True, call_format=HERMES)) == (NOW, "No", [])
 
 
 def test_text_and_complete_calls_are_not_held_back():
-    parser = Parser(True, form=HERMES)
+    parser = Parser(True, call_format=HERMES)
     assert parser.feed("<think>So").reasoning == "So"
     assert parser.feed("</think>Yes <").content == "Yes"
     assert parser.feed(NOW[1:]).calls == [("now", "{}")]
@@ -107,7 +108,9 @@ def job_maker(shared, name, folder):
 
 
 def chat(jobs, messages, **fields):
-    job = jobs.chat(parse(ChatBody, json.dumps({"messages": messages, "tools": TOOLS} | fields).encode()))
+    job = make_job(
+        jobs, parse(ChatBody, json.dumps({"messages": messages, "tools": TOOLS} | fields).encode())
+    )
     return job.parser, jobs.tokenizer.decode(job.prompts[0].token_ids)
 
 

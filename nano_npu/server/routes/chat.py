@@ -1,0 +1,120 @@
+"""`/v1/chat/completions`."""
+
+import uuid
+from dataclasses import dataclass, replace
+
+from fastapi import FastAPI, Request, Response
+
+from nano_npu.request import Logprobs
+from nano_npu.server.jobs import Job, JobMaker
+from nano_npu.server.parsers import Delta, Parser, ToolCall
+from nano_npu.server.protocol import ChatBody
+from nano_npu.server.replies import Choice, Reply, json_logprob
+from nano_npu.server.service import Service
+from nano_npu.server.transport import Json
+from nano_npu.text.outputs import Completion
+
+
+def add_routes(app: FastAPI, service: Service) -> None:
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        job, generation = await service.generate(request, ChatBody, make_job)
+        choices = [
+            ChatChoice(index, completion, job) for index, completion in enumerate(generation.completions)
+        ]
+        return await ChatReply(generation, choices, job.body, service.model_name(job.body.model)).response()
+
+
+@dataclass(frozen=True)
+class ChatJob(Job):
+    """One rendered conversation."""
+
+    body: ChatBody
+    parser: Parser  # each choice takes a copy
+
+
+def make_job(jobs: JobMaker, body: ChatBody) -> ChatJob:
+    if body.top_logprobs and not body.logprobs:
+        raise ValueError("top_logprobs needs logprobs set to true")
+    logprobs = None
+    if body.logprobs:
+        logprobs = body.top_logprobs or 0
+    params = jobs.sampling_params(body, num_prompts=1, max_tokens=body.max_tokens, logprobs=logprobs)
+
+    chat, parser = jobs.conversations.prepare(body, params)
+    jobs.check_text_fits(chat.text)
+    prompts = [jobs.prompt_builder.from_rendered(chat)]
+    jobs.check(prompts, params)
+    return ChatJob(prompts, params, body, parser)
+
+
+class ChatChoice(Choice):
+    """An assistant's message: reasoning, content and tool calls."""
+
+    def __init__(self, index: int, completion: Completion, job: ChatJob) -> None:
+        super().__init__(index, completion, job.body)
+        self.parser = replace(job.parser)
+        self.one_call_only = job.body.parallel_tool_calls is False
+        self.num_calls = 0
+
+    def _content(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Json:
+        finish_reason = self.completion.finish_reason
+        delta = self.parser.feed(text, final=finish_reason is not None)
+        key = "delta" if self.body.stream else "message"
+        content: Json = {key: self._message(delta), "logprobs": None}
+        if logprobs is not None:
+            content["logprobs"] = {"content": list(map(self._position, token_ids, logprobs))}
+        if self.num_calls and finish_reason == "stop":
+            content["finish_reason"] = "tool_calls"
+        return content
+
+    def _message(self, delta: Delta) -> Json:
+        message: Json = {}
+        if self.is_first_chunk:
+            message["role"] = "assistant"
+        if delta.reasoning:  # clients know it by either name
+            message["reasoning"] = delta.reasoning
+            message["reasoning_content"] = delta.reasoning
+        for call in delta.calls:
+            if self.one_call_only and self.num_calls:
+                break
+            message.setdefault("tool_calls", []).append(self._tool_call(call))
+            self.num_calls += 1
+        message["content"] = delta.content
+        if not delta.content and (delta.calls or delta.reasoning):
+            message["content"] = None
+        return message
+
+    def _tool_call(self, call: ToolCall) -> Json:
+        entry: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
+        if self.body.stream:
+            entry["index"] = self.num_calls
+        return entry
+
+    def _position(self, sampled: int, logprobs: Logprobs) -> Json:
+        top_tokens = list(logprobs)[: self.completion.params.logprobs]
+        top_logprobs = [self._logprob_entry(token, logprobs) for token in top_tokens]
+        return self._logprob_entry(sampled, logprobs) | {"top_logprobs": top_logprobs}
+
+    def _logprob_entry(self, token: int, logprobs: Logprobs) -> Json:
+        return {
+            "token": self._token_name(token),
+            "logprob": json_logprob(logprobs, token),
+            "bytes": list(self.tokenizer.token_bytes(token)),
+        }
+
+
+class ChatReply(Reply):
+    """A whole one repeats the prompt's fields at its top level, where vLLM puts them in a chat."""
+
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def _whole(self) -> Json:
+        reply = super()._whole()
+        first_choice = reply["choices"][0]
+        for key in ("prompt_logprobs", "prompt_token_ids"):
+            if key in first_choice:
+                reply[key] = first_choice[key]
+        return reply
