@@ -31,7 +31,10 @@ class Rotation(NamedTuple):
         return self.ops.npu_rotary_mul(x[None], self.cos, self.sin)[0]
 
     def interleaved(self, x: Tensor) -> Tensor:
-        """Pair neighbours instead, in [T, N, R]. The results are reordered, alike for queries and keys."""
+        """Pair neighbours instead. The results come out reordered, alike for queries and keys."""
+        size = self.cos.shape[-1]
+        if size < x.shape[-1]:
+            return torch.cat([self.interleaved(x[..., :size]), x[..., size:]], dim=-1)
         cos = self.cos[0, :, None]
         sin = self.sin[0, :, None]
         return self.ops.npu_interleave_rope(x.contiguous()[:, :, None], cos, sin)[:, :, 0]
@@ -99,7 +102,7 @@ def _scaled(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     if kind == "linear":
         ramp = torch.ones_like(frequencies)
     elif kind == "llama3":
-        ramp = _llama3_ramp(frequencies, settings)
+        ramp = _ramp_by_turns(frequencies, settings)
     elif kind == "yarn":
         ramp = _yarn_ramp(len(frequencies), settings)
         gain = _yarn_rope_gain(settings)
@@ -109,7 +112,7 @@ def _scaled(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     return torch.lerp(frequencies, slowed, ramp.clamp(0, 1)), gain
 
 
-def _llama3_ramp(frequencies: Tensor, settings: Settings) -> Tensor:
+def _ramp_by_turns(frequencies: Tensor, settings: Settings) -> Tensor:
     """Linear in the number of turns that a frequency makes within the trained context."""
     turns = frequencies * settings["original_max_position_embeddings"] / math.tau
     low = settings["low_freq_factor"]

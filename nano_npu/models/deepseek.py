@@ -39,7 +39,8 @@ class Indexer:
     The original also applies a Hadamard rotation and constant factors, which change no ranking.
     """
 
-    def __init__(self, weights: Weights, config: ModelConfig) -> None:
+    def __init__(self, weights: Weights, config: ModelConfig, interleaved_rope: bool = False) -> None:
+        self.is_interleaved = interleaved_rope
         num_heads = config.index_n_heads
         head_dim = config.index_head_dim
         self.spec = IndexSpec(num_heads, head_dim, config.index_topk)
@@ -53,7 +54,8 @@ class Indexer:
     def __call__(self, x: Tensor, q_latent: Tensor, rotate: Rotation) -> IndexInputs:
         q = self.q_proj(q_latent).unflatten(1, (self.spec.num_heads, -1))
         k = self.k_norm(self.k_proj(x))[:, None]
-        return IndexInputs(rotate(q), rotate(k), self.weights_proj(x))
+        rotate_head = rotate.interleaved if self.is_interleaved else rotate
+        return IndexInputs(rotate_head(q), rotate_head(k), self.weights_proj(x))
 
 
 class MLA:
