@@ -95,6 +95,7 @@ def test_libraries_stay_at_home():
 @pytest.mark.parametrize("path", [*PACKAGE.glob("*.py"), *PACKAGE.glob("layers/*.py")], ids=module_name)
 def test_the_core_names_no_model_family(path):
     text = re.sub(r"Qwen/Qwen3-0.6B", "", path.read_text())  # an example of a hub name
+    text = re.sub(r"\bllama3\b", "", text)  # a `rope_type` in config.json, which any family may use
     assert not re.findall("llama|qwen|deepseek|mixtral|mistral|glm", text.lower())
 
 
