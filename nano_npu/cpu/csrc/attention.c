@@ -52,11 +52,14 @@ INLINE float *out_of(const Band *b, i64 row) {
 // Where a chunk's keys are in the cache, in bytes. Returns how many there are.
 static i64 locate(const Band *b, i64 start, i64 end, i64 places[CHUNK]) {
     const Attention *a = b->call;
-    i64 count = MAX(0, MIN(CHUNK, end - start)), head_size = a->query.width * width_of(a->format);
+    i64 count = MAX(0, MIN(CHUNK, end - start));
+    i64 head_size = a->query.width * width_of(a->format);
     for (i64 i = 0; i < count;) {
-        i64 slot = b->first_slot + start + i, run = count - i;
+        i64 slot = b->first_slot + start + i;
+        i64 run = count - i;
         if (a->table) {
-            i64 block = (start + i) / a->block_size, within = (start + i) % a->block_size;
+            i64 block = (start + i) / a->block_size;
+            i64 within = (start + i) % a->block_size;
             slot = a->table[b->request * a->table_width + block] * a->block_size + within;
             run = MIN(run, a->block_size - within);
         }
@@ -73,20 +76,28 @@ INLINE void prefetch_key(const Band *b, i64 place, i64 size) {
 }
 
 // Decoding: up to DECODE_ROWS rows, so a vector runs along a head, and the cache is read where it lies.
-// A vector of scores holds the rows' for one key, and then for the next.
+// The lower half of a vector of scores holds each row's for one key, and the upper half for the next key.
 INLINE void attend_rows(enum Format format, int rows, const Band *b) {
-    const char *keys = b->call->keys, *values = b->call->values;
-    i64 n = b->call->query.width, padded = ROUND_UP(n, 2 * LANES), end = visible(b, rows - 1);
+    const char *keys = b->call->keys;
+    const char *values = b->call->values;
+    i64 n = b->call->query.width;
+    i64 padded = ROUND_UP(n, 2 * LANES);
+    i64 end = visible(b, rows - 1);
     float queries[padded / LANES][DECODE_ROWS][LANES], outs[DECODE_ROWS][padded];
-    Floats top = splat(NO_SCORE), total = {0};
+    Floats top = splat(NO_SCORE);
+    Floats total = {0};
     Ints seen = {0};
-    i64 places[CHUNK], later[CHUNK], more = locate(b, 0, end, later);
+    i64 places[CHUNK];
+    i64 later[CHUNK];
+    i64 more = locate(b, 0, end, later);
     for (i64 key = 0; key < more; key++) prefetch_key(b, later[key], n * width_of(format));
     memset(outs, 0, sizeof outs);
     for (int row = 0; row < rows; row++) {
-        const float *query = query_of(b, row), scale = b->call->scale;
+        const float *query = query_of(b, row);
+        const float scale = b->call->scale;
         for (i64 i = 0; i < n; i += LANES) AT(queries[i / LANES][row]) = load(query, i, n) * scale;
-        seen[row] = visible(b, row), seen[DECODE_ROWS + row] = seen[row] - 1;
+        seen[row] = visible(b, row);
+        seen[DECODE_ROWS + row] = seen[row] - 1;
     }
     for (i64 start = 0; start < end; start += CHUNK) {
         i64 count = more;
@@ -96,7 +107,8 @@ INLINE void attend_rows(enum Format format, int rows, const Band *b) {
         Floats old_top = top;
         for (i64 key = 0; key < count; key += 2) {
             for (i64 i = key; i < MIN(key + 2, more); i++) prefetch_key(b, later[i], n * width_of(format));
-            const char *first = keys + places[key], *second = keys + places[MIN(key + 1, count - 1)];
+            const char *first = keys + places[key];
+            const char *second = keys + places[MIN(key + 1, count - 1)];
             Floats products[LANES] = {0};
             for (i64 i = 0; i < n; i += LANES) {
                 Floats two[2] = {load_as(format, first, i, n), load_as(format, second, i, n)};
@@ -126,7 +138,9 @@ INLINE void attend_rows(enum Format format, int rows, const Band *b) {
         }
     }
     for (int row = 0; row < rows; row++) {
-        float sum = total[row] + total[DECODE_ROWS + row], inverse = sum ? 1 / sum : 0, *out = out_of(b, row);
+        float sum = total[row] + total[DECODE_ROWS + row];
+        float inverse = sum ? 1 / sum : 0;
+        float *out = out_of(b, row);
         for (i64 i = 0; i < n; i += LANES) store(out, i, n, AT(outs[row] + i) * inverse);
     }
 }
@@ -150,13 +164,20 @@ static void attend_few(const Band *b) {
 // The chunk from `start` as float32 [CHUNK, pitch], with zeros from `end` on. It prefetches the next.
 static void gather(const Band *b, i64 start, i64 end, i64 pitch, float *keys, float *values) {
     const Attention *a = b->call;
-    i64 places[CHUNK], later[CHUNK], n = a->query.width, format = a->format;
-    i64 count = locate(b, start, end, places), more = locate(b, start + CHUNK, end, later);
+    i64 places[CHUNK];
+    i64 later[CHUNK];
+    i64 n = a->query.width;
+    i64 format = a->format;
+    i64 count = locate(b, start, end, places);
+    i64 more = locate(b, start + CHUNK, end, later);
     for (i64 key = 0; key < count; key++, keys += pitch, values += pitch) {
         if (key < more) prefetch_key(b, later[key], n * width_of(format));
-        const char *own_key = a->keys + places[key], *own_value = a->values + places[key];
-        for (i64 i = 0; i < n; i += LANES)
-            AT(keys + i) = load_as(format, own_key, i, n), AT(values + i) = load_as(format, own_value, i, n);
+        const char *own_key = a->keys + places[key];
+        const char *own_value = a->values + places[key];
+        for (i64 i = 0; i < n; i += LANES) {
+            AT(keys + i) = load_as(format, own_key, i, n);
+            AT(values + i) = load_as(format, own_value, i, n);
+        }
     }
     memset(keys, 0, (CHUNK - count) * pitch * sizeof(float));
     memset(values, 0, (CHUNK - count) * pitch * sizeof(float));
@@ -172,7 +193,9 @@ INLINE void strip_tile(Strip sums[4], const float *x, i64 across, i64 along, con
 
 // Prefill: many rows, so a vector runs across them, and the softmax needs no sums within a vector.
 static void attend_many(const Band *b) {
-    i64 n = b->call->query.width, padded = ROUND_UP(n, 4), strips = (b->rows + STRIP - 1) / STRIP;
+    i64 n = b->call->query.width;
+    i64 padded = ROUND_UP(n, 4);
+    i64 strips = (b->rows + STRIP - 1) / STRIP;
     Strip queries[strips][n] __attribute__((aligned(CACHE_LINE)));
     Strip outs[strips][padded] __attribute__((aligned(CACHE_LINE)));
     Strip tops[strips], totals[strips];
@@ -183,10 +206,14 @@ static void attend_many(const Band *b) {
     memset(outs, 0, sizeof outs);
     memset(totals, 0, sizeof totals);
     for (i64 row = 0; row < strips * STRIP; row++) {
-        i64 real = MIN(row, b->rows - 1), s = row / STRIP, lane = row % STRIP;
-        const float *query = query_of(b, real), scale = b->call->scale;
+        i64 real = MIN(row, b->rows - 1);
+        i64 s = row / STRIP;
+        i64 lane = row % STRIP;
+        const float *query = query_of(b, real);
+        const float scale = b->call->scale;
         for (i64 i = 0; i < n; i++) ((float *)queries[s][i])[lane] = query[i] * scale;
-        ((float *)tops[s])[lane] = NO_SCORE, seen[s][lane] = visible(b, real);
+        ((float *)tops[s])[lane] = NO_SCORE;
+        seen[s][lane] = visible(b, real);
     }
     for (i64 start = 0, end = visible(b, b->rows - 1); start < end; start += CHUNK) {
         gather(b, start, end, pitch, keys, values);
@@ -205,14 +232,17 @@ static void attend_many(const Band *b) {
                 weights[key][v] = choose(sees, weights[key][v], splat(-INFINITY));
             }
             for (int v = 0; v < 3; v++) {
-                Floats top = tops[s][v], total = {0};
+                Floats top = tops[s][v];
+                Floats total = {0};
                 for (i64 key = 0; key < count; key++) top = larger(weights[key][v], top);
                 for (i64 key = 0; key < count; key++) total += weights[key][v] = exponential(weights[key][v] - top);
                 shrink[v] = exponential(tops[s][v] - top);
-                tops[s][v] = top, totals[s][v] = totals[s][v] * shrink[v] + total;
+                tops[s][v] = top;
+                totals[s][v] = totals[s][v] * shrink[v] + total;
             }
             for (i64 d = 0; d < padded; d += 4) {
-                Strip sums[4], *out = outs[s] + d;
+                Strip sums[4];
+                Strip *out = outs[s] + d;
                 UNROLL for (int i = 0; i < 4; i++) UNROLL for (int v = 0; v < 3; v++)
                     sums[i][v] = out[i][v] * shrink[v];
                 strip_tile(sums, values + d, 1, pitch, weights, count);
@@ -221,8 +251,11 @@ static void attend_many(const Band *b) {
         }
     }
     for (i64 row = 0; row < b->rows; row++) {
-        i64 s = row / STRIP, lane = row % STRIP;
-        float total = ((float *)totals[s])[lane], inverse = total ? 1 / total : 0, *out = out_of(b, row);
+        i64 s = row / STRIP;
+        i64 lane = row % STRIP;
+        float total = ((float *)totals[s])[lane];
+        float inverse = total ? 1 / total : 0;
+        float *out = out_of(b, row);
         for (i64 i = 0; i < n; i++) out[i] = ((float *)outs[s][i])[lane] * inverse;
     }
 }
@@ -231,7 +264,8 @@ static void attend_many(const Band *b) {
 Error check_attention(const Attention *a, i64 only_item) {
     if (a->query_ends[a->requests - 1] != a->tokens) return "Attention: the last query length must be T.";
     for (i64 r = 0; r < a->requests; r++) {
-        i64 length = a->kv_lengths[r], least = a->table || r == 0 ? 0 : a->kv_lengths[r - 1];
+        i64 length = a->kv_lengths[r];
+        i64 least = a->table || r == 0 ? 0 : a->kv_lengths[r - 1];
         if (a->query_ends[r] < (r ? a->query_ends[r - 1] : 0))
             return "Attention: query lengths must be running totals.";
         if (length < least || length > (a->table ? a->table_width * a->block_size : a->slots))
@@ -247,19 +281,23 @@ Error check_attention(const Attention *a, i64 only_item) {
 // An item is a token and a KV head, and does the bands that begin at that token: most have none.
 // So the number of items is known at capture, although the lengths are not.
 Error attention(const Attention *a, i64 item) {
-    i64 token = item / a->kv_heads, r = 0;
+    i64 token = item / a->kv_heads;
+    i64 r = 0;
     for (i64 last = a->requests - 1; r < last;) {
         i64 middle = (r + last) / 2;
         if (a->query_ends[middle] > token) last = middle;
         else r = middle + 1;
     }
     Band b = {.call = a, .request = r, .kv_head = item % a->kv_heads, .group = a->query.heads / a->kv_heads};
-    b.first_token = r ? a->query_ends[r - 1] : 0, b.tokens = a->query_ends[r] - b.first_token;
-    b.first_slot = r && !a->table ? a->kv_lengths[r - 1] : 0, b.length = a->kv_lengths[r] - b.first_slot;
+    b.first_token = r ? a->query_ends[r - 1] : 0;
+    b.tokens = a->query_ends[r] - b.first_token;
+    b.first_slot = r && !a->table ? a->kv_lengths[r - 1] : 0;
+    b.length = a->kv_lengths[r] - b.first_slot;
     i64 row = (token - b.first_token) * b.group;
     for (b.first_row = ROUND_UP(row, BAND); b.first_row < row + b.group; b.first_row += BAND) {
         b.rows = MIN(BAND, b.tokens * b.group - b.first_row);
-        (b.rows <= FEW_ROWS ? attend_few : attend_many)(&b);
+        if (b.rows <= FEW_ROWS) attend_few(&b);
+        else attend_many(&b);
     }
     return NULL;
 }

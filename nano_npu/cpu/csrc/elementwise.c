@@ -11,7 +11,9 @@ typedef struct {
 } Convert;
 
 Error convert(const Convert *a, i64 token) {
-    i64 n = a->x.width, from = a->x_format, to = a->y_format;
+    i64 n = a->x.width;
+    i64 from = a->x_format;
+    i64 to = a->y_format;
     for (i64 head = 0; head < a->x.heads; head++) {
         const char *x = (char *)a->x.data + place_of(&a->x, token, head) * width_of(from);
         char *y = a->y + (token * a->x.heads + head) * n * width_of(to);
@@ -25,7 +27,10 @@ typedef struct {
     i64 row_size, byte;
 } Fill;
 
-Error fill(const Fill *a, i64 token) { return memset(a->y + token * a->row_size, a->byte, a->row_size), NULL; }
+Error fill(const Fill *a, i64 token) {
+    memset(a->y + token * a->row_size, a->byte, a->row_size);
+    return NULL;
+}
 
 typedef struct {
     Rows x;
@@ -38,7 +43,8 @@ Error rms_norm(const RmsNorm *a, i64 token) {
     i64 n = a->x.width;
     for (i64 head = 0; head < a->x.heads; head++) {
         i64 row = token * a->x.heads + head;
-        const float *x = row_of(&a->x, token, head), *gamma = a->gamma;
+        const float *x = row_of(&a->x, token, head);
+        const float *gamma = a->gamma;
         if (a->residual) {
             const float *residual = a->residual + row * n;
             float *total = a->total + row * n;
@@ -61,12 +67,14 @@ typedef struct {
 
 Error rotary(const Rotary *a, i64 token) {
     i64 n = a->x.width / 2;
-    const float *cos = row_of(&a->cos, token, 0), *sin = row_of(&a->sin, token, 0);
+    const float *cos = row_of(&a->cos, token, 0);
+    const float *sin = row_of(&a->sin, token, 0);
     for (i64 head = 0; head < a->x.heads; head++) {
         const float *x = row_of(&a->x, token, head);
         float *y = a->y + (token * a->x.heads + head) * 2 * n;
         for (i64 i = 0; i < n; i += LANES) {
-            Floats first = load(x, i, n), second = load(x + n, i, n);
+            Floats first = load(x, i, n);
+            Floats second = load(x + n, i, n);
             store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
             store(y + n, i, n, second * load(cos + n, i, n) + first * load(sin + n, i, n));
         }
@@ -82,7 +90,8 @@ typedef struct {
 
 Error swiglu(const SwiGlu *a, i64 token) {
     i64 n = a->width;
-    const float *gates = a->x + token * 2 * n, *ups = gates + n;
+    const float *gates = a->x + token * 2 * n;
+    const float *ups = gates + n;
     float *y = a->y + token * n;
     for (i64 i = 0; i < n; i += LANES) {
         Floats gate = load(gates, i, n);
@@ -103,7 +112,8 @@ typedef struct {
 Error scatter(const Scatter *a, i64 token) {
     i64 slot = a->index_width == 4 ? ((int32_t *)a->indices)[token] : ((i64 *)a->indices)[token];
     if (slot < 0 || slot >= a->slots) return "npu_scatter_nd_update_: an index is out of range.";
-    i64 n = a->updates.width, format = a->format;
+    i64 n = a->updates.width;
+    i64 format = a->format;
     Floats limit = splat(a->limit);
     for (i64 head = 0; head < a->updates.heads; head++) {
         const float *from = row_of(&a->updates, token, head);

@@ -9,7 +9,8 @@ static const float ROUNDER = 0x1.8p23f;  // adding this leaves the nearest integ
 // e^x, as 2^n e^r with a small r. Zero below -80, so that no slow subnormal number follows.
 INLINE Floats exponential(Floats x) {
     x = smaller(splat(88), x);
-    Floats rounded = x * (float)M_LOG2E + ROUNDER, n = rounded - ROUNDER;
+    Floats rounded = x * (float)M_LOG2E + ROUNDER;
+    Floats n = rounded - ROUNDER;
     Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
     Floats series = splat(1.f / 720);
     const float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
@@ -21,7 +22,9 @@ INLINE Floats exponential(Floats x) {
 // ln x for x > 0, as n ln 2 + ln m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
 INLINE Floats logarithm(Floats x) {
     Ints n = ((Ints)x - (Ints)splat(M_SQRT1_2)) >> 23;
-    Floats m = (Floats)((Bits)x - ((Bits)n << 23)), s = (m - 1) / (m + 1), s2 = s * s;
+    Floats m = (Floats)((Bits)x - ((Bits)n << 23));
+    Floats s = (m - 1) / (m + 1);
+    Floats s2 = s * s;
     Floats series = 2 + s2 * (2.f / 3 + s2 * (2.f / 5 + s2 * (2.f / 7)));
     return __builtin_convertvector(n, Floats) * (float)M_LN2 + s * series;
 }

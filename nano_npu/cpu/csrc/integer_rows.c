@@ -16,10 +16,15 @@ typedef struct {
 } ToIntegers;
 
 INLINE void round_row(IntegerRow *row, const float *x, i64 n) {
-    Floats top = {0}, sizes = {0}, sum = {0};
+    Floats top = {0};
+    Floats sizes = {0};
+    Floats sum = {0};
     for (i64 i = 0; i < n; i += LANES) {
-        Floats v = load(x, i, n), size = larger(v, -v);
-        top = larger(top, size), sizes += size, sum += v;
+        Floats v = load(x, i, n);
+        Floats size = larger(v, -v);
+        top = larger(top, size);
+        sizes += size;
+        sum += v;
     }
     // The finest step at which a value plus a weight fits int16, and no sum of products can overflow int32.
     float for_values = fmaxf(max_lane(top) / (INT16_MAX - 128), 1e-30f);
@@ -33,7 +38,8 @@ INLINE void round_row(IntegerRow *row, const float *x, i64 n) {
 
 Error to_integers(const ToIntegers *a, i64 token) {
     IntegerRow *row = (IntegerRow *)(a->rows + token * a->row_size);
-    i64 n = a->k, i = 0;
+    i64 n = a->k;
+    i64 i = 0;
     if (a->format == INT8) {
         const int8_t *x = (int8_t *)a->x + token * n;
         for (; i + 2 * LANES <= n; i += 2 * LANES) *(Ints *)(row->values + i) = (Ints)load_pairs(x + i);

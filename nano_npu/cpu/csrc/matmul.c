@@ -33,7 +33,9 @@ INLINE void prefetch_pair(enum Format format, int panels, const char *ahead, i64
 }
 
 INLINE void float_tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
-    i64 k = a->k, n = a->n, size = panel_size(format, k);
+    i64 k = a->k;
+    i64 n = a->n;
+    i64 size = panel_size(format, k);
     const float *x = (float *)a->x + t.row * k;
     Floats sums[TILE_ROWS][4] = {0};
     for (i64 i = 0; i < k; i += 2, t.panel += pair_size(format), t.ahead += t.ahead_step) {
@@ -71,7 +73,9 @@ INLINE Bits own_products(const char *panel, i64 k, int half) {
 INLINE Pairs pair_of(const IntegerRow *row, i64 i) { return (Pairs)((Ints){0} + ((int32_t *)row->values)[i]); }
 
 INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
-    i64 i = 0, n = a->n, size = panel_size(INT8, a->k);
+    i64 i = 0;
+    i64 n = a->n;
+    i64 size = panel_size(INT8, a->k);
     const IntegerRow *x[TILE_ROWS];
     UNROLL for (int r = 0; r < rows; r++) x[r] = (IntegerRow *)(a->x + (t.row + r) * a->row_size);
     Bits sums[TILE_ROWS][4] = {0};
@@ -115,7 +119,8 @@ INLINE void tile(enum Format format, int rows, int panels, const Matmul *a, Tile
 
 // An item is one group of rows by two panels.
 INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
-    i64 across = (a->n + 2 * PANEL - 1) / (2 * PANEL), size = panel_size(format, a->k);
+    i64 across = (a->n + 2 * PANEL - 1) / (2 * PANEL);
+    i64 size = panel_size(format, a->k);
     i64 first = item / across * a->block_rows;
     Group group = a->groups ? a->groups[item / across] : (Group){0, first, MIN(a->block_rows, a->m - first)};
     i64 rows = group.rows;
@@ -123,15 +128,18 @@ INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
     t.panel = a->weight + (t.expert * across + item % across) * 2 * size;
 
     if (rows <= 2) {  // Memory sets the pace. Both panels go at once, to have enough sums under way.
-        t.ahead = t.panel + AHEAD, t.ahead_step = pair_size(format);
+        t.ahead = t.panel + AHEAD;
+        t.ahead_step = pair_size(format);
         if (rows == 1) tile(format, 1, 2, a, t);
         if (rows == 2) tile(format, 2, 2, a, t);
         return;
     }
-    i64 tallest = format == INT8 ? INTEGER_TILE_ROWS : TILE_ROWS, tiles = (rows + tallest - 1) / tallest;
+    i64 tallest = format == INT8 ? INTEGER_TILE_ROWS : TILE_ROWS;
+    i64 tiles = (rows + tallest - 1) / tallest;
     t.ahead_step = (pair_size(format) + tiles - 1) / tiles;  // each tile fetches its share of the next panel
     for (int panel = 0; panel < 2; panel++, t.panel += size, t.column += PANEL) {
-        t.row = group.first_row, t.ahead = t.panel + size;
+        t.row = group.first_row;
+        t.ahead = t.panel + size;
         for (int half = 0; format == INT8 && half < 2; half++) t.own_products[half] = own_products(t.panel, a->k, half);
         for (i64 i = 0, shortest = rows / tiles, longer = rows % tiles; i < tiles; i++) {
             i64 height = shortest + (i < longer);
@@ -140,12 +148,28 @@ INLINE void multiply(enum Format format, const Matmul *a, i64 item) {
             if (height == 4) tile(format, 4, 1, a, t);
             if (height == 5 && format != INT8) tile(format, 5, 1, a, t);
             if (height == 6 && format != INT8) tile(format, 6, 1, a, t);
-            t.row += height, t.ahead += t.ahead_step * (a->k / 2);
+            t.row += height;
+            t.ahead += t.ahead_step * (a->k / 2);
         }
     }
 }
 
-Error matmul_float32(const Matmul *a, i64 item) { return multiply(FLOAT32, a, item), NULL; }
-Error matmul_float16(const Matmul *a, i64 item) { return multiply(FLOAT16, a, item), NULL; }
-Error matmul_bfloat16(const Matmul *a, i64 item) { return multiply(BFLOAT16, a, item), NULL; }
-Error matmul_int8(const Matmul *a, i64 item) { return multiply(INT8, a, item), NULL; }
+Error matmul_float32(const Matmul *a, i64 item) {
+    multiply(FLOAT32, a, item);
+    return NULL;
+}
+
+Error matmul_float16(const Matmul *a, i64 item) {
+    multiply(FLOAT16, a, item);
+    return NULL;
+}
+
+Error matmul_bfloat16(const Matmul *a, i64 item) {
+    multiply(BFLOAT16, a, item);
+    return NULL;
+}
+
+Error matmul_int8(const Matmul *a, i64 item) {
+    multiply(INT8, a, item);
+    return NULL;
+}

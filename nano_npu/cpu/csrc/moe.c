@@ -43,9 +43,14 @@ typedef struct {
 } Gating;
 
 Error gating(const Gating *a, i64 token) {
-    i64 n = a->experts, k = a->k, size = n / a->groups;
-    const float *x = a->x + token * n, peak = peak_of(x, n);
-    float scores[n], swayed[n], total = 0;
+    i64 n = a->experts;
+    i64 k = a->k;
+    i64 size = n / a->groups;
+    const float *x = a->x + token * n;
+    const float peak = peak_of(x, n);
+    float scores[n];
+    float swayed[n];
+    float total = 0;
     for (i64 i = 0; i < n; i += LANES)
         store(scores, i, n, a->sigmoid ? 1 / (1 + exponential(-load(x, i, n))) : exponential(load(x, i, n) - peak));
     for (i64 i = 0; i < n; i++) total += scores[i];

@@ -42,7 +42,8 @@ INLINE Floats load_as(enum Format format, const char *row, i64 i, i64 n) {
     if (format == FLOAT32) return load((float *)row, i, n);
     Floats last;
     const void *from = i + LANES <= n ? row + 2 * i : (last = load_bytes(row + 2 * i, 2 * (n - i)), (char *)&last);
-    return format == FLOAT16 ? load_halves(from) : (Floats)(__builtin_convertvector(*(HalfBits *)from, Bits) << 16);
+    if (format == FLOAT16) return load_halves(from);
+    return (Floats)(__builtin_convertvector(*(HalfBits *)from, Bits) << 16);  // bfloat16 is the top of a float32
 }
 
 INLINE void store_as(enum Format format, char *row, i64 i, i64 n, Floats v) {
@@ -64,7 +65,8 @@ INLINE float peak_of(const float *row, i64 n) {
     Ints unordered = {0};
     for (i64 i = 0; i < n; i += LANES) {
         Floats v = i + LANES <= n ? AT(row + i) : choose(LANE < (int)(n - i), load(row, i, n), top);
-        top = larger(v, top), unordered |= v != v;
+        top = larger(v, top);
+        unordered |= v != v;
     }
     return any(unordered) ? NAN : max_lane(top);
 }

@@ -32,14 +32,16 @@ INLINE i64 claim(Counter *next, i64 first, i64 end) {
 static void work(const Call *call, const Call *end, int me, int threads, Counter *next, Counter *done,
                  _Atomic Error *error) {
     for (i64 base = 0; call < end; call = (Call *)(call->arguments + call->words)) {
-        i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job, mine = 0;
+        i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job;
+        i64 mine = 0;
         // A lone job is always the first thread's, which keeps a run of small calls in one core's cache.
         for (int i = 0; i < (jobs > 1 ? threads : me == 0); i++) {
             int share = (me + i) % threads;
             i64 first = base + (jobs * share + threads - 1) / threads;
             i64 last = base + (jobs * (share + 1) + threads - 1) / threads;
             for (i64 job; (job = claim(next + share, first, last)) >= 0; mine++) {
-                i64 item = (job - base) * call->items_per_job, stop = MIN(item + call->items_per_job, call->items);
+                i64 item = (job - base) * call->items_per_job;
+                i64 stop = MIN(item + call->items_per_job, call->items);
                 for (Error failure; item < stop && !*error; item++)
                     if ((failure = call->kernel(call->arguments, item))) *error = failure;
             }
@@ -54,9 +56,11 @@ static void work(const Call *call, const Call *end, int me, int threads, Counter
 }
 
 Error run(const char *calls, i64 size, int threads) {
-    const Call *first = (Call *)calls, *end = (Call *)(calls + size);
+    const Call *first = (Call *)calls;
+    const Call *end = (Call *)(calls + size);
     if ((Call *)(first->arguments + first->words) == end && first->items <= first->items_per_job) threads = 1;
-    Counter next[threads], done = {0};
+    Counter next[threads];
+    Counter done = {0};
     _Atomic Error error = NULL;
     memset(next, 0, sizeof next);
 #ifdef _OPENMP

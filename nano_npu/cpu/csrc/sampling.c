@@ -19,12 +19,15 @@ INLINE Bits scramble(Bits x) {
 Error gumbel(const Gumbel *a, i64 row) {
     i64 n = a->width;
     float *noise = a->noise + row * n;
-    Bits low = (Bits){0} + a->seeds[row][0], high = (Bits){0} + a->seeds[row][1];
-    Bits first = scramble(low ^ scramble(high + 1)), second = scramble(high ^ scramble(first + 1));
+    Bits low = (Bits){0} + a->seeds[row][0];
+    Bits high = (Bits){0} + a->seeds[row][1];
+    Bits first = scramble(low ^ scramble(high + 1));
+    Bits second = scramble(high ^ scramble(first + 1));
     for (i64 i = 0; i < n; i += LANES) {
         Bits bits = scramble(scramble((Bits)LANE + (uint32_t)i + first) ^ second);
         Floats v = smaller((__builtin_convertvector((Ints)(bits >> 1), Floats) + 0.5f) * 0x1p-31f, splat(1 - 0x1p-24f));
-        Floats u = 1 - v, rounded_away = v - (1 - u);
+        Floats u = 1 - v;
+        Floats rounded_away = v - (1 - u);
         store(noise, i, n, rounded_away - logarithm(u));
     }
     for (i64 i = 0; i < n; i += LANES) store(noise, i, n, -logarithm(load(noise, i, n)));
@@ -39,7 +42,8 @@ INLINE float from_sort_key(uint32_t key) { return ((Floats)(Bits){key >> 31 ? ke
 // it cannot pay for in full. Instead of a sort, three histograms find its key, some bits at a time.
 static float find_cut(const float *x, const float *weights, i64 n, double *budget) {
     enum { DIGIT = 11, BINS = 1 << DIGIT };
-    uint32_t key = 0, known = 0;
+    uint32_t key = 0;
+    uint32_t known = 0;
     for (int shift = 2 * DIGIT; shift >= 0; known |= (BINS - 1u) << shift, shift -= DIGIT) {
         double bins[BINS] = {0};
         for (i64 i = 0; i < n; i += LANES) {
@@ -48,7 +52,8 @@ static float find_cut(const float *x, const float *weights, i64 n, double *budge
             if (!any(own > 0)) continue;
             UNROLL for (int lane = 0; lane < LANES; lane++) bins[keys[lane] >> shift & (BINS - 1)] += own[lane];
         }
-        uint32_t bin = 0, last = BINS - 1;
+        uint32_t bin = 0;
+        uint32_t last = BINS - 1;
         while (last > 0 && bins[last] == 0) last--;
         while (bin < last && bins[bin] <= *budget) *budget -= bins[bin++];
         key |= bin << shift;
@@ -64,11 +69,18 @@ typedef struct {
 } TopKTopP;
 
 Error top_k_top_p(const TopKTopP *a, i64 row) {
-    i64 n = a->width, k = a->k ? a->k[row] : n;
+    i64 n = a->width;
+    i64 k = a->k ? a->k[row] : n;
     if (k < 1) return "npu_top_k_top_p: k is out of range.";
-    const float *x = a->x + row * n, p = a->p ? a->p[row] : 1, peak = peak_of(x, n);
-    float *y = a->y + row * n, cut = -INFINITY;  // y holds the weights meanwhile
-    if (!isfinite(peak)) return memcpy(y, x, n * sizeof(float)), NULL;
+    const float *x = a->x + row * n;
+    const float p = a->p ? a->p[row] : 1;
+    const float peak = peak_of(x, n);
+    float *y = a->y + row * n;  // it holds the weights meanwhile
+    float cut = -INFINITY;
+    if (!isfinite(peak)) {  // a broken row stays broken
+        memcpy(y, x, n * sizeof(float));
+        return NULL;
+    }
 
     if (k < n) {  // The peaks of k stretches are k values, so none below them all need be counted.
         float floor = peak;
@@ -76,7 +88,8 @@ Error top_k_top_p(const TopKTopP *a, i64 row) {
         Ints counted = {0};
         for (i64 i = 0; i < n; i += LANES) {
             Ints counts = (load(x, i, n) >= floor) & (LANE < (int)(n - i));
-            store(y, i, n, choose(counts, splat(1), splat(0))), counted -= counts;
+            store(y, i, n, choose(counts, splat(1), splat(0)));
+            counted -= counts;
         }
         double surplus = -k;
         for (int lane = 0; lane < LANES; lane++) surplus += counted[lane];
@@ -88,7 +101,8 @@ Error top_k_top_p(const TopKTopP *a, i64 row) {
         for (i64 i = 0; i < n; i += LANES) {
             Ints kept = (load(x, i, n) >= cut) & (LANE < (int)(n - i));
             Floats weights = any(kept) ? choose(kept, exponential(load(x, i, n) - peak), splat(0)) : splat(0);
-            store(y, i, n, weights), total += sum_lanes(weights);
+            store(y, i, n, weights);
+            total += sum_lanes(weights);
         }
         double budget = total * (1 - p);
         cut = find_cut(x, y, n, &budget);
@@ -97,7 +111,10 @@ Error top_k_top_p(const TopKTopP *a, i64 row) {
     for (i64 i = 0; i < n; i += LANES) store(y, i, n, choose(load(x, i, n) < cut, splat(-INFINITY), load(x, i, n)));
     for (i64 i = 0, previous = -1; ties >= 1 && i < n; i++) {  // each goes only once another is found
         if (x[i] != cut) continue;
-        if (previous >= 0) y[previous] = -INFINITY, ties--;
+        if (previous >= 0) {
+            y[previous] = -INFINITY;
+            ties--;
+        }
         previous = i;
     }
     return NULL;
@@ -114,7 +131,8 @@ typedef struct {
 Error argmax(const ArgMax *a, i64 row) {
     enum { STRETCH = 32 * LANES };
     const float *x = a->x + row * a->stride;
-    i64 n = a->width, best = 0;
+    i64 n = a->width;
+    i64 best = 0;
     for (i64 start = 0; start < n && !isnan(x[best]); start += STRETCH) {
         if (start + STRETCH <= n) {
             Ints lower = ~(Ints){0};
@@ -124,6 +142,7 @@ Error argmax(const ArgMax *a, i64 row) {
         for (i64 i = start; i < MIN(start + STRETCH, n) && !isnan(x[best]); i++)
             if (!(x[i] <= x[best])) best = i;
     }
-    a->values[row] = x[best], a->indices[row] = best;
+    a->values[row] = x[best];
+    a->indices[row] = best;
     return NULL;
 }
