@@ -90,7 +90,7 @@ class OperatorTable:
                 self._logged.add(name)
                 logger.warning("%s runs as its definition in plain torch, which is slower: %s", name, reason)
             if self.warming_up and name in WHY_EAGER_ONLY:
-                raise CannotCapture(f"no graph can hold the definition of {name}: it {WHY_EAGER_ONLY[name]}")
+                raise CannotCapture(f"the definition of {name} cannot be captured: it {WHY_EAGER_ONLY[name]}")
             if name in self.missing:  # its weights may have been packed before the first call showed that
                 args, kwargs = tree_map_only(Tensor, self.unpack, (args, kwargs))
             return definition(*args, **kwargs)

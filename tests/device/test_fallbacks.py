@@ -1,11 +1,13 @@
 """Definitions in place of the CPU's kernels. tests/npu does the same to the real torch_npu's."""
 
+import os
+
 import pytest
 import torch
 
-from nano_npu import LLM, bench, cpu
+from nano_npu import LLM, bench, cli, cpu
 from nano_npu.device import open_device
-from tests.support import fallbacks, judge, tiny
+from tests.support import fallbacks, heads, judge, tiny
 
 NAMES = [name for name in fallbacks.FLOAT if name not in ("npu_gelu", "npu_top_k_top_p")]  # greedy text
 USUAL = ("npu_fused_infer_attention_score", "npu_grouped_matmul", "npu_moe_token_unpermute")
@@ -19,6 +21,22 @@ def test_tokens_stay_right_and_graphs_step_down(name, caplog, monkeypatch):
         judge.check(folder, judge.generate(llm, judge.related_prompts()[:3], 6))
         assert (llm.stats()["graph_replays"] == 0) == (name == "npu_grouped_matmul")
     fallbacks.assert_logged(caplog, name)
+
+
+@pytest.mark.parametrize("name", ["npu_fused_infer_attention_score_v2", "npu_grouped_matmul"])
+def test_a_draft_head_steps_down_too(name):
+    folder = heads.target("deepseek_v3")
+    options = {"speculative_config": {"method": "mtp"}, "graph_bs_prefill": [16]}
+    with judge.engine(folder, device="cpu", fallback_ops=[name], **options) as llm:
+        judge.check(folder, judge.generate(llm, [tiny.prompt(9, seed=4)], 12))
+        assert llm.stats()["accepted_tokens"] > 0
+
+
+def test_the_flag_reaches_the_dry_run(monkeypatch, capsys):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    flags = ["--model", str(tiny.build("qwen3_moe", real_heads=True)), "--dry-run", "--max-num-seqs", "2"]
+    assert cli.serve([*flags, "--fallback-ops", "npu_swiglu", "npu_grouped_matmul"]) == 0
+    assert "graph sizes: none" in capsys.readouterr().out
 
 
 def test_a_kernel_that_has_run_is_called_directly():

@@ -1,6 +1,8 @@
 """A device from outside the package, and definitions that hold on any torch device."""
 
+import ast
 import json
+from pathlib import Path
 
 import pytest
 
@@ -46,6 +48,14 @@ def test_it_passes_the_check_without_the_cpus_kernels(tmp_path, monkeypatch):
     assert bench.main(["check", "--device", "plain", "--tiny", "--tp", "2", "--output-json", str(path)]) == 0
     checks = {row["check"] for row in json.loads(path.read_text())["results"]["checks"]}
     assert checks == {*operators.__all__, "linear", "all_reduce", "all_gather", "reduce_scatter"}
+
+
+def test_no_definition_makes_a_tensor_on_the_host():
+    factories = {f"torch.{name}" for name in ("arange", "empty", "eye", "full", "ones", "tensor", "zeros")}
+    trees = [ast.parse(path.read_text()) for path in Path(operators.__file__).parent.glob("*.py")]
+    calls = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    made = [ast.unparse(call) for call in calls if ast.unparse(call.func) in factories]
+    assert made and [call for call in made if "device=" not in call] == []
 
 
 def test_ascends_limits_do_not_bind_it(monkeypatch):

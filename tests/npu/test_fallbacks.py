@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch_npu
+from safetensors.torch import load_file
 
 from nano_npu import LLM, SamplingParams
 from nano_npu.device import open_device
@@ -28,10 +29,8 @@ def assert_answers(name, **options):
     if images:
         token_ids = [1, tiny.VISION_START, tiny.IMAGE, tiny.VISION_END, 2]
         prompts[0] = {"prompt_token_ids": token_ids, "multi_modal_data": {"image": images}}
-    # Greedy, by way of the filter.
-    params = SamplingParams(top_k=1, max_tokens=6, ignore_eos=True, logprobs=tiny.VOCAB_SIZE)
-    if name != "npu_top_k_top_p":
-        params = SamplingParams(temperature=0, max_tokens=6, ignore_eos=True, logprobs=tiny.VOCAB_SIZE)
+    greedy = {"top_k": 1} if name == "npu_top_k_top_p" else {"temperature": 0}
+    params = SamplingParams(max_tokens=8, ignore_eos=True, logprobs=tiny.VOCAB_SIZE, **greedy)
     with LLM(folder, device="npu", **SMALL, **GRAPHS, **options) as llm:
         results = llm.generate(prompts, params)
         assert (llm.stats()["graph_replays"] == 0) == (name == "npu_grouped_matmul")
@@ -70,8 +69,10 @@ def test_a_kernel_that_cann_lacks_gets_its_weights_back_from_nz(shared, monkeypa
 
     monkeypatch.setattr(torch_npu, "npu_grouped_matmul", lacking)
     folder = shared / "checkpoints/modelslim/moe-w4a8"
+    expected = load_file(folder / "expected.safetensors")
     with quantized.engine(folder, device="npu") as llm:
-        quantized.check_expected(llm, folder)
+        found = quantized.logprobs(llm, expected["input_ids"].tolist())
+        assert quantized.cosines(found, expected["logits"]).mean() >= 0.995
         device = llm.engine.executor.worker.device
     assert layouts == [29] and caplog.text.count("CANN lacks its kernel") == 1
 
