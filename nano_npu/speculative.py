@@ -1,5 +1,6 @@
 """Speculative decoding: where drafts come from. An ordinary step verifies them; see `Scheduler._accept`."""
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Protocol
@@ -11,12 +12,14 @@ from torch import Tensor
 
 from nano_npu.batch import Batch, InputBuffer
 from nano_npu.config import EngineConfig, SpeculativeConfig
-from nano_npu.device import Device
+from nano_npu.device import CannotCapture, Device
 from nano_npu.graph_runner import FullGraph, GraphRunner, Outputs
 from nano_npu.kv_cache import SCRATCH, Capacity
 from nano_npu.models.draft_heads import DraftHead
 from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step
 from nano_npu.request import Request
+
+logger = logging.getLogger(__name__)
 
 # From each attention group's passes to the drafts of each of its requests.
 RunHead = Callable[[list[list[Plan]]], list[list[list[int]]]]
@@ -172,7 +175,11 @@ class Drafter:
             if isinstance(graph, FullGraph) and key.shape.is_uniform:
                 batches = self._upload([Plan.empty()] * self.num_drafts, FULL, key.shape)
                 forward = partial(self._forward, graph.outputs["draft_states"], key.shape)
-                self.graphs[key] = FullGraph(graph.pool, forward, batches, [self.head.layer.mixer.core])
+                try:
+                    self.graphs[key] = FullGraph(graph.pool, forward, batches, [self.head.layer.mixer.core])
+                except CannotCapture as error:  # the head may call an operator that the model does not
+                    logger.warning("%s, so the draft head runs eagerly", error)
+                    return
 
     def _upload(self, passes: Sequence[Plan], mode: str, shape: BatchShape) -> list[Batch]:
         later = GraphKey(mode, BatchShape.uniform(_num_drafting(shape), query_len=1))

@@ -32,6 +32,16 @@ def test_a_draft_head_steps_down_too(name):
         assert llm.stats()["accepted_tokens"] > 0
 
 
+def test_only_the_head_runs_eagerly_if_only_it_has_the_operator(caplog):
+    folder = heads.target("deepseek_v3")
+    speculation = {"method": "eagle3", "model": str(heads.eagle3(folder, [0, 0, 1]))}
+    options = {"speculative_config": speculation, "fallback_ops": ["npu_fused_infer_attention_score"]}
+    with judge.engine(folder, device="cpu", **options) as llm:
+        judge.check(folder, judge.generate(llm, [tiny.prompt(9, seed=4)], 12))
+        assert llm.stats()["graph_replays"] > 0
+    assert "the draft head runs eagerly" in caplog.text and "steps down" not in caplog.text
+
+
 def test_the_flag_reaches_the_dry_run(monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     flags = ["--model", str(tiny.build("qwen3_moe", real_heads=True)), "--dry-run", "--max-num-seqs", "2"]

@@ -3,7 +3,7 @@
 import argparse
 import traceback
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -83,7 +83,7 @@ def _has_remedy(check: str, args: argparse.Namespace) -> bool:
     return check in operators.__all__ and check not in args.fallback_ops
 
 
-def _chosen(args: argparse.Namespace) -> list[tuple[str, Callable[[], list[Finding]]]]:
+def _chosen(args: argparse.Namespace) -> Sequence[tuple[str, Callable[[], list[Finding]]]]:
     checks = [(recipe.feature, partial(_follow, recipe, args)) for recipe in all_recipes(args.tiny)]
     if args.tp_size > 1:
         checks.append(("several devices", partial(compare_collectives, args.device, args.tp_size)))
