@@ -13,7 +13,9 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str]) -> int:
-    name, *flags = argv if argv and not argv[0].startswith("-") else ["offline", *argv]
+    if not argv or argv[0].startswith("-"):
+        argv = ["offline", *argv]
+    name, *flags = argv
     if name not in _COMMANDS:
         raise ValueError(f"unknown benchmark {name!r}; choose from {', '.join(_COMMANDS)}")
     command = importlib.import_module(f"{__name__}.{name}")  # only this one: `serve` needs no torch

@@ -1,51 +1,27 @@
-"""Streams requests from an OpenAI-compatible server, and notes when each chunk arrives."""
+"""A client of any OpenAI-compatible server, which sends requests at a set rate and concurrency."""
 
 import argparse
 import asyncio
-import json
 import math
 import os
 import random
 import re
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterable
-from contextlib import aclosing, closing, suppress
-from dataclasses import dataclass, field
+from contextlib import suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
 
-import h11
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.samples import Sample
 from tqdm.asyncio import tqdm
 
+from nano_npu.bench.report import one_line
+from nano_npu.bench.streaming import Body, TimedReply, stream
 from nano_npu.cli.flags import json_object
 from nano_npu.config import check_number
 
-Body = dict[str, Any]
-
 # The second option puts a running count of tokens into every chunk, on the servers that know it.
 _STREAMING = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-
-
-class Chunk(NamedTuple):
-    time: float
-    text: str
-    tokens_so_far: int | None
-
-
-@dataclass
-class Reply:
-    sent: float
-    ended: float = math.nan
-    chunks: list[Chunk] = field(default_factory=list)
-    usage: Body = field(default_factory=dict)
-    error: str | None = None
-
-    @property
-    def text(self) -> str:
-        return "".join(chunk.text for chunk in self.chunks)
 
 
 def add_flags(parser: argparse.ArgumentParser, url: str | None) -> None:
@@ -59,6 +35,8 @@ def add_flags(parser: argparse.ArgumentParser, url: str | None) -> None:
 
 
 class Client:
+    """One server, reached as the flags say."""
+
     def __init__(self, args: argparse.Namespace) -> None:
         if args.max_concurrency is not None:
             check_number("--max-concurrency", args.max_concurrency, 1, whole=True)
@@ -82,7 +60,7 @@ class Client:
             return self._get("/v1/models").json()["data"][0]["id"]
         except (httpx.HTTPError, ValueError, LookupError, TypeError) as error:
             raise ValueError(
-                f"{self.url}/v1/models names no model ({_reason(error)}); "
+                f"{self.url}/v1/models names no model ({one_line(error)}); "
                 "check that the server is up, and --url and --api-key, or give --model"
             ) from None
 
@@ -100,25 +78,28 @@ class Client:
         labels = {name: value for sample in samples for name, value in sample.labels.items()}
         return labels | {"url": self.url, "model": self.model}
 
-    def send(self, bodies: list[Body], description: str) -> list[Reply]:
+    def send(self, bodies: list[Body], description: str) -> list[TimedReply]:
         """Send the requests at the rate and concurrency asked for. A failure is a reply with an `error`."""
-        with suppress(ImportError, ValueError):  # each request takes a descriptor, so lift the soft limit
-            import resource
+        _allow_many_connections()
+        requests = [self._request(body) for body in bodies]
+        return asyncio.run(self._send_all(requests, description))
 
-            resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-        return asyncio.run(self._send_all(list(map(self._request, bodies)), description))
+    async def _send_all(self, requests: list[httpx.Request], description: str) -> list[TimedReply]:
+        concurrency = asyncio.Semaphore(self.args.max_concurrency or len(requests))
+        rng = random.Random(self.args.seed)
+        rate = self.args.request_rate or math.inf
+        gaps = [rng.expovariate(rate) for _ in requests[1:]]
+        arrivals = accumulate(gaps, initial=0.0)
 
-    async def _send_all(self, requests: list[httpx.Request], description: str) -> list[Reply]:
-        slots = asyncio.Semaphore(self.args.max_concurrency or len(requests))
-        rng, rate = random.Random(self.args.seed), self.args.request_rate or math.inf
-        arrivals = accumulate((rng.expovariate(rate) for _ in requests[1:]), initial=0.0)
-
-        async def send(request: httpx.Request, arrival: float) -> Reply:
+        async def send(request: httpx.Request, arrival: float) -> TimedReply:
             await asyncio.sleep(arrival)
-            async with slots:
-                return await self._stream(request)
+            async with concurrency:
+                return await stream(request, self.tls, self.args.timeout)
 
-        tasks = [asyncio.create_task(send(*pair)) for pair in zip(requests, arrivals, strict=True)]
+        tasks = [
+            asyncio.create_task(send(request, arrival))
+            for request, arrival in zip(requests, arrivals, strict=True)
+        ]
         return await tqdm.gather(*tasks, desc=description, unit="request")
 
     def _request(self, body: Body) -> httpx.Request:
@@ -127,82 +108,22 @@ class Client:
         body = {name: value for name, value in body.items() if value is not None}
         return httpx.Request("POST", self.url + path, json=body, headers=self.headers)
 
-    async def _stream(self, request: httpx.Request) -> Reply:
-        reply = Reply(sent=_now())
-        try:
-            async with aclosing(_post(request, self.tls)) as lines:
-                await asyncio.wait_for(_follow(lines, reply), self.args.timeout)
-        except asyncio.TimeoutError:
-            reply.error = f"not finished within the --timeout of {self.args.timeout:g} s"
-        except (OSError, h11.ProtocolError, ValueError) as error:
-            reply.error = _reason(error)
-        except (LookupError, TypeError, AttributeError) as error:
-            reply.error = f"a chunk is not in OpenAI's format ({error!r})"
-        reply.ended = _now()
-        return reply
+
+def _allow_many_connections() -> None:
+    """Each open request takes a descriptor, so lift the soft limit on those."""
+    with suppress(ImportError, ValueError):  # Windows has no such limit, and macOS may refuse
+        import resource
+
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
 
 
 def _root(url: str) -> str:
     """The server's address without the API's own paths."""
-    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", url if "://" in url else f"http://{url}")
+    with_scheme = url if "://" in url else f"http://{url}"
+    root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", with_scheme)
     with suppress(httpx.InvalidURL):
         parts = httpx.URL(root)
         if parts.scheme in ("http", "https") and parts.host and (parts.port or 0) < 2**16:
             return root
     raise ValueError(f"--url {url} is not like http://HOST:PORT")
-
-
-def _now() -> float:
-    return asyncio.get_running_loop().time()
-
-
-def _reason(error: Exception) -> str:
-    return str(error).partition("\n")[0] or type(error).__name__
-
-
-async def _post(request: httpx.Request, tls: ssl.SSLContext) -> AsyncGenerator[bytes, None]:
-    """The lines of the response. httpx's own client fills a core at a few thousand chunks a second."""
-    url, secure = request.url, request.url.scheme == "https"
-    port = url.port or (443 if secure else 80)
-    reader, writer = await asyncio.open_connection(url.host, port, ssl=tls if secure else None)
-    with closing(writer):
-        http, status, unread = h11.Connection(h11.CLIENT), 0, b""
-        head = h11.Request(method="POST", target=url.raw_path, headers=request.headers.raw)
-        writer.write(http.send(head) + http.send(h11.Data(request.content)) + http.send(h11.EndOfMessage()))
-        while not isinstance(event := http.next_event(), h11.EndOfMessage):
-            if event is h11.NEED_DATA:
-                http.receive_data(await reader.read(2**16))
-            elif isinstance(event, h11.Response):
-                status = event.status_code
-            elif isinstance(event, h11.Data):
-                unread += event.data
-                if status == 200:
-                    *lines, unread = unread.split(b"\n")
-                    for line in lines:
-                        yield line
-    if status != 200:
-        raise ValueError(f"HTTP {status}: {' '.join(unread.decode(errors='replace').split()):.300}")
-
-
-async def _follow(lines: AsyncIterable[bytes], reply: Reply) -> None:
-    finish_reason = None
-    async for line in lines:
-        if not line.startswith(b"data:"):
-            continue
-        data = line[5:].strip()
-        if data == b"[DONE]":
-            finish_reason = finish_reason or "stop"
-            continue
-        arrived, event = _now(), json.loads(data)
-        if event.get("error"):
-            raise ValueError(f"the stream reports an error: {event['error']!s:.300}")
-        usage = event.get("usage") or {}
-        reply.usage = usage or reply.usage
-        for choice in event.get("choices") or ():
-            delta = choice.get("delta") or {}
-            thought = delta.get("reasoning_content") or delta.get("reasoning") or ""
-            text = choice.get("text") or thought + (delta.get("content") or "")
-            reply.chunks.append(Chunk(arrived, text, usage.get("completion_tokens")))
-            finish_reason = choice.get("finish_reason") or finish_reason
-    if finish_reason in (None, "error", "abort"):
-        raise ValueError(f"the stream ended early, with the finish reason {finish_reason}")

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import httpx
 from tqdm.auto import tqdm
 
+from nano_npu.bench.report import one_line
+
 T = TypeVar("T")
 
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]*")  # files joined with `cat` keep their byte order marks
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff]+")  # files joined with `cat` keep their byte order marks
 
 
 def load(source: str, parse: Callable[[Any], T], expected: str) -> list[T]:
@@ -32,8 +34,8 @@ def load(source: str, parse: Callable[[Any], T], expected: str) -> list[T]:
 
     if not source.startswith(("http://", "https://")):
         return read(Path(source).expanduser())
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    cached = Path(home, "nano-npu", f"data-{hashlib.sha256(source.encode()).hexdigest()[:16]}.json")
+
+    cached = _cache_path(source)
     if cached.exists():
         return read(cached)
     partial = cached.with_suffix(f".{os.getpid()}")
@@ -47,6 +49,12 @@ def load(source: str, parse: Callable[[Any], T], expected: str) -> list[T]:
     return records
 
 
+def _cache_path(url: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    digest = hashlib.sha256(url.encode()).hexdigest()[:16]
+    return Path(home, "nano-npu", f"data-{digest}.json")
+
+
 def _download(url: str, path: Path) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -55,7 +63,7 @@ def _download(url: str, path: Path) -> None:
             for block in tqdm(response.iter_bytes(2**20), "Downloading", unit="MiB"):
                 file.write(block)
     except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
-        reason = str(error).partition("\n")[0] or type(error).__name__
+        reason = one_line(error)
         raise ValueError(f"cannot download {url} ({reason}); fetch it elsewhere and give its path") from None
 
 
@@ -73,14 +81,24 @@ def _text(path: Path, source: str) -> str:
 def _values(text: str, source: str) -> Iterator[tuple[int, Any]]:
     """Each record with the line on which it starts, which `json.loads` would not tell."""
     decode = json.JSONDecoder().raw_decode
-    position, end = 0, len(text)
-    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):
-        position, end = text.index("[") + 1, text.rindex("]")
-    line, counted = 1, 0
-    while (gap := _BETWEEN_RECORDS.match(text, position)) and (start := gap.end()) < end:
-        line, counted = line + text.count("\n", counted, start), start
+    position = 0
+    end = len(text)
+    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # a list: read what is inside it
+        position = text.index("[") + 1
+        end = text.rindex("]")
+
+    line = 1
+    previous_start = 0
+    while (start := _skip_gap(text, position)) < end:
+        line += text.count("\n", previous_start, start)
+        previous_start = start
         try:
             value, position = decode(text, start)
         except json.JSONDecodeError as error:
             raise ValueError(f"{source}, line {line}: not valid JSON ({error}); mend the file") from None
         yield line, value
+
+
+def _skip_gap(text: str, position: int) -> int:
+    gap = _BETWEEN_RECORDS.match(text, position)
+    return gap.end() if gap else position

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import nano_npu
 from nano_npu.bench import client, data, offline, report
+from nano_npu.bench.streaming import duration_of
 from nano_npu.cli import flags
 from nano_npu.config import EngineError, check_number
 from nano_npu.request import SamplingParams
@@ -19,8 +20,18 @@ _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?\d+(?:,\d{3})*(?:\.\d+)?")
 
 
 class Problem(NamedTuple):
+    """A record of the data set."""
+
     question: str
     solution: str
+
+
+class Answers(NamedTuple):
+    """What an engine or a server wrote for each prompt, and how fast."""
+
+    device: str | None
+    texts: list[str]
+    figures: report.Figures
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +54,13 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 def final_number(text: str) -> float | None:
     """The number after the data set's "####" or, without one, the last number."""
     working, _, conclusion = text.partition("####")
-    numbers = _NUMBER.findall(conclusion)[:1] or _NUMBER.findall(working)
-    return float(re.sub("[,$]", "", numbers[-1])) if numbers else None
+    if numbers := _NUMBER.findall(conclusion):
+        number = numbers[0]
+    elif numbers := _NUMBER.findall(working):
+        number = numbers[-1]
+    else:
+        return None
+    return float(re.sub("[,$]", "", number))
 
 
 def _problem(record: Any) -> Problem:
@@ -57,18 +73,17 @@ def _problem(record: Any) -> Problem:
 def questions(source: str, num_shots: int, num_questions: int) -> tuple[list[str], list[float | None]]:
     """Prompts and their right answers. The file's first problems are the shots, and are never asked."""
     problems = data.load(source, _problem, '{"question": "text", "answer": "text that ends in a number"}')
-    shots = "".join(
-        f"Question: {question}\nAnswer: {solution}\n\n" for question, solution in problems[:num_shots]
-    )
+    shots = problems[:num_shots]
     asked = problems[num_shots : num_shots + num_questions]
     if not asked:
         raise ValueError(f"the shots take all {len(problems)} problems of {source}; lower --num-shots")
-    return [f"{shots}Question: {one.question}\nAnswer:" for one in asked], [
-        final_number(one.solution) for one in asked
-    ]
+    examples = "".join(f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in shots)
+    prompts = [f"{examples}Question: {problem.question}\nAnswer:" for problem in asked]
+    expected = [final_number(problem.solution) for problem in asked]
+    return prompts, expected
 
 
-def _ask_engine(prompts: list[str], args: argparse.Namespace) -> tuple[str | None, list[str], report.Figures]:
+def _ask_engine(prompts: list[str], args: argparse.Namespace) -> Answers:
     if args.max_concurrency or args.request_rate or args.extra_body:
         raise ValueError(
             "the client's flags need a server; add --url, or limit this engine with --max-num-seqs"
@@ -76,14 +91,15 @@ def _ask_engine(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
     args.model = args.model or offline.DEFAULT_MODEL
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, stop=STOP)
     with nano_npu.LLM(**flags.engine_options(args)) as llm:
-        outputs, figures = offline.measure(llm, prompts, [params] * len(prompts), args)
-        return llm.engine.device.name, [output.text for output in outputs], figures
+        measured = offline.measure(llm, prompts, [params] * len(prompts), args)
+    return Answers(measured.device, [output.text for output in measured.outputs], measured.figures)
 
 
-def _ask_server(prompts: list[str], args: argparse.Namespace) -> tuple[str | None, list[str], report.Figures]:
+def _ask_server(prompts: list[str], args: argparse.Namespace) -> Answers:
     server = client.Client(args)
     args.model = server.model
-    if flags.engine_options(args).keys() - {"model", "seed"} or args.profile or args.timeline:
+    engine_only_options = flags.engine_options(args).keys() - {"model", "seed"}
+    if engine_only_options or args.profile or args.timeline:
         raise ValueError(
             "the engine's flags, --profile and --timeline cannot reach a server; drop them or --url"
         )
@@ -91,11 +107,14 @@ def _ask_server(prompts: list[str], args: argparse.Namespace) -> tuple[str | Non
     replies = server.send([body | {"prompt": prompt} for prompt in prompts], "Asking")
     if errors := [reply.error for reply in replies if reply.error]:
         raise EngineError(f"{len(errors)} of {len(replies)} requests to {server.url} failed: {errors[0]}")
-    duration = max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
-    counts = [reply.usage.get("completion_tokens") for reply in replies]
-    throughput = None if None in counts else sum(count or 0 for count in counts) / duration
+
+    duration = duration_of(replies)
+    counts: list[Any] = [reply.usage.get("completion_tokens") for reply in replies]
+    throughput = None  # unless the server counts tokens
+    if None not in counts:
+        throughput = sum(counts) / duration
     figures = {"duration": duration, "output_throughput": throughput}
-    return server.describe().get("device"), [reply.text for reply in replies], figures
+    return Answers(server.describe().get("device"), [reply.text for reply in replies], figures)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -103,17 +122,22 @@ def run(args: argparse.Namespace) -> int:
     check_number("--num-shots", args.num_shots, 0, whole=True)
     check_number("--max-tokens", args.max_tokens, 1, whole=True)
     prompts, expected = questions(args.data, args.num_shots, args.num_questions)
-    device, texts, measured = (_ask_server if args.url else _ask_engine)(prompts, args)
-    answers = [
-        {"expected": right, "given": final_number(text), "text": text}
-        for right, text in zip(expected, texts, strict=True)
+    ask = _ask_server if args.url else _ask_engine
+    answers = ask(prompts, args)
+
+    graded = [
+        {"expected": number, "given": final_number(text), "text": text}
+        for number, text in zip(expected, answers.texts, strict=True)
     ]
     figures = {
-        "questions": len(answers),
-        "accuracy": sum(answer["given"] == answer["expected"] for answer in answers) / len(answers),
-        "invalid": sum(answer["given"] is None for answer in answers) / len(answers),
-        "latency": measured["duration"],
-    } | {name: measured[name] for name in ("output_throughput", "acceptance_rate") if name in measured}
+        "questions": len(graded),
+        "accuracy": sum(answer["given"] == answer["expected"] for answer in graded) / len(graded),
+        "invalid": sum(answer["given"] is None for answer in graded) / len(graded),
+        "latency": answers.figures["duration"],
+    }
+    for name in ("output_throughput", "acceptance_rate"):
+        if name in answers.figures:
+            figures[name] = answers.figures[name]
     report.show(f"GSM8K, {args.num_shots} shots: {args.model}", figures)
-    report.save(args, device, figures | {"answers": answers})
+    report.save(args, answers.device, figures | {"answers": graded})
     return 0

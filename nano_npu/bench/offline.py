@@ -3,7 +3,7 @@
 import argparse
 import time
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import nano_npu
 from nano_npu.bench import report, timeline, workloads
@@ -17,6 +17,14 @@ if TYPE_CHECKING:
     from nano_npu import LLM
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Measurement(NamedTuple):
+    """One timed run."""
+
+    device: str
+    outputs: list[CompletionOutput]
+    figures: report.Figures
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
@@ -37,14 +45,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def measure(
     llm: "LLM", prompts: list[Any], params: list[SamplingParams], args: argparse.Namespace
-) -> tuple[list[CompletionOutput], report.Figures]:
+) -> Measurement:
     """Time one call of `generate`."""
     device = llm.engine.device
     steps: list[StepTrace] = []
     if args.timeline:
         llm.engine.tracers.append(steps.append)
     before = llm.stats()
-    with device.profile(args.profile) if args.profile else nullcontext():
+    profiler = device.profile(args.profile) if args.profile else nullcontext()
+    with profiler:
         start = time.perf_counter()
         outputs = [result.outputs[0] for result in llm.generate(prompts, params)]
         duration = time.perf_counter() - start
@@ -55,35 +64,52 @@ def measure(
 
     totals = {name: count - before[name] for name, count in llm.stats().items()}
     output_tokens = sum(len(output.token_ids) for output in outputs)
-    return outputs, {
+    figures: report.Figures = {
         "requests": len(outputs),
         "duration": duration,
         "input_tokens": totals["prompt_tokens"],
         "cached_input_tokens": totals["cached_tokens"],
         "output_tokens": output_tokens,
         **report.throughputs(len(outputs), totals["prompt_tokens"], output_tokens, duration),
-        **{name: totals[name] for name in ("steps", "graph_replays", "preemptions")},
-        **(
-            report.acceptance(totals["draft_tokens"], totals["accepted_tokens"])
-            if args.speculative_config
-            else {}
-        ),
+        "steps": totals["steps"],
+        "graph_replays": totals["graph_replays"],
+        "preemptions": totals["preemptions"],
     }
+    if args.speculative_config:
+        figures |= report.acceptance(totals["draft_tokens"], totals["accepted_tokens"])
+    return Measurement(device.name, outputs, figures)
 
 
-def _run_workload(args: argparse.Namespace) -> tuple[str, list[CompletionOutput], report.Figures]:
-    def params(jobs: list[workloads.Job]) -> list[SamplingParams]:
-        return [SamplingParams(temperature=args.temperature, max_tokens=n, ignore_eos=True) for _, n in jobs]
+def _run_workload(args: argparse.Namespace) -> Measurement:
+    def params(tasks: list[workloads.Task]) -> list[SamplingParams]:
+        return [
+            SamplingParams(temperature=args.temperature, max_tokens=task.output_len, ignore_eos=True)
+            for task in tasks
+        ]
 
     with nano_npu.LLM(**flags.engine_options(args)) as llm:
-        vocabulary = llm.tokenizer, llm.engine.model_config.vocab_size
-        jobs = workloads.make(args, *vocabulary)
-        warm_up = workloads.warm_up(jobs, 1, *vocabulary)
-        llm.generate([job.prompt for job in warm_up], params(warm_up), use_tqdm=False)
-        outputs, figures = measure(llm, [job.prompt for job in jobs], params(jobs), args)
-        if (missing := sum(job.output_len for job in jobs) - figures["output_tokens"]) > 0:
-            figures["tokens_cut_by_max_model_len"] = missing
-        return llm.engine.device.name, outputs, figures
+        vocab_size = llm.engine.model_config.vocab_size
+        tasks = workloads.make(args, llm.tokenizer, vocab_size)
+        warm_up = workloads.warm_up(tasks, 1, llm.tokenizer, vocab_size)
+        llm.generate([task.prompt for task in warm_up], params(warm_up), use_tqdm=False)
+        measured = measure(llm, [task.prompt for task in tasks], params(tasks), args)
+
+    num_missing = sum(task.output_len for task in tasks) - measured.figures["output_tokens"]
+    if num_missing > 0:
+        measured.figures["tokens_cut_by_max_model_len"] = num_missing
+    return measured
+
+
+def _compare_without_drafts(args: argparse.Namespace, drafted: Measurement) -> report.Figures:
+    turned_off = {"speculative_config": None, "profile": None, "timeline": None}
+    baseline = _run_workload(argparse.Namespace(**vars(args) | turned_off))
+    pairs = zip(drafted.outputs, baseline.outputs, strict=True)
+    return {
+        "baseline_steps": baseline.figures["steps"],
+        "baseline_output_throughput": baseline.figures["output_throughput"],
+        "speedup": drafted.figures["output_throughput"] / baseline.figures["output_throughput"],
+        "identical_outputs": sum(one.token_ids == other.token_ids for one, other in pairs),
+    }
 
 
 def run(args: argparse.Namespace) -> int:
@@ -92,18 +118,10 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(
             """--compare needs drafts to compare; add --speculative-config '{"method": "ngram"}'"""
         )
-    device, outputs, figures = _run_workload(args)
+    measured = _run_workload(args)
+    figures = measured.figures
     if args.compare:
-        plain = vars(args) | dict.fromkeys(["speculative_config", "profile", "timeline"])
-        _, plain_outputs, baseline = _run_workload(argparse.Namespace(**plain))
-        figures |= {
-            "baseline_steps": baseline["steps"],
-            "baseline_output_throughput": baseline["output_throughput"],
-            "speedup": figures["output_throughput"] / baseline["output_throughput"],
-            "identical_outputs": sum(
-                a.token_ids == b.token_ids for a, b in zip(outputs, plain_outputs, strict=True)
-            ),
-        }
-    report.show(f"{args.model} on {device}", figures)
-    report.save(args, device, figures)
+        figures = figures | _compare_without_drafts(args, measured)
+    report.show(f"{args.model} on {measured.device}", figures)
+    report.save(args, measured.device, figures)
     return 0

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+from collections.abc import Iterable
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
@@ -18,11 +19,8 @@ _UNITS = {"duration": "s", "latency": "s", "request_throughput": "req/s", "throu
 def output_file(text: str) -> Path:
     """An argparse type. A path that cannot be written fails now, and not after an hour's run."""
     path = Path(text).expanduser()
-    if (
-        path.is_dir()
-        or not path.parent.is_dir()
-        or not os.access(path if path.exists() else path.parent, os.W_OK)
-    ):
+    is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
+    if path.is_dir() or not path.parent.is_dir() or not is_writable:
         raise argparse.ArgumentTypeError(f"cannot write {text}; name a file in an existing, writable folder")
     return path
 
@@ -52,36 +50,59 @@ def acceptance(drafted: int, accepted: int) -> Figures:
     return {"draft_tokens": drafted, "accepted_tokens": accepted, "acceptance_rate": rate}
 
 
+def one_line(error: Exception) -> str:
+    first_line, _, _ = str(error).partition("\n")
+    return first_line or type(error).__name__
+
+
 def show(title: str, figures: Figures) -> None:
     """Print a line for each figure, then those that are dicts as the rows of a table."""
-
-    def cell(value: Any) -> str:
-        return f"{value:>11.3f}" if isinstance(value, float) else f"{'-' if value is None else value!s:>11}"
-
     print(f" {title} ".center(79, "="))
-    rows = {name: value for name, value in figures.items() if isinstance(value, dict)}
+    table = {}
     for name, value in figures.items():
-        if name not in rows:
-            unit = next((f" ({unit})" for ending, unit in _UNITS.items() if name.endswith(ending)), "")
-            print(f"{name.replace('_', ' ').capitalize() + unit:<35}{cell(value)}")
-    for index, (name, row) in enumerate(rows.items()):
+        if isinstance(value, dict):
+            table[name] = value
+        else:
+            print(f"{_label(name):<35}{_cell(value)}")
+
+    for index, (name, row) in enumerate(table.items()):
         if index == 0:
-            print(f"{'':<24}" + "".join(map(cell, row)))
-        print(f"{name.upper().replace('_MS', ' (ms)'):<24}" + "".join(map(cell, row.values())))
+            _print_row("", row.keys())
+        _print_row(name.upper().replace("_MS", " (ms)"), row.values())
+
+
+def _label(name: str) -> str:
+    label = name.replace("_", " ").capitalize()
+    for ending, unit in _UNITS.items():
+        if name.endswith(ending):
+            return f"{label} ({unit})"
+    return label
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        value = "-"
+    elif isinstance(value, float):
+        value = f"{value:.3f}"
+    return f"{value!s:>11}"
+
+
+def _print_row(label: str, values: Iterable[Any]) -> None:
+    print(f"{label:<24}" + "".join(map(_cell, values)))
 
 
 def save(args: argparse.Namespace, device: str | None, results: Any) -> None:
     """Write `--output-json`, if it was given."""
     if not args.output_json:
         return
+    flags = {name: value for name, value in vars(args).items() if value is not None}
+    flags.pop("api_key", None)  # results get passed around
     content = {
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "device": device,
         "host": {"platform": platform.platform(), "cores": os.cpu_count()},
         "versions": versions(),
-        "flags": {
-            name: value for name, value in vars(args).items() if value is not None and name != "api_key"
-        },
+        "flags": flags,
         "results": results,
     }
     args.output_json.write_text(json.dumps(content, indent=2, default=str) + "\n", encoding="utf-8")

@@ -20,23 +20,27 @@ class Span:
     start: int
     end: int
 
+    def is_continued_by(self, kind: str, step: int) -> bool:
+        return kind == self.kind and step == self.first_step + self.num_steps
+
 
 def lanes(steps: Sequence[StepTrace]) -> list[list[Span]]:
     """Each request's spans, in the order of arrival."""
-    found: dict[int, list[Span]] = {}
+    by_request: dict[int, list[Span]] = {}
     for index, step in enumerate(steps):
         for request_id, kind, start, end, num_cached in step.chunks:
-            lane = found.setdefault(request_id, [])
-            if kind == "prefill" and lane and start < max(span.end for span in lane):
+            lane = by_request.setdefault(request_id, [])
+            if kind == "prefill" and any(start < span.end for span in lane):
                 kind = "recompute"  # it was preempted
             elif kind == "prefill" and num_cached:
                 kind = "hit"
-            last = lane[-1] if lane else None
-            if last and last.kind == kind and last.first_step + last.num_steps == index:
-                last.num_steps, last.end = last.num_steps + 1, end
+
+            if lane and lane[-1].is_continued_by(kind, index):
+                lane[-1].num_steps += 1
+                lane[-1].end = end
             else:
-                lane.append(Span(kind, index, 1, start, end))
-    return [found[request_id] for request_id in sorted(found)]
+                lane.append(Span(kind, first_step=index, num_steps=1, start=start, end=end))
+    return [by_request[request_id] for request_id in sorted(by_request)]
 
 
 def draw(steps: Sequence[StepTrace], title: str) -> str:

@@ -23,6 +23,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "sharegpt": {"num_prompts": 32, "temperature": 0.0},
 }
 _HIGHEST_RANDOM_ID = 10_000
+_WARM_UP_OUTPUT_LEN = 8
+_MAX_TOTAL_LEN = 4096
 _SHAREGPT_RECORD = '{"conversations": [{"value": "the prompt"}, {"value": "the reply"}, ...]}'
 _WORDS = (
     ("Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena"),
@@ -35,17 +37,27 @@ _WORDS = (
 )
 
 
-class Job(NamedTuple):
+class Task(NamedTuple):
+    """One request of a workload: a text or its token ids, and how many tokens to generate."""
+
     prompt: str | list[int]
     output_len: int
 
 
+def prompt_len(prompt: str | list[int], tokenizer: Tokenizer) -> int:
+    if isinstance(prompt, str):
+        return len(tokenizer.encode(prompt))
+    return len(prompt)
+
+
 def _lengths(text: str) -> Lengths:
-    match = re.fullmatch(r"(\d+)(?:-(\d+))?", text)
-    low, high = (int(match[1]), int(match[2] or match[1])) if match else (0, 0)
-    if not 1 <= low <= high:
-        raise argparse.ArgumentTypeError(f"{text} is neither a length like 128 nor a range like 100-1024")
-    return low, high
+    """An argparse type."""
+    if match := re.fullmatch(r"(\d+)(?:-(\d+))?", text):
+        low = int(match[1])
+        high = int(match[2] or low)
+        if 1 <= low <= high:
+            return low, high
+    raise argparse.ArgumentTypeError(f"{text} is neither a length like 128 nor a range like 100-1024")
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -63,7 +75,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def settle(args: argparse.Namespace) -> None:
     """Fill in the workload's defaults, and refuse bad values before a model is loaded."""
-    args.workload = args.workload or ("sharegpt" if args.sharegpt else "random")
+    if args.workload is None:
+        args.workload = "sharegpt" if args.sharegpt else "random"
     if (args.workload == "sharegpt") != bool(args.sharegpt):
         raise ValueError("--sharegpt FILE and --workload sharegpt go together; give the file, or drop it")
     if args.sharegpt and args.input_len:
@@ -76,25 +89,30 @@ def settle(args: argparse.Namespace) -> None:
     check_number("--seed", args.seed, 0, whole=True)
 
 
-def make(args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int) -> list[Job]:
+def make(args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int) -> list[Task]:
     rng = random.Random(args.seed)
     if args.workload == "sharegpt":
         return _sharegpt(args, tokenizer, rng)
-    if args.workload == "copy":
-        prompts = [
-            _copy_prompt(rng.randint(*args.input_len), tokenizer, rng) for _ in range(args.num_prompts)
-        ]
-    else:  # with all prompts drawn before any output length, seed 0 gives nano-vllm's requests
-        ids = _plain_ids(tokenizer, vocab_size)
-        prompts = [_random_prompt(rng.randint(*args.input_len), ids, rng) for _ in range(args.num_prompts)]
-    return [Job(prompt, rng.randint(*args.output_len)) for prompt in prompts]
+
+    plain_ids = _plain_ids(tokenizer, vocab_size)
+    prompts = []
+    for _ in range(args.num_prompts):
+        length = rng.randint(*args.input_len)
+        if args.workload == "copy":
+            prompts.append(_copy_prompt(length, tokenizer, rng))
+        else:
+            prompts.append(_random_prompt(length, plain_ids, rng))
+    # With all prompts drawn before any output length, seed 0 gives nano-vllm's requests.
+    return [Task(prompt, rng.randint(*args.output_len)) for prompt in prompts]
 
 
-def warm_up(jobs: list[Job], count: int, tokenizer: Tokenizer, vocab_size: int) -> list[Job]:
-    """Short requests with prompts of their own, so that no timed request finds itself in the prefix cache."""
-    rng, ids, (prompt, output_len) = random.Random("warm-up"), _plain_ids(tokenizer, vocab_size), jobs[0]
-    length = len(tokenizer.encode(prompt) if isinstance(prompt, str) else prompt)
-    return [Job(_random_prompt(length, ids, rng), min(output_len, 8)) for _ in range(count)]
+def warm_up(tasks: list[Task], count: int, tokenizer: Tokenizer, vocab_size: int) -> list[Task]:
+    """Short requests with fresh prompts, so that no timed request finds itself in the prefix cache."""
+    rng = random.Random("warm-up")
+    plain_ids = _plain_ids(tokenizer, vocab_size)
+    length = prompt_len(tasks[0].prompt, tokenizer)
+    output_len = min(tasks[0].output_len, _WARM_UP_OUTPUT_LEN)
+    return [Task(_random_prompt(length, plain_ids, rng), output_len) for _ in range(count)]
 
 
 def _plain_ids(tokenizer: Tokenizer, vocab_size: int) -> list[int]:
@@ -111,30 +129,41 @@ def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[
     sentences = [" ".join(map(rng.choice, _WORDS)) for _ in range(length // len(_WORDS) + 1)]
     opening = tokenizer.encode("Copy the text word for word.\n\nText:\n")
     closing = tokenizer.encode(f"\n\nCopy:\n{sentences[0]}", add_special_tokens=False)
-    if (room := length - len(opening) - len(closing)) < 1:
-        raise ValueError(f"the copy task needs an --input-len above {length - room}, not {length}")
-    return opening + tokenizer.encode(" ".join(sentences), add_special_tokens=False)[:room] + closing
+    frame_len = len(opening) + len(closing)
+    if length <= frame_len:
+        raise ValueError(f"the copy task needs an --input-len above {frame_len}, not {length}")
+    passage = tokenizer.encode(" ".join(sentences), add_special_tokens=False)
+    return opening + passage[: length - frame_len] + closing
 
 
 def _first_turns(record: Any) -> list[str]:
-    turns = record["conversations" if "conversations" in record else "conversation"]
-    return [turn["value"].strip() and turn["value"] for turn in turns[:2]]
+    key = "conversations" if "conversations" in record else "conversation"
+    texts = [turn["value"] for turn in record[key][:2]]
+    if not all(isinstance(text, str) for text in texts):
+        raise TypeError("a turn is not text")
+    return texts
 
 
-def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Job]:
+def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Task]:
     """A conversation's first turn is the prompt, and its second gives the length of the output."""
-    exchanges = [
-        turns for turns in data.load(args.sharegpt, _first_turns, _SHAREGPT_RECORD) if len(turns) == 2
-    ]
+    conversations = data.load(args.sharegpt, _first_turns, _SHAREGPT_RECORD)
+    exchanges = [turns for turns in conversations if len(turns) == 2]
     rng.shuffle(exchanges)
-    jobs, limit = [], args.max_total_len or 4096
-    for prompt, reply in filter(all, exchanges):
-        output_len = rng.randint(*args.output_len) if args.output_len else len(tokenizer.encode(reply, False))
-        if len(tokenizer.encode(prompt)) + output_len <= limit:
-            jobs.append(Job(prompt, output_len))
-        if len(jobs) == args.num_prompts:
-            return jobs
+
+    limit = args.max_total_len or _MAX_TOTAL_LEN
+    tasks = []
+    for prompt, reply in exchanges:
+        if not prompt.strip() or not reply.strip():
+            continue
+        if args.output_len:
+            output_len = rng.randint(*args.output_len)
+        else:
+            output_len = len(tokenizer.encode(reply, add_special_tokens=False))
+        if prompt_len(prompt, tokenizer) + output_len <= limit:
+            tasks.append(Task(prompt, output_len))
+        if len(tasks) == args.num_prompts:
+            return tasks
     raise ValueError(
-        f"{args.sharegpt} has only {len(jobs)} exchanges of at most {limit} tokens; "
+        f"{args.sharegpt} has only {len(tasks)} exchanges of at most {limit} tokens; "
         f"lower --num-prompts from {args.num_prompts}, or raise --max-total-len"
     )
