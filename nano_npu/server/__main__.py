@@ -1,5 +1,6 @@
 """The HTTP process. `launch` starts it, with the channel and the listening socket as arguments."""
 
+import os
 import signal
 import socket
 import sys
@@ -10,4 +11,4 @@ if __name__ == "__main__":
 
     channel = socket.socket(fileno=int(sys.argv[1]))
     listener = socket.socket(fileno=int(sys.argv[2]))
-    sys.exit(main(channel, listener))
+    os._exit(main(channel, listener))  # an ordinary exit would wait for every worker, and all their queues

@@ -4,10 +4,10 @@ from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from nano_npu.server.errors import ApiError, client_has_gone
+from nano_npu.server.errors import ApiError, client_has_gone, log_refusal
 from nano_npu.server.routes import chat, completions, models, monitoring, tokenize
 from nano_npu.server.service import Service
-from nano_npu.server.transport import json_response
+from nano_npu.server.transport import Accounting, json_response
 
 _ROUTES = (chat, completions, tokenize, models, monitoring)
 
@@ -16,6 +16,7 @@ def create_app(service: Service) -> FastAPI:
     # Starlette logs the traceback of whatever only `Exception` catches, so the expected ones are named too.
     failures = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(failures, _error_response))
+    app.add_middleware(Accounting, budget=service.budget)
     for routes in _ROUTES:
         routes.add_routes(app, service)
     return app
@@ -28,4 +29,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         error = client_has_gone()
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"the server failed with {type(error).__name__}; see its log")
+    log_refusal(request.scope, error.status, error.cause)
     return json_response(error.body, error.status)

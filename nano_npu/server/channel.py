@@ -10,6 +10,11 @@ from nano_npu.request import Prompt, SamplingParams, Update
 from nano_npu.server.config import ServerConfig
 
 _HEADER_SIZE = 8  # bytes, which give the size of the pickle that follows
+_LARGE_MESSAGE = 2**20  # bytes
+
+# Each process watches the other. Silence is counted in pings and not by the clock, so Ctrl-Z is no hang.
+PING_PERIOD = 1.0  # seconds
+_SILENCE_MARGIN = 5.0  # seconds beyond `step_timeout`, in which the engine's own watchdog speaks first
 
 
 class Setup(NamedTuple):
@@ -31,7 +36,8 @@ class Add(NamedTuple):
     """Every choice of one HTTP request. Their ids count up from `first_id`."""
 
     first_id: int
-    choices: list[tuple[Prompt, SamplingParams, int]]  # the int says which of the prompt's `n`
+    prompts: list[Prompt]  # each has `params.n` choices
+    params: SamplingParams
 
 
 class Abort(NamedTuple):
@@ -40,12 +46,21 @@ class Abort(NamedTuple):
     request_ids: list[int]
 
 
+class Ping(NamedTuple):
+    """The HTTP process is alive. The report that answers it shows that the engine's loop is too."""
+
+
 class Report(NamedTuple):
-    """Sent after each step, and after each batch of `Add` and `Abort`."""
+    """Sent after each step, and after each batch of other messages."""
 
     admissions: dict[int, Exception | None]  # by `first_id`; None accepts
     updates: list[Update]
     stats: dict[str, int]
+
+
+def max_silence(config: EngineConfig) -> float:
+    """Seconds without a message, after which a process counts as hung."""
+    return config.step_timeout + _SILENCE_MARGIN
 
 
 def frame(message: Any) -> bytes:
@@ -62,7 +77,10 @@ def receive(channel: socket.socket) -> Any:
 async def receive_async(reader: asyncio.StreamReader) -> Any:
     """The same on an event loop, where the end may also be an IncompleteReadError."""
     size = int.from_bytes(await reader.readexactly(_HEADER_SIZE), "big")
-    return pickle.loads(await reader.readexactly(size))
+    data = await reader.readexactly(size)
+    if size > _LARGE_MESSAGE:  # such as the logprobs of a long prompt
+        return await asyncio.to_thread(pickle.loads, data)
+    return pickle.loads(data)
 
 
 def _read_exactly(channel: socket.socket, size: int) -> bytes:

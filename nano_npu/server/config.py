@@ -19,6 +19,8 @@ class ServerConfig:
     max_choices: int = flag(128, "prompts times n in one request")
     max_logprobs: int = flag(20, "top logprobs at each position")
     max_queue: int = flag(4096, "sequences that may be waiting or running")
+    max_request_memory_mib: float = flag(4096.0, "what all open requests may hold in the HTTP process")
+    client_timeout: float = flag(65.0, "seconds that a client may keep a connection waiting")
     drain_timeout: float = flag(30.0, "seconds that open requests get to finish after SIGTERM")
     log_interval: float = flag(10.0, "seconds between status lines")
 
@@ -28,6 +30,8 @@ class ServerConfig:
         check_number("max_choices", self.max_choices, 1, whole=True)
         check_number("max_logprobs", self.max_logprobs, 0, whole=True)
         check_number("max_queue", self.max_queue, 1, whole=True)
+        check_number("max_request_memory_mib", self.max_request_memory_mib, 1)
+        check_number("client_timeout", self.client_timeout, 1)
         check_number("drain_timeout", self.drain_timeout, 0)
         check_number("log_interval", self.log_interval, 0.1)
         if self.api_key == "":

@@ -3,23 +3,29 @@
 import asyncio
 import socket
 import time
+from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
 
 from nano_npu.request import Prompt, SamplingParams, Update
-from nano_npu.server.channel import Abort, Add, Ready, Report, frame, receive_async
+from nano_npu.server.budget import Account, price_of_prompt
+from nano_npu.server.channel import PING_PERIOD, Abort, Add, Ping, Ready, Report, frame, receive_async
 from nano_npu.server.errors import ApiError
 from nano_npu.server.metrics import Metrics
+
+_UPDATES_AT_ONCE = 512  # a backlog is taken in parts, and other requests have their turn between them
 
 
 class RequestStream:
     """The mailbox of one HTTP request. Updates gather here, so a slow client holds nobody up."""
 
-    def __init__(self, first_id: int, num_sequences: int, arrival: float) -> None:
-        self.ids = range(first_id, first_id + num_sequences)
+    def __init__(self, ids: range, params: SamplingParams, account: Account, arrival: float) -> None:
+        self.ids = ids
+        self.params = params
+        self.account = account
         self.arrival = arrival
         self.last_token_at: dict[int, float] = {}  # by sequence id
-        self.updates: list[Update] = []
+        self.updates: deque[Update] = deque()
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
 
@@ -40,9 +46,12 @@ class RequestStream:
 
     async def take(self) -> list[Update]:
         await self.wait()
-        self.changed.clear()
-        updates = self.updates
-        self.updates = []
+        if len(self.updates) > _UPDATES_AT_ONCE:
+            await asyncio.sleep(0)
+        count = min(len(self.updates), _UPDATES_AT_ONCE)
+        updates = [self.updates.popleft() for _ in range(count)]
+        if not self.updates and not self.error:
+            self.changed.clear()
         return updates
 
 
@@ -56,6 +65,7 @@ class EngineClient:
         self.streams: dict[int, RequestStream] = {}  # by the id of each sequence that has not ended
         self.next_id = 0
         self.failure: str | None = None
+        self.silence = 0.0  # seconds since the last report
 
     async def connect(self) -> None:
         self.reader, self.writer = await asyncio.open_connection(sock=self.channel)
@@ -69,15 +79,19 @@ class EngineClient:
     def check_room(self, num_sequences: int) -> None:
         self.check_alive()
         if len(self.streams) + num_sequences > self.max_queue:
-            raise ApiError(429, f"the queue is full (--max-queue is {self.max_queue}); try again later")
+            message = f"the queue is full (--max-queue is {self.max_queue}); try again later"
+            raise ApiError(429, message, code="queue_full")
 
-    def submit(self, prompts: list[Prompt], params: SamplingParams, arrival: float) -> RequestStream:
-        choices = [(prompt, params, choice) for prompt in prompts for choice in range(params.n)]
-        self.check_room(len(choices))
-        stream = RequestStream(self.next_id, len(choices), arrival)
-        self.writer.write(frame(Add(self.next_id, choices)))
+    def submit(
+        self, prompts: list[Prompt], params: SamplingParams, account: Account, arrival: float
+    ) -> RequestStream:
+        ids = range(self.next_id, self.next_id + len(prompts) * params.n)
+        self.check_room(len(ids))
+        account.charge(sum(price_of_prompt(prompt, params) for prompt in prompts))
+        stream = RequestStream(ids, params, account, arrival)
+        self.writer.write(frame(Add(ids.start, prompts, params)))
         self.streams |= dict.fromkeys(stream.ids, stream)
-        self.next_id += len(choices)
+        self.next_id = ids.stop
         return stream
 
     def drop(self, request_ids: Iterable[int], reason: str) -> None:
@@ -87,6 +101,13 @@ class EngineClient:
             self._end(request_id, reason)
         if remaining:
             self.writer.write(frame(Abort(remaining)))
+
+    async def ping_until_silent_for(self, seconds: float) -> None:
+        while self.silence < seconds:
+            if not self.writer.is_closing():
+                self.writer.write(frame(Ping()))
+            await asyncio.sleep(PING_PERIOD)
+            self.silence += PING_PERIOD
 
     def fail(self, message: str) -> None:
         """Fail every open request, and all that follow."""
@@ -106,6 +127,7 @@ class EngineClient:
     def _deliver(self, report: Report) -> None:
         """A request may have been dropped while the report was on its way."""
         now = time.monotonic()
+        self.silence = 0
         self.metrics.stats = report.stats
         for first_id, error in report.admissions.items():
             if first_id in self.streams:
@@ -124,6 +146,12 @@ class EngineClient:
             del self.streams[request_id]
 
     def _deliver_update(self, stream: RequestStream, update: Update, now: float) -> None:
+        try:
+            stream.account.charge_output(update, stream.params)
+        except ApiError as error:
+            stream.fail(error)
+            self.drop(stream.ids, "error")
+            return
         stream.put(update)
         last_token_at = stream.last_token_at.get(update.request_id)
         if last_token_at is None:

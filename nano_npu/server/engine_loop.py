@@ -4,15 +4,18 @@ import logging
 import socket
 import threading
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
+from nano_npu.config import EngineError
 from nano_npu.engine import Engine
 from nano_npu.logits.grammar import precompile
 from nano_npu.request import Update
-from nano_npu.server.channel import Abort, Add, Ready, Report, frame, receive
+from nano_npu.server.channel import PING_PERIOD, Abort, Add, Ping, Ready, Report, frame, max_silence, receive
 from nano_npu.workers.process import portable
 
 logger = logging.getLogger(__name__)
+
+Message = Add | Abort | Ping | None  # None once the channel has closed
 
 
 class EngineLoop:
@@ -21,11 +24,11 @@ class EngineLoop:
     def __init__(self, engine: Engine, channel: socket.socket) -> None:
         self.engine = engine
         self.channel = channel
-        self.inbox: SimpleQueue[Add | Abort | None] = SimpleQueue()  # None once the channel has closed
+        self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.outbox: SimpleQueue[bytes] = SimpleQueue()
 
     def run(self) -> None:
-        """Returns when the HTTP process has gone."""
+        """Returns when the HTTP process has gone, and raises EngineError if it hangs."""
         engine = self.engine
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
@@ -42,7 +45,7 @@ class EngineLoop:
 
         admissions = {}
         for _ in range(max(num_messages, 1)):  # an idle engine sleeps until one comes
-            match self.inbox.get():
+            match self._next_message():
                 case Add() as add:
                     admissions[add.first_id] = self._add(add)
                 case Abort(request_ids):
@@ -53,15 +56,26 @@ class EngineLoop:
         self._report(admissions, updates=[])
         return True
 
+    def _next_message(self) -> Message:
+        """A hung HTTP process sends no work, so the engine is sure to end up waiting here."""
+        limit = max_silence(self.engine.config)
+        silence = 0.0
+        while silence < limit:
+            with suppress(Empty):
+                return self.inbox.get(timeout=PING_PERIOD)
+            silence += PING_PERIOD
+        raise EngineError(f"the HTTP process hung for {limit:g} s, so the engine has stopped")
+
     def _add(self, add: Add) -> Exception | None:
         """Queue all the choices, or none of them and return the reason."""
-        queued = []
+        next_id = add.first_id
         try:
-            for request_id, (prompt, params, choice) in enumerate(add.choices, add.first_id):
-                self.engine.add(request_id, prompt, params, choice)
-                queued.append(request_id)
+            for prompt in add.prompts:
+                for choice in range(add.params.n):
+                    self.engine.add(next_id, prompt, add.params, choice)
+                    next_id += 1
         except Exception as error:  # a user's logits processor may raise anything
-            for request_id in queued:
+            for request_id in range(add.first_id, next_id):
                 self.engine.abort(request_id)
             if not isinstance(error, ValueError):
                 logger.exception("a request could not be queued")
@@ -77,8 +91,7 @@ class EngineLoop:
                 while True:
                     message = receive(self.channel)
                     if isinstance(message, Add):  # compile its grammar here, where no step waits for it
-                        _, params, _ = message.choices[0]
-                        precompile(self.engine.executor.processors, params)
+                        precompile(self.engine.executor.processors, message.params)
                     self.inbox.put(message)
         finally:
             self.inbox.put(None)

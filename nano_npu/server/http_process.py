@@ -3,15 +3,21 @@
 import asyncio
 import gc
 import logging
+import math
+import os
+import signal
 import socket
+import sys
 from pathlib import Path
 from types import FrameType
+from typing import cast
 
 import uvicorn
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.server.app import create_app
-from nano_npu.server.channel import Setup, frame, receive
+from nano_npu.server.channel import Setup, frame, max_silence, receive
+from nano_npu.server.connections import ACCEPTS_AT_ONCE, Connection, cut_quiet_clients, make_room_for
 from nano_npu.server.engine_client import EngineClient
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.service import Service
@@ -20,14 +26,18 @@ from nano_npu.workers.process import portable, start_logging
 
 logger = logging.getLogger(__name__)
 
+_IDLE_CONNECTIONS = 4096  # beside one for each sequence that the queue holds
+_BACKLOG = 2048  # connections that the kernel holds until they are accepted
+
 # All in seconds.
-_KEEP_ALIVE = 65  # clients keep idle connections for 5, and closing ours at that moment would lose requests
+_SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy worker, at each of its system calls
 _SIGNAL_ECHO = 1  # a signal sent to the whole process group arrives twice within this time
 _GRACE = 2  # for clients to take an error before their connections are cut
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
     start_logging(libraries=True)
+    engine_pid = os.getppid()
     try:
         setup: Setup = receive(channel)
         try:
@@ -49,7 +59,9 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
     config = setup.server
     engine = EngineClient(channel, ready, config.max_queue)
     jobs = JobMaker(prompt_builder, ready.max_model_len, config)
-    return asyncio.run(_serve(listener, Service(engine, jobs, config)))
+    sys.setswitchinterval(_SWITCH_INTERVAL)
+    service = Service(engine, jobs, config)
+    return asyncio.run(_serve(listener, service, engine_pid, max_silence(setup.engine)))
 
 
 def _load_prompt_builder(setup: Setup) -> PromptBuilder:
@@ -63,12 +75,20 @@ class HttpServer(uvicorn.Server):
     """Says when it is ready, and on a signal only sets `stopping`, so that `_serve` decides what follows."""
 
     def __init__(self, service: Service, listener: socket.socket) -> None:
-        app = create_app(service)
-        super().__init__(
-            uvicorn.Config(
-                app, log_level="error", access_log=False, timeout_keep_alive=_KEEP_ALIVE, ws="none"
-            )
+        class LimitedConnection(Connection):
+            max_connections = make_room_for(service.config.max_queue + _IDLE_CONNECTIONS)
+
+        config = uvicorn.Config(
+            create_app(service),
+            http=LimitedConnection,
+            ws="none",
+            backlog=ACCEPTS_AT_ONCE,
+            timeout_keep_alive=math.ceil(service.config.client_timeout),
+            log_level="error",
+            access_log=False,
         )
+        super().__init__(config)
+        self.listener = listener
         self.loop = asyncio.get_running_loop()
         self.stopping = asyncio.Event()
         self.model_name = service.model_name(None)
@@ -79,6 +99,7 @@ class HttpServer(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
+        self.listener.listen(_BACKLOG)  # asyncio has only one number for this and for its batches
         logger.info("serving %s at %s", self.model_name, self.url)
 
 
@@ -88,14 +109,28 @@ def _url(host: str, port: int) -> str:
     return f"http://{host}:{port}"
 
 
-async def _serve(listener: socket.socket, service: Service) -> int:
+async def _follow_engine(engine: EngineClient, pid: int, max_silence: float) -> None:
+    """Returns when the engine's process has ended, or has hung and been killed. Its ranks end with it."""
+    listening = asyncio.create_task(engine.listen())
+    pinging = asyncio.create_task(engine.ping_until_silent_for(max_silence))
+    await asyncio.wait([listening, pinging], return_when=asyncio.FIRST_COMPLETED)
+    if listening.done():
+        return listening.result()  # raises what it raised
+    logger.error("the engine hung for %g s (see --step-timeout), so it has been stopped", max_silence)
+    if os.getppid() == pid:  # or it has gone, and the id may be another's by now
+        os.kill(pid, signal.SIGKILL)
+
+
+async def _serve(listener: socket.socket, service: Service, engine_pid: int, max_silence: float) -> int:
     engine = service.engine
     drain_timeout = service.config.drain_timeout
     await engine.connect()
     server = HttpServer(service, listener)
     gc.freeze()  # full collections would otherwise walk every imported module while streams wait
     serving = asyncio.create_task(server.serve([listener]))
-    listening = asyncio.create_task(engine.listen())  # it ends when the engine does
+    listening = asyncio.create_task(_follow_engine(engine, engine_pid, max_silence))
+    connections = cast(set[Connection], server.server_state.connections)
+    deadlines = asyncio.create_task(cut_quiet_clients(connections, service.config.client_timeout))
     status_lines = asyncio.create_task(engine.metrics.log_every(service.config.log_interval))
 
     async def until_stopped(timeout: float | None = None) -> None:
@@ -121,6 +156,7 @@ async def _serve(listener: socket.socket, service: Service) -> int:
     await asyncio.wait([serving], timeout=_GRACE)
 
     status_lines.cancel()
+    deadlines.cancel()
     logging.disable()  # cutting off a stalled client is not worth a traceback
     for task in (serving, listening):
         if task.done():

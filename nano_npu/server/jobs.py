@@ -1,7 +1,6 @@
 """From a request's body to checked prompts and parameters. This runs on worker threads."""
 
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 from nano_npu.config import check_number
@@ -12,7 +11,12 @@ from nano_npu.server.errors import ApiError
 from nano_npu.server.protocol import GenerationBody, SamplingFields
 from nano_npu.text.prompts import PromptBuilder
 
-_ORDINARY_TOKEN_LEN = 16  # characters; a text within this many for each position needs no closer look
+# Tokenising takes over a hundred bytes of memory for each byte of text.
+_MAX_TEXT_BYTES = 2**20  # or, if that is more,
+_MAX_TEXT_BYTES_PER_POSITION = 16  # this many for each token of max_model_len
+_ORDINARY_TOKEN_LEN = 4  # characters; a text within this many for each position is tokenised without a count
+_PIECE_LEN = 2**15  # characters counted at once
+_TOKENS_PER_CUT = 64  # more than a cut between two pieces can add
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,7 @@ class JobMaker:
         prompt_builder.max_model_len = max_model_len
         self.prompt_builder = prompt_builder
         self.max_model_len = max_model_len
+        self.max_text_bytes = max(_MAX_TEXT_BYTES, _MAX_TEXT_BYTES_PER_POSITION * max_model_len)
         self.config = config
         self.model_config = prompt_builder.model_config
         self.tokenizer = prompt_builder.tokenizer
@@ -63,23 +68,33 @@ class JobMaker:
 
     def check_text_fits(self, text: str) -> None:
         """Refuse a text that cannot fit, before seconds and gigabytes go into tokenising it."""
-        if len(text) <= _ORDINARY_TOKEN_LEN * self.max_model_len:  # spares the scan of the vocabulary
+        self.check_text_size(text)
+        if len(text) <= max(_ORDINARY_TOKEN_LEN * self.max_model_len, _PIECE_LEN):
             return
-        if len(text) > self._longest_token_len * self.max_model_len:
-            raise self._too_long(f"it has {len(text)} characters")
+        least_tokens = 0
+        for start in range(0, len(text), _PIECE_LEN):
+            piece = text[start : start + _PIECE_LEN]
+            least_tokens += len(self.tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
+            if least_tokens > self.max_model_len:
+                raise self._too_long(f"it has {len(text)} characters, in over {least_tokens} tokens")
+
+    def check_text_size(self, text: str) -> None:
+        """The limit on any text that is tokenised, whether or not the model is to read it."""
+        limit = self.max_text_bytes
+        if len(text) > limit or len(text.encode(errors="replace")) > limit:
+            raise self._too_long(f"it has {len(text)} characters, in over the {limit} bytes allowed")
+
+    def check_length(self, prompt: Prompt, params: SamplingParams) -> None:
+        prompt_len = len(prompt.token_ids)
+        output_len = params.max_tokens or 1
+        if prompt_len + output_len > self.max_model_len:
+            raise self._too_long(f"it has {prompt_len} tokens and the output needs {output_len}")
 
     def check(self, prompts: list[Prompt], params: SamplingParams) -> None:
         self.prompt_builder.check(params)
-        output_len = params.max_tokens or 1
         for prompt in prompts:
-            prompt_len = len(prompt.token_ids)
-            if prompt_len + output_len > self.max_model_len:
-                raise self._too_long(f"it has {prompt_len} tokens and the output needs {output_len}")
+            self.check_length(prompt, params)
             check_request(prompt, params, self.model_config.vocab_size, self.max_model_len)
-
-    @cached_property
-    def _longest_token_len(self) -> int:
-        return max(map(len, self.tokenizer.require("text").get_vocab()))
 
     def _too_long(self, size: str) -> ApiError:
         limit = f"the maximum context length is {self.max_model_len} tokens"

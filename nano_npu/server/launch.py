@@ -15,7 +15,10 @@ from nano_npu.server.channel import Setup, frame, receive
 from nano_npu.server.config import ServerConfig
 from nano_npu.workers.process import start_logging, start_process, torchrun_rank
 
-_EXIT_TIMEOUT = 5  # seconds that the HTTP process gets to leave by itself
+# All in seconds.
+_START_TIMEOUT = 600  # for the HTTP process to load the tokenizer
+_EXIT_TIMEOUT = 5  # for the HTTP process to leave by itself
+_SIGNAL_ECHO = 2  # the HTTP process may take a second signal within this time for the first one's echo
 
 
 def run_server(config: EngineConfig, server: ServerConfig) -> int:
@@ -37,23 +40,49 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
         from nano_npu.server.engine_loop import EngineLoop
 
         with _expecting_to_start(process):
+            channel.settimeout(_START_TIMEOUT)
             error = receive(channel)
+            channel.settimeout(None)
         if error:
             raise error
 
         with closing(start_engine(config)) as engine:
             gc.freeze()  # or each full collection would walk all of torch's objects, and stall every stream
-            # The HTTP process drains, and its exit ends the loop.
-            signal.signal(signal.SIGTERM, lambda *_: process.terminate())
-            signal.signal(signal.SIGINT, lambda *_: process.terminate())
+            _pass_signals_to(process, server.drain_timeout)
             try:
                 EngineLoop(engine, channel).run()
             finally:
                 channel.shutdown(socket.SHUT_RDWR)  # open requests fail now, however slowly the engine closes
-            status = process.wait()
+            status = _end(process)
             if status not in (0, -signal.SIGTERM):
                 raise EngineError(f"the HTTP process ended with status {status}, so the engine has stopped")
     return 0
+
+
+def _pass_signals_to(process: subprocess.Popen[bytes], drain_timeout: float) -> None:
+    """The HTTP process drains, and its exit ends the engine's loop. An alarm kills it if it is late."""
+
+    def stop(*arguments: object) -> None:
+        process.terminate()
+        remaining, _ = signal.getitimer(signal.ITIMER_REAL)
+        full_time = drain_timeout + _EXIT_TIMEOUT
+        if not remaining:
+            signal.setitimer(signal.ITIMER_REAL, full_time)
+        elif full_time - remaining > _SIGNAL_ECHO:  # a second signal cuts the drain short
+            signal.setitimer(signal.ITIMER_REAL, min(remaining, _EXIT_TIMEOUT))
+
+    signal.signal(signal.SIGALRM, lambda *_: process.kill())
+    signal.signal(signal.SIGTERM, stop)
+    signal.signal(signal.SIGINT, stop)
+
+
+def _end(process: subprocess.Popen[bytes]) -> int:
+    """Its exit status, once it has left or been killed."""
+    signal.setitimer(signal.ITIMER_REAL, 0)
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(_EXIT_TIMEOUT)
+    process.kill()
+    return process.wait()
 
 
 @contextmanager
@@ -67,9 +96,7 @@ def _http_process(server: ServerConfig) -> Iterator[tuple[subprocess.Popen[bytes
         yield process, channel
     finally:
         channel.close()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_EXIT_TIMEOUT)
-        process.kill()
+        _end(process)
 
 
 @contextmanager
@@ -78,7 +105,9 @@ def _expecting_to_start(process: subprocess.Popen[bytes]) -> Iterator[None]:
     try:
         yield
     except ConnectionError:
-        raise EngineError(f"the HTTP process failed to start (status {process.wait()})") from None
+        raise EngineError(f"the HTTP process failed to start (status {_end(process)})") from None
+    except TimeoutError:
+        raise EngineError(f"the HTTP process did not start within {_START_TIMEOUT} s") from None
 
 
 def _bind(host: str, port: int) -> socket.socket:

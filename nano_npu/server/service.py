@@ -4,20 +4,25 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import TypeVar
 
 from fastapi import Request
 
+from nano_npu.server.budget import BODY_BYTE, JSON_VALUE, PARSED_BODY_BYTE, Budget
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.engine_client import EngineClient, RequestStream
-from nano_npu.server.errors import ApiError, client_has_gone
+from nano_npu.server.errors import ApiError, client_has_gone, log_refusal
 from nano_npu.server.generation import Generation
 from nano_npu.server.jobs import Job, JobMaker
+from nano_npu.server.lanes import Lanes
 from nano_npu.server.protocol import BodyT, parse
-from nano_npu.server.transport import read_body
+from nano_npu.server.transport import account_of, count_json_values, read_body
 
 T = TypeVar("T")
 JobT = TypeVar("JobT", bound=Job)
+
+_LARGE_BODY = 2**18  # bytes
 
 
 class Service:
@@ -27,6 +32,8 @@ class Service:
         self.engine = engine
         self.jobs = jobs
         self.config = config
+        self.budget = Budget(config.max_request_memory_mib)
+        self.lanes = Lanes()
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop itself holds tasks only weakly
 
     def authorize(self, request: Request) -> None:
@@ -51,18 +58,25 @@ class Service:
 
     async def prepare(self, request: Request, body_class: type[BodyT], work: Callable[[BodyT], T]) -> T:
         """Parse the body and `work` on it, off the event loop, which has streams to feed."""
-
-        def parse_and_work(data: bytes) -> T:
-            body = parse(body_class, data)
-            self.model_name(body.model)  # refuses any other model
-            return work(body)
-
         self.authorize(request)
+        account = account_of(request)
+        data = await read_body(request, self.config.max_body_mib)
+
+        def parse_within_limits() -> BodyT:
+            account.charge(count_json_values(data) * JSON_VALUE)
+            return parse(body_class, data)
+
+        lane = self.lanes.large_bodies if len(data) > _LARGE_BODY else self.lanes.ordinary
         try:
-            data = await read_body(request, self.config.max_body_mib)
-            return await asyncio.to_thread(parse_and_work, data)
+            body = await lane.run(parse_within_limits)
+            self.model_name(body.model)  # refuses any other model
+            if getattr(body, "has_images", False):
+                lane = self.lanes.images
+            result = await lane.run(partial(work, body))
         except ValueError as error:
             raise ApiError(400, str(error)) from None
+        account.refund(len(data) * (BODY_BYTE - PARSED_BODY_BYTE))
+        return result
 
     async def generate(
         self, request: Request, body_class: type[BodyT], make_job: Callable[[JobMaker, BodyT], JobT]
@@ -75,15 +89,17 @@ class Service:
             return make_job(self.jobs, body)
 
         job = await self.prepare(request, body_class, make_job_if_room)
-        stream = self.engine.submit(job.prompts, job.params, arrival)
+        stream = self.engine.submit(job.prompts, job.params, account_of(request), arrival)
         watcher = asyncio.create_task(self._watch(request, stream))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return job, Generation(job, self.jobs.tokenizer, self.engine, stream)
+        return job, Generation(job, self.jobs.tokenizer, self.engine, stream, self.lanes.large_replies)
 
     async def _watch(self, request: Request, stream: RequestStream) -> None:
         """Free what is left of a request when its exchange ends, whether by a reply or a disconnect."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self.engine.drop(stream.ids, "abort")
+        if stream.error:  # a stream's status line has gone by the time it fails, so no handler has seen this
+            log_refusal(request.scope, stream.error.status, stream.error.cause)
         stream.fail(client_has_gone())
