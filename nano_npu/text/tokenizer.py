@@ -7,7 +7,7 @@ from typing import Any
 import tokenizers
 
 from nano_npu.text.chat_templates import load_templates, render_template
-from nano_npu.text.tokenizer_files import find_named_tokens, load_backend, read_tokenizer_config
+from nano_npu.text.tokenizer_files import find_named_tokens, load_backend, read_text, read_tokenizer_config
 
 # A byte-level vocabulary writes printable bytes as themselves and the rest, in order, from U+0100.
 _PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -47,6 +47,16 @@ class Tokenizer:
                 "with merges.txt; add the model's own, or work with token ids"
             )
         return self.backend
+
+    def use_chat_template(self, file_or_text: str) -> None:
+        """Put the user's template in the place of all the model's own."""
+        source = file_or_text
+        if "{{" not in source and "{%" not in source:
+            if not Path(source).is_file():
+                raise ValueError(f"chat_template is neither a file nor Jinja text: {source!r:.200}")
+            source = read_text(Path(source))
+        self.chat_template = source
+        self.templates = {"default": source}
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         if not isinstance(text, str):
