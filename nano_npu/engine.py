@@ -145,7 +145,22 @@ class Engine:
 
     def add(self, request_id: int, prompt: Prompt, params: SamplingParams, choice: int = 0) -> None:
         """Queue one of a prompt's `n` choices. Its last `Update` has a finish reason, unless aborted."""
+        self._add(request_id, prompt, params, choice, self.check(prompt, params))
+
+    def add_choices(self, first_id: int, prompt: Prompt, params: SamplingParams) -> None:
+        """Queue all of a prompt's `n` choices, under consecutive ids."""
         processors = self.check(prompt, params)
+        for choice in range(params.n):
+            self._add(first_id + choice, prompt, params, choice, processors)
+
+    def _add(
+        self,
+        request_id: int,
+        prompt: Prompt,
+        params: SamplingParams,
+        choice: int,
+        processors: tuple[int, ...],
+    ) -> None:
         max_len = self.capacity.max_model_len
         if params.max_tokens:
             max_len = min(max_len, len(prompt.token_ids) + params.max_tokens)
@@ -167,6 +182,14 @@ class Engine:
         request, _ = self.requests.pop(request_id)
         if request.processors:  # the ranks keep nothing else for a request
             self.executor.forget(request_id)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix. While there are requests it does nothing, and returns False."""
+        if self.requests:
+            return False
+        for scheduler in self.schedulers:
+            scheduler.cache.forget_prefixes()
+        return True
 
     def stats(self) -> dict[str, int]:
         """Running totals, then the state of the queues and the cache now."""

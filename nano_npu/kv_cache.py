@@ -66,6 +66,10 @@ class BlockPool:
             self.by_hash[hash] = id
             self.hash_of[id] = hash
 
+    def unpublish_all(self) -> None:
+        self.by_hash.clear()
+        self.hash_of.clear()
+
 
 class KVCache:
     """The block table, with a row for each running request, and the prefix cache over it.
@@ -148,6 +152,11 @@ class KVCache:
         self.free_table_rows.append(request.table_row)
         if self.states:
             self.states.release(request)
+
+    def forget_prefixes(self) -> None:
+        self.pool.unpublish_all()
+        if self.states:
+            self.states.pool.unpublish_all()
 
     def _lookup(self, request: Request) -> list[int]:
         """The cached blocks that the request begins with."""

@@ -325,6 +325,16 @@ def test_a_shared_beginning_gets_a_snapshot_once_two_prompts_have_parted_there()
     assert [request.num_cached_tokens for request in loop.requests] == [0, 0, 8]
 
 
+@pytest.mark.parametrize("num_snapshots", [None, 2])
+def test_the_prefix_cache_is_reset_only_when_idle(num_snapshots):
+    loop = Loop(num_snapshots=num_snapshots)
+    for _ in range(2):
+        request = loop.add(range(9))
+        assert not loop.engine.reset_prefix_cache()
+        loop.drain()
+        assert loop.engine.reset_prefix_cache() and request.num_cached_tokens == 0
+
+
 def test_eviction_takes_tails_before_heads():
     loop = Loop(max_model_len=20, num_blocks=5)
     for prompt in (range(17), [7] * 7, range(17)):
