@@ -9,11 +9,13 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu import operators
 from nano_npu.device import limits, op_checks
 from nano_npu.device.fallbacks import OperatorTable, check_operator_names
+from nano_npu.device.host_memory import free_host_memory
 from nano_npu.device.protocols import Event, Graph, Graphs, Operators, Runtime
 
 GIB = 2**30
@@ -179,7 +181,8 @@ class Device:
     def cache_budget(self, utilization: float, wanted: int, profile_run: Callable[[], Any]) -> int:
         """Bytes for the cache. `wanted` is what the options need; `profile_run` runs the largest step."""
         if not self.has_own_memory:
-            return modest_cache(wanted, int(_free_host_memory() * utilization))
+            num_ranks = dist.get_world_size() if dist.is_initialized() else 1
+            return modest_cache(wanted, int(free_host_memory(num_ranks) * utilization))
         # The allocator keeps what the profile run used, so activations, graphs and communicators all count.
         self.release_memory()
         held = profile_run()
@@ -235,11 +238,3 @@ class Device:
 def modest_cache(wanted: int, available: int) -> int:
     """The host's memory is shared, so a cache there stays small unless the options need more."""
     return min(max(wanted, _MODEST_CACHE), available)
-
-
-def _free_host_memory() -> int:
-    if os.path.exists("/proc/meminfo"):
-        with open("/proc/meminfo") as lines:
-            available = next(line for line in lines if line.startswith("MemAvailable"))
-        return int(available.split()[1]) * 1024
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2
