@@ -5,7 +5,7 @@ It serves towers that take an image near its native size and shape. The model's 
 
 import hashlib
 import math
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import PIL.Image
 from nano_npu.config import check_number
 from nano_npu.model_config import ModelConfig, read_json
 from nano_npu.request import Image, Prompt
+from nano_npu.text.images import ImageLoader
 
 _CHANNELS = 3  # red, green, blue
 _ROPE_AXES = 3  # time, row, column
@@ -44,22 +45,25 @@ class ImageProcessor:
         """The side, in pixels, of the square that one token covers."""
         return self.patch_size * self.merge_size
 
-    def expand(self, token_ids: list[int], decoded: Iterable[PIL.Image.Image], max_model_len: int) -> Prompt:
-        """The prompt in which each placeholder has grown to the tokens of its image."""
+    def expand(
+        self, token_ids: list[int], sources: Sequence[Any], loader: ImageLoader, max_model_len: int
+    ) -> Prompt:
+        """The prompt in which each placeholder has grown to the tokens of its image.
+
+        Images are decoded one at a time, and no more of them once the prompt is too long.
+        """
         placeholders = [index for index, token in enumerate(token_ids) if token == self.image_token_id]
         repeats = np.ones(len(token_ids), np.int64)  # how many tokens each token becomes
+        num_added = 0  # by the images so far
         images = []
-        for index, image in zip(placeholders, decoded, strict=True):
-            rows, columns = self.fit(image.height, image.width)
-            repeats[index] = rows * columns
-            if repeats.sum() >= max_model_len:
-                raise ValueError(
-                    f"the prompt is too long: with its images it has at least {repeats.sum()} tokens, which "
-                    f"leave no room for output within max_model_len={max_model_len}; send fewer or smaller "
-                    "images, or lower max_image_tokens"
-                )
-            start = int(repeats[:index].sum())
-            images.append(self._patchify(image, rows, columns, start))
+        for index, source in zip(placeholders, sources, strict=True):
+            with loader.open(source) as image:
+                rows, columns = self.fit(image.height, image.width)
+                start = index + num_added
+                repeats[index] = rows * columns
+                num_added += rows * columns - 1
+                _check_fits(len(token_ids) + num_added, max_model_len)
+                images.append(self._patchify(image, rows, columns, start))
         # The ids are not yet checked against the vocabulary, so they may not fit a machine integer.
         expanded = np.repeat(np.array(token_ids, object), repeats).tolist()
         return Prompt(expanded, images, self._rope_offsets(images, len(expanded)))
@@ -82,15 +86,18 @@ class ImageProcessor:
         factor = math.sqrt(height * width / area)
         rows = max(1, math.floor(height / factor / self.token_side))
         columns = max(1, math.floor(width / factor / self.token_side))
-        # A very long image is squeezed, as it cannot get thinner than one token.
-        max_tokens = max(1, area // self.token_side**2)
-        return min(rows, max_tokens), min(columns, max_tokens)
+        return self._squeeze(rows, columns, area)
 
     def _grow_to(self, area: int, height: int, width: int) -> tuple[int, int]:
         factor = math.sqrt(area / (height * width))
         rows = math.ceil(height * factor / self.token_side)
         columns = math.ceil(width * factor / self.token_side)
-        return rows, columns
+        return self._squeeze(rows, columns, self.max_pixels)
+
+    def _squeeze(self, rows: int, columns: int, area: int) -> tuple[int, int]:
+        """A very long image loses its shape to fit `area`, as it cannot get thinner than one token."""
+        max_tokens = max(1, area // self.token_side**2)
+        return min(rows, max_tokens), min(columns, max_tokens)
 
     def _patchify(self, image: PIL.Image.Image, rows: int, columns: int, start: int) -> Image:
         """Scale an image to `rows` x `columns` tokens, and cut it into patches."""
@@ -116,15 +123,25 @@ class ImageProcessor:
     def _rope_offsets(self, images: list[Image], num_tokens: int) -> np.ndarray:
         """An image's tokens share one time and count rows and columns. Text resumes past its longer side."""
         offsets = np.zeros((num_tokens + 1, _ROPE_AXES), np.int32)
+        shifts = np.zeros((num_tokens + 1, 1), np.int32)  # each moves its own position and all that follow
         for image in images:
             rows = image.grid[0] // self.merge_size
             columns = image.grid[1] // self.merge_size
             rope_positions = np.indices((1, rows, columns)).reshape(_ROPE_AXES, -1)
             cache_positions = np.arange(image.num_tokens)
             end = image.start + image.num_tokens
-            offsets[image.start : end] += (rope_positions - cache_positions).T
-            offsets[end:] += max(rows, columns) - image.num_tokens
-        return offsets
+            offsets[image.start : end] = (rope_positions - cache_positions).T
+            shifts[end] = max(rows, columns) - image.num_tokens
+        return offsets + shifts.cumsum(axis=0, dtype=np.int32)
+
+
+def _check_fits(num_tokens: int, max_model_len: int) -> None:
+    if num_tokens >= max_model_len:
+        raise ValueError(
+            f"the prompt is too long: with its images it has at least {num_tokens} tokens, which "
+            f"leave no room for output within max_model_len={max_model_len}; send fewer or smaller "
+            "images, or lower max_image_tokens"
+        )
 
 
 def _read_settings(folder: Path) -> tuple[Path, dict[str, Any]]:

@@ -3,11 +3,14 @@
 import base64
 import io
 import os
-from collections.abc import Sequence
+import threading
+import time
+from collections.abc import Iterator, Sequence
 from concurrent import futures
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 import httpx
 import numpy as np
@@ -16,29 +19,98 @@ import PIL.ImageOps
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # pillow has more, and opens some with outside programs
 MAX_PIXELS = 80_000_000
+MAX_SIDE = 250_000  # pixels; scaling takes some 40 bytes for each pixel of a side, however thin the image
 MAX_DOWNLOAD_BYTES = 32 * 2**20
 MAX_DOWNLOAD_SECONDS = 10.0
 MAX_REDIRECTS = 5
+# For all the images of one prompt.
+MAX_PROMPT_PIXELS = 1_000_000_000
+MAX_PROMPT_FETCH_SECONDS = 60.0
+
+# A small file may hold 300 MiB of pixels, so the threads of a process take turns to decode.
+_LARGE_IMAGE = 2**22  # pixels
+_TURNS_FOR_LARGE_IMAGES = threading.Semaphore(1)
+_TURNS_FOR_SMALL_IMAGES = threading.Semaphore(4)
+_STRIP_PIXELS = 2**20  # converted at once
 
 
-def load_image(source: Any, allowed_hosts: Sequence[str] = (), allow_paths: bool = False) -> PIL.Image.Image:
-    """An upright RGB image from a URL, a path, a file's bytes or a PIL image."""
-    if not isinstance(source, PIL.Image.Image | bytes):
-        source = _fetch(source, allowed_hosts, allow_paths)
-    return _decode(source)
+class ImageLoader:
+    """Loads the images of one prompt, within the limits on each and on all of them together."""
 
+    def __init__(self, allowed_hosts: Sequence[str] = (), allow_paths: bool = False) -> None:
+        self.allowed_hosts = allowed_hosts
+        self.allow_paths = allow_paths
+        self.num_pixels = 0
+        self.fetch_seconds = 0.0
 
-def _decode(image: PIL.Image.Image | bytes) -> PIL.Image.Image:
-    try:
-        if isinstance(image, bytes):
-            image = PIL.Image.open(io.BytesIO(image), formats=FORMATS)
-        if image.width * image.height > MAX_PIXELS:  # only the header has been read so far
-            raise PIL.Image.DecompressionBombError
+    @contextmanager
+    def open(self, source: Any) -> Iterator[PIL.Image.Image]:
+        """An upright RGB image from a URL, a path, a file's bytes or a PIL image. It is freed on exit."""
+        image = source
+        if not isinstance(source, PIL.Image.Image):
+            image = _read_header(self._file_of(source))
+        self._check_size(image)
+        is_large = image.width * image.height > _LARGE_IMAGE
+        turn = _TURNS_FOR_LARGE_IMAGES if is_large else _TURNS_FOR_SMALL_IMAGES
+        with turn:
+            with _explaining_failures():
+                if image is source:  # the caller's own must stay as it is
+                    image = PIL.ImageOps.exif_transpose(image)
+                else:
+                    PIL.ImageOps.exif_transpose(image, in_place=True)
+                rgb = _as_rgb(image)
+            with closing(rgb):
+                yield rgb
+
+    def _file_of(self, source: Any) -> bytes:
+        if isinstance(source, bytes):
+            return source
+        if self.fetch_seconds > MAX_PROMPT_FETCH_SECONDS:
+            raise ValueError(
+                f"the images took over {MAX_PROMPT_FETCH_SECONDS:g} seconds to fetch; send fewer"
+            )
+        start = time.monotonic()
+        data = _fetch(source, self.allowed_hosts, self.allow_paths)
+        self.fetch_seconds += time.monotonic() - start
+        return data
+
+    def _check_size(self, image: PIL.Image.Image) -> None:
         if 0 in image.size:
-            raise ValueError("it has no pixels")
-        return _to_rgb(PIL.ImageOps.exif_transpose(image))
+            raise ValueError("the image has no pixels")
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_SIDE:
+            raise _too_large()
+        self.num_pixels += image.width * image.height
+        if self.num_pixels > MAX_PROMPT_PIXELS:
+            raise ValueError(f"the images have over {MAX_PROMPT_PIXELS:,} pixels in all; scale them down")
+
+
+# Decoding
+
+
+def _read_header(data: bytes) -> PIL.Image.Image:
+    with _explaining_failures():
+        return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
+
+
+def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    """This uses `image` up. At most two copies of its pixels exist at any time."""
+    if image.mode == "RGB" and not image.has_transparency_data:
+        return image
+    with closing(image):
+        rgb = PIL.Image.new("RGB", image.size)
+        strip_height = _STRIP_PIXELS // image.width
+        for top in range(0, image.height, strip_height):
+            bottom = min(top + strip_height, image.height)
+            rgb.paste(_convert(image.crop((0, top, image.width, bottom))), (0, top))
+        return rgb
+
+
+@contextmanager
+def _explaining_failures() -> Iterator[None]:
+    try:
+        yield
     except PIL.Image.DecompressionBombError:
-        raise ValueError(f"the image is past the limit of {MAX_PIXELS:,} pixels; scale it down") from None
+        raise _too_large() from None
     except PIL.UnidentifiedImageError:
         raise ValueError(
             f"the image is corrupt or of another kind; send one of {', '.join(FORMATS)}, and no video"
@@ -47,13 +119,21 @@ def _decode(image: PIL.Image.Image | bytes) -> PIL.Image.Image:
         raise ValueError(f"the image is corrupt ({error}); save it again") from error
 
 
-def _to_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+def _too_large() -> ValueError:
+    limits = f"{MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} on a side"
+    return ValueError(f"the image is past the limit of {limits}; scale it down")
+
+
+def _convert(image: PIL.Image.Image) -> PIL.Image.Image:
     if image.mode.startswith("I;16"):  # pillow would clip 16-bit grey, which leaves it white
         image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = PIL.Image.new("RGBA", image.size, "white")
         image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+# Fetching
 
 
 def _fetch(source: Any, allowed_hosts: Sequence[str], allow_paths: bool) -> bytes:
@@ -96,7 +176,10 @@ def _decode_data_url(url: str) -> bytes:
         if not header.lower().endswith(";base64"):
             raise ValueError
         # Encoders differ: lines may be wrapped, padding dropped, and the alphabet made safe for URLs.
-        return base64.b64decode(unquote(payload) + "==", altchars=b"-_")
+        for character in "+/=\r\n ":  # `unquote` would make an object of each escape
+            escape = quote(character, safe="")
+            payload = payload.replace(escape, character).replace(escape.lower(), character)
+        return base64.b64decode(payload + "==", altchars=b"-_")
     except ValueError:
         raise ValueError(
             f"the image's data URL is corrupt; it must be data:image/png;base64,DATA, not {url!r:.80}"

@@ -82,12 +82,11 @@ class PromptBuilder:
         if not images:
             return Prompt(ids)
 
-        from nano_npu.text.images import load_image
+        from nano_npu.text.images import ImageLoader
 
-        # A generator: images are decoded one at a time, and no more of them once the prompt is too long.
-        decoded = (load_image(source, self.allowed_image_hosts, self.allow_paths) for source in images)
+        loader = ImageLoader(self.allowed_image_hosts, self.allow_paths)
         max_model_len = self.max_model_len or self.model_config.context_len
-        return self.image_processor.expand(ids, decoded, max_model_len)
+        return self.image_processor.expand(ids, images, loader, max_model_len)
 
     def from_text(self, text: str, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
         return self.from_ids(self.tokenizer.encode(text, add_special_tokens), images)

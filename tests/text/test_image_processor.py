@@ -63,6 +63,13 @@ def test_sizes_under_the_published_settings(shared):
             assert (32 * rows, 32 * columns) == smart_resize(height, width, 32, 65536, 4096 * 32 * 32)
 
 
+@pytest.mark.parametrize("side", [1, 15, 17, 40])
+def test_a_thin_image_keeps_to_the_preprocessors_range(folder, side):
+    processor = ImageProcessor(ModelConfig(folder), 4096)
+    assert processor.fit(side, 100_000) == (1, 64)
+    assert processor.fit(100_000, side) == (64, 1)
+
+
 @pytest.mark.parametrize("size", [(1, 1), (20000, 1), (2, 9000), (300, 300)])
 def test_no_image_passes_max_image_tokens(folder, size):
     (image,) = PromptBuilder(ModelConfig(folder), 3).from_ids(MARKED, [tiny.image(*size)]).images

@@ -6,16 +6,23 @@ import threading
 import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import quote
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from nano_npu.text import images
-from nano_npu.text.images import load_image
+from nano_npu.text.images import ImageLoader
 from tests.support import tiny
 from tests.support.images import data_url, encoded
 
 RED, GREY, WHITE = (200, 30, 30), (90, 90, 90), (255, 255, 255)
+
+
+def load_image(source, allowed_hosts=(), allow_paths=False):
+    with ImageLoader(allowed_hosts, allow_paths).open(source) as image:
+        return image.copy()
 
 
 @pytest.mark.parametrize(
@@ -60,6 +67,7 @@ def test_ways_to_give_an_image(tmp_path):
     head = "data:image/jpeg;base64,"  # the content decides, not the label
     urls = [
         head + base64.encodebytes(data).decode(),
+        head + quote(base64.encodebytes(data), safe=""),
         head + base64.urlsafe_b64encode(data).decode().rstrip("="),
     ]
     for source in [image, data, path, str(path), path.as_uri(), *urls]:
@@ -76,6 +84,7 @@ def test_ways_to_give_an_image(tmp_path):
         (lambda: data_url(b"\0\0\0\x18ftypmp42"), "corrupt or of another kind.*no video"),
         (lambda: data_url(encoded(tiny.image(), "EPS")), "of another kind"),
         (lambda: data_url(encoded(Image.new("1", (9000, 9000)))), "past the limit of 80,000,000 pixels"),
+        (lambda: data_url(encoded(Image.new("1", (250_001, 1)))), "250,000 on a side"),
         (lambda: "data:video/mp4;base64,AAAA", "video is not supported"),
         (lambda: "data:image/png;base64,A", "data URL is corrupt"),
         (lambda: "data:image/svg+xml,<svg/>", "data URL is corrupt"),
@@ -87,6 +96,38 @@ def test_ways_to_give_an_image(tmp_path):
 def test_bad_images(source, message):
     with pytest.raises(ValueError, match=message):
         load_image(source(), allow_paths=True)
+
+
+def test_an_image_of_several_strips_is_converted_as_if_whole_and_the_callers_is_kept():
+    rgba = Image.fromarray(np.random.default_rng(0).integers(0, 256, (700, 2000, 4), np.uint8))
+    before = rgba.tobytes()
+    expected = Image.alpha_composite(Image.new("RGBA", rgba.size, "white"), rgba).convert("RGB")
+    assert load_image(rgba).tobytes() == expected.tobytes()
+    assert rgba.tobytes() == before
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "message"),
+    [("MAX_PROMPT_PIXELS", 100, "100 pixels in all"), ("MAX_PROMPT_FETCH_SECONDS", 0, "seconds to fetch")],
+)
+def test_a_prompts_images_share_limits(monkeypatch, limit, value, message):
+    monkeypatch.setattr(images, limit, value)
+    loader = ImageLoader()
+    url = data_url(encoded(tiny.image(9, 8)))
+    with loader.open(url):
+        pass
+    with pytest.raises(ValueError, match=message), loader.open(url):
+        pass
+
+
+def test_a_large_image_holds_the_only_turn_until_it_is_freed():
+    with pytest.raises(KeyError), ImageLoader().open(Image.new("L", (2100, 2100))) as large:
+        assert not images._TURNS_FOR_LARGE_IMAGES.acquire(blocking=False)
+        assert load_image(tiny.image()).mode == "RGB"  # a small one does not wait
+        raise KeyError
+    with pytest.raises(ValueError, match="closed image"):
+        large.load()
+    assert load_image(Image.new("L", (2100, 2100))).mode == "RGB"
 
 
 # Downloads.
