@@ -5,11 +5,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from nano_npu.server.errors import ApiError, client_has_gone, log_refusal
-from nano_npu.server.routes import chat, completions, models, monitoring, tokenize
+from nano_npu.server.routes import chat, completions, models, monitoring, responses, tokenize
 from nano_npu.server.service import Service
 from nano_npu.server.transport import Accounting, json_response
 
-_ROUTES = (chat, completions, tokenize, models, monitoring)
+_ROUTES = (chat, responses, completions, tokenize, models, monitoring)
 
 
 def create_app(service: Service) -> FastAPI:

@@ -1,35 +1,54 @@
 """Request bodies, with OpenAI's names and, beyond those, vLLM's.
 
-Only types are checked here, and strictly. A field that is not listed is refused.
+Only types are checked here. `validation` says what becomes of a field that is not listed.
 """
 
 import codecs
-import difflib
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AliasChoices, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from nano_npu.server.errors import ApiError
+from nano_npu.server.unsupported_fields import UNSUPPORTED_FIELDS
+from nano_npu.server.validation import Items, Strict, Unsupported, explain
 
-
-class Strict(BaseModel):
-    """Converts no value, and takes no unknown field."""
-
-    model_config = ConfigDict(strict=True, extra="forbid")
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+_TokenIdText = Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")]
 
 
 class Body(Strict):
     """The whole body of a request."""
 
+    unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED_FIELDS
+
     model: str | None = None
+
+    @property
+    def has_images(self) -> bool:
+        return False
+
+
+class Labels(Strict):
+    """Fields for the client's own records, and for OpenAI's routing and billing. They ask for nothing."""
+
+    user: str | None = None
+    metadata: dict[str, Any] | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_retention: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
 
 
 class StreamOptions(Strict):
     """Whether usage comes in a last chunk, and whether in every chunk."""
 
+    unsupported: ClassVar[dict[str, Unsupported]] = {"usage": Unsupported("use include_usage")}
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+    include_obfuscation: bool | None = None  # padding, which no client reads
 
 
 class JsonSchema(Strict):
@@ -38,11 +57,13 @@ class JsonSchema(Strict):
     name: str | None = None
     description: str | None = None
     definition: dict[str, Any] = Field(alias="schema")
-    strict: bool | None = None  # a schema is always enforced
+    strict: bool | None = None
 
 
 class ResponseFormat(Strict):
     """OpenAI's way to ask for structured output."""
+
+    unsupported: ClassVar[dict[str, Unsupported]] = {"schema": Unsupported("put it in json_schema")}
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
@@ -50,6 +71,8 @@ class ResponseFormat(Strict):
 
 class Function(Strict):
     """What a model may call. `parameters` is a JSON schema."""
+
+    unsupported: ClassVar[dict[str, Unsupported]] = {"input_schema": Unsupported("use parameters")}
 
     name: str = Field(min_length=1)
     description: str | None = None
@@ -60,8 +83,26 @@ class Function(Strict):
 class Tool(Strict):
     """An entry of `tools`, or a `tool_choice` that names one."""
 
+    unsupported: ClassVar[dict[str, Unsupported]] = {
+        "strict": Unsupported("put it in function", neutral=False)
+    }
+
     type: Literal["function"]
     function: Function
+
+
+class ToolSubset(Strict):
+    """Some of the tools, by name, and whether one of them must be called."""
+
+    mode: Literal["auto", "required"]
+    tools: Items[Tool]
+
+
+class AllowedTools(Strict):
+    """A `tool_choice` that narrows the tools, while the prompt, and so its cache, keeps them all."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
 
 
 class SamplingFields(Strict):
@@ -78,28 +119,33 @@ class SamplingFields(Strict):
     repetition_penalty: float | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
-    stop: str | Annotated[list[str], Field(max_length=256)] | None = None
-    stop_token_ids: list[int] | None = Field(None, max_length=4096)
+    stop: str | Annotated[Items[str], Field(max_length=256)] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=4096)] | None = None
     prompt_logprobs: int | None = None
     skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool | None = None
     extra_args: dict[str, Any] | None = Field(None, validation_alias=AliasChoices("vllm_xargs", "extra_args"))
 
+    @model_validator(mode="after")
+    def _take_top_p_zero_as_greedy(self) -> "SamplingFields":
+        if self.top_p == 0:
+            self.top_p = 1.0
+            self.temperature = min(self.temperature or 0.0, 0.0)  # a negative one must still be refused
+        return self
 
-class GenerationBody(Body, SamplingFields):
+
+class GenerationBody(Body, SamplingFields, Labels):
     """What chat and text completions share."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")], float] = {}
+    logit_bias: dict[_TokenIdText, float] = Field(default_factory=dict, fail_fast=True)
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: dict[str, Any] | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    # Labels for the client's own records, and the values of other features that ask for nothing.
-    user: str | None = None
-    metadata: dict[str, str] | None = None
+    # The values of other features that ask for nothing.
     store: Literal[False] = False
     best_of: Literal[1] = 1
 
@@ -107,11 +153,29 @@ class GenerationBody(Body, SamplingFields):
 class Conversation(Body):
     """What a chat template is given."""
 
-    messages: list[dict[str, Any]]
-    tools: list[Tool] = []
+    messages: Items[dict[str, Any]]
+    tools: Items[Tool] = Field(default_factory=list)
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    reasoning_effort: ReasoningEffort | None = None
+    enable_thinking: bool | None = None
+
+    @model_validator(mode="after")
+    def _tell_the_template_whether_to_think(self) -> "Conversation":
+        """Of the three ways to say it, each later one wins."""
+        variables: dict[str, Any] = {}
+        if self.reasoning_effort is not None:
+            variables["reasoning_effort"] = self.reasoning_effort
+            variables["enable_thinking"] = self.reasoning_effort != "none"
+        if self.enable_thinking is not None:
+            variables["enable_thinking"] = self.enable_thinking
+        self.chat_template_kwargs = variables | self.chat_template_kwargs
+        return self
+
+    @property
+    def has_images(self) -> bool:
+        return any(has_image_part(message.get("content")) for message in self.messages)
 
 
 class ChatBody(GenerationBody, Conversation):
@@ -119,7 +183,7 @@ class ChatBody(GenerationBody, Conversation):
 
     logprobs: bool = False
     top_logprobs: int | None = None
-    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    tool_choice: Literal["none", "auto", "required"] | Tool | AllowedTools = "auto"
     parallel_tool_calls: bool | None = None
 
 
@@ -142,7 +206,7 @@ class CompletionBody(GenerationBody):
 class TokenizeBody(Conversation):
     """For /tokenize: a prompt, or messages."""
 
-    messages: list[dict[str, Any]] = []
+    messages: Items[dict[str, Any]] = Field(default_factory=list)
     prompt: str | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
@@ -164,32 +228,14 @@ def parse(body_class: type[BodyT], data: bytes) -> BodyT:
         raise ApiError(400, f"the body is not valid JSON in valid UTF-8: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
-    # Clients send null for what they leave unset. For max_tokens it means no limit.
-    fields = {name: value for name, value in fields.items() if value is not None or name == "max_tokens"}
     try:
         return body_class.model_validate(fields)
     except ValidationError as error:
-        raise _explain(body_class, error) from None
+        raise explain(error) from None
 
 
-def _explain(body_class: type[Body], failure: ValidationError) -> ApiError:
-    """One sentence on the first field that is wrong."""
-    errors = failure.errors(include_url=False)
-    param = str(errors[0]["loc"][0])
-    # Each branch of a union fails in its own way. The one that got furthest is what the client meant.
-    branches = [error for error in errors if error["loc"][0] == param]
-    error = max(branches, key=lambda error: len(error["loc"]))
-    path = ".".join(str(part) for part in error["loc"] if part == param or not _is_type_name(part))
-
-    if error["type"] == "missing":
-        return ApiError(400, f"{path} is required", param)
-    if error["type"] == "extra_forbidden":
-        close = difflib.get_close_matches(path[:80], body_class.model_fields, n=1, cutoff=0.8)
-        hint = f"did you mean {close[0]}?" if close else "remove it"
-        return ApiError(400, f"the parameter {path:.80} is not supported; {hint}", param[:80])
-    return ApiError(400, f"{path:.80}: {error['msg']}, not {error['input']!r:.80}", param)
-
-
-def _is_type_name(part: int | str) -> bool:
-    """Where a field is a union, pydantic puts the name of the branch into an error's path."""
-    return part in ("str", "Tool") or "[" in str(part)
+def has_image_part(content: Any) -> bool:
+    """Whether a message's content, which has not been checked yet, shows an image."""
+    if not isinstance(content, list):
+        return False
+    return any(isinstance(part, dict) and "image" in str(part.get("type")) for part in content)

@@ -1,9 +1,10 @@
-"""The shape that OpenAI's chat and text completions share. A whole reply is a stream's one and only chunk."""
+"""The shape that OpenAI's chat and text completions share, whole or as a stream of chunks."""
 
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Sequence
+from functools import partial
 
 from fastapi import Response
 
@@ -56,6 +57,10 @@ class Choice(ABC):
         self.num_sent = len(completion.token_ids)
         return chunk
 
+    def stream_chunks(self, text: str) -> list[Json]:
+        """The same, as a stream sends it."""
+        return [self.chunk(text)]
+
     @abstractmethod
     def _content(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Json:
         """The fields of a chunk that differ between the routes."""
@@ -98,7 +103,8 @@ class Reply:
         self.generation = generation
         self.choices = choices
         self.body = body
-        self.head = {
+        self.stream_options = body.stream_options or StreamOptions()
+        self.head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
@@ -110,26 +116,34 @@ class Reply:
             await self.generation.admitted()  # until then, a refusal can still be a status code
             return event_stream_response(self._events())
         await self.generation.finished()
-        return json_response(self._whole())
+        return await self.generation.shape(lambda: json_response(self._whole()))
 
     def _whole(self) -> Json:
         choices = [choice.chunk(choice.completion.text) for choice in self.choices]
         return self.head | {"choices": choices, "usage": self._usage()}
 
     async def _events(self) -> AsyncIterator[str]:
-        """A chunk for each step, or for several if the client is behind."""
-        options = self.body.stream_options or StreamOptions()
+        """The chunks of each step, or of several together if the client is behind."""
         last_event = ""
         try:
             async for new_texts in self.generation.progress():
-                usage = {"usage": self._usage()} if options.continuous_usage_stats else {}
-                chunks = [self.choices[index].chunk(text) for index, text in new_texts.items()]
-                yield "".join(event(self.head | {"choices": [chunk]} | usage) for chunk in chunks)
-            if options.include_usage:
+                yield await self.generation.shape(partial(self._step_events, new_texts))
+            if self.stream_options.include_usage:
                 last_event = event(self.head | {"choices": [], "usage": self._usage()})
         except ApiError as error:
             last_event = event(error.body)
         yield last_event + DONE_EVENT
+
+    def _step_events(self, new_texts: dict[int, str]) -> str:
+        head = self.head
+        if self.stream_options.continuous_usage_stats:
+            head = head | {"usage": self._usage()}
+        elif self.stream_options.include_usage:
+            head = head | {"usage": None}
+        chunks = [
+            chunk for index, text in new_texts.items() for chunk in self.choices[index].stream_chunks(text)
+        ]
+        return "".join(event(head | {"choices": [chunk]}) for chunk in chunks)
 
     def _usage(self) -> Json:
         num_prompt_tokens = self.generation.num_prompt_tokens

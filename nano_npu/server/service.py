@@ -70,7 +70,7 @@ class Service:
         try:
             body = await lane.run(parse_within_limits)
             self.model_name(body.model)  # refuses any other model
-            if getattr(body, "has_images", False):
+            if body.has_images:
                 lane = self.lanes.images
             result = await lane.run(partial(work, body))
         except ValueError as error:

@@ -118,9 +118,10 @@ def test_streams_join_up_to_the_whole_reply(server):
 
 def test_a_stream_splits_no_character_and_leaks_no_stop_string(server):
     say = "北京🙂 ST STOP and more"
-    chunks = [chunk.choices[0] for chunk in chat(server, say, stream=True, stop=["STOP"], logprobs=True)]
+    stream = chat(server, say, stream=True, stop=["STOP"], logprobs=True)
+    first, *chunks, last = [chunk.choices[0] for chunk in stream]
     assert "".join(chunk.delta.content for chunk in chunks) == "北京🙂 ST "
-    assert (chunks[0].delta.role, chunks[-1].finish_reason) == ("assistant", "stop")
+    assert (first.delta.role, last.finish_reason) == ("assistant", "stop")
     sent = bytes(byte for chunk in chunks for entry in chunk.logprobs.content for byte in entry.bytes)
     assert sent.decode() == "北京🙂 ST STOP"
 
@@ -215,7 +216,7 @@ BAD_ANYWHERE = [
     ({"temperature": float("inf")}, "temperature"),
     ({"temperature": 10**400}, "temperature"),
     ({"temprature": 1}, "did you mean temperature"),
-    ({"top_p": 0}, "top_p"),
+    ({"top_p": -0.1}, "top_p"),
     ({"top_k": 1.5}, "top_k"),
     ({"min_p": 2}, "min_p"),
     ({"seed": 2**70}, "seed"),

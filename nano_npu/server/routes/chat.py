@@ -14,6 +14,9 @@ from nano_npu.server.service import Service
 from nano_npu.server.transport import Json
 from nano_npu.text.outputs import Completion
 
+_PROMPT_KEYS = ("prompt_logprobs", "prompt_token_ids")
+_FINISH_KEYS = ("finish_reason", "stop_reason")
+
 
 def add_routes(app: FastAPI, service: Service) -> None:
     @app.post("/v1/chat/completions")
@@ -48,47 +51,88 @@ def make_job(jobs: JobMaker, body: ChatBody) -> ChatJob:
     return ChatJob(prompts, params, body, parser)
 
 
+class ReplyReader:
+    """Splits one sequence's text into reasoning, content and as many calls as the request allows."""
+
+    def __init__(self, job: ChatJob) -> None:
+        self.parser = replace(job.parser)
+        self.one_call_only = job.body.parallel_tool_calls is False
+        self.num_calls = 0
+
+    def feed(self, text: str, final: bool) -> Delta:
+        delta = self.parser.feed(text, final)
+        if self.one_call_only:
+            delta.calls = delta.calls[: 1 - self.num_calls]
+        self.num_calls += len(delta.calls)
+        return delta
+
+
+def new_call_id() -> str:
+    return f"call_{uuid.uuid4().hex[:24]}"
+
+
 class ChatChoice(Choice):
     """An assistant's message: reasoning, content and tool calls."""
 
     def __init__(self, index: int, completion: Completion, job: ChatJob) -> None:
         super().__init__(index, completion, job.body)
-        self.parser = replace(job.parser)
-        self.one_call_only = job.body.parallel_tool_calls is False
-        self.num_calls = 0
+        self.reader = ReplyReader(job)
+
+    def stream_chunks(self, text: str) -> list[Json]:
+        """A choice opens with its role alone, and ends with its finish_reason alone.
+
+        OpenAI's client depends on both. It counts the logprobs of a choice's first chunk twice, and
+        never announces the end of a call that shares a chunk with the finish_reason.
+        """
+        is_first = self.is_first_chunk
+        chunk = self.chunk(text)
+        chunks = [chunk]
+        if is_first:
+            chunks.insert(0, self._split_off(chunk, _PROMPT_KEYS, delta={"role": "assistant", "content": ""}))
+        if chunk["finish_reason"]:
+            chunks.append(self._split_off(chunk, _FINISH_KEYS, delta={}))
+        return chunks
+
+    def _split_off(self, chunk: Json, keys: tuple[str, ...], delta: Json) -> Json:
+        """A chunk without tokens, which takes these keys' values away from `chunk`."""
+        part: Json = {"index": self.index, "delta": delta, "logprobs": None, **dict.fromkeys(_FINISH_KEYS)}
+        if self.body.return_token_ids:
+            part |= {"token_ids": [], "prompt_token_ids": None}
+        for key in keys:
+            if key in chunk:
+                part[key] = chunk[key]
+                chunk[key] = None
+        return part
 
     def _content(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Json:
         finish_reason = self.completion.finish_reason
-        delta = self.parser.feed(text, final=finish_reason is not None)
+        delta = self.reader.feed(text, final=finish_reason is not None)
         key = "delta" if self.body.stream else "message"
         content: Json = {key: self._message(delta), "logprobs": None}
         if logprobs is not None:
             content["logprobs"] = {"content": list(map(self._position, token_ids, logprobs))}
-        if self.num_calls and finish_reason == "stop":
+        if self.reader.num_calls and finish_reason == "stop":
             content["finish_reason"] = "tool_calls"
         return content
 
     def _message(self, delta: Delta) -> Json:
         message: Json = {}
-        if self.is_first_chunk:
+        if not self.body.stream:
             message["role"] = "assistant"
         if delta.reasoning:  # clients know it by either name
             message["reasoning"] = delta.reasoning
             message["reasoning_content"] = delta.reasoning
-        for call in delta.calls:
-            if self.one_call_only and self.num_calls:
-                break
-            message.setdefault("tool_calls", []).append(self._tool_call(call))
-            self.num_calls += 1
+        for index, call in enumerate(delta.calls, start=self.reader.num_calls - len(delta.calls)):
+            message.setdefault("tool_calls", []).append(self._tool_call(index, call))
         message["content"] = delta.content
         if not delta.content and (delta.calls or delta.reasoning):
             message["content"] = None
         return message
 
-    def _tool_call(self, call: ToolCall) -> Json:
-        entry: Json = {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": call._asdict()}
+    def _tool_call(self, index: int, call: ToolCall) -> Json:
+        entry: Json = {"id": new_call_id(), "type": "function", "function": call._asdict()}
         if self.body.stream:
-            entry["index"] = self.num_calls
+            entry["index"] = index
         return entry
 
     def _position(self, sampled: int, logprobs: Logprobs) -> Json:
@@ -114,7 +158,7 @@ class ChatReply(Reply):
     def _whole(self) -> Json:
         reply = super()._whole()
         first_choice = reply["choices"][0]
-        for key in ("prompt_logprobs", "prompt_token_ids"):
+        for key in _PROMPT_KEYS:
             if key in first_choice:
                 reply[key] = first_choice[key]
         return reply

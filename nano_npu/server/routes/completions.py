@@ -44,7 +44,10 @@ def make_job(jobs: JobMaker, body: CompletionBody) -> TextJob:
     if body.echo and body.logprobs is not None:
         params.prompt_logprobs = max(body.logprobs, body.prompt_logprobs or 0)
 
-    prompts = [_prompt(jobs, text_or_ids, body.add_special_tokens) for text_or_ids in inputs]
+    prompts = []
+    for text_or_ids in inputs:
+        prompts.append(_prompt(jobs, text_or_ids, body.add_special_tokens))
+        jobs.check_length(prompts[-1], params)  # before the rest are tokenised
     jobs.check(prompts, params)
     echoes = []
     if body.echo:
