@@ -30,7 +30,22 @@ def check_optional_count(name: str, value: Any, low: int) -> None:
 
 def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
     """Scripts often draw their numbers from numpy, whose scalars are not Python's."""
-    return {name: value.item() if isinstance(value, np.generic) else value for name, value in values.items()}
+    return {name: _with_python_numbers(value) for name, value in values.items()}
+
+
+def _with_python_numbers(value: Any) -> Any:
+    """A number, or a list or dict of them. One without numpy's stays the same object."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple) and any(isinstance(item, np.generic) for item in value):
+        return [_python_scalar(item) for item in value]
+    if isinstance(value, dict) and any(isinstance(item, np.generic) for item in (*value, *value.values())):
+        return {_python_scalar(key): _python_scalar(item) for key, item in value.items()}
+    return _python_scalar(value)
+
+
+def _python_scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -80,6 +95,8 @@ class EngineConfig:
     """What the user asked for. `None` leaves the choice to the device, the model or the memory."""
 
     model: str = field(metadata={"help": "a model's folder or hub name", "choices": ()})
+    revision: str | None = flag(None, "a branch, tag or commit of a model on a hub")
+    hf_overrides: dict[str, Any] | None = flag(None, "changes to config.json")  # noqa: RUF009
     device: str = flag("auto", "auto, npu, cpu, a registered name, or module:Class")
     dtype: str = flag("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
     load_format: str = flag("auto", "dummy makes random weights from config.json", ("auto", "dummy"))
@@ -92,6 +109,9 @@ class EngineConfig:
     max_num_seqs: int | None = flag(None, "requests that run at once, over all attention groups")
     max_num_batched_tokens: int | None = flag(None, "tokens in one step of one attention group")
     max_image_tokens: int = flag(4096, "tokens that one image may take; larger images are scaled down")
+    escape_special_tokens: bool = flag(
+        True, "read special tokens in user and tool messages as plain text", (True, False)
+    )
     block_size: int = flag(128, "tokens in a cache block")
     num_blocks: int | None = flag(None, "usable cache blocks of one attention group; default: what fits")
     gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill")
@@ -124,7 +144,7 @@ class EngineConfig:
             raise ValueError("enforce_eager means graph_mode='none'; give only one")
         if isinstance(speculative := options.get("speculative_config"), dict):
             _check_names(speculative, SpeculativeConfig, "speculative_config key")
-            options["speculative_config"] = SpeculativeConfig(**speculative)
+            options["speculative_config"] = SpeculativeConfig(**without_numpy(speculative))
         if options.get("logits_processors") is None:
             options["logits_processors"] = ()
         _check_names(options, cls, "option")
@@ -154,6 +174,10 @@ class EngineConfig:
                 raise ValueError(f"{name} must be a list, not {getattr(self, name)!r}")
         if not isinstance(self.device, str):
             raise ValueError(f"device must be a name or module:Class, as a string, not {self.device!r}")
+        if not isinstance(self.revision, str | None):
+            raise ValueError(f"revision must be a branch, tag or commit, as a string, not {self.revision!r}")
+        if not isinstance(self.hf_overrides, dict | None):
+            raise ValueError(f"hf_overrides must be a dict of config.json's keys, not {self.hf_overrides!r}")
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             raise ValueError(f"speculative_config must be a dict, not {self.speculative_config!r}")
         if self.tp_size % self.dp_size:

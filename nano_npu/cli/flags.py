@@ -64,7 +64,7 @@ def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
         return {"action": argparse.BooleanOptionalAction}
     if option.metadata["choices"]:
         return {"choices": [choice for choice in option.metadata["choices"] if choice is not None]}
-    if option.name == "speculative_config":
+    if option.name in ("speculative_config", "hf_overrides"):
         return {"type": json_object, "metavar": "JSON"}
 
     value_type: Any = option.type
