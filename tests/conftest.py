@@ -2,6 +2,16 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import tiny
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Every feature is tried with every family. For those that add no part of their own, that is slow."""
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("family") in tiny.DERIVED_FAMILIES:
+            item.add_marker(pytest.mark.slow)
+
 
 @pytest.fixture(scope="session")
 def shared():

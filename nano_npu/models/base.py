@@ -66,6 +66,11 @@ class Model(ABC):
                 f"hidden_act={activation!r} is not supported; use a model with {' or '.join(cls.activations)}"
             )
 
+    @classmethod
+    def check_context(cls, config: ModelConfig, max_model_len: int) -> None:
+        """Refuse a context longer than the family computes rightly. It too runs before the weights load."""
+        return None
+
     def make_mtp(self, weights: Weights) -> "DraftHead":
         """The multi-token prediction layer that some checkpoints carry."""
         raise ValueError("this model has no MTP layer; use the method ngram or eagle3 in speculative_config")

@@ -62,6 +62,7 @@ def load(
         checkpoint.finish()
 
     family = find_family(model_config)
+    family.check_context(model_config, config.max_model_len or model_config.context_len)
     draft_head: DraftHead | None = None
     with open_weights(model_config, config.quantization) as weights:
         model = family(weights, model_config)

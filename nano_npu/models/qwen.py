@@ -21,6 +21,12 @@ class Qwen(Llama):
         if config.get("use_sliding_window"):
             raise ValueError("sliding-window attention is not supported; set use_sliding_window to false")
 
+    def has_experts(self, index: int) -> bool:
+        config = self.config
+        if not config.num_experts or index in config.get("mlp_only_layers", ()):
+            return False
+        return (index + 1) % config.get("decoder_sparse_step", 1) == 0
+
 
 class Qwen2(Qwen):
     """Llama with a bias on q, k and v, though no key of its config says so."""
@@ -46,12 +52,6 @@ class Qwen3(Qwen):
         normalize = self.config.get("norm_topk_prob", self.normalizes_topk_weights)
         router = softmax_router(weights / "gate", self.config, normalize)
         return MoE(weights / "experts", self.config, router)
-
-    def has_experts(self, index: int) -> bool:
-        config = self.config
-        if not config.num_experts or index in config.get("mlp_only_layers", ()):
-            return False
-        return (index + 1) % config.get("decoder_sparse_step", 1) == 0
 
 
 class Qwen3VL(VisionLanguageModel, Qwen3):

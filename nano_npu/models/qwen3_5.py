@@ -36,7 +36,8 @@ class DeltaShards(NamedTuple):
 
     qkv: list[Shard]  # its query heads, then its key heads, then its value heads
     gate: list[Shard]
-    rates: list[Shard]  # each value head's decay, then each one's beta
+    decay: list[Shard]  # a row for each value head, like the next
+    beta: list[Shard]
 
 
 class GatedDeltaNet:
@@ -52,7 +53,8 @@ class GatedDeltaNet:
         shards = self.input_shards(weights, config)
         self.qkv_proj = linear(*shards.qkv)
         self.gate_proj = linear(*shards.gate)
-        self.rates_proj = linear(*shards.rates)
+        self.decay_proj = linear(*shards.decay)
+        self.beta_proj = linear(*shards.beta)
         self.decay_rate = -(weights / "A_log").load([num_heads], local_heads, dtype=torch.float32).exp()
         self.decay_bias = (weights / "dt_bias").load([num_heads], local_heads, dtype=torch.float32)
         self.norm = RMSNorm(weights / "norm", value_dim, config.rms_norm_eps)
@@ -85,16 +87,13 @@ class GatedDeltaNet:
                 Shard(weights / "in_proj_qkv", (num_channels, hidden_size), rows) for rows in local_channels
             ],
             gate=[Shard(weights / "in_proj_z", gate_shape, tp.shard(num_heads, value_dim))],
-            rates=[
-                Shard(weights.unquantized / "in_proj_a", (num_heads, hidden_size), tp.shard(num_heads)),
-                Shard(weights.unquantized / "in_proj_b", (num_heads, hidden_size), tp.shard(num_heads)),
-            ],
+            decay=[Shard(weights.unquantized / "in_proj_a", (num_heads, hidden_size), tp.shard(num_heads))],
+            beta=[Shard(weights.unquantized / "in_proj_b", (num_heads, hidden_size), tp.shard(num_heads))],
         )
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
-        decay, beta = self.rates_proj(x).float().chunk(2, dim=1)
-        log_decay = self.decay_rate * F.softplus(decay + self.decay_bias)
-        out = self.core(self.qkv_proj(x).float(), log_decay, beta.sigmoid(), batch)
+        log_decay = self.decay_rate * F.softplus(self.decay_proj(x) + self.decay_bias)
+        out = self.core(self.qkv_proj(x).float(), log_decay, self.beta_proj(x).float().sigmoid(), batch)
         out = self.norm(out.to(self.dtype)).flatten(1)
         return self.out_proj(out * F.silu(self.gate_proj(x)))
 
@@ -113,9 +112,10 @@ def _qkv_channels(weights: Weights, config: ModelConfig) -> tuple[int, list[slic
 
 
 class Qwen3_5Text(Qwen):
-    """The language model alone. Its config's `layer_types` says which layers are delta nets."""
+    """The language model alone. Its config says which layers are delta nets."""
 
     head_count_keys = ("num_attention_heads", "linear_num_key_heads")
+    delta_net = GatedDeltaNet
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         if weights.has("model.language_model.norm.weight"):  # the text half, as transformers saves it
@@ -131,20 +131,23 @@ class Qwen3_5Text(Qwen):
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         if self.is_delta_layer(index):
-            return GatedDeltaNet(layer / "linear_attn", self.config)
+            return self.delta_net(layer / "linear_attn", self.config)
         bias = self.config.get("attention_bias", False)
         return GatedAttention(
             layer / "self_attn", self.config, qkv_bias=bias, o_bias=bias, qk_norm=self.make_norm
         )
 
     def is_delta_layer(self, index: int) -> bool:
-        layer_types = self.config.layer_types
-        is_listed = index < len(layer_types)  # the MTP layer is not, and has attention
-        return is_listed and layer_types[index] == "linear_attention"
+        config = self.config
+        if index == config.num_hidden_layers:  # the MTP layer has attention
+            return False
+        if layer_types := config.get("layer_types"):
+            return layer_types[index] == "linear_attention"
+        return (index + 1) % config.get("full_attention_interval", 4) != 0
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
-        if not config.num_experts:
+        if not self.has_experts(index):
             return super().make_mlp(weights, index)
         shared = MLP(weights / "shared_expert", config.hidden_size, config.shared_expert_intermediate_size)
         shared_gate = replicated_linear(weights.unquantized / "shared_expert_gate", (1, config.hidden_size))
@@ -152,7 +155,7 @@ class Qwen3_5Text(Qwen):
         def gated_shared_expert(x: Tensor) -> Tensor:
             return shared.partial_sum(x) * shared_gate(x).sigmoid()
 
-        router = softmax_router(weights / "gate", config, normalize=True)
+        router = softmax_router(weights / "gate", config, config.get("norm_topk_prob", True))
         return MoE(weights / "experts", config, router, gated_shared_expert)
 
     def make_mtp(self, weights: Weights) -> DraftHead:
@@ -161,7 +164,7 @@ class Qwen3_5Text(Qwen):
         mtp = weights / "mtp"
         return Mtp(
             self,
-            self.make_layer(mtp / "layers.0", index=len(self.config.layer_types)),
+            self.make_layer(mtp / "layers.0", index=self.config.num_hidden_layers),
             token_norm=mtp / "pre_fc_norm_embedding",
             state_norm=mtp / "pre_fc_norm_hidden",
             input_proj=mtp / "fc",

@@ -9,7 +9,6 @@ from nano_npu.config import EngineConfig
 from nano_npu.layers.dense import MLP, RMSNorm
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import ARCHITECTURES, check_layout, find_family
-from nano_npu.models.deepseek import DeepseekV3, Indexer
 from nano_npu.models.llama import Llama
 from tests.support import judge, tiny
 
@@ -33,17 +32,8 @@ class Gemma(Llama):
         return GeGLU(weights, self.config.hidden_size, self.config.intermediate_size)
 
 
-class InterleavedIndexer(DeepseekV3):
-    def make_indexer(self, weights):
-        return Indexer(weights, self.config, interleaved_rope=True)
-
-
 SIZES = {"vocab_size": 300, "num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128}
-SIZES |= {"num_attention_heads": 4, "initializer_range": 0.2}
-GEMMA = {"num_key_value_heads": 2, "head_dim": 16}
-SPARSE = {"num_key_value_heads": 4, "q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 2}
-SPARSE |= {"qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32}
-SPARSE |= {"index_head_dim": 16, "index_n_heads": 32, "index_topk": 8}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16, "initializer_range": 0.2}
 
 
 def config_in(folder, **values):
@@ -51,14 +41,10 @@ def config_in(folder, **values):
     return ModelConfig(folder)
 
 
-@pytest.mark.parametrize(
-    "name, family, sizes", [("Gemma", Gemma, GEMMA), ("GlmMoeDsa", InterleavedIndexer, SPARSE)]
-)
-def test_a_family_made_of_hooks_gives_transformers_tokens(tmp_path, monkeypatch, name, family, sizes):
-    monkeypatch.setitem(ARCHITECTURES, f"{name}ForCausalLM", family)
+def test_a_family_made_of_hooks_gives_transformers_tokens(tmp_path, monkeypatch):
+    monkeypatch.setitem(ARCHITECTURES, "GemmaForCausalLM", Gemma)
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**SIZES, **sizes)
-    reference = getattr(transformers, f"{name}ForCausalLM")(config)
+    reference = transformers.GemmaForCausalLM(transformers.GemmaConfig(**SIZES))
     reference.save_pretrained(tmp_path)
 
     prompt = list(range(3, 30))

@@ -14,7 +14,15 @@ import torch.nn.functional as F
 
 from tests.support import tiny
 
-MTP_FAMILIES = ("deepseek_v3", "deepseek_v32", "qwen3_5", "qwen3_5_moe")
+MTP_FAMILIES = (
+    "deepseek_v3",
+    "deepseek_v32",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "glm4_moe",
+    "glm_moe_dsa",
+    "qwen3_next",
+)
 NOISE = 0.1
 
 
@@ -56,7 +64,10 @@ def _mtp_layer(folder):
     """A model of the same family whose only layer is the MTP layer, so that transformers can run it."""
     values = tiny.read_config(folder)
     text = _text_config(values)
-    text |= {"layer_types": ["full_attention"]} if "layer_types" in text else {"first_k_dense_replace": 0}
+    if "full_attention_interval" in text:
+        text["layer_types"] = ["full_attention"]
+    else:
+        text["first_k_dense_replace"] = 0
     text["num_hidden_layers"] = 1
     norm = f"{_prefix(folder)}norm.weight"
     their_norm = tiny.read_weights(folder)[norm]
@@ -81,7 +92,7 @@ def _mtp_weights(folder, weights):
     first = f"{prefix}layers.0."
     layer = {name.removeprefix(first): w for name, w in source.items() if name.startswith(first)}
     final_norm = source[f"{prefix}norm.weight"]
-    if family.startswith("qwen3_5"):
+    if family.startswith("qwen3"):
         added = {f"layers.0.{name}": tensor for name, tensor in layer.items()} | {
             "pre_fc_norm_embedding.weight": embedding_norm - 1,
             "pre_fc_norm_hidden.weight": hidden_norm - 1,
@@ -185,7 +196,7 @@ class Head:
 
 
 class Mtp(Head):
-    """Both families read, and carry on, hidden states from after the final norm."""
+    """All families read, and carry on, hidden states from after the final norm."""
 
     def __init__(self, folder):
         super().__init__(folder)

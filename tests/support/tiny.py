@@ -19,6 +19,9 @@ import torch
 from safetensors.torch import load_file, save_file
 
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32")
+# Made of the others' parts. tests/models/test_families.py covers them, and any other test of one is slow.
+DERIVED_FAMILIES = ("mistral", "mixtral", "glm4_moe", "glm_moe_dsa", "qwen3_next")
+TEXT_FAMILIES += DERIVED_FAMILIES
 VISION_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
 
@@ -65,6 +68,11 @@ _ARCHITECTURES = {
     "deepseek_v2": "DeepseekV2ForCausalLM",
     "deepseek_v3": "DeepseekV3ForCausalLM",
     "deepseek_v32": "DeepseekV32ForCausalLM",
+    "mistral": "MistralForCausalLM",
+    "mixtral": "MixtralForCausalLM",
+    "glm4_moe": "Glm4MoeForCausalLM",
+    "glm_moe_dsa": "GlmMoeDsaForCausalLM",
+    "qwen3_next": "Qwen3NextForCausalLM",
     "qwen3_5": "Qwen3_5ForConditionalGeneration",
     "qwen3_5_moe": "Qwen3_5MoeForConditionalGeneration",
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
@@ -119,13 +127,20 @@ def _language_config(family, real):
     experts = {"moe_intermediate_size": 256 if real else 96, "num_experts_per_tok": 2}
     if family.startswith("deepseek"):
         return values | experts | _deepseek_config(family, real)
+    if family.startswith("glm"):
+        return values | experts | _glm_config(family, real)
     if family.startswith("qwen3") or real:
         values["head_dim"] = 128 if real else 32
     if family == "qwen2":
         values |= {"sliding_window": 8, "use_sliding_window": False}
-    if family.endswith("moe"):
+    if family == "mistral":
+        values["sliding_window"] = values["max_position_embeddings"]
+    if family == "mixtral":
+        width = experts.pop("moe_intermediate_size")
+        values |= experts | {"intermediate_size": width, "num_local_experts": 8, "sliding_window": None}
+    if family.endswith("moe") or family == "qwen3_next":
         values |= experts | {"num_experts": 8, "mlp_only_layers": []}
-    if family in ("qwen3_moe", "qwen3_vl_moe"):
+    if family in ("qwen3_moe", "qwen3_vl_moe", "qwen3_next"):
         values |= {"norm_topk_prob": True, "decoder_sparse_step": 1}
     mrope = {"rope_type": "default", "mrope_interleaved": True}
     if family.startswith("qwen3_vl"):
@@ -133,24 +148,63 @@ def _language_config(family, real):
         values["rope_scaling"] = mrope | {"mrope_section": [24, 20, 20] if real else [6, 5, 5]}
     if family.startswith("qwen3_5"):
         mrope |= {"rope_theta": values.pop("rope_theta"), "partial_rotary_factor": 0.25}
-        values |= {
-            "num_hidden_layers": 3,
-            "full_attention_interval": 2,
+        values |= _delta_config(real) | {
             "attn_output_gate": True,
-            "head_dim": 256 if real else 32,
             "rope_parameters": mrope | {"mrope_section": [11, 11, 10] if real else [2, 1, 1]},
-            "linear_conv_kernel_dim": 4,
-            "linear_num_key_heads": 2,
-            "linear_num_value_heads": 4,
-            "linear_key_head_dim": 128 if real else 16,
-            "linear_value_head_dim": 128 if real else 32,
             "mamba_ssm_dtype": "float32",
             "mtp_num_hidden_layers": 1,
             "mtp_use_dedicated_embeddings": False,
         }
     if family == "qwen3_5_moe":
         values["shared_expert_intermediate_size"] = values.pop("intermediate_size")
+    if family == "qwen3_next":
+        values |= _delta_config(real) | {
+            "partial_rotary_factor": 0.25,
+            "shared_expert_intermediate_size": 128,
+        }
     return values
+
+
+def _delta_config(real):
+    return {
+        "num_hidden_layers": 3,
+        "full_attention_interval": 2,
+        "head_dim": 256 if real else 32,
+        "linear_conv_kernel_dim": 4,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 128 if real else 16,
+        "linear_value_head_dim": 128 if real else 32,
+    }
+
+
+def _glm_config(family, real):
+    values = {
+        "first_k_dense_replace": 1,
+        "n_routed_experts": 8,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": True,
+        "routed_scaling_factor": 2.5,
+        "num_nextn_predict_layers": 1,
+    }
+    if family == "glm4_moe":
+        attention = {"head_dim": 128 if real else 32, "partial_rotary_factor": 0.5}
+        return values | attention | {"attention_bias": True, "use_qk_norm": True}
+    return values | {
+        "num_key_value_heads": 4,
+        "q_lora_rank": 128 if real else 32,
+        "kv_lora_rank": 512 if real else 48,
+        "qk_nope_head_dim": 192 if real else 24,
+        "qk_rope_head_dim": 64 if real else 8,
+        "v_head_dim": 256 if real else 32,
+        "rope_interleave": True,
+        "indexer_rope_interleave": True,
+        "index_n_heads": 32,
+        "index_head_dim": 128 if real else 16,
+        "index_topk": 128 if real else 16,  # in bfloat16, rounding changes which few keys are picked
+    }
 
 
 def _deepseek_config(family, real):
@@ -316,7 +370,20 @@ def published(weights, family, dtype):
             for expert, matrix in enumerate(tensor):
                 for part, rows in zip(parts, matrix.chunk(len(parts)), strict=True):
                     saved[f"{fused[1]}.{expert}.{part}_proj.weight"] = rows.clone()
+    if family == "mixtral":
+        return {_mixtral_name(name): tensor for name, tensor in saved.items()}
     return saved
+
+
+def _mixtral_name(name):
+    for usual, own in {
+        "mlp": "block_sparse_moe",
+        "gate_proj": "w1",
+        "down_proj": "w2",
+        "up_proj": "w3",
+    }.items():
+        name = name.replace(usual, own)
+    return name
 
 
 def _write_tokenizer(folder):
