@@ -54,6 +54,10 @@ def test_qwen3_8b_fills_the_card_and_decodes_in_one_replay(monkeypatch):
         ("DeepSeek-V3.2", {"num_hidden_layers": 4}, {}),
         ("Qwen3.5-27B", {}, {"gpu_memory_utilization": 0.95}),
         ("Qwen3-VL-30B-A3B-Instruct", {}, {"gpu_memory_utilization": 0.98}),
+        *(
+            pytest.param(name, {"num_hidden_layers": 4}, {}, marks=pytest.mark.slow)
+            for name in ("Mixtral-8x7B", "GLM-4.5-Air", "GLM-5", "Qwen3-Next-80B-A3B")
+        ),
     ],
 )
 def test_published_configs_decode_in_one_replay(name, changes, options, shared, monkeypatch):

@@ -14,7 +14,7 @@ LAYOUTS = {
     "tp2 dp2": {"tp_size": 2, "dp_size": 2},
     "tp4 dp2": {"tp_size": 4, "dp_size": 2},
 }
-WITH_EXPERTS = [family for family in tiny.FAMILIES if family.endswith("moe") or family.startswith("deepseek")]
+WITH_EXPERTS = [family for family in tiny.FAMILIES if "num_experts_per_tok" in str(tiny.config(family))]
 ODD_VOCABULARY = tiny.VOCAB_SIZE + 1
 
 
