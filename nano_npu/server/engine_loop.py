@@ -71,9 +71,8 @@ class EngineLoop:
         next_id = add.first_id
         try:
             for prompt in add.prompts:
-                for choice in range(add.params.n):
-                    self.engine.add(next_id, prompt, add.params, choice)
-                    next_id += 1
+                self.engine.add_choices(next_id, prompt, add.params)
+                next_id += add.params.n
         except Exception as error:  # a user's logits processor may raise anything
             for request_id in range(add.first_id, next_id):
                 self.engine.abort(request_id)

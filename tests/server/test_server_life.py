@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -14,7 +15,7 @@ import psutil
 import pytest
 
 from tests.support import tiny
-from tests.support.serving import serve, wait_for
+from tests.support.serving import has_ended, serve, wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # openai says so of /v1/completions
 
@@ -30,13 +31,6 @@ def complete(server, max_tokens=900, stream=False, **wish):
 
 def children(server):
     return psutil.Process(server.process.pid).children(recursive=True)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_sigterm_drains_and_exits(tmp_path):
@@ -73,6 +67,38 @@ def test_a_broken_engine_fails_open_requests_and_ends_every_process(fault):
             server.http.get("/health").raise_for_status()
         assert server.process.wait(30) != 0
         wait_for(lambda: all(map(has_ended, others)), 30)
+
+
+def test_a_suspended_engine_fails_open_requests_and_is_killed():
+    with serve(tiny.build("llama"), *PUPPET, "--enforce-eager", "--step-timeout", 2) as server:
+        http_process = server.http_process
+        stream = complete(server, stream=True)
+        server.process.send_signal(signal.SIGSTOP)
+        with pytest.raises(openai.APIError, match="the engine has stopped"):
+            list(stream)
+        assert server.process.wait(30) == -signal.SIGKILL
+        wait_for(lambda: has_ended(http_process), 30)
+        assert "the engine hung" in server.log
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "num_signals", "words"),
+    [
+        (("--step-timeout", 2), 0, "the HTTP process hung"),
+        (("--drain-timeout", 1), 1, "the HTTP process ended with status -9"),
+        (("--drain-timeout", 600), 2, "the HTTP process ended with status -9"),
+    ],
+)
+def test_a_suspended_http_process_is_killed(flags, num_signals, words):
+    with serve(tiny.build("llama"), "--enforce-eager", *flags) as server:
+        http_process = server.http_process
+        http_process.suspend()
+        for _ in range(num_signals):
+            server.process.terminate()
+            time.sleep(3)  # so that the next is no echo
+        assert server.process.wait(60) == 1
+        assert has_ended(http_process) and words in server.log
 
 
 def test_start_up_failures_are_one_line(tmp_path):

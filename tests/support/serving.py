@@ -11,6 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 import httpx
+import psutil
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -22,6 +23,13 @@ def wait_for(condition, seconds=60):
         assert time.monotonic() < deadline, f"still waiting after {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 class Server:
@@ -59,6 +67,11 @@ class Server:
         return openai.OpenAI(
             base_url=f"{self.url}/v1", api_key=key, max_retries=0, timeout=120, http_client=http
         )
+
+    @property
+    def http_process(self):
+        children = psutil.Process(self.process.pid).children()
+        return next(child for child in children if "nano_npu.server" in child.cmdline())
 
     def metrics(self):
         """Each sample of /metrics, by its name without the prefix and with its labels."""
