@@ -85,12 +85,16 @@ class Server:
 
 
 @contextmanager
-def serve(model, *flags, api_key=None, env=None, wait=True):
+def serve(model, *flags, api_key=None, env=None, wait=True, preexec_fn=None):
     command = [sys.executable, ROOT / "serve.py", "--model", model, "--port", 0, *flags]
     command += ["--api-key", api_key] if api_key else []
     with tempfile.NamedTemporaryFile(suffix=".log") as log:
         process = subprocess.Popen(
-            list(map(str, command)), stdout=log, stderr=log, env=os.environ | (env or {})
+            list(map(str, command)),
+            stdout=log,
+            stderr=log,
+            env=os.environ | (env or {}),
+            preexec_fn=preexec_fn,
         )
         try:
             server = Server(process, Path(log.name), str(model), api_key)
