@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from nano_npu.device import Device, limits
+from nano_npu.device.protocols import Operators
 
 # The schemes, by Ascend's names. W is the bits of a weight, and A those of an input.
 FLOAT = "FLOAT"
@@ -185,14 +186,35 @@ def _as_int4(matrix: Matrix) -> Matrix:
 # Multiplying
 
 
+@dataclass(frozen=True)
+class Quantized:
+    """Activations as int8, which stand for `values * scale`. Only a layer that `takes_int8` is given them."""
+
+    values: Tensor  # [T, K]
+    scale: Tensor  # [T], float32
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+
+Activations = Tensor | Quantized
+
+
+def as_int8(ops: Operators, x: Activations) -> Quantized:
+    """Quantise each token, unless the operator that made `x` already has."""
+    if isinstance(x, Quantized):
+        return x
+    return Quantized(*ops.npu_dynamic_quant(x))
+
+
 class Linear(ABC):
     """A linear layer, from [T, K] to [T, N] in the activations' dtype."""
 
     takes_int8 = False  # whether the operator before it may quantise each token for it
 
     @abstractmethod
-    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
-        """`x` is float. For a layer that `takes_int8` it may be int8, with each token's `x_scale` [T]."""
+    def __call__(self, x: Any) -> Tensor:
+        """`x` is a float tensor. For a layer that `takes_int8` it may be `Quantized`."""
 
 
 class FloatLinear(Linear):
@@ -203,7 +225,7 @@ class FloatLinear(Linear):
         self.weight = device.pack(device.place(matrix.weight, device.weight_dtype), "linear")
         self.bias = _place_bias(matrix, device, device.dtype)
 
-    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return self.device.linear(x, self.weight, self.bias)
 
 
@@ -222,12 +244,13 @@ class StaticLinear(Linear):
         self.scale = device.place(scale)
 
         k = matrix.weight.shape[1]
-        input_scale, input_offset = matrix.input_range
+        self.input_range = matrix.input_range
+        input_scale, input_offset = self.input_range
         self.input_factor = device.place(torch.full([k], 1 / input_scale), self.dtype)
         self.input_offset = device.place(torch.full([k], input_offset), self.dtype)
 
-    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
-        """`x` may be int8 too, if it was made with this layer's factor and offset."""
+    def __call__(self, x: Tensor) -> Tensor:
+        """`x` may be int8 too, if it was quantised to this layer's `input_range`."""
         if x.dtype != torch.int8:
             x = self.ops.npu_quantize(x, self.input_factor, self.input_offset, torch.qint8, -1, False)
         return self.ops.npu_quant_matmul(x, self.weight, self.scale, bias=self.bias, output_dtype=self.dtype)
@@ -246,11 +269,10 @@ class DynamicLinear(Linear):
         self.bias = _place_bias(matrix, device, torch.float32)
         self.scale = device.place(matrix.scale[:, 0])
 
-    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
-        if x_scale is None:
-            x, x_scale = self.ops.npu_dynamic_quant(x)
+    def __call__(self, x: Activations) -> Tensor:
+        x = as_int8(self.ops, x)
         return self.ops.npu_quant_matmul(
-            x, self.weight, self.scale, pertoken_scale=x_scale, bias=self.bias, output_dtype=self.dtype
+            x.values, self.weight, self.scale, pertoken_scale=x.scale, bias=self.bias, output_dtype=self.dtype
         )
 
 
@@ -272,7 +294,7 @@ class WeightOnlyLinear(Linear):
         if matrix.offset is not None:  # the operator adds its offset
             self.offset = device.place(-matrix.offset.T.squeeze(0), device.dtype)
 
-    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor) -> Tensor:
         return self.ops.npu_weight_quant_batchmatmul(
             x, self.weight, self.scale, self.offset, bias=self.bias, antiquant_group_size=self.group_size
         )
@@ -305,6 +327,7 @@ class Grouped:
 
         self.ops = device.ops
         self.takes_int8 = matrices[0].scheme in INT8_INPUT_SCHEMES
+        self.overwrites_int8 = matrices[0].scheme == W4A8  # its kernel splits them into nibbles, in place
         weight = torch.stack([matrix.weight for matrix in matrices])  # [E, N, K]
         self.weight = _pack(weight, matrices[0], device, "npu_grouped_matmul")
         self.options = {
@@ -315,16 +338,20 @@ class Grouped:
             **_grouped_scales(matrices, weight, device),
         }
 
-    def __call__(self, x: Tensor, counts: Tensor, x_scale: Tensor | None = None) -> Tensor:
-        """`x` is float, or already int8 with an `x_scale`. Rows past `counts.sum()` come out as garbage."""
-        if self.takes_int8 and x_scale is None:
-            x, x_scale = self.ops.npu_dynamic_quant(x)
+    def __call__(self, x: Activations, counts: Tensor) -> Tensor:
+        """Rows past `counts.sum()` come out as garbage."""
+        row_scales = None
+        if self.takes_int8:
+            rows = as_int8(self.ops, x)
+            x = rows.values
+            row_scales = [rows.scale]
+        assert isinstance(x, Tensor)
         if self.doubles_inputs:
             x = x.repeat(1, 2)
         (y,) = self.ops.npu_grouped_matmul(
             [x],
             [self.weight],
-            per_token_scale=None if x_scale is None else [x_scale],
+            per_token_scale=row_scales,
             group_list=counts,
             group_type=0,  # the groups are runs of x's rows
             split_item=2,  # and their results are one tensor

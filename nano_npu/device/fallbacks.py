@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from nano_npu import operators
+from nano_npu.device.older_operators import IN_OLDER_OPERATORS
 from nano_npu.operators.common import WHY_EAGER_ONLY
 
 logger = logging.getLogger(__name__)
@@ -84,11 +86,15 @@ class OperatorTable:
 
     def _use_definition(self, name: str, reason: str) -> None:
         definition = getattr(operators, name)
+        terms = "plain torch"
+        if name in IN_OLDER_OPERATORS:
+            definition = partial(IN_OLDER_OPERATORS[name], self)
+            terms = "older operators"
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if name not in self._logged:
                 self._logged.add(name)
-                logger.warning("%s runs as its definition in plain torch, which is slower: %s", name, reason)
+                logger.warning("%s runs as its definition in %s, which is slower: %s", name, terms, reason)
             if self.warming_up and name in WHY_EAGER_ONLY:
                 raise CannotCapture(f"the definition of {name} cannot be captured: it {WHY_EAGER_ONLY[name]}")
             if name in self.missing:  # its weights may have been packed before the first call showed that

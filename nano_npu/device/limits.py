@@ -24,13 +24,18 @@ HALF = (bfloat16, float16)
 FLOAT_DTYPES = (*HALF, float32)
 HEAD_SIZES = range(16, 257, 16)
 W4A8_INPUTS = range(64, 18433, 64)
+COUNTED_SWIGLU_WIDTHS = range(64, 10497, 64)  # of gate and up together, for SwiGLU that stops at the counts
 LATENT_SIZE = 512
 ROPE_SIZE = 64
 INDEX_HEAD_SIZE = 128
 LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 # The first release of CANN with an operator's kernel. Before it, the operator runs as its definition.
-FIRST_CANN = {"npu_lightning_indexer": "8.5", "npu_sparse_flash_attention": "8.5"}
+FIRST_CANN = {
+    "npu_lightning_indexer": "8.5",
+    "npu_sparse_flash_attention": "8.5",
+    "npu_moe_gating_top_k_softmax_v2": "9.0",
+}
 
 
 class LimitError(ValueError):
@@ -111,6 +116,11 @@ def fits_nz(shape: Sequence[int], dtype: torch.dtype) -> bool:
     if dtype not in (*HALF, int8, int32) or len(shape) < 2:
         return False
     return shape[-2] % 16 == 0 and shape[-1] * dtype.itemsize % 32 == 0
+
+
+def swiglu_takes_counts(width: int, dtype: torch.dtype) -> bool:
+    """Whether the quantising SwiGLU can stop at the experts' counts, for rows of gate and up this wide."""
+    return dtype == bfloat16 and width in COUNTED_SWIGLU_WIDTHS
 
 
 def max_piecewise_sizes(num_pieces: int, num_communicators: int) -> int:

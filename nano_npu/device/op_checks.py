@@ -10,6 +10,7 @@ from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from nano_npu.device.limits import (
     BLOCK_SIZE,
+    COUNTED_SWIGLU_WIDTHS,
     FLOAT_DTYPES,
     HALF,
     HEAD_SIZES,
@@ -204,6 +205,37 @@ class _Rules:
         _tensor("x1", x1, FLOAT_DTYPES)
         _tensor("x2", x2, [x1.dtype], *x1.shape)
         _tensor("gamma", gamma, [x1.dtype], *x1.shape[-gamma.dim() :])
+
+    def npu_add_rms_norm_dynamic_quant(self, x1: Tensor, x2: Tensor, gamma: Tensor, **kw: Any) -> None:
+        _tensor("x1", x1, HALF, ANY, ANY)
+        self.npu_add_rms_norm(x1, x2, gamma)
+        _tensor("beta", kw.get("beta"), [x1.dtype], x1.shape[1], optional=True)
+
+    def npu_add_rms_norm_quant(
+        self,
+        x1: Tensor,
+        x2: Tensor,
+        gamma: Tensor,
+        scales1: Tensor,
+        zero_points1: Tensor | None,
+        beta: Tensor | None = None,
+        **_: Any,
+    ) -> None:
+        self.npu_add_rms_norm_dynamic_quant(x1, x2, gamma, beta=beta)
+        scales, zero_points = (bfloat16, bfloat16) if x1.dtype == bfloat16 else (float32, int32)
+        _tensor("scales1", scales1, [scales], x1.shape[1])
+        _tensor("zero_points1", zero_points1, [zero_points], x1.shape[1], optional=True)
+
+    def npu_dequant_swiglu_quant(self, x: Tensor, **kw: Any) -> None:
+        _tensor("x", x, HALF, ANY, ANY, dense=True)
+        allow("x's width modulo 2", x.shape[1] % 2, [0])
+        counts = kw.get("group_index")
+        if counts is not None:
+            allow("with group_index, x's dtype", x.dtype, [bfloat16])
+            allow("with group_index, x's width", x.shape[1], COUNTED_SWIGLU_WIDTHS)
+            _tensor("group_index", counts, [int64], ANY)
+            if self.has_values():
+                allow("the rows in group_index", int(counts.cpu().sum()), range(len(x) + 1))
 
     def npu_swiglu(self, input: Tensor, dim: int = -1) -> None:
         _tensor("input", input, FLOAT_DTYPES, dense=True)
@@ -415,7 +447,7 @@ class _Rules:
         if not isinstance(counts, Tensor):
             raise LimitError("group_list must be a tensor")
         _tensor("group_list", counts, [int64], experts)
-        allow("group_list_type", kw.get("group_list_type", 0), [0, 1] if experts > 1 else [0])
+        allow("group_list_type", kw.get("group_list_type") or 0, [0, 1] if experts > 1 else [0])
         if self.has_values():
             is_counts = kw.get("group_list_type") == 1 or is_w4a8
             totals = (counts.cpu().cumsum(0) if is_counts else counts).tolist()
@@ -426,6 +458,9 @@ class _Rules:
         _tensor("x", x, FLOAT_DTYPES)
         allow("x's rank", x.dim(), [2, 3])
         allow("k", k, up_to(min(1024, x.shape[-1])))
+
+    def npu_moe_gating_top_k_softmax_v2(self, x: Tensor, k: int = 1, **_: Any) -> None:
+        self.npu_moe_gating_top_k_softmax(x, k=k)
 
     def npu_moe_gating_top_k(
         self, x: Tensor, k: int, group_count: int = 1, k_group: int = 1, **kw: Any

@@ -14,8 +14,10 @@ from torch import Tensor
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import Shard, Weights, read_matrix
 from nano_npu.checkpoint.matrices import quantize_if_asked
+from nano_npu.device import limits
 from nano_npu.device.parallel import Group
-from nano_npu.quant import FLOAT, Linear, Matrix, fuse, make_linear
+from nano_npu.device.protocols import Operators
+from nano_npu.quant import FLOAT, Activations, Linear, Matrix, Quantized, fuse, make_linear
 
 
 class ConcatLinear(Linear):
@@ -25,8 +27,8 @@ class ConcatLinear(Linear):
         self.layers = layers
         self.takes_int8 = all(layer.takes_int8 for layer in layers)
 
-    def __call__(self, x: Tensor, x_scale: Tensor | None = None) -> Tensor:
-        return torch.cat([layer(x, x_scale) for layer in self.layers], dim=1)
+    def __call__(self, x: Activations) -> Tensor:
+        return torch.cat([layer(x) for layer in self.layers], dim=1)
 
 
 def linear(*shards: Shard) -> Linear:
@@ -107,6 +109,21 @@ class FeedForward(Protocol):
     def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
 
 
+def swiglu(ops: Operators, gate_up: Tensor, as_int8: bool, counts: Tensor | None = None) -> Activations:
+    """`silu(gate) * up`. The kernel that also quantises can skip the rows past the experts' `counts`."""
+    if not as_int8:
+        return ops.npu_swiglu(gate_up)
+    if not limits.swiglu_takes_counts(gate_up.shape[1], gate_up.dtype):
+        counts = None
+    values, scale = ops.npu_dequant_swiglu_quant(
+        gate_up,
+        group_index=counts,
+        activate_left=True,
+        quant_mode=1,  # a scale for each row
+    )
+    return Quantized(values, scale)
+
+
 class MLP:
     """SwiGLU, with its width split over the attention group."""
 
@@ -119,13 +136,14 @@ class MLP:
             Shard(weights / "up_proj", (width, hidden_size), rows=local_width, needs_bias=biased),
         )
         self.down = row_parallel_linear(weights / "down_proj", (hidden_size, width), local_width, biased)
+        self.sole_reader = self.gate_up  # of the input, so the norm before may quantise for it
 
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self.attn_tp.all_reduce(self.partial_sum(x))
 
-    def partial_sum(self, x: Tensor) -> Tensor:
+    def partial_sum(self, x: Activations) -> Tensor:
         """This rank's term of the output's sum."""
-        return self.down(self.ops.npu_swiglu(self.gate_up(x)))
+        return self.down(swiglu(self.ops, self.gate_up(x), as_int8=self.down.takes_int8))
 
 
 def _local_tokens(attn_tp: Group, vocab_size: int) -> slice:

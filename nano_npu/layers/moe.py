@@ -14,10 +14,10 @@ from nano_npu.batch import Batch
 from nano_npu.checkpoint import ExpertNames, Weights
 from nano_npu.checkpoint.experts import ExpertMatrices, ExpertSizes, read_experts
 from nano_npu.device import Device
-from nano_npu.layers.dense import replicated_linear
+from nano_npu.layers.dense import replicated_linear, swiglu
 from nano_npu.layers.token_dispatch import AllGatherDispatcher, Choices, Layout, TokenDispatcher
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import Grouped
+from nano_npu.quant import Activations, Grouped, Quantized
 
 USUAL_NAMES = ExpertNames()
 
@@ -38,9 +38,13 @@ class SoftmaxRouter:
         self.gate = replicated_linear(weights.unquantized, (config.num_experts, config.hidden_size))
 
     def __call__(self, x: Tensor) -> Choices:
-        topk_weights, topk_ids, _ = self.ops.npu_moe_gating_top_k_softmax(self.gate(x), None, self.top_k)
+        logits = self.gate(x)
         if self.normalize:
-            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
+            topk_weights, topk_ids, _ = self.ops.npu_moe_gating_top_k_softmax_v2(
+                logits, k=self.top_k, renorm=1
+            )
+        else:
+            topk_weights, topk_ids, _ = self.ops.npu_moe_gating_top_k_softmax(logits, None, self.top_k)
         return Choices(topk_weights, topk_ids)
 
 
@@ -74,15 +78,15 @@ class GroupedRouter:
             group_count=self.num_groups,
             group_select_mode=int(self.sigmoid),  # a group scores by 0: its best expert, 1: its best two
             norm_type=int(self.sigmoid),  # 0: softmax, 1: sigmoid
-            routed_scaling_factor=1.0,
+            routed_scaling_factor=self.scaling_factor,
             eps=1e-20,
         )
         # The operator normalises sigmoid weights always, and softmax weights never.
         if self.sigmoid and not self.normalize:
-            topk_weights = logits.gather(1, topk_ids.long()).sigmoid()
+            topk_weights = logits.gather(1, topk_ids.long()).sigmoid() * self.scaling_factor
         elif self.normalize and not self.sigmoid:
-            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True)
-        return Choices(topk_weights * self.scaling_factor, topk_ids)
+            topk_weights = topk_weights / topk_weights.sum(1, keepdim=True) * self.scaling_factor
+        return Choices(topk_weights, topk_ids)
 
 
 # A family builds its router by these names, as it builds a linear layer by a function.
@@ -102,11 +106,17 @@ class Experts:
         self.down = Grouped([expert.down for expert in experts], device)
         self.takes_int8 = all(layer.takes_int8 for layer in self.gate_up)
 
-    def activate(self, rows: Tensor, layout: Layout) -> Tensor:
-        """The first half of the MLPs: from [rows, H] to [rows, I]."""
-        outputs = [layer(rows, layout.counts, layout.scale) for layer in self.gate_up]
+    def activate(self, rows: Tensor, layout: Layout) -> Activations:
+        """The first half of the MLPs: from [rows, H] to [rows, I]. It may overwrite int8 `rows`."""
+        outputs = []
+        for layer in self.gate_up:
+            x: Activations = rows
+            if layout.scale is not None:
+                needs_copy = layer.overwrites_int8 and layer is not self.gate_up[-1]
+                x = Quantized(rows.clone() if needs_copy else rows, layout.scale)
+            outputs.append(layer(x, layout.counts))
         gate_up = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-        return self.ops.npu_swiglu(gate_up)
+        return swiglu(self.ops, gate_up, self.down.takes_int8, layout.counts)
 
 
 class MoE:
@@ -154,8 +164,10 @@ class MoE:
         for experts in self.experts:
             # With many attention groups `rows` takes a GiB or two, so each stage replaces the last.
             rows, layout = dispatcher.dispatch(x, choices, experts.ids, experts.takes_int8)
-            rows = experts.activate(rows, layout)
-            rows = experts.down(rows, layout.counts)
+            hidden = experts.activate(rows, layout)
+            del rows
+            rows = experts.down(hidden, layout.counts)
+            del hidden
             rows = dispatcher.combine(rows, layout, choices, experts.ids)
             outputs.append(rows)
         return sum(outputs[1:], start=outputs[0])

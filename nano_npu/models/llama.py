@@ -11,9 +11,11 @@ from nano_npu.attention import Attention, AttentionSpec
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import Shard, Weights
 from nano_npu.layers.dense import MLP, Embedding, FeedForward, LMHead, RMSNorm, linear, row_parallel_linear
+from nano_npu.layers.fused_norms import norm_before
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import AuxStates, Layer, Mixer, Model
+from nano_npu.quant import Activations
 
 MakeNorm = Callable[[Weights, int], RMSNorm]
 
@@ -48,6 +50,7 @@ class SelfAttention:
         self.qkv_counts = [spec.num_heads * self.vectors_per_query, spec.num_kv_heads, spec.num_kv_heads]
 
         self.qkv_proj = linear(*self.qkv_shards(weights, config, input_size or config.hidden_size, qkv_bias))
+        self.sole_reader = self.qkv_proj  # of the input, so the norm before may quantise for it
         self.o_proj = row_parallel_linear(
             weights / "o_proj",
             shape=(config.hidden_size, num_heads * head_dim),
@@ -70,7 +73,7 @@ class SelfAttention:
             shard("v_proj", config.num_key_value_heads, config.head_dim),
         ]
 
-    def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
+    def __call__(self, x: Activations, rotate: Rotation, batch: Batch) -> Tensor:
         heads = self.qkv_proj(x).view(len(x), -1, self.head_dim)
         q, k, v = heads.split_with_sizes(self.qkv_counts, dim=1)
         return self.o_proj(self.attend(q, k, v, rotate, batch))
@@ -91,9 +94,9 @@ class DecoderLayer:
 
     def __init__(self, weights: Weights, size: int, norm: MakeNorm, mixer: Mixer, mlp: FeedForward) -> None:
         self.tp = weights.parallel.attn_tp
-        self.mixer_norm = norm(weights / "input_layernorm", size)
+        self.mixer_norm = norm_before(mixer, norm(weights / "input_layernorm", size), weights.device)
         self.mixer = mixer
-        self.mlp_norm = norm(weights / "post_attention_layernorm", size)
+        self.mlp_norm = norm_before(mlp, norm(weights / "post_attention_layernorm", size), weights.device)
         self.mlp = mlp
 
     def __call__(

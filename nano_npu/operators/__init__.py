@@ -19,9 +19,15 @@ from nano_npu.operators.matmul import (
     npu_quantize,
     npu_weight_quant_batchmatmul,
 )
+from nano_npu.operators.quantizing import (
+    npu_add_rms_norm_dynamic_quant,
+    npu_add_rms_norm_quant,
+    npu_dequant_swiglu_quant,
+)
 from nano_npu.operators.routing import (
     npu_moe_gating_top_k,
     npu_moe_gating_top_k_softmax,
+    npu_moe_gating_top_k_softmax_v2,
     npu_moe_init_routing_v2,
     npu_moe_token_unpermute,
 )
@@ -39,6 +45,9 @@ from nano_npu.operators.vector import (
 
 __all__ = [
     "npu_add_rms_norm",
+    "npu_add_rms_norm_dynamic_quant",
+    "npu_add_rms_norm_quant",
+    "npu_dequant_swiglu_quant",
     "npu_dynamic_quant",
     "npu_fused_infer_attention_score",
     "npu_fused_infer_attention_score_v2",
@@ -48,6 +57,7 @@ __all__ = [
     "npu_lightning_indexer",
     "npu_moe_gating_top_k",
     "npu_moe_gating_top_k_softmax",
+    "npu_moe_gating_top_k_softmax_v2",
     "npu_moe_init_routing_v2",
     "npu_moe_token_unpermute",
     "npu_quant_matmul",

@@ -82,6 +82,11 @@ def uninitialised(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None 
     return like.new_full(shape, torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max, dtype=dtype)
 
 
+def written(values: Tensor, where: Tensor) -> Tensor:
+    """`values` where the card writes them, and uninitialised memory elsewhere."""
+    return values.where(where, uninitialised(values, ()))
+
+
 def unwrapped(indices: Tensor, size: int) -> Tensor:
     """`indices` as int64, with negative ones put past the end of an axis of `size`, which torch refuses.
 

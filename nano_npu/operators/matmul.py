@@ -175,6 +175,12 @@ def npu_weight_quant_batchmatmul(
     return rounded(y if bias is None else y + bias, x.dtype)
 
 
+def _as_int4_halves(x: Tensor) -> Tensor:
+    """What the W4A8 kernel leaves of its int8 input: each row's high nibbles, then its low ones less 8."""
+    halves = torch.cat((x >> 4, (x & 15) - 8), -1)
+    return halves[..., ::2] & 15 | halves[..., 1::2] << 4
+
+
 def _one_group(
     x: Tensor,
     weight: Tensor,
@@ -192,10 +198,13 @@ def _one_group(
         if scale is None or scale.dim() != 2 or bias is None or token_scale is None:
             raise ValueError("a W4A8 grouped matmul needs scale [E, G, N], bias and per_token_scale")
         weight = _dequantised(weight, scale, None, len(weight) // len(scale))
-        return ((x.float() - 8) @ weight + bias) * token_scale[:, None]
+        y = ((x.float() - 8) @ weight + bias) * token_scale[:, None]
+        x.copy_(_as_int4_halves(x))
+        return y
     if antiquant_scale is not None:
         group_size = len(weight) // len(antiquant_scale) if antiquant_scale.dim() == 2 else 0
-        weight = _dequantised(weight, antiquant_scale, antiquant_offset, group_size)
+        # The kernel writes the weights out in x's dtype, and then multiplies by those.
+        weight = _dequantised(weight, antiquant_scale, antiquant_offset, group_size).to(x.dtype)
     elif not weight.is_floating_point():
         raise ValueError("a grouped matmul of float x with integer weights needs antiquant_scale")
     y = x.float() @ weight.float()
@@ -220,7 +229,7 @@ def npu_grouped_matmul(
     activation_quant_offset: Unsupported = None,
     split_item: int = 0,
     group_type: int | None = None,
-    group_list_type: int = 0,
+    group_list_type: int | None = 0,
     act_type: Unsupported = 0,
     tuning_config: Unsupported = None,
     output_dtype: Any = None,
@@ -233,9 +242,12 @@ def npu_grouped_matmul(
 
     Weights, and what goes with them, are one tensor per group or a single stack [E, ...]. `group_list` holds
     running totals (type 0) or counts (type 1). `split_item` 2 or 3 joins the results into one tensor.
+    With int8 x and int4 weights, the counted rows of x are overwritten.
     """
+    if group_type is None and not isinstance(group_list, list | tuple):  # a list selects an older overload
+        raise ValueError("npu_grouped_matmul needs group_type, unless group_list is a list")
     only("group_type", group_type, None, -1, 0)
-    only("group_list_type", group_list_type, 0, 1)
+    only("group_list_type", group_list_type, None, 0, 1)  # None means 0
     only("split_item", split_item, 0, 1, 2, 3)
     only("x's dtype", x[0].dtype, torch.int8, torch.bfloat16, torch.float16, torch.float32)
     is_int8 = x[0].dtype == torch.int8

@@ -12,6 +12,7 @@ from nano_npu.operators.common import (
     rounded,
     uninitialised,
     unwrapped,
+    written,
 )
 from nano_npu.operators.matmul import npu_dynamic_quant
 
@@ -34,6 +35,25 @@ def npu_moe_gating_top_k_softmax(
         ids = ids.masked_fill(finished[..., None], x.shape[-1])
     row_idx = torch.arange(ids.numel(), device=x.device).view(k, *x.shape[:-1]).movedim(0, -1)
     return rounded(weights, x.dtype), rounded(ids, torch.int32), rounded(row_idx, torch.int32)
+
+
+@refuses_unsupported
+def npu_moe_gating_top_k_softmax_v2(
+    x: Tensor,
+    *,
+    k: int = 1,
+    finished: Unsupported = None,
+    renorm: int = 0,
+    output_softmax: Unsupported = False,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """With `renorm=1` the softmax is over the k best alone, so they sum to one. Returns (weights, ids, -)."""
+    only("renorm", renorm, 0, 1)
+    logits = x.float()
+    ids = _top_k(logits, k)
+    weights = logits.softmax(-1).gather(-1, ids)
+    if renorm:
+        weights = weights / weights.sum(-1, keepdim=True)
+    return rounded(weights, x.dtype), rounded(ids, torch.int32), logits.new_empty(0)
 
 
 @refuses_unsupported
@@ -113,7 +133,7 @@ def npu_moe_init_routing_v2(
     is_active = experts < num_active
 
     if row_idx_type == 1:
-        row_idx = _written(pairs.int(), is_active)
+        row_idx = written(pairs.int(), is_active)
     else:
         sorted_rows = torch.arange(num_pairs, device=x.device).where(is_active, -1)
         row_idx = torch.empty_like(pairs).scatter_(0, pairs, sorted_rows).int()
@@ -137,12 +157,7 @@ def npu_moe_init_routing_v2(
     else:
         scales = uninitialised(x, (num_rows,), torch.float32)
     is_active = is_active[:num_rows]
-    return _written(rows, is_active[:, None]), row_idx, counts, _written(scales, is_active)
-
-
-def _written(values: Tensor, where: Tensor) -> Tensor:
-    """`values` where the card writes them, and uninitialised memory elsewhere."""
-    return values.where(where, uninitialised(values, ()))
+    return written(rows, is_active[:, None]), row_idx, counts, written(scales, is_active)
 
 
 def _counts_in_use(counts: Tensor, first: int, expert_num: int) -> Tensor:

@@ -106,7 +106,7 @@ def test_a_layer_takes_int8_with_its_scale(device):
     dynamic = layer(quant.DYNAMIC)
     for linear in (dynamic, ConcatLinear([dynamic, layer(quant.DYNAMIC)])):
         assert linear.takes_int8
-        assert torch.equal(linear(*device.ops.npu_dynamic_quant(x)), linear(x))
+        assert torch.equal(linear(quant.as_int8(device.ops, x)), linear(x))
     assert not ConcatLinear([dynamic, layer(quant.W8A16)]).takes_int8
 
 

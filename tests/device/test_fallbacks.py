@@ -16,7 +16,7 @@ USUAL = ("npu_fused_infer_attention_score", "npu_grouped_matmul", "npu_moe_token
 @pytest.mark.parametrize("name", fallbacks.slow_but(NAMES, *USUAL))
 def test_tokens_stay_right_and_graphs_step_down(name, caplog, monkeypatch):
     monkeypatch.setattr(cpu, name, lambda *_, **__: pytest.fail("the kernel ran"))
-    folder = tiny.build(fallbacks.family_for(name))
+    folder = tiny.build(fallbacks.family_for(name), **fallbacks.settings_for(name))
     with judge.engine(folder, device="cpu", fallback_ops=[name], graph_bs_prefill=[16]) as llm:
         judge.check(folder, judge.generate(llm, judge.related_prompts()[:3], 6))
         assert (llm.stats()["graph_replays"] == 0) == (name == "npu_grouped_matmul")

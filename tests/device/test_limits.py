@@ -41,6 +41,23 @@ CASES = [
         ("gamma's dtype", {"gamma": t(64, dtype=float32)}),
         ("x2.shape", {"x2": t(1, 64)}),
     ]),
+    ("npu_add_rms_norm_dynamic_quant", {"x1": t(4, 64), "x2": t(4, 64), "gamma": t(64)}, [
+        ("x1's dtype", {"x1": t(4, 64, dtype=float32)}),
+        ("beta's dtype", {"beta": t(64, dtype=float32)}),
+    ]),
+    ("npu_add_rms_norm_quant", {
+        "x1": t(4, 64), "x2": t(4, 64), "gamma": t(64), "scales1": t(64), "zero_points1": t(64),
+    }, [
+        ("scales1's dtype", {"scales1": t(64, dtype=float32)}),
+        ("zero_points1.shape", {"zero_points1": t(1)}),
+    ]),
+    ("npu_dequant_swiglu_quant", {"x": t(4, 64), "group_index": ints([3, 0], int64)}, [
+        ("not contiguous", {"x": t(4, 128)[:, :64]}),
+        ("with group_index, x's dtype", {"x": t(4, 64, dtype=float16)}),
+        ("x's width is 10560", {"x": t(4, 10560)}),
+        ("rows in group_index is 5", {"group_index": ints([3, 2], int64)}),
+    ]),
+    ("npu_moe_gating_top_k_softmax_v2", {"x": t(4, 8), "k": 8, "renorm": 1}, [("k is 9", {"k": 9})]),
     ("npu_swiglu", {"input": t(4, 64)}, [
         ("not contiguous", {"input": t(4, 128)[:, :64]}),
         ("modulo 2", {"input": t(4, 63)}),

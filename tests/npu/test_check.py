@@ -64,7 +64,9 @@ FAULTS = [
         lambda real, *args, **kw: real(*args, **kw | {"bias": [kw["bias"][0] * 0]}),
     ),
     ("npu_quantize", "float16 W8A8 static", lambda real, x, scale, _, *args: real(x, scale, None, *args)),
-    ("npu_moe_gating_top_k_softmax", "expert parallel", lambda real, x, *args: real(x.roll(1, 1), *args)),
+    ("npu_moe_gating_top_k_softmax", "without renorm", lambda real, x, *args: real(x.roll(1, 1), *args)),
+    ("npu_moe_gating_top_k_softmax_v2", "expert parallel", lambda real, x, **kw: real(x, k=kw["k"])),
+    ("npu_dequant_swiglu_quant", "dynamic, dense", lambda real, x, **kw: real(x, quant_mode=1)),
     ("npu_moe_token_unpermute", "expert parallel", lambda real, rows, at, p: real(rows, at, p.flip(1))),
     ("npu_lightning_indexer", "sparse", lambda real, q, k, weights, **kw: real(q, k, weights.abs(), **kw)),
 ]

@@ -23,7 +23,8 @@ def forbid(monkeypatch, name):
 
 def assert_answers(name, **options):
     family = fallbacks.family_for(name)
-    folder = tiny.build(family, real_heads=True, **({"index_topk": 128} if family == "deepseek_v32" else {}))
+    settings = {"index_topk": 128} if family == "deepseek_v32" else fallbacks.settings_for(name)
+    folder = tiny.build(family, real_heads=True, **settings)
     prompts = [{"prompt_token_ids": tiny.prompt(length)} for length in (3, 140)]
     images = [tiny.image()] if family in tiny.VISION_FAMILIES else []
     if images:
@@ -87,7 +88,9 @@ def test_a_torch_npu_without_the_indexer_still_runs_sparse_attention(monkeypatch
     fallbacks.assert_logged(caplog, "npu_lightning_indexer")
 
 
-@pytest.mark.parametrize(("cann", "count"), [("8.3.RC1", 2), ("8.5.0", 0), ("8.5.RC1", 0), ("", 0)])
+@pytest.mark.parametrize(
+    ("cann", "count"), [("8.3.RC1", 3), ("8.5.0", 1), ("8.5.RC1", 1), ("9.0.0", 0), ("", 0)]
+)
 def test_what_an_old_cann_is_known_to_lack(cann, count, monkeypatch):
     monkeypatch.setattr(torch_npu.npu.utils, "get_cann_version", lambda _: cann)
     assert len(open_device("npu", "auto", "bfloat16", 0, 0).table.missing) == count

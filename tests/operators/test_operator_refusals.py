@@ -55,3 +55,26 @@ def test_rows_that_the_card_leaves_alone_are_nan_under_test(monkeypatch):
     )
     for result in (rows, y):
         assert result.isnan().all(1).tolist() == [False, True]
+    values, scales = operators.npu_dequant_swiglu_quant(ROWS, group_index=torch.tensor([1]), quant_mode=1)
+    assert scales.isnan().tolist() == [False, True] and values.shape == (2, 8)
+
+
+def test_the_w4a8_kernel_overwrites_the_rows_that_it_counts():
+    x = torch.full((2, 16), 0x35, dtype=torch.int8)
+    cpu.npu_grouped_matmul(
+        [x],
+        [torch.ones(1, 16, 1, dtype=torch.int32)],
+        scale=[torch.ones(1, 1, 8, dtype=torch.int64)],
+        bias=[torch.ones(1, 8)],
+        per_token_scale=[torch.ones(2)],
+        group_list=torch.tensor([1]),
+        group_type=0,
+        split_item=2,
+        output_dtype=torch.float16,
+    )
+    assert x.view(torch.uint8).tolist() == [[0x33] * 8 + [0xDD] * 8, [0x35] * 16]  # 3, and 5 - 8
+
+
+def test_a_grouped_matmul_needs_its_group_type():
+    with pytest.raises(ValueError, match="needs group_type"):
+        cpu.npu_grouped_matmul([ROWS], [torch.ones(1, 16, 4)], group_list=torch.tensor([2]), split_item=2)

@@ -15,7 +15,10 @@ _FAMILIES = {
 QUANTISED = {  # with a ModelSlim checkpoint that calls each
     "npu_quantize": "dense-w8a8",
     "npu_quant_matmul": "dense-w8a8",
-    "npu_dynamic_quant": "moe-w4a8",
+    "npu_dynamic_quant": "dense-w8a8-dynamic",
+    "npu_add_rms_norm_quant": "dense-w8a8",
+    "npu_add_rms_norm_dynamic_quant": "dense-w8a8-dynamic",
+    "npu_dequant_swiglu_quant": "moe-w4a8",
     "npu_weight_quant_batchmatmul": None,
 }
 FLOAT = [name for name in operators.__all__ if name not in QUANTISED]
@@ -30,6 +33,11 @@ _MODES = {
 
 def family_for(name):
     return _FAMILIES.get(name, "qwen3_moe")
+
+
+def settings_for(name):
+    """Changes to that family's config, without which it would call another operator."""
+    return {"norm_topk_prob": False} if name == "npu_moe_gating_top_k_softmax" else {}
 
 
 def slow_but(names, *usual):

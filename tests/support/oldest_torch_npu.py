@@ -4,6 +4,7 @@ import inspect
 from pathlib import Path
 
 from nano_npu import operators
+from nano_npu.device.older_operators import IN_OLDER_OPERATORS
 
 LINES = Path(__file__).with_name("torch_npu_2.8.0.post2.txt").read_text().splitlines()
 OLDEST = {name: arguments for name, *arguments in map(str.split, LINES) if name != "#"}
@@ -11,6 +12,8 @@ OLDEST = {name: arguments for name, *arguments in map(str.split, LINES) if name 
 
 def check_call(name, num_positional, keywords):
     """Newer releases rename `self` and insert arguments, so a position must mean the same in both."""
+    if name in IN_OLDER_OPERATORS:  # that release never gets the call
+        return
     assert name in OLDEST, f"{name} is not listed"
     old = OLDEST[name]
     assert set(keywords) <= set(old), f"{name} has no {set(keywords) - set(old)}"

@@ -337,6 +337,37 @@ def test_dynamic_quant(ops):
     assert not ops.npu_dynamic_quant(x * 0)[0].any()
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("has_beta", [False, True])
+def test_norms_that_quantise(ops, dtype, has_beta):
+    x, residual = (randn(5, 44, dtype=dtype) / 512 for _ in range(2))  # so small that epsilon counts
+    gamma, beta = randn(44, dtype=dtype), randn(44, dtype=dtype) if has_beta else None
+    exact = F.rms_norm(x.double() + residual.double(), [44], gamma.double(), 1e-5) + (beta if has_beta else 0)
+    values, _, total, scale, _ = ops.npu_add_rms_norm_dynamic_quant(
+        x, residual, gamma, beta=beta, epsilon=1e-5, output_mask=[True, False]
+    )
+    assert torch.equal(total, x + residual)
+    assert_rounds_to(scale, exact.abs().amax(1) / 127, float32)
+    assert_quantises(values, exact / scale[:, None])
+
+    scales, zeros = torch.rand(44) / 64 + 0.01, integers(44, bits=4).to(int32 if dtype == float16 else dtype)
+    values, _, total = ops.npu_add_rms_norm_quant(x, residual, gamma, scales, zeros, beta, epsilon=1e-5)
+    assert torch.equal(total, x + residual)
+    assert_quantises(values, exact / scales + zeros)
+
+
+@pytest.mark.parametrize("counts", [None, torch.tensor([3, 0, 2])])
+@pytest.mark.parametrize("left", [True, False])
+def test_swiglu_that_quantises(ops, left, counts):
+    x = randn(7, 64, dtype=bfloat16) * 3
+    gate, up = x.double().chunk(2, 1)[:: 1 if left else -1]
+    counted = slice(None if counts is None else 5)
+    exact = (gate / (1 + (-gate).exp()) * up)[counted]
+    values, scale = ops.npu_dequant_swiglu_quant(x, group_index=counts, activate_left=left, quant_mode=1)
+    assert_rounds_to(scale[counted], exact.abs().amax(1) / 127, float32)
+    assert_quantises(values[counted], exact / scale[counted, None])
+
+
 def test_quant_matmul(ops):
     x, w, scale = integers(5, 64), integers(64, 16), torch.rand(16) / 500
     sums, per_token = x.long() @ w.long(), torch.rand(5)
@@ -403,13 +434,16 @@ def test_grouped_matmul_on_a_stack(ops, scheme):
     elif scheme == "w4a8":
         exact = exact * scale[:, halves]
         extras = {"scale": as_int64_scale(scale.float()), "bias": 8 * exact.sum(1).float()}
+    if scheme.endswith("a16"):  # the kernel multiplies by weights that it has written out in x's dtype
+        exact = exact.half().double()
     exact = torch.einsum("mk,mkn->mn", x[:6].double(), exact[expert])
     if x.dtype == int8:
         exact, extras["per_token_scale"] = exact * per_token[:6, None], per_token
 
-    for kind, group_list in [(1, counts), (0, counts if scheme == "w4a8" else counts.cumsum(0))]:
+    totals = counts if scheme == "w4a8" else counts.cumsum(0)
+    for kind, group_list in [(1, counts), (0, totals), (None, totals)]:
         (y,) = ops.npu_grouped_matmul(
-            [x],
+            [x.clone()],
             [pack_int4(w) if scheme[1] == "4" else w],
             group_list=group_list,
             group_list_type=kind,
@@ -436,6 +470,15 @@ def test_softmax_routing(ops):
     weights, ids, _ = ops.npu_moe_gating_top_k(logits, 2)
     assert_rounds_to(weights, expected.values, float32)
     assert torch.equal(ids, expected.indices.int())
+
+
+@pytest.mark.parametrize("renorm", [0, 1])
+def test_renormalising_softmax_routing(ops, renorm):
+    logits = torch.randn(3, 8)
+    exact, best = logits.double().softmax(-1).topk(3)
+    weights, ids, _ = ops.npu_moe_gating_top_k_softmax_v2(logits, k=3, renorm=renorm)
+    assert_rounds_to(weights, exact / exact.sum(1, keepdim=True) if renorm else exact, float32)
+    assert torch.equal(ids, best.int())
 
 
 @pytest.mark.parametrize("mode", [0, 1])

@@ -86,6 +86,12 @@ def _compare_quantised(actual: Sequence[Tensor], expected: Sequence[Tensor], arg
     return _compare(actual, (values.masked_fill(scales.isnan()[..., None], 127), scales), args)
 
 
+def _compare_quantised_norm(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    """The results are (int8, -, the sum, scales, -)."""
+    quantised = _compare_quantised((actual[0], actual[3]), (expected[0], expected[3]), args)
+    return [*quantised, difference(actual[2], expected[2])]
+
+
 def _compare_routing(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
     """Experts of equal logits are interchangeable, and their order is free."""
 
@@ -119,6 +125,9 @@ def _compare_filtered(actual: Sequence[Tensor], expected: Sequence[Tensor], args
 _COMPARISONS = {
     "npu_scatter_nd_update_": _compare_writes,
     "npu_dynamic_quant": _compare_quantised,
+    "npu_dequant_swiglu_quant": _compare_quantised,
+    "npu_add_rms_norm_dynamic_quant": _compare_quantised_norm,
+    "npu_moe_gating_top_k_softmax_v2": _compare_routing,
     "npu_moe_gating_top_k": _compare_routing,
     "npu_moe_gating_top_k_softmax": _compare_routing,
     "npu_lightning_indexer": _compare_picks,

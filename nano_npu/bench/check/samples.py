@@ -102,6 +102,8 @@ FAMILIES = {
 VARIANTS = {
     "expert parallel": Sample(_QWEN3_MOE, 4, 16),
     "W8A8 dynamic": Sample(_QWEN3_MOE, 4, 16, quantization="w8a8"),
+    "W8A8 dynamic, dense": Sample(_config("Qwen3ForCausalLM", 4096, 12288, 32, 8), quantization="w8a8"),  # 8B
+    "routing without renormalising": Sample(_QWEN3_MOE | {"norm_topk_prob": False}, 8),
     "W8A16": Sample(_QWEN3_MOE, 4, 16, quantization="w8a16"),
     "float16 W8A8 dynamic": Sample(_QWEN3_MOE, 4, 16, "float16", "w8a8"),
     "float16 MLA": Sample(_DEEPSEEK_V2, 1, 16, "float16"),

@@ -34,7 +34,8 @@ Error fill(const Fill *a, i64 token) {
 
 typedef struct {
     Rows x;
-    const float *residual, *gamma;  // with a residual, `total` gets x + residual, and that is normalised
+    const float *residual;      // with a residual, `total` gets x + residual, and that is normalised
+    const float *gamma, *beta;  // beta may be NULL
     float *y, *rstd, *total;
     double epsilon;
 } RmsNorm;
@@ -56,6 +57,7 @@ Error rms_norm(const RmsNorm *a, i64 token) {
         float rstd = a->rstd[row] = 1 / sqrtf(sum_lanes(squares) / n + (float)a->epsilon);
         float *y = a->y + row * n;
         for (i64 i = 0; i < n; i += LANES) store(y, i, n, load(x, i, n) * rstd * load(gamma, i, n));
+        for (i64 i = 0; a->beta && i < n; i += LANES) store(y, i, n, load(y, i, n) + load(a->beta, i, n));
     }
     return NULL;
 }
@@ -130,7 +132,15 @@ typedef struct {
     i64 width;
     float *scales;                 // each row's, found here, or if this is NULL:
     const float *factors, *zeros;  // each column's
+    i64 divides, integer_zeros;    // whether the factors divide, and whether the zeros are really int32
 } Quantize;
+
+INLINE Floats by_columns(const Quantize *a, Floats x, i64 i) {
+    Floats factor = load(a->factors, i, a->width);
+    Floats zero = load(a->zeros, i, a->width);
+    if (a->integer_zeros) zero = __builtin_convertvector((Ints)zero, Floats);
+    return a->divides ? x / factor + zero : x * factor + zero;
+}
 
 Error quantize(const Quantize *a, i64 token) {
     typedef int8_t Quantized __attribute__((vector_size(LANES)));
@@ -144,7 +154,7 @@ Error quantize(const Quantize *a, i64 token) {
     float scale = any(top != top) ? NAN : max_lane(top) / 127;
     if (a->scales) a->scales[token] = scale;
     for (i64 i = 0; i < n; i += LANES) {
-        Floats v = a->scales ? load(x, i, n) / scale : load(x, i, n) * load(a->factors, i, n) + load(a->zeros, i, n);
+        Floats v = a->scales ? load(x, i, n) / scale : by_columns(a, load(x, i, n), i);
         v = smaller(splat(127), larger(splat(-128), choose(v == v, v, splat(0))));
         Quantized y = __builtin_convertvector((Ints)(v + ROUNDER), Quantized);
         memcpy(a->y + token * n + i, &y, MIN(LANES, n - i));

@@ -38,7 +38,7 @@ typedef struct {
     i64 tokens, experts, k;
     float *weights;
     int32_t *ids, *row_idx;  // row_idx may be NULL
-    i64 sigmoid, groups, top_groups, best_per_group;
+    i64 sigmoid, normalize, groups, top_groups, best_per_group;
     double gain, epsilon;
 } Gating;
 
@@ -73,7 +73,7 @@ Error gating(const Gating *a, i64 token) {
     float chosen = a->epsilon;
     for (i64 j = 0; j < k; j++) chosen += scores[ids[j]];
     for (i64 j = 0; j < k; j++) {
-        a->weights[token * k + j] = scores[ids[j]] / (a->sigmoid ? chosen : 1) * (float)a->gain;
+        a->weights[token * k + j] = scores[ids[j]] / (a->normalize ? chosen : 1) * (float)a->gain;
         if (a->row_idx) a->row_idx[token * k + j] = j * a->tokens + token;
     }
     return NULL;

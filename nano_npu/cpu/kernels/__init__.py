@@ -16,6 +16,11 @@ from nano_npu.cpu.kernels.elementwise import (
     npu_scatter_nd_update_,
     npu_swiglu,
 )
+from nano_npu.cpu.kernels.fused import (
+    npu_add_rms_norm_dynamic_quant,
+    npu_add_rms_norm_quant,
+    npu_dequant_swiglu_quant,
+)
 from nano_npu.cpu.kernels.matmul import (
     linear,
     npu_grouped_matmul,
@@ -25,6 +30,7 @@ from nano_npu.cpu.kernels.matmul import (
 from nano_npu.cpu.kernels.moe import (
     npu_moe_gating_top_k,
     npu_moe_gating_top_k_softmax,
+    npu_moe_gating_top_k_softmax_v2,
     npu_moe_init_routing_v2,
     npu_moe_token_unpermute,
 )
@@ -35,11 +41,15 @@ __all__ = [
     "gumbel",
     "linear",
     "npu_add_rms_norm",
+    "npu_add_rms_norm_dynamic_quant",
+    "npu_add_rms_norm_quant",
+    "npu_dequant_swiglu_quant",
     "npu_dynamic_quant",
     "npu_fused_infer_attention_score",
     "npu_grouped_matmul",
     "npu_moe_gating_top_k",
     "npu_moe_gating_top_k_softmax",
+    "npu_moe_gating_top_k_softmax_v2",
     "npu_moe_init_routing_v2",
     "npu_moe_token_unpermute",
     "npu_quant_matmul",

@@ -12,6 +12,7 @@ from nano_npu.cpu.kernels.launch import (
     converted,
     empty,
     is_dense,
+    is_dense_or_none,
     is_matrix,
     launch,
     widened,
@@ -19,21 +20,33 @@ from nano_npu.cpu.kernels.launch import (
 
 
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Any:
-    return _rms_norm(input, None, gamma, epsilon)
+    norm = rms_norm_in_float32(input, None, gamma, None, epsilon)
+    if norm is None:
+        return None
+    y, rstd, _ = norm
+    return converted(y, input.dtype), rstd
 
 
 def npu_add_rms_norm(x1: Tensor, x2: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> Any:
-    residual = widened(x2)
-    if not is_dense(residual, x1.shape):
+    norm = rms_norm_in_float32(x1, x2, gamma, None, epsilon)
+    if norm is None:
         return None
-    return _rms_norm(x1, residual, gamma, epsilon)
+    y, rstd, total = norm
+    return converted(y, x1.dtype), rstd, converted(total, x1.dtype)
 
 
-def _rms_norm(x: Tensor, residual: Tensor | None, gamma: Tensor, epsilon: float) -> Any:
+def rms_norm_in_float32(
+    x: Tensor, residual: Tensor | None, gamma: Tensor, beta: Tensor | None, epsilon: float
+) -> Any:
+    """(y, 1 / rms, x + residual), before any rounding."""
     shape = x.shape
     rows = as_rows(widened(x))
+    residual = widened(residual)
     gamma = widened(gamma)
-    if rows is None or not is_dense(gamma, shape[-1:]):
+    beta = widened(beta)
+    if rows is None or not is_dense_or_none(residual, shape):
+        return None
+    if not is_dense(gamma, shape[-1:]) or not is_dense_or_none(beta, shape[-1:]):
         return None
     y = empty(shape)
     rstd = empty((*shape[:-1], 1))
@@ -45,14 +58,13 @@ def _rms_norm(x: Tensor, residual: Tensor | None, gamma: Tensor, epsilon: float)
         x=rows,
         residual=residual,
         gamma=gamma,
+        beta=beta,
         y=y,
         rstd=rstd,
         total=total,
         epsilon=float(epsilon),
     )
-    if total is None:
-        return converted(y, x.dtype), rstd
-    return converted(y, x.dtype), rstd, converted(total, x.dtype)
+    return y, rstd, total
 
 
 def npu_rotary_mul(
@@ -115,11 +127,8 @@ def npu_dynamic_quant(input: Tensor, **others: Any) -> Any:
     x = widened(input)
     if others or not is_matrix(x):
         return None
-    num_tokens, width = x.shape
-    y = empty(x.shape, torch.int8)
-    scales = empty((num_tokens,))
-    launch("quantize", num_tokens, width, x=x, y=y, width=width, scales=scales, factors=None, zeros=None)
-    return y, scales
+    scales = empty((len(x),))
+    return _quantize(x, scales=scales), scales
 
 
 def npu_quantize(
@@ -127,14 +136,41 @@ def npu_quantize(
 ) -> Any:
     if div_mode or axis == -2 or dtype not in (torch.qint8, torch.int8) or zero_points is None:
         return None
-    x = widened(input)
-    if not is_matrix(x):
+    return quantize_columns(input, scales, zero_points, divides=False)
+
+
+def quantize_columns(x: Tensor, factors: Tensor, zeros: Tensor, divides: bool) -> Tensor | None:
+    """int8, by a factor and a zero point for each column."""
+    x = widened(x)
+    factors = widened(factors)
+    zeros = widened(zeros)
+    if not is_matrix(x) or not is_dense(factors, x.shape[1:]):
         return None
+    if zeros.dtype not in (torch.float32, torch.int32) or not is_dense(zeros, x.shape[1:], zeros.dtype):
+        return None
+    return _quantize(x, factors=factors, zeros=zeros, divides=divides)
+
+
+def _quantize(
+    x: Tensor,
+    scales: Tensor | None = None,
+    factors: Tensor | None = None,
+    zeros: Tensor | None = None,
+    divides: bool = False,
+) -> Tensor:
     num_tokens, width = x.shape
-    factors = widened(scales)
-    zeros = widened(zero_points)
-    if not is_dense(factors, (width,)) or not is_dense(zeros, (width,)):
-        return None
     y = empty(x.shape, torch.int8)
-    launch("quantize", num_tokens, width, x=x, y=y, width=width, scales=None, factors=factors, zeros=zeros)
+    launch(
+        "quantize",
+        num_tokens,
+        width,
+        x=x,
+        y=y,
+        width=width,
+        scales=scales,
+        factors=factors,
+        zeros=zeros,
+        divides=divides,
+        integer_zeros=zeros is not None and zeros.dtype is torch.int32,
+    )
     return y

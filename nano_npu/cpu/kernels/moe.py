@@ -29,8 +29,24 @@ TOKENS_AS_COUNTS = 1  # a value of expert_tokens_num_type
 
 
 def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: int = 1) -> Any:
+    if finished is not None:
+        return None
+    return _softmax_top_k(x, k, normalize=False)
+
+
+def npu_moe_gating_top_k_softmax_v2(x: Tensor, *, k: int = 1, renorm: int = 0, **others: Any) -> Any:
+    if others or renorm not in (0, 1):
+        return None
+    choices = _softmax_top_k(x, k, normalize=bool(renorm))
+    if choices is None:
+        return None
+    topk_weights, topk_ids, _ = choices
+    return topk_weights, topk_ids, empty((0,))
+
+
+def _softmax_top_k(x: Tensor, k: int, normalize: bool) -> Any:
     logits = widened(x)
-    if finished is not None or not is_matrix(logits):
+    if not is_matrix(logits):
         return None
     num_tokens, num_experts = x.shape
     if not 1 <= k <= num_experts <= MAX_EXPERTS:
@@ -51,6 +67,7 @@ def npu_moe_gating_top_k_softmax(x: Tensor, finished: Tensor | None = None, k: i
         ids=topk_ids,
         row_idx=row_idx,
         sigmoid=False,
+        normalize=normalize,
         groups=1,
         top_groups=1,
         best_per_group=1,
@@ -100,6 +117,7 @@ def npu_moe_gating_top_k(
         ids=topk_ids,
         row_idx=None,
         sigmoid=norm_type == NORM_SIGMOID,
+        normalize=norm_type == NORM_SIGMOID,
         groups=group_count,
         top_groups=k_group,
         best_per_group=best_per_group,

@@ -1,0 +1,71 @@
+"""Norms that quantise for the layer they feed, which saves a kernel and a trip through memory.
+
+A mixer or an MLP asks for this by naming, as its `sole_reader`, the one linear layer that reads its input.
+"""
+
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from nano_npu.device import Device
+from nano_npu.layers.dense import RMSNorm
+from nano_npu.quant import Linear, Quantized, StaticLinear
+
+
+class InputNorm(Protocol):
+    """The norm before a mixer or an MLP."""
+
+    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Any, Tensor]:
+        """The norm of `x + residual`, in a form that the part takes, and that sum."""
+
+
+def norm_before(part: object, norm: RMSNorm, device: Device) -> InputNorm:
+    """`norm`, fused with the quantising of `part`'s input if there is any."""
+    reader: Linear | None = getattr(part, "sole_reader", None)
+    if reader is None or type(norm) is not RMSNorm:  # a subclass may compute something else
+        return norm
+    if isinstance(reader, StaticLinear):
+        return StaticQuantNorm(norm, reader, device)
+    if reader.takes_int8:
+        return DynamicQuantNorm(norm)
+    return norm
+
+
+class DynamicQuantNorm:
+    """Gives int8, with a scale for each token."""
+
+    def __init__(self, norm: RMSNorm) -> None:
+        self.norm = norm
+
+    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor | Quantized, Tensor]:
+        norm = self.norm
+        if residual is None:  # the first layer; its matmul quantises for itself
+            return norm(x), x
+        values, _, residual, scale, _ = norm.ops.npu_add_rms_norm_dynamic_quant(
+            x, residual, norm.weight, beta=norm.bias, epsilon=norm.eps, output_mask=[True, False]
+        )
+        return Quantized(values, scale), residual
+
+
+class StaticQuantNorm:
+    """Gives int8, by the scale and offset that its reader was calibrated to."""
+
+    def __init__(self, norm: RMSNorm, reader: StaticLinear, device: Device) -> None:
+        self.norm = norm
+        scale_dtype = offset_dtype = device.dtype
+        if device.dtype == torch.float16:  # the operator takes neither of them in float16
+            scale_dtype = torch.float32
+            offset_dtype = torch.int32
+        scale, offset = reader.input_range
+        self.scale = device.place(torch.full(norm.weight.shape, scale), scale_dtype)
+        self.offset = device.place(torch.full(norm.weight.shape, offset), offset_dtype)
+
+    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
+        norm = self.norm
+        if residual is None:
+            return norm(x), x
+        values, _, residual = norm.ops.npu_add_rms_norm_quant(
+            x, residual, norm.weight, self.scale, self.offset, norm.bias, epsilon=norm.eps
+        )
+        return values, residual
