@@ -1,16 +1,16 @@
 """The engine's loop, in token ids: schedule a step, launch it, and commit its result."""
 
 import logging
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device import Device
 from nano_npu.kv_cache import Capacity
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
-from nano_npu.plan import GraphKey, Plan, Result, Step, make_plan
+from nano_npu.plan import GraphKey, Plan, Result, SamplingBatch, Step, make_plan, make_sampling
 from nano_npu.request import Prompt, Request, SamplingParams, Update, check_request
 from nano_npu.scheduler import Scheduler
 from nano_npu.speculative import make_proposer
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 _TOTALS = (
     "steps",
     "graph_replays",
+    "overlapped_steps",
     "preemptions",
     "prompt_tokens",
     "cached_tokens",
@@ -44,8 +45,10 @@ class Executor(Protocol):
     processors: Sequence[LogitsProcessor]  # the same
 
     def launch(self, plans: list[Plan]) -> GraphKey: ...
+    def sample(self, samplings: list[SamplingBatch]) -> None: ...
     def collect(self) -> list[Result]: ...
-    def draft(self, passes: list[list[Plan]]) -> list[list[list[int]]]: ...
+    def draft(self, passes: list[list[Plan]]) -> None: ...
+    def collect_drafts(self) -> list[list[int]]: ...
     def forget(self, request_id: int) -> None: ...
     def close(self) -> None: ...
 
@@ -60,11 +63,13 @@ class Engine:
         self.executor = executor
         self.capacity = executor.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
-        self.proposer = make_proposer(config, self.capacity, executor.draft)
+        self.proposer = make_proposer(config, self.capacity, executor)  # only speculation has one
+        # After drafts, the next plan needs to know how many were accepted.
+        self.overlap = config.overlap and not self.proposer
 
         self.requests: dict[int, tuple[Request, Scheduler]] = {}
-        self.in_flight: deque[Step] = deque()  # launched, and not yet committed
-        self.undrafted: Step | None = None  # committed, and not yet shown to the proposer
+        self.in_flight: Step | None = None  # launched, and not yet committed
+        self.guard = _Guard()
         self.totals: Counter[str] = Counter()
         self.tracers: list[Callable[[StepTrace], None]] = [logger.info] if config.trace else []
 
@@ -79,47 +84,49 @@ class Engine:
     # A step
 
     def step(self) -> list[Update]:
-        """Launch a step, and return the requests' new tokens. With overlap, those are the step before's:
+        """Launch a step, and return the requests' new tokens. With overlap, those are the step before's.
 
-        first call: launch 1    second: launch 2, commit 1    third: launch 3, commit 2
+        The device runs the model while the host commits. Sampling comes last, so that penalties and
+        grammars see every token.
         """
-        # Only speculation has a proposer. It waits until now, so that the caller has sent the last tokens.
-        if self.proposer and self.undrafted:
-            self.proposer.propose(self.undrafted)
-            self.undrafted = None
-
-        step = self._launch()
-        steps_ahead = 1 if self._can_overlap(step) else 0
-        updates = []
-        while len(self.in_flight) > steps_ahead:
-            updates += self._commit(self.in_flight.popleft())
+        with self.guard:
+            if self.proposer:  # not until now, so that the caller has already sent the last step's tokens
+                self.proposer.propose()
+            step = self._launch()
+            updates = self._commit()
+            if self.proposer:
+                self.proposer.collect()
+            if step:
+                self.executor.sample([make_sampling(chunks) for chunks in step.chunks_by_group])
+                self.in_flight = step
+            if not self.overlap:
+                updates += self._commit()
         return updates
 
-    def _can_overlap(self, step: Step | None) -> bool:
-        """Whether the next step can be planned before this one's tokens reach the host."""
-        if step is None or not self.config.overlap:
-            return False
-        if self.proposer:  # drafts continue from this step's tokens
-            return False
-        return not any(plan.sampling.processor_inputs for plan in step.plans)  # processors read the output
-
     def _launch(self) -> Step | None:
+        """Schedule a step, if any request can run, and start its forward pass."""
         chunks_by_group = [scheduler.schedule() for scheduler in self.schedulers]
         if not any(chunks_by_group):
             return None
         caches = [scheduler.cache for scheduler in self.schedulers]
         step = Step(chunks_by_group, list(map(make_plan, chunks_by_group, caches)))
         graph_key = self.executor.launch(step.plans)
-        self.in_flight.append(step)
 
         self.totals["steps"] += 1
         if graph_key.is_graph:
             self.totals["graph_replays"] += 1
+        if self.in_flight:
+            self.totals["overlapped_steps"] += 1
         for tracer in self.tracers:
             tracer(StepTrace.of(step, graph_key, self.stats()))
         return step
 
-    def _commit(self, step: Step) -> list[Update]:
+    def _commit(self) -> list[Update]:
+        """Wait for the step in flight, if there is one, and give each request its part of the result."""
+        step = self.in_flight
+        if step is None:
+            return []
+        self.in_flight = None
         results = self.executor.collect()
         updates = []
         for scheduler, chunks, result in zip(self.schedulers, step.chunks_by_group, results, strict=True):
@@ -128,7 +135,7 @@ class Engine:
             if update.finish_reason:
                 self._forget(update.request_id)
         if self.proposer:
-            self.undrafted = step
+            self.proposer.follow(step)
         return updates
 
     # Requests come and go between steps
@@ -168,15 +175,17 @@ class Engine:
         request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
 
         scheduler = min(self.schedulers, key=lambda scheduler: scheduler.num_requests)
-        scheduler.add(request)
-        self.requests[request_id] = request, scheduler
+        with self.guard:
+            scheduler.add(request)
+            self.requests[request_id] = request, scheduler
 
     def abort(self, request_id: int) -> None:
         """Drop a request, if it has not ended already."""
-        if request_id in self.requests:
+        if request_id in self.requests and not self.guard.failure:
             request, scheduler = self.requests[request_id]
-            scheduler.finish(request)
-            self._forget(request_id)
+            with self.guard:
+                scheduler.finish(request)
+                self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
         request, _ = self.requests.pop(request_id)
@@ -187,21 +196,38 @@ class Engine:
         """Forget every cached prefix. While there are requests it does nothing, and returns False."""
         if self.requests:
             return False
-        for scheduler in self.schedulers:
-            scheduler.cache.forget_prefixes()
+        with self.guard:
+            for scheduler in self.schedulers:
+                scheduler.cache.forget_prefixes()
         return True
 
     def stats(self) -> dict[str, int]:
         """Running totals, then the state of the queues and the cache now."""
         totals = sum((scheduler.totals for scheduler in self.schedulers), self.totals)
-        total_blocks = self.capacity.num_blocks * len(self.schedulers)
-        free_blocks = sum(len(scheduler.cache.pool.free) for scheduler in self.schedulers)
         return {name: totals[name] for name in _TOTALS} | {
             "running": sum(len(scheduler.running) for scheduler in self.schedulers),
             "waiting": sum(len(scheduler.waiting) for scheduler in self.schedulers),
-            "used_blocks": total_blocks - free_blocks,
-            "total_blocks": total_blocks,
+            "used_blocks": sum(scheduler.cache.num_used for scheduler in self.schedulers),
+            "total_blocks": self.capacity.num_blocks * len(self.schedulers),
         }
 
     def close(self) -> None:
         self.executor.close()
+
+
+class _Guard:
+    """Goes around each change of the engine's state. One that is cut short stops the engine for good.
+
+    A signal handler can raise between any two lines, and half a step would give wrong tokens in silence.
+    """
+
+    def __init__(self) -> None:
+        self.failure: str | None = None
+
+    def __enter__(self) -> None:
+        if self.failure:
+            raise EngineError(f"the engine has stopped, so make a new one: {self.failure}")
+        self.failure = "a step was interrupted"  # set first, since `__exit__` can be interrupted too
+
+    def __exit__(self, error_type: type | None, error: BaseException | None, traceback: object) -> None:
+        self.failure = None if error is None else f"a step was cut short by {error!r}"

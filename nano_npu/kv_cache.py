@@ -7,6 +7,7 @@ pool. Those of position p are in block `table[request.table_row, p // block_size
 import hashlib
 from array import array
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,6 +20,8 @@ from nano_npu.request import Request
 SCRATCH = 0
 # State slot 1 is never written, so a request at position 0 reads zeros from it.
 ZERO_STATE = 1
+
+_MAX_COMPARED = 4  # waiting requests with which a recurrent model's prompt is compared
 
 
 class Capacity(NamedTuple):
@@ -33,6 +36,15 @@ class Capacity(NamedTuple):
     @property
     def is_recurrent(self) -> bool:
         return self.num_state_slots > 0
+
+
+class PrefixHit(NamedTuple):
+    """What the prefix cache has of a waiting request."""
+
+    blocks: list[int]
+    num_tokens: int  # in those blocks
+    num_with_kv: int  # more than that, if a recurrent model has KV for tokens but no snapshot
+    will_grow: bool  # whether a running request is about to publish more of it
 
 
 class BlockPool:
@@ -91,34 +103,54 @@ class KVCache:
         self.table = np.zeros((capacity.max_num_seqs, self._blocks_for(capacity.max_model_len)), np.int32)
         self.free_table_rows = list(reversed(range(capacity.max_num_seqs)))
         self.states = StateSlots(capacity, config.num_drafts) if capacity.is_recurrent else None
+        self.promised: dict[bytes, Request] = {}  # hashes that a running request has yet to publish
+        self.held: dict[Request, list[int]] = {}  # see `release_held`
+        self.dirty: list[int] = []
 
     def _blocks_for(self, num_tokens: int) -> int:
         return -(-min(num_tokens + self.lookahead, self.max_model_len) // self.block_size)
 
-    def admit(self, request: Request) -> int | None:
-        """Give a request blocks for all its tokens. Returns how many are cached, or None if it must wait."""
-        if not self.free_table_rows:
-            return None
-        hits = self._lookup(request)
-        num_with_kv = len(hits) * self.block_size
+    @property
+    def num_used(self) -> int:
+        num_held = sum(map(len, self.held.values()))
+        return len(self.pool.refs) - len(self.pool.free) - num_held
+
+    def lookup(self, request: Request) -> PrefixHit:
+        """The cached blocks that a waiting request begins with."""
+        hashes = self._reusable_hashes(request)
+        blocks = []
+        for hash in hashes:
+            if hash not in self.pool.by_hash:
+                break
+            blocks.append(self.pool.by_hash[hash])
+        num_with_kv = len(blocks) * self.block_size
         if self.states:  # a hit must end where there is a snapshot too
-            del hits[self.states.num_resumable(request.hashes[: len(hits)]) :]
-        num_in_use = sum(block not in self.pool.free for block in hits)  # these cost the pool nothing
+            del blocks[self.states.num_resumable(hashes[: len(blocks)]) :]
+        will_grow = not self.promised.keys().isdisjoint(hashes[len(blocks) :])
+        return PrefixHit(blocks, len(blocks) * self.block_size, num_with_kv, will_grow)
+
+    def admit(self, request: Request, hit: PrefixHit, queued_behind: Sequence[Request]) -> bool:
+        """Give a request blocks for its whole prompt, lest it be preempted halfway, or return False."""
+        num_in_use = sum(block not in self.pool.free for block in hit.blocks)  # these cost the pool nothing
         if self._blocks_for(len(request.tokens)) - num_in_use > len(self.pool.free):
-            return None
+            return False
 
         request.table_row = self.free_table_rows.pop()
-        request.num_blocks = len(hits)
-        self.table[request.table_row, : len(hits)] = hits
-        for block in hits:
+        request.num_blocks = len(hit.blocks)
+        self.table[request.table_row, : len(hit.blocks)] = hit.blocks
+        for block in hit.blocks:
             self.pool.share(block)
         self.grow(request, len(request.tokens))
 
-        num_cached = len(hits) * self.block_size
+        hashes = self._reusable_hashes(request)
+        to_publish = hashes[len(hit.blocks) :]
         if self.states:
-            last_hash = request.hashes[len(hits) - 1] if hits else None
-            self.states.admit(request, num_cached, last_hash, self._snapshot_edges(request, num_with_kv))
-        return num_cached
+            edges = self._snapshot_edges(request, hit, queued_behind)
+            last_hash = hashes[len(hit.blocks) - 1] if hit.blocks else None
+            self.states.admit(request, hit.num_tokens, last_hash, edges)
+            to_publish = [self._hash(request, edge // self.block_size - 1) for edge in edges]
+        self.promised |= dict.fromkeys(to_publish, request)
+        return True
 
     def grow(self, request: Request, num_tokens: int) -> bool:
         """Give a running request room for `num_tokens`, unless the pool is short."""
@@ -139,36 +171,54 @@ class KVCache:
             for index in range(start // self.block_size, request.num_computed // self.block_size):
                 last_hash = self._hash(request, index)
                 self.pool.publish(int(self.table[request.table_row, index]), last_hash)
+                self.promised.pop(last_hash, None)
         if self.states:
             self.states.commit(request, num_rejected, last_hash)
 
     def release(self, request: Request) -> None:
-        """Safe with a step in flight: the device runs steps in order, so the next owner writes later."""
-        blocks = self.table[request.table_row, : request.num_blocks]
-        for block in reversed(blocks.tolist()):  # tails are evicted first: they are useless without heads
-            self.pool.release(block)
-        blocks[:] = SCRATCH
-        request.num_blocks = 0
+        """Take back a request's row and blocks. A step in flight may go on reading the published ones."""
+        for hash in request.hashes:
+            if self.promised.get(hash) is request:
+                del self.promised[hash]
+        blocks = self.table[request.table_row, : request.num_blocks].tolist()
+        self.table[request.table_row, : request.num_blocks] = SCRATCH
         self.free_table_rows.append(request.table_row)
+        request.num_blocks = 0
         if self.states:
             self.states.release(request)
+
+        self.held[request] = [block for block in blocks if block not in self.pool.hash_of]
+        for block in reversed(blocks):  # tails are evicted first: they are useless without heads
+            if block in self.pool.hash_of:
+                self.pool.release(block)
+        if not request.is_in_flight:
+            self.release_held(request)
+
+    def release_held(self, request: Request) -> None:
+        """The unpublished blocks wait for the request's last step, which may yet write a NaN into them."""
+        blocks = self.held.pop(request)
+        for block in reversed(blocks):
+            self.pool.release(block)
+        if request.is_tainted:  # kernels load whole blocks, so even a masked NaN would reach the next owner
+            self.dirty += blocks
+
+    def take_dirty(self) -> list[int]:
+        """The blocks that the next step must zero first."""
+        dirty = self.dirty
+        self.dirty = []
+        return dirty
 
     def forget_prefixes(self) -> None:
         self.pool.unpublish_all()
         if self.states:
             self.states.pool.unpublish_all()
 
-    def _lookup(self, request: Request) -> list[int]:
-        """The cached blocks that the request begins with."""
-        if not self.prefix_caching:
-            return []
-        hits = []
-        for index in range(request.num_skippable // self.block_size):
-            block = self.pool.by_hash.get(self._hash(request, index))
-            if block is None:
-                break
-            hits.append(block)
-        return hits
+    def _reusable_hashes(self, request: Request) -> list[bytes]:
+        """Those of the blocks that a prefix hit may cover."""
+        num_blocks = request.num_skippable // self.block_size if self.prefix_caching else 0
+        for index in range(len(request.hashes), num_blocks):
+            self._hash(request, index)
+        return request.hashes[:num_blocks]
 
     def _hash(self, request: Request, index: int) -> bytes:
         """Of block `index` and all that comes before it. The request keeps it, through preemption too."""
@@ -183,13 +233,19 @@ class KVCache:
             request.hashes.append(hasher.digest())
         return request.hashes[index]
 
-    def _snapshot_edges(self, request: Request, num_with_kv: int) -> list[int]:
-        """The positions at which a later request is likely to want this one's recurrent state."""
-        if not self.prefix_caching:
-            return []
-        last_edge = (len(request.tokens) - 1) // self.block_size * self.block_size
-        # Others may share just the prefix that this one shares, or repeat all of its prompt.
-        return [num_with_kv, last_edge]
+    def _snapshot_edges(
+        self, request: Request, hit: PrefixHit, queued_behind: Sequence[Request]
+    ) -> list[int]:
+        """The positions at which another request is likely to want this one's recurrent state."""
+        hashes = self._reusable_hashes(request)
+        edges = {
+            len(hashes) * self.block_size,  # for a repeat of the whole prompt
+            hit.num_with_kv,  # where it parts from the earlier prompts
+        }
+        for other in queued_behind[:_MAX_COMPARED]:  # and from the next ones
+            num_shared = len(set(hashes).intersection(self._reusable_hashes(other)))
+            edges.add(num_shared * self.block_size)
+        return sorted(edge for edge in edges if edge > hit.num_tokens)
 
 
 # Only models with recurrent layers need the rest of this file.

@@ -14,10 +14,11 @@ from torch import Tensor
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Device, limits
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
-from nano_npu.logits.processors import LogitsProcessor
+from nano_npu.logits.processors import LogitsProcessor, StandInProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import LoadedModel
-from nano_npu.plan import EAGER, BatchShape, GraphKey, Plan, SamplingBatch
+from nano_npu.plan import EAGER, BatchShape, GraphKey, Plan, ProcessorInput, SamplingBatch
+from nano_npu.request import SamplingParams
 from nano_npu.runner import Runner
 
 logger = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ def start_runner(
 ) -> Runner:
     """A runner with as much cache as fits, whose graphs are captured and checked."""
     memory = CacheMemory(config, loaded)
-    capacity = memory.size(wanted, processors, profile=not config.num_blocks)
+    capacity = memory.size(wanted, profile=not config.num_blocks)
     memory.allocate(capacity)
     logger.info(
         f"cache: {capacity.num_blocks} blocks of {config.block_size} tokens, "
@@ -123,10 +124,10 @@ class CacheMemory:
 
     # Sizes
 
-    def size(self, wanted: Capacity, processors: Sequence[LogitsProcessor], profile: bool) -> Capacity:
+    def size(self, wanted: Capacity, profile: bool) -> Capacity:
         """What fits beside the weights, the graphs and the largest step, on the rank that has least room."""
         least = self._least(wanted)
-        largest_step = partial(self._profile_run, wanted, processors) if profile else lambda: None
+        largest_step = partial(self._profile_run, wanted) if profile else lambda: None
         budget = self.device.cache_budget(
             self.config.gpu_memory_utilization, self.num_bytes(least), largest_step
         )
@@ -148,9 +149,10 @@ class CacheMemory:
         num_slots = num_seqs * (2 + config.num_drafts)  # each request's own, and a snapshot
         return wanted._replace(max_num_seqs=num_seqs, num_blocks=num_blocks, num_state_slots=num_slots)
 
-    def _profile_run(self, wanted: Capacity, processors: Sequence[LogitsProcessor]) -> Any:
+    def _profile_run(self, wanted: Capacity) -> Any:
         """Take as much memory as serving ever will, apart from the cache. Returns what holds that memory."""
         self.allocate_stand_in(wanted)
+        processors = [StandInProcessor(self.loaded.model.config, self.device)]
         runner = Runner(self.config, self.loaded, processors, wanted)
         runner.capture_graphs(only_largest=True)
         self.config = replace(self.config, graph_mode=runner.graphs.mode)  # which may have stepped down
@@ -158,7 +160,7 @@ class CacheMemory:
 
         plan = _largest_plan(wanted, self.config.num_drafts, runner.inputs.full_width)
         key = GraphKey(EAGER, BatchShape.mixed(len(plan.token_ids), len(plan.query_lens)))
-        runner.sample(plan, *runner.run(plan, key))
+        runner.run_sampler(_dearest_sampling(len(plan.logits_indices)), plan, *runner.run(plan, key))
         return runner, image_features
 
     def _fit_states(self, wanted: Capacity, budget: int) -> Capacity:
@@ -216,7 +218,7 @@ def _total_slots(capacity: Capacity) -> int:
 
 
 def _largest_plan(capacity: Capacity, num_drafts: int, table_width: int) -> Plan:
-    """A full step on the scratch block: some context cached, and the most samples at the dearest options."""
+    """A full step on the scratch block: some context cached, and the most samples."""
     num_tokens = capacity.max_num_tokens
     max_len = capacity.max_model_len
     query_lens = [min(max_len, num_tokens - start) for start in range(0, num_tokens, max_len)]
@@ -227,5 +229,16 @@ def _largest_plan(capacity: Capacity, num_drafts: int, table_width: int) -> Plan
         query_lens=query_lens,
         block_table=np.full((len(query_lens), table_width), SCRATCH, np.int32),
         logits_indices=samples,
-        sampling=SamplingBatch([(1.0, 0, 0.9, 0.1)] * len(samples), num_logprobs=dict.fromkeys(samples, 1)),
+    )
+
+
+def _dearest_sampling(num_samples: int) -> SamplingBatch:
+    """Every row has logprobs, a logits processor, and filters that sort the whole vocabulary."""
+    samples = range(num_samples)
+    return SamplingBatch(
+        filters=[(1.0, 0, 0.9, 0.1)] * num_samples,
+        num_logprobs=dict.fromkeys(samples, 1),
+        processor_inputs=[
+            ProcessorInput(sample, sample, (0,), SamplingParams(), [], []) for sample in samples
+        ],
     )

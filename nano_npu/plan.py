@@ -22,7 +22,7 @@ Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
 
 
 def pending_token(sample_index: int) -> int:
-    """Stands for a sample of the step before, which is still on the device. No real token is negative.
+    """Stands for the last step's sample, or a draft, that is still on the device. No token is negative.
 
     `InputBuffer.keep_samples` leaves it there, and `InputBuffer.token_ids` picks it up. It is never older,
     because only one step is ever in flight while the next is planned.
@@ -40,14 +40,14 @@ class Chunk(NamedTuple):
 
 
 class ProcessorInput(NamedTuple):
-    """A request as its logits processors see it."""
+    """What is new about a request, for its logits processors. The ranks remember the rest."""
 
     request_id: int
     first_sample: int
     processors: tuple[int, ...]
-    params: SamplingParams
-    prompt: list[int]  # empty after its first sample
-    outputs: list[list[int]]  # the output so far, for each of its samples
+    params: SamplingParams | None  # only the first time
+    new_tokens: list[int]  # the first time, the prompt
+    drafts: list[int]  # each of which gives a further sample
 
 
 @dataclass
@@ -87,7 +87,6 @@ class Plan:
     query_lens: list[int]  # [B] its rows in this step
     block_table: np.ndarray  # [B, blocks of the longest request]
     logits_indices: list[int] = field(default_factory=list)  # [S] the rows to sample from
-    sampling: SamplingBatch = field(default_factory=SamplingBatch)
 
     # Most steps leave the rest empty.
     prompt_logprobs_specs: list[PromptLogprobsSpec] = field(default_factory=list)
@@ -95,6 +94,7 @@ class Plan:
     state_writes: list[int] = field(default_factory=list)  # [T] the slot for the state after each token
     images: list[ImageRows] = field(default_factory=list)
     rope_offsets: np.ndarray | None = None  # [T, 3]; see `Prompt`
+    dirty_blocks: list[int] = field(default_factory=list)  # to zero first
 
     @classmethod
     def empty(cls) -> "Plan":
@@ -115,6 +115,8 @@ class Result(NamedTuple):
     errors: dict[int, str]  # by sample
     logprobs: dict[int, Logprobs]  # by sample
     prompt_logprobs: dict[int, list[Logprobs]]  # by request id
+    failed: dict[int, str]  # by chunk: those whose hidden states are not finite
+    tainted: set[int]  # those, and the chunks with an error in any sample
 
 
 class BatchShape(NamedTuple):
@@ -171,6 +173,7 @@ def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
         context_lens=[chunk.start for chunk in chunks],
         query_lens=[chunk.end - chunk.start for chunk in chunks],
         block_table=cache.table[table_rows, :table_width],
+        dirty_blocks=cache.take_dirty(),
     )
     for chunk in chunks:
         request, start, end, num_samples = chunk
@@ -184,7 +187,6 @@ def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
         if num_samples:  # from the chunk's last rows
             request.sample_index = len(plan.logits_indices)
             plan.logits_indices += range(len(plan.token_ids) - num_samples, len(plan.token_ids))
-            _add_samples(plan.sampling, chunk)
         if request.params.prompt_logprobs is not None:
             _add_prompt_logprobs(plan, chunk, first_row)
         if request.prompt.images:
@@ -196,23 +198,33 @@ def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
     return plan
 
 
-def _add_samples(sampling: SamplingBatch, chunk: Chunk) -> None:
-    request = chunk.request
-    params = request.params
-    samples = range(request.sample_index, request.sample_index + chunk.num_samples)
-    sampling.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * len(samples)
-    if params.seed is not None:
-        for position, sample in enumerate(samples, start=chunk.end - len(samples)):
-            sampling.seeds[sample] = request.seed_at(position)
-    if params.logprobs is not None:
-        sampling.num_logprobs |= dict.fromkeys(samples, params.logprobs)
-    if request.processors:
-        output = request.tokens[request.prompt_len :]
-        outputs = [output + request.drafts[:num_drafts] for num_drafts in range(len(samples))]
-        prompt = [] if output else request.prompt.token_ids
-        sampling.processor_inputs.append(
-            ProcessorInput(request.id, samples.start, request.processors, params, prompt, outputs)
-        )
+def make_sampling(chunks: list[Chunk]) -> SamplingBatch:
+    """How to sample a launched step. By now the step before it is committed, so every token is known."""
+    sampling = SamplingBatch()
+    for request, _, end, num_samples in chunks:
+        if num_samples == 0:
+            continue
+        params = request.params
+        samples = range(request.sample_index, request.sample_index + num_samples)
+        sampling.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * num_samples
+        if request.finished:  # it has ended since the launch
+            continue
+        if params.seed is not None:
+            for position, sample in enumerate(samples, start=end - num_samples):
+                sampling.seeds[sample] = request.seed_at(position)
+        if params.logprobs is not None:
+            sampling.num_logprobs |= dict.fromkeys(samples, params.logprobs)
+        if request.processors:
+            sampling.processor_inputs.append(_processor_input(request, samples))
+    return sampling
+
+
+def _processor_input(request: Request, samples: range) -> ProcessorInput:
+    params = request.params if request.num_processed == 0 else None
+    new_tokens = request.tokens[request.num_processed :]
+    request.num_processed = len(request.tokens)
+    drafts = request.drafts[: len(samples) - 1]
+    return ProcessorInput(request.id, samples.start, request.processors, params, new_tokens, drafts)
 
 
 def _add_prompt_logprobs(plan: Plan, chunk: Chunk, first_row: int) -> None:

@@ -204,7 +204,9 @@ class Request:
     num_computed: int = 0
     num_launched: int = 0
     sample_index: int = 0  # where its next token is among the samples of the step in flight
+    num_processed: int = 0  # the tokens that its logits processors have been told of
     finished: bool = False
+    is_tainted: bool = False  # whether its blocks may hold a NaN
     num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 

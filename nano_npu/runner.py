@@ -1,21 +1,23 @@
 """One rank's part in a step: upload the plan, run the model, sample, and hand back the result."""
 
-from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nano_npu.batch import Batch, InputBuffer
 from nano_npu.config import EngineConfig
+from nano_npu.device import Download
 from nano_npu.graph_runner import GraphRunner, Outputs
 from nano_npu.kv_cache import Capacity
 from nano_npu.layers.encoder_cache import ImageEncoder
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.models.loader import LoadedModel
-from nano_npu.plan import BatchShape, GraphKey, Plan, Result
-from nano_npu.sampler import PendingLogprobs, PendingSamples, Sampler
+from nano_npu.plan import BatchShape, GraphKey, Plan, Result, SamplingBatch
+from nano_npu.sampler import NOT_FINITE, PendingLogprobs, PendingSamples, Sampler
 from nano_npu.speculative import Drafter
 
 _SCORED_ROWS = 64  # prompt rows whose logits exist at once
@@ -24,14 +26,29 @@ _SCORED_ROWS = 64  # prompt rows whose logits exist at once
 class PendingStep(NamedTuple):
     """A step's result, on its way to the host."""
 
-    samples: PendingSamples
+    plan: Plan
+    row_sums: Download | None  # of the hidden states, if some rows are not sampled
+    samples: PendingSamples | None
     prompt_logprobs: list[tuple[int, PendingLogprobs]]  # with the request's id
 
     def wait(self) -> Result:
-        result = self.samples.wait()
+        result = Result([], {}, {}, {}, {}, set())
+        if self.samples:
+            result = self.samples.wait()
         for request_id, logprobs in self.prompt_logprobs:
             result.prompt_logprobs.setdefault(request_id, []).extend(logprobs.wait())
+        if self.row_sums:
+            (sums,) = self.row_sums.wait()
+            result.failed.update(
+                dict.fromkeys(self._chunks_of(np.flatnonzero(~np.isfinite(sums))), NOT_FINITE)
+            )
+        if result.failed or result.errors:
+            rows = [self.plan.logits_indices[sample] for sample in result.errors]
+            result.tainted.update(result.failed, self._chunks_of(rows))
         return result
+
+    def _chunks_of(self, rows: ArrayLike) -> list[int]:
+        return np.searchsorted(np.cumsum(self.plan.query_lens), rows, side="right").tolist()
 
 
 class Runner:
@@ -49,11 +66,14 @@ class Runner:
         self.device = loaded.device
         self.parallel = loaded.parallel
         self.model = loaded.model
+        self.cached_layers = loaded.layers + loaded.draft_layers
 
         self.inputs = InputBuffer(config, capacity, self.device, self.model.rope.num_axes)
         self.graphs = GraphRunner(config, capacity, loaded, self.inputs, self._forward)
         self.sampler = Sampler(self.device, processors)
-        self.pending: deque[PendingStep] = deque()
+        # Each of these holds one step at most.
+        self.unsampled: list[tuple[Plan, Batch, Outputs]] = []
+        self.pending: list[PendingStep] = []
 
         self.drafter = None
         if loaded.draft_head:
@@ -71,25 +91,34 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, plans: Sequence[Plan]) -> GraphKey:
-        """Start a step, given each attention group's plan. It does not wait for this step's result."""
+        """Start a step's forward pass, given each attention group's plan. It does not wait for it."""
         # An idle group runs padding, since the others need its experts.
         key = self.graphs.choose(BatchShape.covering(plans, self.config.num_drafts))
         plan = plans[self.parallel.dp.rank]
         batch, outputs = self.run(plan, key)
-        self.pending.append(self.sample(plan, batch, outputs))
+        self.unsampled.append((plan, batch, outputs))
         if self.drafter:
             self.drafter.follow(key, outputs["draft_states"])
         return key
 
+    @torch.inference_mode()
+    def sample(self, samplings: Sequence[SamplingBatch]) -> None:
+        """Queue the sampling behind that forward pass, and the copy of its result to the host."""
+        self.pending.append(self.run_sampler(samplings[self.parallel.dp.rank], *self.unsampled.pop()))
+
     def collect(self) -> Result:
-        """Wait for the oldest step in flight."""
-        return self.pending.popleft().wait()
+        """Wait for the step that was sampled last."""
+        return self.pending.pop().wait()
 
     @torch.inference_mode()
-    def draft(self, passes: Sequence[Sequence[Plan]]) -> list[list[int]]:
-        """Each request's drafts, given each attention group's plans for the draft head's passes."""
+    def draft(self, passes: Sequence[Sequence[Plan]]) -> None:
+        """Start the draft head, given each attention group's plans for its passes."""
         assert self.drafter
-        return self.drafter.run(passes[self.parallel.dp.rank])
+        self.drafter.run(passes[self.parallel.dp.rank])
+
+    def collect_drafts(self) -> list[int]:
+        assert self.drafter
+        return self.drafter.wait()
 
     def forget(self, request_id: int) -> None:
         """Drop what the logits processors keep for a request that has ended."""
@@ -98,10 +127,18 @@ class Runner:
     # The parts of a step
 
     def run(self, plan: Plan, key: GraphKey) -> tuple[Batch, Outputs]:
+        if plan.dirty_blocks:
+            self._zero_blocks(plan.dirty_blocks)
         (batch,) = self.inputs.upload([plan], [key])
         if self.encoder and plan.images:
             batch.images = self.encoder(plan.images)
         return batch, self.graphs.run(key, batch)
+
+    def _zero_blocks(self, blocks: list[int]) -> None:
+        indices = self.device.upload(np.array(blocks))
+        for layer in self.cached_layers:
+            for cache in layer.cache[: len(layer.token_shapes)]:
+                cache.index_fill_(0, indices, 0)
 
     def _forward(self, batch: Batch) -> Outputs:
         """All that a graph holds. It must not read a tensor's values on the host."""
@@ -117,13 +154,18 @@ class Runner:
             outputs["draft_states"] = self.drafter.head.first_state(hidden, aux_states)
         return outputs
 
-    def sample(self, plan: Plan, batch: Batch, outputs: Outputs) -> PendingStep:
-        prompt_logprobs = list(self._score_prompts(plan, outputs["hidden"]))
-        if not plan.logits_indices:  # it is waited for all the same, or the host could get many steps ahead
-            return PendingStep(PendingSamples.none(self.device), prompt_logprobs)
-        token_ids, samples = self.sampler.sample(self._logits(plan, batch, outputs), plan.sampling)
-        self.inputs.keep_samples(token_ids)
-        return PendingStep(samples, prompt_logprobs)
+    def run_sampler(self, sampling: SamplingBatch, plan: Plan, batch: Batch, outputs: Outputs) -> PendingStep:
+        samples = None
+        if plan.logits_indices:
+            token_ids, samples = self.sampler.sample(self._logits(plan, batch, outputs), sampling)
+            self.inputs.keep_samples(token_ids)
+
+        # A sample shows whether its row is finite. The other rows must show it too before they are shared.
+        row_sums = None
+        if len(plan.logits_indices) < len(plan.token_ids) or not samples:  # an idle group must wait as well
+            sums = outputs["hidden"].sum(1, dtype=torch.float32)
+            row_sums = self.device.download([sums[: len(plan.token_ids)]])
+        return PendingStep(plan, row_sums, samples, list(self._score_prompts(plan, outputs["hidden"])))
 
     def _logits(self, plan: Plan, batch: Batch, outputs: Outputs) -> Tensor:
         """[S, vocabulary]"""

@@ -19,6 +19,7 @@ from nano_npu.plan import Filter, Result, SamplingBatch
 from nano_npu.request import Logprob, Logprobs
 
 GREEDY_BELOW = 1e-5  # a temperature
+_ROOM_FOR_TIES = 32  # candidates beyond the top k; 16-bit logits are often equal
 NOT_FINITE = (
     "the logits are not finite: the model overflowed (try dtype bfloat16) or has corrupt weights, "
     "or the request's constraints bar every token"
@@ -50,17 +51,13 @@ class PendingSamples(NamedTuple):
     samples_with_logprobs: list[int]
     logprobs: PendingLogprobs | None
 
-    @classmethod
-    def none(cls, device: Device) -> "PendingSamples":
-        return cls(device.download([]), {}, [], None)
-
     def wait(self) -> Result:
-        token_ids, scores = self.download.wait() or ([], [])
+        token_ids, scores = self.download.wait()
         errors = {sample: NOT_FINITE for sample, score in enumerate(scores) if not math.isfinite(score)}
         logprobs = {}
         if self.logprobs:
             logprobs = dict(zip(self.samples_with_logprobs, self.logprobs.wait(), strict=True))
-        return Result(token_ids, errors | self.errors, logprobs, prompt_logprobs={})
+        return Result(token_ids, errors | self.errors, logprobs, prompt_logprobs={}, failed={}, tainted=set())
 
 
 class Sampler:
@@ -81,7 +78,7 @@ class Sampler:
         errors = self.processors.apply(logits, sampling.processor_inputs)
         if not self.filters or self.filters.rows != sampling.filters:  # in most steps, nobody joins or leaves
             self.filters = _Filters(self.device, sampling.filters, vocab_size=logits.shape[1])
-        scores, token_ids = self.device.argmax(self.filters.scores(logits, sampling.seeds))
+        scores, token_ids = self.filters.pick(logits, sampling.seeds)
 
         pending_logprobs = None
         if asking:
@@ -120,9 +117,11 @@ class _Filters:
         self.any_top_p = top_p.min() < 1
         self.any_min_p = min_p.any()
         self.max_top_k = int(top_k.max())
-        self.fused_top_k = (
-            top_k.min() >= 1 and self.max_top_k <= limits.MAX_TOP_K
-        )  # the operator has no "off"
+        self.all_have_top_k = top_k[is_random].all() and self.max_top_k <= limits.MAX_TOP_K
+        if self.all_have_top_k:
+            top_k[~is_random] = 1
+        # The best token has at least this share. Less can round to 0, and some kernels then keep none.
+        top_p = top_p.clip(min=0.5 / vocab_size)
         if self.any_random:
             divisor = np.where(is_random, temperature, 1)
             with np.errstate(divide="ignore"):
@@ -130,30 +129,60 @@ class _Filters:
             uploaded = device.upload(columns[..., None])
             self.temperature, self.divisor, self.top_k, self.top_p, self.log_min_p = uploaded  # [S, 1] each
 
-    def scores(self, logits: Tensor, seeds: dict[int, int]) -> Tensor:
-        """Scores whose argmax is a sample from softmax(logits / temperature), by the Gumbel trick.
+    def pick(self, logits: Tensor, seeds: dict[int, int]) -> tuple[Tensor, Tensor]:
+        """Each row's winning score and its token.
 
-        Each token has noise of its own, so the last bits of the logits, which vary with the batch, almost
-        never change a seeded sample. With one number for each row and a running sum, they often would.
+        The argmax of logits / temperature + Gumbel noise is a sample from their softmax. Each token has
+        noise of its own, so the last bits of the logits, which vary with the batch, almost never change
+        a seeded sample. With one number for each row and a running sum, they often would.
         """
+        device = self.device
         if not self.any_random:
-            return logits
-        noise = self.device.gumbel(logits.shape, seeds)
+            return device.argmax(logits)
+        if self.all_have_top_k:
+            return self._pick_among_top_k(logits, seeds)
+        noise = device.gumbel(logits.shape, seeds)
         if not (self.max_top_k or self.any_top_p or self.any_min_p):
-            return torch.addcmul(logits, noise, self.temperature)
-        # The likeliest token is now at 0. A NaN has spread over its row, so no filter can hide it.
-        logits = (logits - logits.amax(1, keepdim=True)).div_(self.divisor)
-        return torch.addcmul(self._truncated(logits), noise, self.temperature.sign())
+            return device.argmax(torch.addcmul(logits, noise, self.temperature))
+        filtered = self._truncate(self._scale(logits - logits.amax(1, keepdim=True)))
+        return device.argmax(torch.addcmul(filtered, noise, self.temperature.sign()))
 
-    def _truncated(self, logits: Tensor) -> Tensor:
+    def _pick_among_top_k(self, logits: Tensor, seeds: dict[int, int]) -> tuple[Tensor, Tensor]:
+        """The same result, from two passes over the vocabulary."""
+        device = self.device
+        vocab_size = logits.shape[1]
+        best, best_ids = device.argmax(logits)
+        values, candidates = logits.topk(min(self.max_top_k + _ROOM_FOR_TIES, vocab_size))
+
+        noise = device.gumbel(candidates.shape, {})
+        if seeds:  # their noise belongs to the token, wherever it ranks
+            rows = device.upload(np.array(list(seeds)))
+            seeded = device.gumbel((len(seeds), vocab_size), dict(enumerate(seeds.values())))
+            noise.index_copy_(0, rows, seeded.gather(1, candidates.index_select(0, rows)))
+
+        # The operator pays for each token that it keeps, so it never gets a row of the whole vocabulary.
+        values = self._scale(values - best[:, None])
+        values = device.ops.npu_top_k_top_p(values, self.top_p[:, 0], self.top_k[:, 0].int())
+        scores, winners = device.argmax(values + noise)
+        sampled_ids = candidates.gather(1, winners[:, None])[:, 0]
+        return scores, torch.where(self.temperature[:, 0] > 0, sampled_ids, best_ids)
+
+    def _scale(self, logits: Tensor) -> Tensor:
+        """Apply temperature and min-p to logits whose largest is 0.
+
+        Subtracting the largest has spread any NaN over its row, so no filter can hide it.
+        """
+        logits.div_(self.divisor)
         if self.any_min_p:
             logits.masked_fill_(logits < self.log_min_p, -torch.inf)
-        if self.max_top_k and not self.fused_top_k:
+        return logits
+
+    def _truncate(self, logits: Tensor) -> Tensor:
+        """Top-k and then top-p, where some rows may have neither."""
+        if self.max_top_k:
             last_index = (self.top_k.long() - 1).clamp_(min=0)
             last_kept = logits.topk(self.max_top_k).values.gather(1, last_index)
             logits.masked_fill_((logits < last_kept) & (self.top_k > 0), -torch.inf)
-        if not (self.fused_top_k or self.any_top_p):
-            return logits
-        top_p = self.top_p[:, 0] if self.any_top_p else None
-        top_k = self.top_k[:, 0].int() if self.fused_top_k else None
-        return self.device.ops.npu_top_k_top_p(logits, top_p, top_k)
+        if self.any_top_p:
+            logits = self.device.top_p(logits, self.top_p)
+        return logits

@@ -1,6 +1,7 @@
 """Continuous batching: which tokens each step computes, and what its result means for each request."""
 
 from collections import Counter, deque
+from itertools import islice
 
 from nano_npu.config import EngineConfig
 from nano_npu.kv_cache import Capacity, KVCache
@@ -36,26 +37,34 @@ class Scheduler:
 
     # Before a step
 
-    def schedule(self) -> list[Chunk]:
+    def schedule(self, may_admit: bool = True) -> list[Chunk]:
         """Spend the token budget on running requests, oldest first, and then on waiting ones."""
         chunks: list[Chunk] = []
         budget = self.capacity.max_num_tokens
-        num_running = len(self.running)
+        long_prompts = []  # they would take all that is left, so they come after the others
 
         for request in self.running:  # preemption only takes requests off the end
             if budget == 0:
                 break
             if request.final_token_is_in_flight:
                 continue
+            if len(request.tokens) - request.num_launched > budget:
+                long_prompts.append(request)
+                continue
             chunk = self._next_chunk(request, budget)
-            if not self._make_room(request, chunk.end):
-                return chunks
+            if not self.cache.grow(request, chunk.end):
+                may_admit = False  # a newcomer would only be preempted in turn
+                if not self._preempt_for(request, chunk.end):
+                    break
             budget -= self._take(chunk, chunks)
 
-        preempted = len(self.running) < num_running  # then a newcomer would only be preempted in turn
-        while budget > 0 and not preempted and self._admit():
-            chunk = self._next_chunk(self.running[-1], budget)
-            budget -= self._take(chunk, chunks)
+        if long_prompts and may_admit:  # a short prompt need not wait for the whole of a long one
+            budget -= self._admit(budget // 2, chunks, only_whole=True)
+        for request in long_prompts:
+            if budget > 0:
+                budget -= self._take(self._next_chunk(request, budget), chunks)
+        if self.waiting and may_admit:
+            self._admit(budget, chunks, only_whole=False)
         return chunks
 
     def _next_chunk(self, request: Request, budget: int) -> Chunk:
@@ -75,8 +84,8 @@ class Scheduler:
         chunk.request.num_launched = chunk.end
         return chunk.end - chunk.start
 
-    def _make_room(self, request: Request, num_tokens: int) -> bool:
-        """Get a request its blocks, preempting the youngest requests if need be. False if it cannot run."""
+    def _preempt_for(self, request: Request, num_tokens: int) -> bool:
+        """Preempt the youngest requests until this one has its blocks. False if it cannot run."""
         while not self.cache.grow(request, num_tokens):
             victim = self.running[-1]
             if victim.is_in_flight:
@@ -96,48 +105,64 @@ class Scheduler:
         self.waiting.appendleft(request)
         self.totals["preemptions"] += 1
 
-    def _admit(self) -> bool:
-        """Start the next request if its whole prompt fits, so that it is not preempted halfway through."""
-        if not self.waiting:
-            return False
-        request = self.waiting[0]
-        num_cached = self.cache.admit(request)
-        if num_cached is None:
-            return False
-        request.num_computed = request.num_launched = num_cached
-        if request.num_cached_tokens is None:  # not after a preemption
-            request.num_cached_tokens = num_cached
-            self.totals.update(prompt_tokens=request.prompt_len, cached_tokens=num_cached)
-        self.running.append(self.waiting.popleft())
-        return True
+    def _admit(self, budget: int, chunks: list[Chunk], only_whole: bool) -> int:
+        """Start waiting requests in order, and return their cost. `only_whole` passes over the long ones."""
+        spent = 0
+        candidates = list(islice(self.waiting, self.capacity.max_num_seqs))
+        for index, request in enumerate(candidates):
+            if spent == budget or len(self.running) == self.capacity.max_num_seqs:
+                break
+            hit = self.cache.lookup(request)
+            if hit.will_grow:  # a running request is computing more of this prompt, and once is enough
+                continue
+            if only_whole and len(request.tokens) - hit.num_tokens > budget - spent:
+                continue
+            if not self.cache.admit(request, hit, queued_behind=candidates[index + 1 :]):
+                break
+
+            self.waiting.remove(request)
+            self.running.append(request)
+            request.num_computed = request.num_launched = hit.num_tokens
+            if request.num_cached_tokens is None:  # not after a preemption
+                request.num_cached_tokens = hit.num_tokens
+                self.totals.update(prompt_tokens=request.prompt_len, cached_tokens=hit.num_tokens)
+            spent += self._take(self._next_chunk(request, budget - spent), chunks)
+        return spent
 
     # After a step
 
     def commit(self, chunks: list[Chunk], result: Result) -> list[Update]:
         """Take in a step's result. Only here are tokens appended, stops judged and blocks published."""
+        for index in result.tainted:
+            chunks[index].request.is_tainted = True
+
         updates = []
         next_sample = 0
-        for request, start, end, num_samples in chunks:
+        for index, (request, start, end, num_samples) in enumerate(chunks):
             samples = range(next_sample, next_sample + num_samples)
             next_sample += num_samples
             if request.finished:
+                self.cache.release_held(request)
                 continue
             if request.id in result.prompt_logprobs:
                 request.prompt_logprobs += result.prompt_logprobs[request.id]
-            if not samples:  # a chunk inside the prompt
-                request.num_computed = end
-                self.cache.commit(request, start, num_rejected=0)
-                continue
 
-            update = self._accept(request, samples, result)
-            updates.append(update)
-            request.num_computed = len(request.tokens) - 1  # the newest token has no KV yet
+            update = None
+            request.num_computed = end
+            if index in result.failed:  # so nothing of this chunk is ever published
+                update = Update(request.id, [], finish_reason="error", error=result.failed[index])
+            elif samples:
+                update = self._accept(request, samples, result)
+                request.num_computed = len(request.tokens) - 1  # the newest token has no KV yet
             num_rejected = end - request.num_computed  # of its drafts, so usually 0
             request.num_launched -= num_rejected
-            if not update.error:
+
+            if not (update and update.error):
                 self.cache.commit(request, start, num_rejected)
-            if update.finish_reason:
-                self.finish(request)
+            if update:
+                updates.append(update)
+                if update.finish_reason:
+                    self.finish(request)
         self.totals["output_tokens"] += sum(len(update.token_ids) for update in updates)
         return updates
 

@@ -1,7 +1,8 @@
 """Speculative decoding: where drafts come from. An ordinary step verifies them; see `Scheduler._accept`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
@@ -16,23 +17,44 @@ from nano_npu.device import CannotCapture, Device
 from nano_npu.graph_runner import FullGraph, GraphRunner, Outputs
 from nano_npu.kv_cache import SCRATCH, Capacity
 from nano_npu.models.draft_heads import DraftHead
-from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step
+from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step, pending_token
 from nano_npu.request import Request
 
 logger = logging.getLogger(__name__)
 
-# From each attention group's passes to the drafts of each of its requests.
-RunHead = Callable[[list[list[Plan]]], list[list[list[int]]]]
+
+class HeadExecutor(Protocol):
+    """The part of the engine's `Executor` that runs a draft head."""
+
+    def draft(self, passes: list[list[Plan]]) -> None: ...
+    def collect_drafts(self) -> list[list[int]]: ...
 
 
-class Proposer(Protocol):
-    def propose(self, step: Step) -> None:
-        """Set the `drafts` of the requests in the step that was committed last."""
+class Proposer(ABC):
+    """Sets the `drafts` of the requests of one step, for the next step to verify."""
+
+    step: Step | None = None
+
+    def follow(self, step: Step) -> None:
+        """Note the step that has just been committed."""
+        self.step = step
+
+    def propose(self) -> None:
+        """Before the next step is scheduled. A draft may be a `pending_token`."""
+        if self.step:
+            self._propose(self.step)
+            self.step = None
+
+    @abstractmethod
+    def _propose(self, step: Step) -> None: ...
+
+    def collect(self) -> None:  # noqa: B027
+        """After that step's launch: put the real tokens in place of any pending ones."""
 
 
-def make_proposer(config: EngineConfig, capacity: Capacity, run_head: RunHead) -> Proposer | None:
+def make_proposer(config: EngineConfig, capacity: Capacity, executor: HeadExecutor) -> Proposer | None:
     if config.has_draft_head:
-        return HeadProposer(config.num_drafts, capacity, run_head)
+        return HeadProposer(config.num_drafts, capacity, executor)
     if config.speculative_config:
         return NgramProposer(config.speculative_config, capacity)
     return None
@@ -49,7 +71,7 @@ def _offer(request: Request, drafts: list[int], capacity: Capacity) -> None:
 # Drafts from the request's own text
 
 
-class NgramProposer:
+class NgramProposer(Proposer):
     """Guesses that the text goes on as it did when its last few tokens came up before."""
 
     def __init__(self, config: SpeculativeConfig, capacity: Capacity) -> None:
@@ -58,7 +80,7 @@ class NgramProposer:
         self.capacity = capacity
         self.indices: WeakKeyDictionary[Request, _NgramIndex] = WeakKeyDictionary()
 
-    def propose(self, step: Step) -> None:
+    def _propose(self, step: Step) -> None:
         requests = [
             chunk.request for chunks in step.chunks_by_group for chunk in chunks if _wants_drafts(chunk)
         ]
@@ -106,24 +128,38 @@ class _NgramIndex:
 # Drafts from a draft head: planned beside the scheduler, and run on every rank
 
 
-class HeadProposer:
+class HeadProposer(Proposer):
     """Plans a draft head's passes, one for each draft.
 
     The first pass covers the step's own rows, to fill the head's cache: the state at each position with the
     token at the next. Each later pass has one row for each request, for the draft that the pass before made.
     """
 
-    def __init__(self, num_drafts: int, capacity: Capacity, run_head: RunHead) -> None:
+    def __init__(self, num_drafts: int, capacity: Capacity, executor: HeadExecutor) -> None:
         self.num_drafts = num_drafts
         self.capacity = capacity
-        self.run_head = run_head
+        self.executor = executor
+        self.uncollected: Step | None = None
 
-    def propose(self, step: Step) -> None:
-        passes = list(map(self._passes, step.chunks_by_group, step.plans))
-        for chunks, group_drafts in zip(step.chunks_by_group, self.run_head(passes), strict=True):
-            for chunk, drafts in zip(chunks, group_drafts, strict=False):  # the rest is padding
+    def _propose(self, step: Step) -> None:
+        self.executor.draft(list(map(self._passes, step.chunks_by_group, step.plans)))
+        self.uncollected = step
+        for chunks in step.chunks_by_group:
+            for index, chunk in enumerate(chunks):
                 if _wants_drafts(chunk):
-                    _offer(chunk.request, drafts, self.capacity)
+                    places = range(index * self.num_drafts, (index + 1) * self.num_drafts)
+                    _offer(chunk.request, list(map(pending_token, places)), self.capacity)
+
+    def collect(self) -> None:
+        if self.uncollected is None:
+            return
+        for chunks, drafts in zip(
+            self.uncollected.chunks_by_group, self.executor.collect_drafts(), strict=True
+        ):
+            for index, (request, *_) in enumerate(chunks):
+                first = index * self.num_drafts
+                request.drafts = drafts[first : first + len(request.drafts)]
+        self.uncollected = None
 
     def _passes(self, chunks: list[Chunk], plan: Plan) -> list[Plan]:
         first = Plan([], plan.context_lens, plan.query_lens, plan.block_table, rope_offsets=plan.rope_offsets)
@@ -161,13 +197,21 @@ class Drafter:
         self.key = key
         self.states = states
 
-    def run(self, passes: Sequence[Plan]) -> list[list[int]]:
+    def run(self, passes: Sequence[Plan]) -> None:
+        """The drafts stay on the device for the next step, as samples do, while a copy goes to the host."""
         shape = self.key.shape
         if self.key in self.graphs:
             outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, shape))
         else:
             outputs = self._forward(self.states, shape, *self._upload(passes, EAGER, shape))
-        (drafts,) = self.device.download([outputs["drafts"]]).wait()
+        num_requests = len(passes[0].query_lens)
+        drafts = outputs["drafts"][:num_requests].flatten()
+        self.inputs.keep_samples(drafts)
+        self.download = self.device.download([drafts])
+
+    def wait(self) -> list[int]:
+        """The drafts, request after request."""
+        (drafts,) = self.download.wait()
         return drafts
 
     def capture(self, model_graphs: GraphRunner) -> None:

@@ -42,6 +42,9 @@ class Cpu(Device):
     def argmax(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return cpu.argmax(x)
 
+    def top_p(self, logits: Tensor, p: Tensor) -> Tensor:
+        return self.ops.npu_top_k_top_p(logits, p[:, 0])  # this kernel needs no sort
+
     def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
         num_rows, width = shape
         row_seeds = [seeds[row] if row in seeds else self.random.getrandbits(63) for row in range(num_rows)]

@@ -134,6 +134,16 @@ class Device:
         """Each row's largest value and its index."""
         return x.max(-1)
 
+    def top_p(self, logits: Tensor, p: Tensor) -> Tensor:
+        """Keep each row's likeliest tokens until they have the share `p` [rows, 1]; the rest become -inf.
+
+        `npu_top_k_top_p` would take tens of milliseconds for a row that keeps the whole vocabulary.
+        """
+        ascending = logits.sort(1).values
+        num_dropped = (ascending.softmax(1).cumsum(1) <= 1 - p).sum(1, keepdim=True)
+        least_kept = ascending.gather(1, num_dropped.clamp_(max=logits.shape[1] - 1))
+        return logits.masked_fill_(logits < least_kept, -torch.inf)
+
     def seeded(self, seed: int) -> torch.Generator | None:
         return torch.Generator(self.where).manual_seed(seed)
 

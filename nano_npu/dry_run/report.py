@@ -47,7 +47,7 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
 
 def _size_cache(memory: CacheMemory, wanted: Capacity, device: Meta) -> Capacity:
     try:
-        capacity = memory.size(wanted, processors=(), profile=True)
+        capacity = memory.size(wanted, profile=True)
     finally:
         print(f"peak activations: {device.activations / GIB:.2f} GiB per device")
     if capacity.max_model_len < wanted.max_model_len:

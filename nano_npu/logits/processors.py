@@ -1,6 +1,8 @@
 """Logits processors: the way to steer sampling, and the built-in ones."""
 
 import importlib
+from array import array
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from torch import Tensor
 from nano_npu.device import Device
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
+
+_MAX_DRAFTS = 15  # so many of an output's last tokens can be taken back
 
 
 class LogitsProcessor:
@@ -37,6 +41,7 @@ class LogitsProcessor:
 
         Row i belongs to `states[i]` and follows the tokens `outputs[i]`. With speculation a request has
         several rows, and the outputs of the later ones end in drafts that may yet be rejected.
+        The lists are reused in the next step, so copy what you want to keep, and change nothing.
         """
         raise NotImplementedError
 
@@ -44,62 +49,118 @@ class LogitsProcessor:
         """The request has finished or was aborted."""
 
 
-def _flat_indices(logits: Tensor, token_ids: Sequence[Any], device: Device) -> Tensor:
-    """Where each row's `token_ids` are in the flattened logits. One upload serves the whole batch."""
-    vocab_size = logits.shape[1]
-    rows = [np.asarray(ids, np.int64) + row * vocab_size for row, ids in enumerate(token_ids)]
-    return device.upload(np.concatenate(rows))
+class SparseProcessor(LogitsProcessor):
+    """A built-in processor. It touches only a few tokens of a row, so it needs no copy of the logits."""
+
+    def apply_to_rows(
+        self, logits: Tensor, rows: list[int], states: list[Any], outputs: list[list[int]]
+    ) -> None:
+        """Like `apply`, but in place, for these rows of the whole batch's logits."""
+        raise NotImplementedError
+
+    def _flat_indices(self, logits: Tensor, rows: list[int], token_ids: Sequence[Any]) -> Tensor:
+        """Where each row's `token_ids` are in the flattened logits. One upload serves the whole batch."""
+        vocab_size = logits.shape[1]
+        parts = [
+            np.asarray(ids, np.int64) + row * vocab_size for row, ids in zip(rows, token_ids, strict=True)
+        ]
+        return self.device.upload(np.concatenate(parts))
 
 
-class _PenaltyState(NamedTuple):
-    """One request's penalties, and the prompt's tokens that count as repeated."""
+class _SeenTokens:
+    """The distinct tokens that one request is penalised for. It follows the output a token at a time."""
 
-    penalties: tuple[float, float, float]  # repetition, frequency, presence
-    prompt_token_ids: np.ndarray
+    def __init__(self, params: SamplingParams, prompt_token_ids: list[int]) -> None:
+        self.params = params
+        in_prompt = set(prompt_token_ids) if params.repetition_penalty != 1 else set()
+        self.token_ids = array("q", in_prompt)  # and then the output's, as they first appear
+        self.deductions = array("f", [0] * len(in_prompt))  # for frequency and presence
+        self.places = {token: place for place, token in enumerate(self.token_ids)}
+        self.num_in_prompt = len(in_prompt)
+        self.output: list[int] = []
+        self.counts: Counter[int] = Counter()  # in the output
+
+    def follow(self, output: list[int]) -> None:
+        """Count what is new in `output`, after taking back any drafts that it no longer has."""
+        start = max(min(len(self.output), len(output)) - _MAX_DRAFTS, 0)
+        while self.output[start:] != output[start : len(self.output)]:
+            self._count(self.output.pop(), -1)
+        for token in output[len(self.output) :]:
+            self.output.append(token)
+            self._count(token, +1)
+
+    def _count(self, token: int, change: int) -> None:
+        if token not in self.places:
+            self.places[token] = len(self.token_ids)
+            self.token_ids.append(token)
+            self.deductions.append(0)
+        self.counts[token] += change
+        count = self.counts[token]
+        place = self.places[token]
+        if count > 0:
+            self.deductions[place] = self.params.frequency_penalty * count + self.params.presence_penalty
+        elif place < self.num_in_prompt:
+            self.deductions[place] = 0
+        else:  # it was the last to appear, as drafts are taken back in reverse order
+            del self.places[token], self.token_ids[place], self.deductions[place]
 
 
-class Penalties(LogitsProcessor):
+class Penalties(SparseProcessor):
     """Repetition counts the prompt and the output; presence and frequency only the output."""
 
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
         return bool(params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1)
 
-    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _PenaltyState:
-        penalties = (params.repetition_penalty, params.frequency_penalty, params.presence_penalty)
-        if params.repetition_penalty == 1:  # the other two do not look at the prompt
-            prompt_token_ids = []
-        return _PenaltyState(penalties, np.unique(prompt_token_ids))
+    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _SeenTokens:
+        return _SeenTokens(params, prompt_token_ids)
 
-    def apply(self, logits: Tensor, states: list[_PenaltyState], outputs: list[list[int]]) -> Tensor:
-        penalties = self.device.upload(np.array([state.penalties for state in states], np.float32))
-        repetition, frequency, presence = penalties.split(1, dim=1)  # each [rows, 1]
-        output_counts = self._count(logits, outputs)
-        prompt_counts = self._count(logits, [state.prompt_token_ids for state in states])
+    def apply_to_rows(
+        self, logits: Tensor, rows: list[int], states: list[_SeenTokens], outputs: list[list[int]]
+    ) -> None:
+        token_ids = []
+        deductions = array("f")
+        for seen, output in zip(states, outputs, strict=True):
+            seen.follow(output)
+            token_ids.append(np.array(seen.token_ids))  # a copy, since the next row may be this request's too
+            deductions += seen.deductions
+        if not deductions:
+            return
+        repetitions = np.repeat(
+            [seen.params.repetition_penalty for seen in states], list(map(len, token_ids))
+        )
+        repetition, deduction = self.device.upload(np.array([repetitions, deductions], np.float32))
 
-        penalized = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits = torch.where(output_counts + prompt_counts > 0, penalized, logits)
-        return logits - frequency * output_counts - presence * (output_counts > 0)
-
-    def _count(self, logits: Tensor, token_ids: Sequence[Any]) -> Tensor:
-        """[rows, vocabulary]: how often each token occurs in each row's `token_ids`."""
-        indices = _flat_indices(logits, token_ids, self.device)
-        counts = logits.new_zeros(logits.numel())
-        counts.scatter_add_(0, indices, logits.new_ones(len(indices)))  # bincount would wait for the device
-        return counts.view_as(logits)
+        indices = self._flat_indices(logits, rows, token_ids)
+        values = logits.view(-1).index_select(0, indices)
+        values = torch.where(values > 0, values / repetition, values * repetition)
+        logits.view(-1).scatter_(0, indices, values - deduction)
 
 
-class LogitBias(LogitsProcessor):
+class _Biases(NamedTuple):
+    """One request's `logit_bias`, as arrays."""
+
+    token_ids: np.ndarray
+    values: np.ndarray
+
+
+class LogitBias(SparseProcessor):
     """Adds a request's `logit_bias` to the tokens that it names."""
 
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
         return bool(params.logit_bias)
 
-    def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
-        indices = _flat_indices(logits, [list(params.logit_bias) for params in states], self.device)
-        biases = np.array([bias for params in states for bias in params.logit_bias.values()], np.float32)
-        return logits.flatten().scatter_add_(0, indices, self.device.upload(biases)).view_as(logits)
+    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _Biases:
+        biases = params.logit_bias or {}
+        return _Biases(np.array(list(biases)), np.array(list(biases.values()), np.float32))
+
+    def apply_to_rows(
+        self, logits: Tensor, rows: list[int], states: list[_Biases], outputs: list[list[int]]
+    ) -> None:
+        indices = self._flat_indices(logits, rows, [biases.token_ids for biases in states])
+        values = self.device.upload(np.concatenate([biases.values for biases in states]))
+        logits.view(-1).scatter_add_(0, indices, values)
 
 
 class _MinTokensState(NamedTuple):
@@ -114,7 +175,7 @@ class _MinTokensState(NamedTuple):
         return []
 
 
-class MinTokens(LogitsProcessor):
+class MinTokens(SparseProcessor):
     """Bars the tokens that would end a request too early."""
 
     @classmethod
@@ -124,10 +185,21 @@ class MinTokens(LogitsProcessor):
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _MinTokensState:
         return _MinTokensState(params.min_tokens, list(params.stop_ids(self.config.eos_token_ids)))
 
-    def apply(self, logits: Tensor, states: list[_MinTokensState], outputs: list[list[int]]) -> Tensor:
+    def apply_to_rows(
+        self, logits: Tensor, rows: list[int], states: list[_MinTokensState], outputs: list[list[int]]
+    ) -> None:
         barred = [state.barred_after(output) for state, output in zip(states, outputs, strict=True)]
-        indices = _flat_indices(logits, barred, self.device)
-        return logits.flatten().scatter_(0, indices, -torch.inf).view_as(logits)
+        if any(barred):
+            logits.view(-1).scatter_(0, self._flat_indices(logits, rows, barred), -torch.inf)
+
+
+class StandInProcessor(LogitsProcessor):
+    """For the profile run: takes the memory that is set aside for a grammar or a user's processor."""
+
+    NUM_COPIES = 4  # of its logits, beside the one that it is given
+
+    def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
+        return logits.repeat(self.NUM_COPIES, 1)[: len(logits)]
 
 
 def find_processors(extra: Sequence[type | str]) -> list[type[LogitsProcessor]]:

@@ -21,6 +21,7 @@ _COUNTERS = {  # name: the key in the engine's stats, and what it counts
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted"),
     "steps": ("steps", "Steps launched"),
     "graph_replays": ("graph_replays", "Steps that replayed a graph"),
+    "overlapped_steps": ("overlapped_steps", "Steps that were launched while the one before was running"),
 }
 
 

@@ -22,7 +22,7 @@ from nano_npu.device.registry import importable_name
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import check_layout
-from nano_npu.plan import GraphKey, Plan, Result
+from nano_npu.plan import GraphKey, Plan, Result, SamplingBatch
 from nano_npu.runner import Runner
 from nano_npu.workers import channel as channels
 from nano_npu.workers.process import torchrun_rank
@@ -71,11 +71,17 @@ class RankExecutor:
     def launch(self, plans: list[Plan]) -> GraphKey:
         return self._on_every_rank(Runner.launch, plans)
 
+    def sample(self, samplings: list[SamplingBatch]) -> None:
+        self._on_every_rank(Runner.sample, samplings)
+
     def collect(self) -> list[Result]:
         return self._from_each_group(Runner.collect)
 
-    def draft(self, passes: list[list[Plan]]) -> list[list[list[int]]]:
-        return self._from_each_group(Runner.draft, passes)
+    def draft(self, passes: list[list[Plan]]) -> None:
+        self._on_every_rank(Runner.draft, passes)
+
+    def collect_drafts(self) -> list[list[int]]:
+        return self._from_each_group(Runner.collect_drafts)
 
     def forget(self, request_id: int) -> None:
         self._on_every_rank(Runner.forget, request_id)

@@ -171,7 +171,7 @@ def test_the_next_step_is_launched_before_the_last_one_is_read():
         engine.add(0, Prompt([1, 2, 3]), SamplingParams(max_tokens=5, ignore_eos=True))
         assert engine.step() == []
         assert len(engine.step()) == 1
-        ((plan,),) = (step.plans for step in engine.in_flight)
+        (plan,) = engine.in_flight.plans
         assert plan.token_ids == [~0]  # its input never came to the host
 
 

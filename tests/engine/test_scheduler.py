@@ -17,7 +17,7 @@ from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.plan import EAGER, BatchShape, GraphKey, Result
 from nano_npu.request import Image, Prompt, SamplingParams
 
-VOCAB_SIZE, PLACEHOLDER, STOP = 23, 23, 0
+VOCAB_SIZE, PLACEHOLDER, POISON, STOP = 23, 23, 24, 0
 
 
 def activation(token, image_row, rope_offset, earlier, state):
@@ -52,7 +52,9 @@ class Model:
     def __init__(self, loop):
         self.loop, self.capacity, self.processors = loop, loop.capacity, []
         self.kv, self.head_kv, self.states = {}, {}, {ZERO_STATE: 0}
-        self.samples, self.results, self.plans = [], deque(), []
+        self.poisoned = set()
+        self.samples, self.results, self.samplings = [], deque(), []
+        self.num_computed = 0
 
     @property
     def cache(self):
@@ -62,9 +64,16 @@ class Model:
         (plan,) = plans
         assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.query_lens) > 0
         self.loop.audit()
-        self.plans.append(plan)
-        self.results.append(self.run(plan))
+        self.unsampled = self.run(plan)
         return GraphKey(EAGER, BatchShape.covering(plans, 0))
+
+    def sample(self, samplings):
+        assert not self.results and len(samplings[0].filters) == len(self.unsampled.token_ids)
+        self.samplings += samplings
+        self.results.append(self.unsampled)
+
+    def collect_drafts(self):
+        return [self.drafts]
 
     def collect(self):
         return [self.results.popleft()]
@@ -84,10 +93,16 @@ class Model:
             for image, first, last, row in plan.images
             for index in range(last - first)
         }
-        values = []
+        values, failed = [], {}
+        self.poisoned -= set(plan.dirty_blocks)
         for index, (start, length) in enumerate(zip(plan.context_lens, plan.query_lens, strict=True)):
             slots = self.slots(plan.block_table[index].tolist(), start + length)
             earlier = [self.kv[slot] for slot in slots[:start]]
+            if POISON in tokens[len(values) : len(values) + length] or self.poisoned & {
+                block for block, _ in slots
+            }:
+                failed[index] = "NaN"  # it spreads over the chunk, and from any part of a block
+                self.poisoned |= {block for block, _ in slots[start:]}
             state = self.states[plan.state_reads[index]] if self.cache.states else 0
             for block, offset in slots[start:]:
                 row = len(values)
@@ -100,25 +115,26 @@ class Model:
                 if self.cache.states:
                     assert plan.state_writes[row] not in (ZERO_STATE, *self.cache.states.pool.hash_of)
                     self.states[plan.state_writes[row]] = state = value
-        assert len(values) == len(tokens) and len(plan.sampling.filters) == len(plan.logits_indices)
+        assert len(values) == len(tokens)
         self.samples = [values[row] % VOCAB_SIZE for row in plan.logits_indices]
         scores = {
             request_id: list(zip(values[first_row:], following, strict=False))
             for request_id, first_row, following, _ in plan.prompt_logprobs_specs
         }
-        return Result(self.samples, {}, {}, scores)
+        self.num_computed += len(tokens)
+        return Result(self.samples, {}, {}, scores, failed, set(failed))
 
     def draft(self, passes):
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
         ((first, *later),) = passes
-        (chunks,) = self.loop.engine.undrafted.chunks_by_group
+        (chunks,) = self.loop.engine.proposer.step.chunks_by_group
         tokens = iter(first.token_ids)
         for (request, start, end, _), blocks in zip(chunks, first.block_table.tolist(), strict=True):
             slots = self.slots(blocks, end)
             self.head_kv |= {slot: (self.kv[slot], next(tokens)) for slot in slots[start:]}
             known = slots[: request.num_computed]
             right = [(self.kv[slot], token) for slot, token in zip(known, request.tokens[1:], strict=False)]
-            assert [self.head_kv[slot] for slot in known] == right
+            assert request.is_tainted or [self.head_kv[slot] for slot in known] == right
         for plan in later:
             for chunk, position, blocks in zip(
                 chunks, plan.context_lens, plan.block_table.tolist(), strict=True
@@ -126,7 +142,7 @@ class Model:
                 if any(blocks):
                     assert position >= chunk.request.num_computed
                     self.head_kv[self.slots(blocks, position + 1)[position]] = None
-        return [[self.loop.guess(chunk.request) for chunk in chunks]]
+        self.samples = self.drafts = [token for chunk in chunks for token in self.loop.guess(chunk.request)]
 
 
 class Loop:
@@ -160,7 +176,7 @@ class Loop:
             num_slots = self.capacity.max_num_seqs * (1 + self.config.num_drafts) + num_snapshots
             self.capacity = self.capacity._replace(num_state_slots=num_slots)
         self.model = Model(self)
-        model_config = SimpleNamespace(vocab_size=PLACEHOLDER + 1, eos_token_ids=frozenset())
+        model_config = SimpleNamespace(vocab_size=POISON + 1, eos_token_ids=frozenset())
         self.engine = Engine(self.config, model_config, self.model)
         (self.scheduler,) = self.engine.schedulers
         self.cache = self.scheduler.cache
@@ -182,7 +198,7 @@ class Loop:
     def step(self):
         """Returns the rows launched, as (request, start, end)."""
         self.traces.clear()
-        had_work = self.engine.in_flight.copy()
+        had_work = self.engine.in_flight
         for update in self.engine.step():
             self.updates[update.request_id].append(update)
         assert self.traces or had_work or not self.busy, "requests wait, but nothing runs"
@@ -203,7 +219,8 @@ class Loop:
         assert sorted(table_rows + cache.free_table_rows) == list(range(self.capacity.max_num_seqs))
         blocks = [block for one in running for block in cache.table[one.table_row, : one.num_blocks].tolist()]
         assert np.count_nonzero(cache.table) == len(blocks)
-        audit_pool(cache.pool, blocks)
+        audit_pool(cache.pool, blocks + [block for held in cache.held.values() for block in held])
+        assert set(cache.promised.values()) <= set(running)
         for request in running:
             assert request.num_computed <= request.num_launched <= request.num_blocks * cache.block_size
         for request in self.scheduler.waiting:
@@ -216,6 +233,9 @@ class Loop:
     def check(self, request, aborted=False):
         """Its updates are the model's own answer, and say once why it ended."""
         updates, length = self.updates[request.id], request.prompt_len
+        if POISON in request.tokens:
+            assert [(update.error, update.token_ids) for update in updates] == [("NaN", [])] * (not aborted)
+            return
         output = [token for update in updates for token in update.token_ids]
         values = activations(request.prompt, request.prompt.token_ids + output, self.recurrent)
         assert output == [value % VOCAB_SIZE for value in values[length - 1 : -1]]
@@ -241,6 +261,9 @@ def random_prompt(rng, stem, earlier):
     if kind < 0.2 and (texts := [request.tokens for request in earlier if not request.prompt.images]):
         return Prompt(rng.choice(texts)[: len(stem)])
     tokens = stem[: rng.randrange(len(stem))] + rng.choices(range(3), k=rng.randrange(2))
+    if kind < 0.3:
+        tokens.insert(rng.randrange(len(tokens) + 1), POISON)
+        return Prompt(tokens[: len(stem)])
     if kind < 0.7 or len(tokens) < 9:
         return Prompt(tokens or [1])
     tokens[4:9] = [PLACEHOLDER] * 5
@@ -268,7 +291,7 @@ def random_run(seed, method, overlap, recurrent):
 
     def guess(request):
         right = continuation(request, recurrent, loop.config.num_drafts)
-        return [token if rng.random() < 0.7 else token ^ 1 for token in right]
+        return [token if rng.random() < 0.7 else (token + 1) % VOCAB_SIZE for token in right]
 
     loop.guess = guess
     stem, aborted = rng.choices(range(3), k=max_model_len - 1), []
@@ -285,7 +308,8 @@ def random_run(seed, method, overlap, recurrent):
     for request in loop.requests:
         loop.check(request, request in aborted)
     assert len(loop.cache.pool.free) == loop.capacity.num_blocks
-    return loop.scheduler.totals + Counter(aborts=len(aborted))
+    failures = sum(request.is_tainted for request in loop.requests)
+    return loop.scheduler.totals + Counter(aborts=len(aborted), failures=failures)
 
 
 @pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "recurrent"])
@@ -294,7 +318,7 @@ def test_random_traffic_gets_the_models_own_answers(method, overlap, recurrent):
     totals = Counter()
     for seed in range(40):
         totals += random_run(seed, method, overlap, recurrent)
-    assert totals["preemptions"] and totals["cached_tokens"] and totals["aborts"]
+    assert totals["preemptions"] and totals["cached_tokens"] and totals["aborts"] and totals["failures"]
     assert method is None or 0 < totals["accepted_tokens"] < totals["draft_tokens"]
 
 
@@ -380,10 +404,53 @@ def test_a_failed_sample_ends_its_request_alone_and_publishes_nothing(monkeypatc
     loop.check(good)
 
 
-def test_a_plan_carries_the_prompt_to_the_processors_only_once():
-    loop = Loop()
+def test_processors_are_sent_each_token_once_and_still_overlap():
+    loop = Loop(overlap=True)
     loop.model.processors.append(LogitsProcessor)
-    loop.add([5, 6, 7], max_tokens=3)
+    request = loop.add([5, 6, 7], max_tokens=3)
     loop.drain()
-    prompts = [user.prompt for plan in loop.model.plans for user in plan.sampling.processor_inputs]
-    assert prompts == [[5, 6, 7], [], []]
+    inputs = [news for sampling in loop.model.samplings for news in sampling.processor_inputs]
+    assert [news.new_tokens for news in inputs] == [[5, 6, 7], request.tokens[3:4], request.tokens[4:5]]
+    assert [news.params for news in inputs] == [request.params, None, None]
+    assert loop.engine.stats()["overlapped_steps"] == 2
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("num_snapshots", [None, 4])
+@pytest.mark.parametrize(("ending", "expected"), [(0, 640), (200, 600 + 15 * 216)])
+def test_a_shared_prompt_is_computed_once(ending, expected, num_snapshots, overlap):
+    sizes = {"max_model_len": 640, "max_num_seqs": 16, "max_num_tokens": 8192, "num_blocks": 80}
+    loop = Loop(block_size=128, num_snapshots=num_snapshots, overlap=overlap, **sizes)
+    for index in range(16):  # choices of one prompt, or few-shot prompts with endings of their own
+        loop.add([1] * 400 + [2 + index] * ending, max_tokens=1)
+    loop.drain()
+    assert loop.model.num_computed == expected
+
+
+def test_a_short_prompt_overtakes_a_long_one_that_keeps_at_least_half_of_the_budget():
+    loop = Loop(max_num_tokens=8)
+    long, second_long = loop.add([1] * 21), loop.add([2] * 20)
+    short, other = loop.add([3] * 3, max_tokens=1), loop.add([4] * 3, max_tokens=1)
+    assert loop.drain()[:4] == [
+        [(long, 0, 8)],
+        [(short, 0, 3), (long, 8, 13)],
+        [(long, 13, 21)],
+        [(long, 21, 22), (second_long, 0, 7)],
+    ]
+    assert loop.updates[other.id]
+
+
+@pytest.mark.parametrize("where", ["launch", "sample", "collect"])
+def test_a_step_that_is_cut_short_stops_the_engine(where, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    loop = Loop()
+    request = loop.add([1, 2, 3])
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(loop.model, where, interrupt)
+        loop.step()
+    loop.engine.abort(request.id)
+    for call in (loop.step, lambda: loop.add([1])):
+        with pytest.raises(RuntimeError, match=r"the engine has stopped.*KeyboardInterrupt"):
+            call()

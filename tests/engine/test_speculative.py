@@ -92,15 +92,17 @@ def head_logits(monkeypatch):
 
 def check_head(llm, reference, head_logits):
     """Hold every proposal against the reference, across chunks, hits, rejections and preemptions."""
-    proposals, propose, accepted = [], llm.engine.proposer.propose, admissions(llm)
+    proposals, proposer, accepted = [], llm.engine.proposer, admissions(llm)
+    collect = proposer.collect
 
-    def spy(step):
-        propose(step)
-        for row, (request, *_, num_samples) in enumerate(step.chunks_by_group[0]):
-            if num_samples and not request.finished:
+    def spy():
+        step = proposer.uncollected
+        collect()
+        for row, (request, *_, num_samples) in enumerate(step.chunks_by_group[0] if step else ()):
+            if num_samples and request.is_running:
                 proposals.append((list(request.tokens), request.drafts, head_logits[:, row].clone()))
 
-    llm.engine.proposer.propose = spy
+    proposer.collect = spy
     stem = tiny.prompt(18, seed=1)
     (first,) = judge.generate(llm, [stem], 7)
     answered = stem + first.outputs[0].token_ids

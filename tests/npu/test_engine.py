@@ -142,6 +142,7 @@ def test_running_out_of_streams_names_the_options(monkeypatch):
     def capture(*_, **__):
         raise RuntimeError("capture_begin failed, error code is 207008")
 
-    monkeypatch.setattr(torch.npu.NPUGraph, "capture_begin", capture)
+    # From `capture_begin` itself, the error would leave torch_npu's modes on for the later tests.
+    monkeypatch.setattr(torch.npu.graph, "__enter__", capture)
     with pytest.raises(RuntimeError, match=r"out of streams.*graph_bs_decode"):
         LLM(tiny.build("qwen3", real_heads=True), **SMALL)
