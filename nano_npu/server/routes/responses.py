@@ -122,9 +122,9 @@ class Output:
         else:
             self._tell(f"output_text.{change}", content_index=0, logprobs=[], **fields)
 
-    def _tell(self, name: str, **fields: Any) -> None:
+    def _tell(self, change: str, **fields: Any) -> None:
         place = {"output_index": len(self.items), "item_id": self._item["id"]}
-        self.events.append({"type": f"response.{name}", **place, **fields})
+        self.events.append({"type": f"response.{change}", **place, **fields})
 
 
 class ResponsesReply:
