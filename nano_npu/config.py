@@ -115,6 +115,7 @@ class EngineConfig:
     block_size: int = flag(128, "tokens in a cache block")
     num_blocks: int | None = flag(None, "usable cache blocks of one attention group; default: what fits")
     gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill")
+    weights_and_cache_share: float | None = flag(None, "the share that weights and cache may take together")
     enable_prefix_caching: bool = flag(True, "reuse the cache of earlier requests", (True, False))
     overlap: bool = flag(True, "plan each step while the one before it runs", (True, False))
 
@@ -134,14 +135,7 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, model: Any, **options: Any) -> "EngineConfig":
-        """Take the options as `LLM` does, vLLM's spellings included."""
-        options.pop("trust_remote_code", None)  # no code is ever run from a model's folder
-        if "tensor_parallel_size" in options:
-            size = options.pop("tensor_parallel_size")
-            if options.setdefault("tp_size", size) != size:
-                raise ValueError("tensor_parallel_size is another name for tp_size; give only one")
-        if options.pop("enforce_eager", False) and options.setdefault("graph_mode", "none") != "none":
-            raise ValueError("enforce_eager means graph_mode='none'; give only one")
+        """Take options by our own names, with `speculative_config` perhaps as a dict."""
         if isinstance(speculative := options.get("speculative_config"), dict):
             _check_names(speculative, SpeculativeConfig, "speculative_config key")
             options["speculative_config"] = SpeculativeConfig(**without_numpy(speculative))
@@ -162,6 +156,8 @@ class EngineConfig:
         check_optional_count("num_blocks", self.num_blocks, 1)
         check_optional_count("seed", self.seed, 0)
         check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
+        if self.weights_and_cache_share is not None:
+            check_number("weights_and_cache_share", self.weights_and_cache_share, 0.001, 1)
         check_number("step_timeout", self.step_timeout, 0.1)
         for name in ("graph_bs_decode", "graph_bs_prefill"):
             sizes = getattr(self, name)

@@ -18,6 +18,7 @@ from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.logits.processors import find_processors
 from nano_npu.model_config import ModelConfig, find_folder
 from nano_npu.models import find_family
+from nano_npu.other_engines import translate
 from nano_npu.request import Prompt, SamplingParams
 from nano_npu.text.outputs import Completion, RequestOutput
 from nano_npu.text.prompts import PromptBuilder
@@ -61,17 +62,26 @@ def _start(config: EngineConfig, model_config: ModelConfig, serving: bool) -> En
 
 
 class LLM:
-    """A loaded model. `options` are the fields of `EngineConfig`."""
+    """A loaded model. `options` are the fields of `EngineConfig`, or vLLM's or SGLang's names for them."""
 
-    def __init__(self, model: Any, *, allowed_media_domains: Sequence[str] = (), **options: Any) -> None:
+    def __init__(
+        self,
+        model: Any,
+        *,
+        allowed_media_domains: Sequence[str] = (),
+        chat_template: Any = None,
+        **options: Any,
+    ) -> None:
         if not isinstance(allowed_media_domains, list | tuple):
             raise ValueError(f"allowed_media_domains must be a list of hosts, not {allowed_media_domains!r}")
-        config = EngineConfig.from_options(model, **options)
+        config = EngineConfig.from_options(**translate({"model": model, **options}))
         model_config = _find_model(config)
         self.prompt_builder = PromptBuilder(
             model_config, config.max_image_tokens, allowed_media_domains, allow_paths=True
         )
         self.tokenizer = self.prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
+        if chat_template is not None:
+            self.tokenizer.use_chat_template(str(chat_template))
         self.engine = _start(config, model_config, serving=False)
         self.prompt_builder.max_model_len = self.engine.capacity.max_model_len
         self._release = weakref.finalize(self, self.engine.close)

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -89,6 +89,7 @@ class CacheMemory:
         self.block_bytes = config.block_size * sum(widths) * self.device.cache_dtype.itemsize
         state_sizes = [math.prod(shape) for layer in self.layers for shape in layer.state_shapes]
         self.slot_bytes = sum(state_sizes) * torch.float32.itemsize
+        self.memory_option = "gpu_memory_utilization"  # the one that limits the cache
         self.max_blocks = math.inf
         if self.device.limited:
             self.max_blocks = limits.MAX_CACHE_ELEMENTS // (config.block_size * max(widths, default=1)) - 1
@@ -128,9 +129,7 @@ class CacheMemory:
         """What fits beside the weights, the graphs and the largest step, on the rank that has least room."""
         least = self._least(wanted)
         largest_step = partial(self._profile_run, wanted) if profile else lambda: None
-        budget = self.device.cache_budget(
-            self.config.gpu_memory_utilization, self.num_bytes(least), largest_step
-        )
+        budget = self._budget(self.num_bytes(least), largest_step)
         budget = self.loaded.parallel.world.smallest(budget)
         self.device.release_memory()  # the profile run's graphs go before the real cache is made
 
@@ -140,6 +139,17 @@ class CacheMemory:
                 wanted, min(budget // 2, budget - _total_blocks(least) * self.block_bytes)
             )
         return self._fit_blocks(capacity, budget, least.num_blocks)
+
+    def _budget(self, wanted_bytes: int, largest_step: Callable[[], Any]) -> int:
+        """This rank's bytes for the cache."""
+        budgets = []
+        if share := self.config.weights_and_cache_share:  # measured first, while only the weights are there
+            budgets.append(self.device.cache_budget(share, wanted_bytes, lambda: None))
+        utilization = self.config.gpu_memory_utilization
+        budgets.append(self.device.cache_budget(utilization, wanted_bytes, largest_step))
+        if min(budgets) < budgets[-1]:
+            self.memory_option = "weights_and_cache_share"
+        return min(budgets)
 
     def _least(self, wanted: Capacity) -> Capacity:
         """The cache that the user's explicit options call for."""
@@ -189,14 +199,14 @@ class CacheMemory:
             options = "num_blocks" if config.num_blocks else "max_num_seqs or max_num_batched_tokens"
             raise DoesNotFit(
                 f"the {max(budget, 0) / GIB:.2f} GiB left for the cache hold {affordable} blocks; "
-                f"lower {options}, or raise gpu_memory_utilization or tp_size"
+                f"lower {options}, or raise {self.memory_option} or tp_size"
             )
 
         num_tokens = num_blocks * config.block_size
         if num_tokens >= capacity.max_model_len:
             return capacity._replace(num_blocks=num_blocks)
         if config.max_model_len or num_tokens < 2:
-            options = "num_blocks" if config.num_blocks else "gpu_memory_utilization or tp_size"
+            options = "num_blocks" if config.num_blocks else f"{self.memory_option} or tp_size"
             raise DoesNotFit(
                 f"a request of max_model_len={capacity.max_model_len} tokens does not fit in the cache, "
                 f"whose {num_blocks} blocks hold {num_tokens}; lower max_model_len, or raise {options}"

@@ -1,8 +1,9 @@
 """The benchmarks. Each command is a module with `add_flags(parser)` and `run(args)`, the exit status."""
 
-import argparse
 import importlib
 from collections.abc import Sequence
+
+from nano_npu.other_engines.parser import Parser
 
 _COMMANDS = {
     "offline": "throughput of an engine in this process (the default)",
@@ -19,11 +20,11 @@ def main(argv: Sequence[str]) -> int:
     if name not in _COMMANDS:
         raise ValueError(f"unknown benchmark {name!r}; choose from {', '.join(_COMMANDS)}")
     command = importlib.import_module(f"{__name__}.{name}")  # only this one: `serve` needs no torch
-    parser = argparse.ArgumentParser(
+    parser = Parser(
         f"nano-npu bench {name}",
         description=_COMMANDS[name],
         epilog=f"The benchmarks are {', '.join(_COMMANDS)}; each has its own --help.",
         allow_abbrev=False,
     )
     command.add_flags(parser)
-    return command.run(parser.parse_args(flags))
+    return command.run(parser.parse(flags))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from nano_npu.bench import main as run_benchmark
 from nano_npu.cli import flags
 from nano_npu.config import EngineConfig, EngineError
+from nano_npu.other_engines.parser import Parser
 from nano_npu.server.config import ServerConfig
 
 _INTERRUPTED = 128 + signal.SIGINT  # the status that a shell reports for Ctrl-C
@@ -18,9 +19,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:
         argv = sys.argv[1:]
     commands = {"serve": serve, "bench": bench}
-    parser = argparse.ArgumentParser("nano-npu", description="An LLM inference engine for Ascend NPUs.")
+    parser = _parser("nano-npu", "An LLM inference engine for Ascend NPUs.")
     parser.add_argument("command", choices=commands, help="each has its own --help")
-    name = parser.parse_args(argv[:1]).command
+    name = parser.parse(argv[:1]).command
     return commands[name](argv[1:])
 
 
@@ -45,7 +46,11 @@ def _run(command: Callable[[Sequence[str]], int], argv: Sequence[str]) -> int:
 
 def _serve(argv: Sequence[str]) -> int:
     args = _parse_serve_flags(argv)
-    config = EngineConfig.from_options(**flags.engine_options(args))
+    engine_options, server_options = flags.serve_options(args)
+    config = EngineConfig.from_options(**engine_options)
+    server_options.setdefault("served_model_name", [config.model])
+    server_options.setdefault("api_key", os.getenv("NANO_NPU_API_KEY"))
+    server = ServerConfig(**server_options)
 
     # These imports wait, so that --help and a bad flag are answered at once.
     if args.dry_run:
@@ -55,14 +60,16 @@ def _serve(argv: Sequence[str]) -> int:
 
     from nano_npu.server.launch import run_server
 
-    options = flags.given_options(args, ServerConfig)
-    options.setdefault("served_model_name", [config.model])
-    options.setdefault("api_key", os.getenv("NANO_NPU_API_KEY"))
-    return run_server(config, ServerConfig(**options))
+    return run_server(config, server)
+
+
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(command, description=description)
+    return parser
 
 
 def _parse_serve_flags(argv: Sequence[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser("nano-npu serve", description="Serve a model with OpenAI's API.")
+    parser = _parser("nano-npu serve", "Serve a model with OpenAI's API.")
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument("--dry-run", action="store_true", help="print the memory plan and exit")
     parser.add_argument(
@@ -71,7 +78,7 @@ def _parse_serve_flags(argv: Sequence[str]) -> argparse.Namespace:
     flags.add_config_flags(parser.add_argument_group("server"), ServerConfig)
     flags.add_engine_flags(parser)
 
-    args = parser.parse_args(argv)
+    args = parser.parse(argv)
     if args.model and args.positional_model:
         parser.error(f"unrecognized arguments: {args.positional_model}")
     args.model = args.model or args.positional_model

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
 from typing import Any, get_args
 
-from nano_npu.cli import other_engines
 from nano_npu.config import EngineConfig
+from nano_npu.other_engines import table, translate
+from nano_npu.other_engines.parser import as_flag, literal
+from nano_npu.server.config import ServerConfig
 
 _METAVARS = {int: "N", float: "X"}
 
@@ -15,34 +17,46 @@ _METAVARS = {int: "N", float: "X"}
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each of the engine's options. `parser.set_defaults(model=...)` can follow."""
     parser.allow_abbrev = False
-    group = parser.add_argument_group("engine")
-    add_config_flags(group, EngineConfig)
-    other_engines.add_switches(group)
-    other_engines.add_ignored_flags(parser)
+    add_config_flags(parser.add_argument_group("engine"), EngineConfig)
+
+    group = parser.add_argument_group("vLLM's and SGLang's", "The manual's page on moving over lists more.")
+    for row in table.TRANSLATED:
+        _add_row(group, row, meaning=row.meaning.replace("`", ""))
+    for row in table.IGNORED + table.REFUSED:
+        _add_row(group, row, meaning=argparse.SUPPRESS)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given, `model` among them, for `LLM(**options)`."""
+    """The options that were given, `model` among them, in our spelling, for `LLM(**options)`."""
+    return translate(_engine_flags(args), as_flags=True)
+
+
+def serve_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The same for the engine, and for the server."""
+    options = translate(_engine_flags(args) | _given(args, ServerConfig), as_flags=True, serving=True)
+    server_names = options.keys() & {option.name for option in fields(ServerConfig)}
+    server_options = {name: options.pop(name) for name in server_names}
+    return options, server_options
+
+
+def _engine_flags(args: argparse.Namespace) -> dict[str, Any]:
     if args.model is None:
         raise ValueError("no model was given; add --model FOLDER_OR_HUB_NAME")
-    options = given_options(args, EngineConfig)
-    if args.enforce_eager:
-        options["enforce_eager"] = True
-    return options
+    theirs = {name: getattr(args, name) for name in table.ROWS}
+    return _given(args, EngineConfig) | theirs
 
 
 def add_config_flags(group: argparse._ArgumentGroup, config_class: type) -> None:
     """A flag that is left out reads as None, so the defaults stay with the class."""
     for option in fields(config_class):
-        flag = "--" + option.name.replace("_", "-")
-        aliases = other_engines.ALIASES.get(option.name, ())
+        names = [option.name, *table.ALIASES.get(option.name, ())]
         meaning = option.metadata["help"]
         if option.default not in (MISSING, None, ()):
             meaning += f" (default: {option.default})"
-        group.add_argument(flag, *aliases, help=meaning, **_how_to_parse(option))
+        group.add_argument(*map(as_flag, names), help=meaning, **_how_to_parse(option))
 
 
-def given_options(args: argparse.Namespace, config_class: type) -> dict[str, Any]:
+def _given(args: argparse.Namespace, config_class: type) -> dict[str, Any]:
     values = {option.name: getattr(args, option.name) for option in fields(config_class)}
     return {name: value for name, value in values.items() if value is not None}
 
@@ -58,14 +72,25 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
+def _add_row(group: argparse._ArgumentGroup, row: table.Row, meaning: str) -> None:
+    for name in row.switches.split():
+        group.add_argument(as_flag(name), action=argparse.BooleanOptionalAction, help=meaning)
+    for name in row.values.split():
+        group.add_argument(as_flag(name), type=literal, metavar="VALUE", help=meaning)
+    for name in row.lists.split():
+        group.add_argument(as_flag(name), type=literal, nargs="+", metavar="VALUE", help=meaning)
+
+
 def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
     """The keywords that tell argparse a field's type."""
     if option.type is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if option.metadata["choices"]:
-        return {"choices": [choice for choice in option.metadata["choices"] if choice is not None]}
-    if option.name in ("speculative_config", "hf_overrides"):
+    if choices := option.metadata["choices"]:  # the class checks them, once other spellings are translated
+        return {"metavar": "{" + ",".join(filter(None, choices)) + "}"}
+    if option.name in table.JSON_OPTIONS:
         return {"type": json_object, "metavar": "JSON"}
+    if option.name in table.TOKEN_COUNTS:
+        return {"type": literal, "metavar": "N"}
 
     value_type: Any = option.type
     if option.default is None:

@@ -29,7 +29,7 @@ class Meta(Device):
         self.memory = memory
         self.activations = 0  # bytes, like the next two
         self.graph_pool = 0
-        self.room = 0
+        self.room = memory  # for the cache, by the tightest budget so far
         kernels = self.footprint.operators()
         super().__init__(
             options, torch.device("meta"), kernels=kernels, runtime=cast(Runtime, cpu), graphs=cpu
@@ -71,5 +71,5 @@ class Meta(Device):
         with self.footprint.rise() as rise:
             profile_run()
         self.activations = rise.size + self.graph_pool  # graphs keep their memory to themselves
-        self.room = int(utilization * self.memory) - weights - self.activations
+        self.room = min(self.room, int(utilization * self.memory) - weights - self.activations)
         return self.room if self.limited else modest_cache(wanted, self.room)

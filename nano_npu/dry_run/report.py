@@ -27,6 +27,7 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     check_layout(model_config, config)
     options = DeviceOptions(config.dtype, model_config.dtype, fallback_ops=config.fallback_ops)
     device = Meta(config.device, options, int(device_memory_gib * GIB))
+    _print_layout(config, model_config)
     with device.footprint:
         wanted = wanted_capacity(config, model_config, device)
         loaded = load(config, model_config, device, Parallel.of(config, 0, connected=False), MetaCheckpoint)
@@ -36,8 +37,8 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
             capacity = _size_cache(memory, wanted, device)
         except DoesNotFit as error:
             print(f"KV cache: {max(device.room, 0) / GIB:.2f} GiB per device at most")
-            share = f"{config.gpu_memory_utilization:.0%} of {device_memory_gib:g} GiB"
-            print(f"The model does not fit in {share}: {error.reason}")
+            share = min(config.gpu_memory_utilization, config.weights_and_cache_share or 1)
+            print(f"The model does not fit in {share:.0%} of {device_memory_gib:g} GiB: {error.reason}")
             return 1
         graph_keys = Runner(memory.config, loaded, (), capacity).graphs.wanted_keys()
     _print_cache(memory, capacity)
@@ -56,6 +57,17 @@ def _size_cache(memory: CacheMemory, wanted: Capacity, device: Meta) -> Capacity
             f"lower max_model_len to {capacity.max_model_len}, as the server would by itself"
         )
     return capacity
+
+
+def _print_layout(config: EngineConfig, model_config: ModelConfig) -> None:
+    print(f"devices: {config.tp_size}")
+    groups = "1 attention group" if config.dp_size == 1 else f"{config.dp_size} attention groups"
+    parts = [f"{groups} of {config.attn_tp_size}"]
+    if model_config.num_experts and config.expert_parallel:
+        parts.append(f"{model_config.num_experts // config.tp_size} whole experts on each device")
+    elif model_config.num_experts and config.tp_size > 1:
+        parts.append("each expert split over all the devices")
+    print(f"layout: {'; '.join(parts)}")
 
 
 def _print_cache(memory: CacheMemory, capacity: Capacity) -> None:

@@ -2,6 +2,7 @@
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from nano_npu.server.errors import ApiError, client_has_gone, log_refusal
@@ -17,6 +18,8 @@ def create_app(service: Service) -> FastAPI:
     failures = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(failures, _error_response))
     app.add_middleware(Accounting, budget=service.budget)
+    if origins := service.config.allowed_origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     for routes in _ROUTES:
         routes.add_routes(app, service)
     return app

@@ -68,6 +68,8 @@ def _load_prompt_builder(setup: Setup) -> PromptBuilder:
     model_config = ModelConfig(Path(setup.engine.model))
     builder = PromptBuilder(model_config, setup.engine.max_image_tokens, setup.server.allowed_media_domains)
     _ = builder.tokenizer  # a corrupt one fails now, before the weights load
+    if setup.server.chat_template is not None:
+        builder.tokenizer.use_chat_template(setup.server.chat_template)
     return builder
 
 

@@ -33,7 +33,7 @@ LAYERS = [
     "scheduler trace text",
     "plan",
     "kv_cache",
-    "model_config",
+    "model_config other_engines",
     "request",
     "config",
 ]

@@ -1,0 +1,223 @@
+"""What their options mean here. Each rule takes a few of theirs, and sets ours."""
+
+import json
+import os
+import re
+
+from nano_npu.config import GRAPH_MODES, EngineConfig, check_choice, check_number, check_optional_count
+from nano_npu.other_engines import drafts
+from nano_npu.other_engines.table import ALIASES, CALL_PARSERS, THINK_PARSERS, TOKEN_COUNTS, VALUES
+from nano_npu.other_engines.translation import Translation
+
+_SWITCHES = {  # theirs: our option, and the value that it stands for
+    "disable_radix_cache": ("enable_prefix_caching", False),
+    "disable_overlap_schedule": ("overlap", False),
+    "enforce_eager": ("graph_mode", "none"),
+    "disable_cuda_graph": ("graph_mode", "none"),
+    "enable_ep_moe": ("enable_expert_parallel", True),
+    "enable_deepep_moe": ("enable_expert_parallel", True),
+}
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_NEARLY_ALL_MEMORY = 0.98  # the rest is for what the profile run does not see
+_LARGEST_GRAPH = 4096  # tokens or requests; a ceiling above it asks for no further graphs
+
+
+# Names and values
+
+
+def aliases(options: Translation) -> None:
+    for name, their_names in ALIASES.items():
+        for their_name in their_names:
+            if (value := options.ours.pop(their_name, None)) is not None:
+                options.set(name, value, their_name)
+
+
+def values(options: Translation) -> None:
+    ours = options.ours
+    for name, spellings in VALUES.items():
+        value = str(ours.get(name))
+        if value not in spellings:
+            continue
+        if spellings[value] is None:
+            options.theirs[name] = ours.pop(name)
+        else:
+            ours[name] = spellings[value]
+
+    for name in TOKEN_COUNTS:
+        if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(ours.get(name))):
+            ours[name] = round(float(match[1]) * _UNITS[match[2]])
+
+
+def switches(options: Translation) -> None:
+    for their_name, (name, value) in _SWITCHES.items():
+        if options.take(their_name):
+            options.set(name, value, their_name)
+    if (overlap := options.take("async_scheduling")) is not None:
+        options.set("overlap", overlap, "async_scheduling")
+
+
+def model_files(options: Translation) -> None:
+    for name in ("tokenizer", "tokenizer_path"):
+        tokenizer = options.take(name)
+        if tokenizer is not None and not options.is_the_model(tokenizer):
+            options.refuse(name, "the tokenizer is read from the model's folder; put its files there")
+    for key in ("rope_scaling", "rope_theta"):
+        if (value := options.take(key)) is not None:
+            options.ours["hf_overrides"] = {key: value} | (options.ours.get("hf_overrides") or {})
+
+
+def origins(options: Translation) -> None:
+    """vLLM takes them as one JSON list."""
+    match options.ours.get("allowed_origins"):
+        case [str(text)] if text.startswith("["):
+            try:
+                options.ours["allowed_origins"] = json.loads(text)
+            except ValueError:
+                raise ValueError(f"--allowed-origins {text} is not JSON; put it in single quotes") from None
+
+
+def parsers(options: Translation) -> None:
+    if not options.serving:  # only the server parses replies
+        return
+    if (name := options.take("tool_call_parser")) not in (None, "auto"):
+        matching = [ours for ours, theirs in CALL_PARSERS.items() if name in theirs]
+        if not matching:
+            known = ", ".join(CALL_PARSERS)
+            options.refuse("tool_call_parser", f"the format {name} is not supported; these are: {known}")
+        options.set("tool_call_format", matching[0], "tool_call_parser")
+    if (name := options.take("reasoning_parser")) not in (None, "auto"):
+        if str(name).replace("-", "_") not in THINK_PARSERS:
+            options.refuse("reasoning_parser", f"the format {name} is not supported, only <think> tags")
+        options.set("reasoning", True, "reasoning_parser")
+
+
+# Devices
+
+
+def layout(options: Translation) -> None:
+    """A replica of theirs is an attention group of ours, and our sizes count all the groups together."""
+    _check_nodes(options)
+    num_groups = options.take_count("data_parallel_size")
+    num_devices = options.take_count("tensor_parallel_size")
+    if num_groups:
+        options.set("dp_size", num_groups, "data_parallel_size")
+
+    if num_groups and not options.theirs.get("enable_dp_attention"):
+        if num_devices or "tp_size" not in options.ours:
+            num_devices = (num_devices or 1) * num_groups
+        if num_seqs := _our_count(options, "max_num_seqs"):
+            options.ours["max_num_seqs"] = num_seqs * num_groups
+    if num_devices:
+        options.set("tp_size", num_devices, "tensor_parallel_size")
+
+
+def _check_nodes(options: Translation) -> None:
+    source = "nnodes"
+    num_nodes = options.take_count("nnodes")
+    if num_local := options.take_count("data_parallel_size_local"):
+        num_replicas = options.theirs.get("data_parallel_size", num_local)
+        check_number(options.spell("data_parallel_size"), num_replicas, num_local, whole=True)
+        source = "data_parallel_size_local"
+        num_nodes = -(-num_replicas // num_local)
+    if num_nodes and str(num_nodes) != os.environ.get("GROUP_WORLD_SIZE", "1"):  # torchrun's count of nodes
+        options.refuse(
+            source,
+            f"several nodes start with torchrun: on each, run torchrun --nnodes {num_nodes} --node-rank RANK "
+            "--nproc-per-node DEVICES --master-addr HOST serve.py --tp-size ALL_DEVICES ...",
+        )
+
+
+def whole_experts(options: Translation) -> None:
+    """SGLang asks for them by their number of devices, or by naming an exchange of tokens."""
+    if options.take("moe_a2a_backend") not in (None, "none"):
+        options.set("enable_expert_parallel", True, "moe_a2a_backend")
+
+    size = options.take_count("ep_size", "ep", "expert_parallel_size")
+    if size in (None, 1):
+        return
+    if size != options.ours.get("tp_size"):
+        options.refuse("ep_size", "whole experts spread over all the devices, so it must equal tp_size")
+    options.set("enable_expert_parallel", True, "ep_size")
+
+
+# Sizes
+
+
+def step_size(options: Translation) -> None:
+    """Prompts are always chunked here, so -1, which turns that off in SGLang, leaves our default."""
+    is_total = options.take("enable_dp_attention")
+    if options.theirs.get("chunked_prefill_size") == -1:
+        return
+    num_tokens = options.take_count("chunked_prefill_size")
+    if num_tokens is None:
+        return
+    if is_total:
+        num_tokens = max(num_tokens // (_our_count(options, "dp_size") or 1), 1)
+    if cap := options.take_count("max_prefill_tokens"):
+        num_tokens = min(num_tokens, cap)
+    options.set("max_num_batched_tokens", num_tokens, "chunked_prefill_size")
+
+
+def cache_size(options: Translation) -> None:
+    if options.ours.get("weights_and_cache_share") is not None:  # activations may take what it leaves
+        options.ours.setdefault("gpu_memory_utilization", _NEARLY_ALL_MEMORY)
+    if num_tokens := options.take_count("max_total_tokens"):
+        block_size = _our_count(options, "block_size") or EngineConfig.block_size
+        options.set("num_blocks", -(-num_tokens // block_size), "max_total_tokens")
+
+
+def _our_count(options: Translation, name: str) -> int | None:
+    """One of our options, checked early because a rule computes with it."""
+    check_optional_count(name, options.ours.get(name), 1)
+    return options.ours.get(name)
+
+
+# Graphs
+
+
+def graphs(options: Translation) -> None:
+    if options.ours.get("graph_mode") == "none":  # as in their engines, eager overrides the rest
+        return
+    compilation = options.take_object("compilation_config")
+    for key in ("cudagraph_capture_sizes", "max_cudagraph_capture_size"):  # each is also an option
+        if (value := compilation.pop(key, None)) is not None:
+            options.theirs.setdefault(key, value)
+    if (mode := compilation.pop("cudagraph_mode", None)) is not None:
+        check_choice("cudagraph_mode", str(mode).lower(), GRAPH_MODES)
+        options.set("graph_mode", mode.lower(), "compilation_config")
+    options.ignore_keys("compilation_config", compilation)
+    if options.take("enable_piecewise_cuda_graph"):
+        options.set("graph_mode", "full_and_piecewise", "enable_piecewise_cuda_graph")
+
+    if sizes := _sizes_in_tokens(options):
+        tokens_per_request = 1 + drafts.num_drafts(options)
+        in_requests = sorted({-(-size // tokens_per_request) for size in sizes})
+        options.set("graph_bs_decode", in_requests, "cudagraph_capture_sizes")
+        options.set("graph_bs_prefill", sizes, "cudagraph_capture_sizes")
+    if "graph_bs_decode" in options.ours:  # a list of sizes overrides a ceiling
+        return
+    if largest := options.take_count("cuda_graph_max_bs", "cuda_graph_max_bs_decode"):
+        options.ours["graph_bs_decode"] = _sizes_up_to(largest)
+
+
+def _sizes_in_tokens(options: Translation) -> list[int]:
+    """vLLM's list of sizes, or else those up to its ceiling."""
+    for name in ("cudagraph_capture_sizes", "cuda_graph_sizes"):
+        if (sizes := options.take(name)) is None:
+            continue
+        if not isinstance(sizes, list | tuple):
+            raise ValueError(f"{options.spell(name)} must be a list of sizes, not {sizes!r:.80}")
+        for size in sizes:
+            check_number(f"each of {options.spell(name)}", size, 1, whole=True)
+        if name == "cuda_graph_sizes" and len(sizes) == 1:  # in this older option, one size is a ceiling
+            return _sizes_up_to(sizes[0])
+        return list(sizes)
+    if largest := options.take_count("max_cudagraph_capture_size"):
+        return _sizes_up_to(largest)
+    return []
+
+
+def _sizes_up_to(largest: int) -> list[int]:
+    largest = min(largest, _LARGEST_GRAPH)
+    ladder = (1, 2, 4, 8, *range(16, largest, 16))
+    return [size for size in ladder if size < largest] + [largest]

@@ -1,0 +1,277 @@
+"""Every option of vLLM, vllm-ascend and SGLang that we know, and what becomes of it.
+
+Names are written as keywords. The command line takes them with dashes too.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+
+class Row(NamedTuple):
+    """Options that share a fate. The three strings list their names, by how many values each takes."""
+
+    meaning: str
+    switches: str = ""
+    values: str = ""
+    lists: str = ""
+    harmless: Sequence[Any] = ()  # values with which a refused option asks for nothing
+
+    @property
+    def names(self) -> list[str]:
+        return f"{self.switches} {self.values} {self.lists}".split()
+
+
+SHORT_FLAGS = {
+    "-tp": "--tensor-parallel-size",
+    "-dp": "--data-parallel-size",
+    "-dpl": "--data-parallel-size-local",
+    "-pp": "--pipeline-parallel-size",
+    "-ep": "--enable-expert-parallel",
+    "-q": "--quantization",
+    "-cc": "--compilation-config",
+    "-sc": "--speculative-config",
+}
+
+ALIASES = {  # our option: theirs of the same meaning
+    "model": ["model_path"],
+    "hf_overrides": ["json_model_override_args"],
+    "max_model_len": ["context_length"],
+    "max_num_seqs": ["max_running_requests"],
+    "block_size": ["page_size"],
+    "num_blocks": ["num_gpu_blocks_override"],
+    "weights_and_cache_share": ["mem_fraction_static"],
+    "graph_bs_decode": ["cuda_graph_bs", "cuda_graph_bs_decode"],
+    "graph_bs_prefill": ["cuda_graph_bs_prefill", "piecewise_cuda_graph_tokens"],
+    "tp_size": ["tp"],
+    "dp_size": ["dp"],
+    "seed": ["random_seed"],
+    "step_timeout": ["watchdog_timeout"],
+    "max_queue": ["max_queued_requests"],
+}
+
+_STORED_FORMATS = "w8a8_int8 compressed-tensors awq awq_marlin gptq gptq_marlin moe_wna16 fp8"  # detected
+VALUES: dict[str, dict[str, str | None]] = {  # our option: their value, and ours for it; None leaves it unset
+    "dtype": {
+        **dict.fromkeys(["bf16", "torch.bfloat16"], "bfloat16"),
+        **dict.fromkeys(["half", "fp16", "torch.float16"], "float16"),
+        **dict.fromkeys(["float", "fp32", "torch.float32"], "float32"),
+    },
+    "quantization": {"ascend": "modelslim", **dict.fromkeys(_STORED_FORMATS.split())},
+    "load_format": dict.fromkeys(["safetensors", "hf", "fastsafetensors", "runai_streamer"]),
+    "max_model_len": dict.fromkeys(["auto", "-1"]),
+}
+
+JSON_OPTIONS = ("speculative_config", "hf_overrides")  # ours that take vLLM's dotted keys
+TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")  # vLLM takes 32k for 32,000 and 32K for 32,768
+
+TRANSLATED = [  # by rules.py and drafts.py
+    Row("`--tp-size`; with replicas, the devices of each", values="tensor_parallel_size"),
+    Row("Replicas, unless `--enable-dp-attention` makes it `--dp-size`", values="data_parallel_size"),
+    Row("The attention groups lie within the tensor-parallel devices", switches="enable_dp_attention"),
+    Row(
+        "`--enable-expert-parallel`",
+        switches="enable_ep_moe enable_deepep_moe",
+        values="ep ep_size expert_parallel_size moe_a2a_backend",
+    ),
+    Row("Refused if it means several nodes, except under torchrun", values="nnodes data_parallel_size_local"),
+    Row(
+        "`--max-num-batched-tokens`; with `--enable-dp-attention`, the total over the groups",
+        values="chunked_prefill_size",
+    ),
+    Row("A cap on the chunk size, where one is given", values="max_prefill_tokens"),
+    Row("`--num-blocks`, in tokens", values="max_total_tokens"),
+    Row("`--no-enable-prefix-caching`", switches="disable_radix_cache"),
+    Row("`--no-overlap`", switches="disable_overlap_schedule"),
+    Row("`--overlap`", switches="async_scheduling"),
+    Row("`--graph-mode none`", switches="enforce_eager disable_cuda_graph"),
+    Row("`--graph-mode full_and_piecewise`", switches="enable_piecewise_cuda_graph"),
+    Row("Its `cudagraph_mode` and capture sizes; other keys have no effect", values="compilation_config"),
+    Row(
+        "Graph sizes in tokens, drafts included",
+        values="max_cudagraph_capture_size",
+        lists="cudagraph_capture_sizes cuda_graph_sizes",
+    ),
+    Row("The largest decode graph, in requests", values="cuda_graph_max_bs cuda_graph_max_bs_decode"),
+    Row(
+        "`--speculative-config`",
+        values="""speculative_algorithm speculative_algo speculative_draft_model_path speculative_draft_model
+        speculative_num_steps speculative_num_draft_tokens""",
+    ),
+    Row("A key of `--hf-overrides`", values="rope_scaling rope_theta"),
+    Row("Refused unless it is the model's own", values="tokenizer tokenizer_path"),
+    Row("`--tool-call-format`; refused for a format that we lack", values="tool_call_parser"),
+    Row("`--reasoning`; refused unless thoughts stand in `<think>` tags", values="reasoning_parser"),
+]
+
+CALL_PARSERS = {  # our tool_call_format: their names for it
+    "hermes": ["hermes", "qwen", "qwen25"],
+    "qwen3_xml": ["qwen3_xml", "qwen3_coder"],
+    "deepseek_v3": ["deepseek_v3", "deepseekv3"],
+    "deepseek_v31": ["deepseek_v31", "deepseekv31"],
+    "deepseek_v32": ["deepseek_v32", "deepseekv32"],
+    "glm45": ["glm", "glm45", "glm47"],
+    "llama3_json": ["llama3", "llama3_json"],
+}
+THINK_PARSERS = ("qwen3", "qwen3_thinking", "deepseek_r1", "deepseek_v3", "glm45", "glm47")  # of <think> tags
+
+IGNORED = [
+    Row(
+        "Kernels and compilers",
+        switches="""enable_torch_compile disable_cascade_attn disable_cuda_graph_padding
+        disable_piecewise_cuda_graph disable_prefill_cuda_graph enable_profile_cuda_graph enable_cudagraph_gc
+        disable_shared_experts_fusion enable_fused_qk_norm_rope enable_flashinfer_autotune
+        enable_nan_detection""",
+        values="""additional_config attention_backend attention_config prefill_attention_backend
+        decode_attention_backend mm_attention_backend mm_encoder_attn_backend sampling_backend
+        moe_runner_backend moe_backend mamba_backend linear_attn_backend gdn_prefill_backend
+        nsa_prefill_backend nsa_decode_backend torch_compile_max_bs piecewise_cuda_graph_max_tokens
+        cuda_graph_max_bs_prefill max_seq_len_to_capture optimization_level performance_mode model_impl""",
+    ),
+    Row(
+        "Scheduling",
+        switches="""enable_chunked_prefill enable_mixed_chunk enable_dynamic_chunking enable_prefill_delayer
+        prefill_round_robin_balance disable_chunked_mm_input sleep_on_idle""",
+        values="""schedule_policy schedule_conservativeness scheduler_recv_interval load_balance_method
+        prefill_max_requests prefill_delayer_max_delay_passes prefill_delayer_token_usage_low_watermark
+        max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold num_scheduler_steps
+        num_continuous_decode_steps preemption_mode stream_interval""",
+    ),
+    Row(
+        "The cache",
+        switches="disable_chunked_prefix_cache disable_hybrid_kv_cache_manager disable_hybrid_swa_memory",
+        values="""swap_space prefix_caching_hash_algo radix_eviction_policy max_mamba_cache_size
+        mamba_full_memory_ratio mamba_cache_mode mamba_block_size mamba_scheduler_strategy
+        mamba_radix_cache_strategy mamba_track_interval mamba_cache_dtype""",
+    ),
+    Row(
+        "Processes and communication",
+        switches="""disable_custom_all_reduce enable_dp_lm_head enable_attn_tp_input_scattered
+        enable_two_batch_overlap enable_single_batch_overlap enable_dbo enable_p2p_check enable_symm_mem
+        enable_nccl_nvls disable_frontend_multiprocessing""",
+        values="""distributed_executor_backend data_parallel_backend data_parallel_address
+        data_parallel_rpc_port node_rank master_addr master_port dist_init_addr nccl_init_addr nccl_port
+        dist_timeout moe_dense_tp_size all2all_backend deepep_mode deepep_config fuseep_mode api_server_count
+        tokenizer_worker_num detokenizer_worker_num""",
+        lists="numa_node",
+    ),
+    Row(
+        "Placing experts",
+        switches="enable_eplb enable_expert_distribution_metrics",
+        values="""eplb_config eplb_algorithm eplb_rebalance_num_iterations eplb_rebalance_layers_per_chunk
+        ep_num_redundant_experts ep_dispatch_algorithm init_expert_location expert_placement_strategy
+        expert_distribution_recorder_mode expert_distribution_recorder_buffer_size""",
+    ),
+    Row(
+        "Drafts",
+        values="""speculative_draft_model_quantization speculative_draft_attention_backend
+        speculative_attention_mode speculative_moe_a2a_backend speculative_moe_runner_backend
+        speculative_draft_load_format speculative_token_map""",
+    ),
+    Row(
+        "Loading",
+        switches="trust_remote_code weight_loader_disable_mmap use_tqdm_on_load skip_server_warmup",
+        values="""safetensors_load_strategy model_loader_extra_config max_parallel_loading_workers
+        tokenizer_mode config_format""",
+    ),
+    Row(
+        "Images",
+        switches="""enable_multimodal language_model_only mm_enable_dp_encoder skip_mm_profiling
+        disable_mm_preprocessor_cache disable_fast_image_processor keep_mm_feature_on_device
+        enable_broadcast_mm_inputs_process enable_prefix_mm_cache""",
+        values="""limit_mm_per_prompt limit_mm_data_per_request mm_processor_cache_gb mm_processor_cache_type
+        mm_shm_cache_max_object_size_mb mm_encoder_tp_mode allowed_local_media_path""",
+    ),
+    Row(
+        "Replies",
+        switches="""enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details enable_cache_report
+        enable_request_id_headers""",
+        values="""chat_template_content_format grammar_backend guided_decoding_backend
+        structured_outputs_config allowed_methods allowed_headers""",
+    ),
+    Row(
+        "Logs and metrics",
+        switches="""enable_metrics disable_log_stats disable_log_requests enable_log_requests log_requests
+        disable_uvicorn_access_log disable_fastapi_docs show_time_cost collect_tokens_histogram
+        enable_request_time_stats_logging aggregate_engine_logging""",
+        values="""log_level log_level_http log_requests_level uvicorn_log_level max_log_len
+        decode_log_interval profiler_config""",
+    ),
+]
+
+REFUSED = [  # each meaning follows "OPTION is refused: "
+    Row(
+        "LoRA is not supported; merge the adapter into the weights",
+        switches="enable_lora fully_sharded_loras",
+        values="max_loras max_lora_rank max_cpu_loras max_loras_per_batch max_loaded_loras lora_backend",
+        lists="lora_modules lora_paths lora_target_modules",
+    ),
+    Row(
+        "pipeline parallelism is not supported; give all the devices to `--tp-size`",
+        values="pipeline_parallel_size pp_size pp",
+        harmless=[1],
+    ),
+    Row(
+        "context parallelism is not supported",
+        switches="enable_nsa_prefill_context_parallel enable_prefill_context_parallel enable_prefill_cp",
+        values="""prefill_context_parallel_size decode_context_parallel_size cp_kv_cache_interleave_size
+        attn_cp_size dcp_size nsa_prefill_cp_mode""",
+        harmless=[1],
+    ),
+    Row(
+        "prefill-decode disaggregation is not supported; one engine does both",
+        switches="enable_pdmux encoder_only language_only",
+        values="""kv_transfer_config ec_transfer_config disaggregation_mode disaggregation_transfer_backend
+        disaggregation_bootstrap_port disaggregation_ib_device disaggregation_decode_tp
+        disaggregation_decode_dp num_reserved_decode_tokens""",
+        harmless=["null"],
+    ),
+    Row(
+        "a tree of drafts is not supported, only a chain; set it to 1",
+        values="speculative_eagle_topk",
+        harmless=[1],
+    ),
+    Row(
+        "ranks are not started one by one; several nodes start with torchrun",
+        switches="headless data_parallel_hybrid_lb data_parallel_external_lb",
+        values="data_parallel_rank",
+    ),
+    Row(
+        "choose the cards with ASCEND_RT_VISIBLE_DEVICES, and start several nodes with torchrun",
+        values="base_gpu_id data_parallel_start_rank",
+        harmless=[0],
+    ),
+    Row(
+        "a quantised cache is not supported; it has the model's dtype",
+        switches="calculate_kv_scales",
+        values="kv_cache_dtype",
+        harmless=["auto", "bfloat16", "bf16", "float16"],
+    ),
+    Row("size the cache with `--num-blocks`", values="kv_cache_memory_bytes"),
+    Row(
+        "offloading weights or cache to the host is not supported",
+        switches="enable_hierarchical_cache enable_lmcache enable_sleep_mode enable_memory_saver",
+        values="""cpu_offload_gb kv_offloading_size kv_offloading_backend hicache_ratio hicache_size
+        hicache_write_policy hicache_io_backend hicache_mem_layout hicache_storage_backend""",
+        harmless=[0],
+    ),
+    Row(
+        "embeddings and scores are not supported, only generation",
+        switches="is_embedding enable_prompt_embeds enable_return_hidden_states",
+        values="task runner convert pooler_config",
+        harmless=["auto", "generate", "none"],
+    ),
+    Row(
+        "the defaults are the model's; send other values with each request",
+        values="""generation_config override_generation_config sampling_defaults preferred_sampling_params
+        default_chat_template_kwargs""",
+        harmless=["auto", "model"],
+    ),
+    Row("requests have no priorities", values="scheduling_policy", harmless=["fcfs"]),
+    Row("limit an image's size with `--max-image-tokens`", values="mm_processor_kwargs mm_process_config"),
+    Row("choose the folder for downloads with HF_HUB_CACHE or MODELSCOPE_CACHE", values="download_dir"),
+    Row("browsers send the API key as a header, and no cookies", switches="allow_credentials"),
+    Row("there is no TLS; a proxy can add it", values="ssl_keyfile ssl_certfile ssl_ca_certs"),
+    Row("options are not read from a file; give them as flags", values="config"),
+]
+
+ROWS = {name: row for row in TRANSLATED + IGNORED + REFUSED for name in row.names}

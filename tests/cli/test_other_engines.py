@@ -1,0 +1,144 @@
+"""vLLM's and SGLang's options keep their meanings."""
+
+import pytest
+
+from nano_npu import cli
+from nano_npu.config import EngineConfig
+from nano_npu.other_engines import table, translate
+from tests.support.flags import engine_config
+
+
+def drafts(method, count, **more):
+    return {"speculative_config": {"method": method, "num_speculative_tokens": count, **more}}
+
+
+MEANINGS = {
+    "--nnodes 1 --tp 16 --dp 4 --context-length 8192 --max-running-requests 432 --page-size 64": {
+        "tp_size": 16,
+        "dp_size": 4,
+        "max_model_len": 8192,
+        "max_num_seqs": 432,
+        "block_size": 64,
+    },
+    "--disable-radix-cache --disable-overlap-schedule": {"enable_prefix_caching": False, "overlap": False},
+    "--no-async-scheduling --no-enable_prefix_caching": {"enable_prefix_caching": False, "overlap": False},
+    "-q ascend --dtype half --load-format safetensors": {"quantization": "modelslim", "dtype": "float16"},
+    "--max_model_len=32k --max-num-batched-tokens 1.5K": {
+        "max_model_len": 32000,
+        "max_num_batched_tokens": 1536,
+    },
+    "--max-model-len -1 --pipeline-parallel-size 1 --kv-cache-dtype auto --tokenizer m/": {},
+    """--rope-scaling '{"factor": 4}' --hf-overrides.text_config.x_y 1""": {
+        "hf_overrides": {"rope_scaling": {"factor": 4}, "text_config": {"x_y": 1}}
+    },
+    # Layouts
+    "-dp 4 -tp 2 --max-num-seqs 16": {"tp_size": 8, "dp_size": 4, "max_num_seqs": 64},
+    "--data-parallel-size 2 --data-parallel-size-local 2": {"tp_size": 2, "dp_size": 2},
+    "--data-parallel-size 2 --tp-size 8": {"tp_size": 8, "dp_size": 2},
+    "-dp 4 -tp 8 --max-num-seqs 16 --enable-dp-attention": {"tp_size": 8, "dp_size": 4, "max_num_seqs": 16},
+    "-tp 8 --dp-size 4 --max-num-seqs 16": {"tp_size": 8, "dp_size": 4, "max_num_seqs": 16},
+    "--tp 4 --ep 4": {"tp_size": 4, "enable_expert_parallel": True},
+    "--tp 4 --ep-size 1 --moe-a2a-backend none": {"tp_size": 4},
+    "--tp 4 --moe-a2a-backend deepep": {"tp_size": 4, "enable_expert_parallel": True},
+    # Sizes
+    "--tp 4 --dp 4 --chunked-prefill-size 512": {"tp_size": 4, "dp_size": 4, "max_num_batched_tokens": 512},
+    "--tp 4 --dp 4 --chunked-prefill-size 512 --enable-dp-attention": {
+        "tp_size": 4,
+        "dp_size": 4,
+        "max_num_batched_tokens": 128,
+    },
+    "--chunked-prefill-size 4096 --max-prefill-tokens 2048": {"max_num_batched_tokens": 2048},
+    "--chunked-prefill-size -1 --max-prefill-tokens 458880": {},
+    "--mem-fraction-static 0.8": {"weights_and_cache_share": 0.8, "gpu_memory_utilization": 0.98},
+    "--max-total-tokens 1000": {"num_blocks": 8},
+    # Graphs
+    "--cuda-graph-bs 1 2 --cuda-graph-bs-prefill 64": {"graph_bs_decode": [1, 2], "graph_bs_prefill": [64]},
+    "--cuda-graph-max-bs 40": {"graph_bs_decode": [1, 2, 4, 8, 16, 32, 40]},
+    "--enforce-eager -cc.cudagraph_mode=FULL": {"graph_mode": "none"},
+    """-cc '{"cudagraph_mode": "PIECEWISE"}' -cc.max_cudagraph_capture_size 3""": {
+        "graph_mode": "piecewise",
+        "graph_bs_decode": [1, 2, 3],
+        "graph_bs_prefill": [1, 2, 3],
+    },
+    """-cc '{"cudagraph_capture_sizes": [4, 8, 30]}' -sc.method mtp""": {
+        "graph_bs_decode": [1, 2, 8],
+        "graph_bs_prefill": [4, 8, 30],
+        **drafts("mtp", 3),
+    },
+    # Drafts
+    """-sc '{"method": "qwen3_5_mtp", "num_speculative_tokens": 2, "enforce_eager": true}'""": drafts(
+        "mtp", 2
+    ),
+    """-sc '{"model": "a/B-Eagle3", "draft_tensor_parallel_size": 1}'""": drafts(
+        "eagle3", 3, model="a/B-Eagle3"
+    ),
+    "--speculative-algorithm NEXTN --speculative-num-steps 2 --speculative-eagle-topk 1": drafts("mtp", 2),
+    "--speculative-algorithm EAGLE --speculative-draft-model-path m": drafts("mtp", 3),
+    "--speculative-algorithm EAGLE3 --speculative-draft-model-path h": drafts("eagle3", 3, model="h"),
+    "--speculative-algorithm NGRAM --speculative-num-draft-tokens 6": drafts("ngram", 5),
+}
+
+
+@pytest.mark.parametrize("line", MEANINGS)
+def test_meanings_carry_over(line):
+    assert engine_config(f"--model-path m {line}") == EngineConfig.from_options("m", **MEANINGS[line])
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("--enable-lora", "--enable-lora is refused: LoRA is not supported"),
+        ("-pp 2", "pipeline parallelism is not supported"),
+        ("--disaggregation-mode prefill", "prefill-decode disaggregation"),
+        ("--kv-transfer-config {}", "prefill-decode disaggregation"),
+        ("--speculative-algorithm NEXTN --speculative-eagle-topk 4", "a tree of drafts"),
+        ("-sc.method mtp -sc.speculative_token_tree [[0],[1]]", "a tree of drafts"),
+        ("--speculative-algorithm EAGLE --speculative-draft-model-path h", "EAGLE drafts are not supported"),
+        ("-sc.method suffix", "suffix drafts are not supported"),
+        ("-sc.method ngram -sc.num_speculative_token 2", "did you mean 'num_speculative_tokens'"),
+        ("-dp 4 --data-parallel-size-local 2", "torchrun --nnodes 2"),
+        ("--tp 4 --ep 2", "must equal tp_size"),
+        ("--tokenizer other", "read from the model's folder"),
+        ("--kv-cache-dtype fp8", "quantised cache"),
+        ("-tp 2 --tp-size 4", "give only one"),
+        ("--enforce-eager --graph-mode full", "give only one"),
+        ("-tp two", "--tensor-parallel-size must be an integer"),
+        ("-dp 0", "--data-parallel-size must be an integer"),
+        ("-cc FULL", "must be a JSON object"),
+        ("-cc.cudagraph_mode 1", "cudagraph_mode must be one of"),
+        ("-cc.cudagraph_capture_sizes 4", "must be a list"),
+    ],
+)
+def test_refusals_say_why(line, words):
+    with pytest.raises(ValueError, match=words):
+        engine_config(f"--model m {line}")
+
+
+def test_what_has_no_effect_is_named_in_one_line(caplog):
+    line = "--distributed_executor_backend mp --limit-mm-per-prompt.image 1 -cc.level 3 --trust-remote-code"
+    assert engine_config(f"--model m {line}") == EngineConfig("m")
+    (message,) = caplog.messages
+    assert set(message.split(": ")[1].split(", ")) == {
+        "--distributed-executor-backend",
+        "--limit-mm-per-prompt",
+        "--compilation-config.level",
+        "--trust-remote-code",
+    }
+
+
+def test_keywords_go_through_the_same_table(caplog):
+    theirs = {"tensor_parallel_size": 2, "data_parallel_size": 2, "context_length": 64, "swap_space": 4}
+    assert translate(theirs | {"enable_lora": False}) == {"tp_size": 4, "dp_size": 2, "max_model_len": 64}
+    assert caplog.messages[0].endswith(": swap_space")
+
+
+def test_the_servers_options(monkeypatch):
+    monkeypatch.setattr("nano_npu.server.launch.run_server", lambda config, server: server)
+    line = "m --tool-call-parser qwen25 --reasoning-parser deepseek-r1 --max-queued-requests 9"
+    server = cli.serve([*line.split(), "--allowed-origins", '["http://a", "http://b"]'])
+    assert (server.tool_call_format, server.reasoning, server.max_queue) == ("hermes", True, 9)
+    assert server.allowed_origins == ["http://a", "http://b"]
+
+
+def test_no_option_has_two_rows():
+    assert sum(len(row.names) for row in table.TRANSLATED + table.IGNORED + table.REFUSED) == len(table.ROWS)
