@@ -147,24 +147,27 @@ class Scheduler:
             if request.id in result.prompt_logprobs:
                 request.prompt_logprobs += result.prompt_logprobs[request.id]
 
-            update = None
             request.num_computed = end
-            if index in result.failed:  # so nothing of this chunk is ever published
-                update = Update(request.id, [], finish_reason="error", error=result.failed[index])
-            elif samples:
-                update = self._accept(request, samples, result)
-                request.num_computed = len(request.tokens) - 1  # the newest token has no KV yet
-            num_rejected = end - request.num_computed  # of its drafts, so usually 0
-            request.num_launched -= num_rejected
-
-            if not (update and update.error):
-                self.cache.commit(request, start, num_rejected)
-            if update:
-                updates.append(update)
-                if update.finish_reason:
-                    self.finish(request)
+            if index in result.failed:  # nothing of this chunk is published
+                updates.append(Update(request.id, [], finish_reason="error", error=result.failed[index]))
+                self.finish(request)
+            elif num_samples == 0:  # a chunk inside the prompt
+                self.cache.commit(request, start, num_rejected=0)
+            else:
+                updates.append(self._commit_samples(request, start, samples, result))
         self.totals["output_tokens"] += sum(len(update.token_ids) for update in updates)
         return updates
+
+    def _commit_samples(self, request: Request, start: int, samples: range, result: Result) -> Update:
+        update = self._accept(request, samples, result)
+        num_rejected = len(samples) - len(update.token_ids)  # of its drafts, so usually 0
+        request.num_computed -= num_rejected
+        request.num_launched -= num_rejected
+        if not update.error:
+            self.cache.commit(request, start, num_rejected)
+        if update.finish_reason:
+            self.finish(request)
+        return update
 
     def _accept(self, request: Request, samples: range, result: Result) -> Update:
         """Append a request's samples. Without speculation there is one, and there are no drafts.

@@ -54,10 +54,18 @@ class Download:
     def __init__(self, copies: Sequence[Tensor], done: Event) -> None:
         self.copies = copies
         self.done = done
+        self.is_read = False
+
+    def start(self, tensors: Sequence[Tensor]) -> None:
+        for copy, tensor in zip(self.copies, tensors, strict=True):
+            copy.copy_(tensor, non_blocking=True)
+        self.done.record()
+        self.is_read = False
 
     def wait(self) -> list[Any]:
-        """The values of each tensor, as lists."""
+        """The values of each tensor, as lists. Call it once: the buffers may then be reused."""
         self.done.synchronize()
+        self.is_read = True
         return [copy.tolist() for copy in self.copies]
 
 
@@ -89,6 +97,7 @@ class Device:
         self.runtime = runtime or cast(Runtime, torch.get_device_module(where))
         self.graphs = graphs
         self.capturing = False
+        self.last_download: Download | None = None
 
         self.dtype = options.card_dtype  # of activations
         self.cache_dtype = self.dtype
@@ -180,11 +189,14 @@ class Device:
         return staged.to(self.where, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        """Start copying to the host."""
-        copies = [self.staging(x.shape, x.dtype).copy_(x, non_blocking=True) for x in tensors]
-        done = self.runtime.Event()
-        done.record()
-        return Download(copies, done)
+        """Start copying to the host. Step after step the shapes repeat, so the last buffers are reused."""
+        kinds = [(x.shape, x.dtype) for x in tensors]
+        download = self.last_download
+        if not (download and download.is_read and kinds == [(x.shape, x.dtype) for x in download.copies]):
+            download = Download([self.staging(*kind) for kind in kinds], self.runtime.Event())
+        download.start(tensors)
+        self.last_download = download
+        return download
 
     # Memory
 

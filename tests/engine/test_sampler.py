@@ -13,6 +13,9 @@ import torch
 import transformers
 
 from nano_npu import LLM, LogitsProcessor, SamplingParams
+from nano_npu.device import open_device
+from nano_npu.plan import SamplingBatch
+from nano_npu.sampler import Sampler
 from tests.support import tiny
 
 SETUPS = {
@@ -165,6 +168,28 @@ def test_successive_draws_are_independent(engines, setup, seed):
     flips = torch.tensor(tokens(result.outputs))
     triples = (flips.view(-1, 3) * torch.tensor([4, 2, 1])).sum(-1)
     assert fits(triples.tolist(), torch.full([8], 1 / 8))
+
+
+@pytest.mark.parametrize("device", ["cpu", "tests.support.plain_device:Plain"])  # a kernel; sort and mask
+def test_both_ways_to_filter_keep_the_same_tokens_and_give_the_operator_no_whole_row(device, monkeypatch):
+    device = open_device(device, "float32", "float32", 0, 0)
+    logits = (torch.randn(6, 500, generator=torch.Generator().manual_seed(0)) * 4).round() / 2  # with ties
+    filters = [(0.0, 0, 1, 0), (1, 9, 1, 0), (0.7, 40, 0.8, 0), (2, 60, 0.9, 0.1), (1, 5, 1e-30, 0)]
+    widths, operator = [], device.ops.npu_top_k_top_p
+    monkeypatch.setattr(
+        device.ops, "npu_top_k_top_p", lambda x, *rest: widths.append(x.shape[1]) or operator(x, *rest)
+    )
+    logits[2:5] += torch.linspace(0, 0.01, 500)  # top-p may cut through equal tokens
+
+    def picks(rows, seed):
+        sampling = SamplingBatch(rows, seeds=dict.fromkeys(range(len(rows)), seed))
+        return Sampler(device, ()).sample(logits[: len(rows)].clone(), sampling)[0].tolist()
+
+    for seed in range(50):
+        among_top_k = picks(filters, seed)
+        assert among_top_k == picks([*filters, (1.0, 0, 1, 0)], seed)[:5]
+        assert [among_top_k[row] for row in (0, 4)] == logits[[0, 4]].argmax(1).tolist()
+    assert device.name == "CPU" or set(widths) == {60 + 32}
 
 
 def test_extreme_settings_are_greedy(folder, engines):
