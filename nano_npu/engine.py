@@ -15,6 +15,7 @@ from nano_npu.request import Prompt, Request, SamplingParams, Update, check_requ
 from nano_npu.scheduler import Scheduler
 from nano_npu.speculative import make_proposer
 from nano_npu.trace import StepTrace
+from nano_npu.workers.balancer import Balancer
 from nano_npu.workers.channel import check_portable
 
 logger = logging.getLogger(__name__)
@@ -63,6 +64,7 @@ class Engine:
         self.executor = executor
         self.capacity = executor.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
+        self.balancer = Balancer(self.schedulers)
         self.proposer = make_proposer(config, self.capacity, executor)  # only speculation has one
         # After drafts, the next plan needs to know how many were accepted.
         self.overlap = config.overlap and not self.proposer
@@ -105,7 +107,7 @@ class Engine:
 
     def _launch(self) -> Step | None:
         """Schedule a step, if any request can run, and start its forward pass."""
-        chunks_by_group = [scheduler.schedule() for scheduler in self.schedulers]
+        chunks_by_group = self.balancer.schedule()
         if not any(chunks_by_group):
             return None
         caches = [scheduler.cache for scheduler in self.schedulers]
@@ -174,7 +176,7 @@ class Engine:
         stop_ids = params.stop_ids(self.eos_token_ids)
         request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
 
-        scheduler = min(self.schedulers, key=lambda scheduler: scheduler.num_requests)
+        scheduler = self.balancer.group_for(request)
         with self.guard:
             scheduler.add(request)
             self.requests[request_id] = request, scheduler
