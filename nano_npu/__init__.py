@@ -4,6 +4,8 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
+__version__ = "0.1.0"
+
 # Left alone, `import torch` loads torch_npu, and fails on a missing CANN before we can explain.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
@@ -11,9 +13,17 @@ if TYPE_CHECKING:
     from nano_npu.llm import LLM
     from nano_npu.logits.processors import LogitsProcessor
     from nano_npu.request import SamplingParams
+    from nano_npu.text.outputs import CompletionOutput, Logprob, RequestOutput
 
-__all__ = ["LLM", "LogitsProcessor", "SamplingParams"]
-_HOMES = {"LLM": "llm", "LogitsProcessor": "logits.processors", "SamplingParams": "request"}
+__all__ = ["LLM", "CompletionOutput", "LogitsProcessor", "Logprob", "RequestOutput", "SamplingParams"]
+_HOMES = {
+    "LLM": "llm",
+    "CompletionOutput": "text.outputs",
+    "LogitsProcessor": "logits.processors",
+    "Logprob": "text.outputs",
+    "RequestOutput": "text.outputs",
+    "SamplingParams": "request",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
 from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.logits.processors import find_processors
-from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.model_config import ModelConfig
 from nano_npu.models import find_family
 from nano_npu.other_engines import translate
 from nano_npu.request import Prompt, SamplingParams
@@ -44,7 +44,7 @@ def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
 
 
 def _find_model(config: EngineConfig) -> ModelConfig:
-    model_config = ModelConfig(find_folder(config.model, weights=config.load_format != "dummy"))
+    model_config = ModelConfig.of(config)
     find_family(model_config)  # first, since an unknown model also lacks the keys that we read
     return model_config
 
@@ -77,7 +77,11 @@ class LLM:
         config = EngineConfig.from_options(**translate({"model": model, **options}))
         model_config = _find_model(config)
         self.prompt_builder = PromptBuilder(
-            model_config, config.max_image_tokens, allowed_media_domains, allow_paths=True
+            model_config,
+            config.max_image_tokens,
+            allowed_media_domains,
+            allow_paths=True,
+            escape_special_tokens=config.escape_special_tokens,
         )
         self.tokenizer = self.prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
         if chat_template is not None:
@@ -130,6 +134,11 @@ class LLM:
     def get_default_sampling_params(self) -> SamplingParams:
         """What the model's generation_config.json recommends."""
         return SamplingParams(**self.engine.model_config.sampling_defaults)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, so that the next prompts are computed in full."""
+        with self._lock:
+            return self.engine.reset_prefix_cache()
 
     def stats(self) -> dict[str, int]:
         return self.engine.stats()
@@ -195,11 +204,10 @@ class LLM:
     ) -> dict[int, Completion]:
         """Add a prompt's `n` requests. Each enters `running` first, so that a failure aborts it too."""
         choices = {}
-        for choice in range(params.n):
-            request_id = next(self._request_ids)
+        for request_id in itertools.islice(self._request_ids, params.n):
             choices[request_id] = Completion(self.tokenizer, params, prompt.token_ids)
-            running[request_id] = choices[request_id]
-            self.engine.add(request_id, prompt, params, choice)
+        running.update(choices)
+        self.engine.add_choices(min(choices), prompt, params)
         return choices
 
     def _step_until_idle(
@@ -263,7 +271,7 @@ def _result(text: str | None, choices: dict[int, Completion]) -> RequestOutput:
         request_id=str(request_id),
         prompt=text,
         prompt_token_ids=list(first.prompt_token_ids),
-        prompt_logprobs=first.prompt_logprobs,
+        prompt_logprobs=first.with_texts(first.prompt_logprobs),
         outputs=[completion.output(index) for index, completion in enumerate(choices.values())],
         num_cached_tokens=first.num_cached_tokens,
     )

@@ -1,51 +1,53 @@
-"""Finding a model's folder and reading its JSON files, in whichever spelling they were saved."""
+"""A model's JSON files, in whichever spelling they were saved."""
 
 import json
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from nano_npu.config import EngineConfig
+from nano_npu.hub import find_folder
 from nano_npu.request import SamplingParams, as_token_ids
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+# The rotary settings that hold whatever the scaling is.
+_UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_LFS_POINTER = b"version https://git-lfs"
 
 
-def find_folder(model: str, *, weights: bool = True) -> Path:
-    """The folder of `model`, downloaded first if it is a hub name."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return path.resolve()
-    if path.exists():
-        raise ValueError(f"{model} is a file; give the folder that holds the model's config.json")
-    is_hub_name = model.count("/") == 1 and not model.startswith(("/", ".", "~"))
-    if not is_hub_name:
-        raise ValueError(
-            f"the model folder {model} does not exist; give a folder or a hub name like Qwen/Qwen3-0.6B"
-        )
-
-    from huggingface_hub import snapshot_download  # slow to import, and a folder does not need it
-
-    patterns = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
-    except Exception as error:  # the hub's errors share no base class with those of its HTTP client
-        raise ValueError(
-            f"{model} is not a folder, and the hub did not supply it ({str(error).splitlines()[0]}); "
-            "check the name and the network, or set HF_TOKEN for a gated model"
-        ) from error
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
 
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        content = json.loads(path.read_bytes())
+        data = path.read_bytes()
     except FileNotFoundError:
         raise ValueError(f"{path.parent} has no {path.name}; give a model's complete folder") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path} ({error.strerror})") from None
+    try:
+        content = json.loads(data)
     except ValueError as error:
-        raise ValueError(f"{path} is not valid JSON ({error}); mend it or download it again") from None
+        refuse_lfs_pointer(path)
+        raise ValueError(f"{path} is not valid JSON ({error}); mend it, or restore the original") from None
     if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object; download it again")
+        raise ValueError(f"{path} must hold a JSON object; use the model's own file")
     return content
+
+
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, over the older special_tokens_map.json."""
+    older = read_json_if_present(folder / "special_tokens_map.json")
+    return older | read_json_if_present(folder / "tokenizer_config.json")
 
 
 def _with_numbers(value: Any) -> Any:
@@ -61,38 +63,90 @@ def _with_numbers(value: Any) -> Any:
     return value
 
 
-def _read_optional_json(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
 
 
-def _tokenizer_eos(tokenizer_config: dict[str, Any]) -> list[int]:
-    eos = tokenizer_config.get("eos_token")
+def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    section = values.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} in config.json or hf_overrides must be a JSON object, not {section!r:.80}")
+    return section
+
+
+def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override replaces its key's value, except that a nested config takes it key by key."""
+    changed = values | overrides
+    for key in ("text_config", "vision_config"):
+        if overrides.get(key):
+            changed[key] = _section(values, key) | _section(overrides, key)
+    return _without_nulls(changed)
+
+
+def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """`rope`, changed by what `values` says. As in transformers, the older `rope_scaling` wins."""
+    beside = _without_nulls({key: values.get(key) for key in _UNSCALED_ROPE})
+    rope = rope | beside
+    for name in ("rope_parameters", "rope_scaling"):
+        if values.get(name, {}) != {}:  # an override of null removes the scaling
+            kept = {key: rope[key] for key in _UNSCALED_ROPE if key in rope}
+            rope = kept | beside | _without_nulls(_section(values, name))
+    return rope
+
+
+def _tokenizer_eos(folder: Path) -> int | None:
+    """The id of the tokenizer's `eos_token`. The small files are asked first."""
+    config = read_tokenizer_config(folder)
+    eos = config.get("eos_token")
     if isinstance(eos, dict):  # older files describe the token, and newer ones give just its text
         eos = eos.get("content")
-    added_tokens = tokenizer_config.get("added_tokens_decoder") or {}
-    return [int(token_id) for token_id, token in added_tokens.items() if token.get("content") == eos]
+    if not isinstance(eos, str):
+        return None
+    for token_id, token in (config.get("added_tokens_decoder") or {}).items():
+        if token.get("content") == eos:
+            return int(token_id)
+
+    saved = read_json_if_present(folder / "tokenizer.json")  # transformers 5 lists added tokens only here
+    for token in saved.get("added_tokens") or ():
+        if token.get("content") == eos:
+            return int(token["id"])
+    added = read_json_if_present(folder / "added_tokens.json")
+    return (read_json_if_present(folder / "vocab.json") | added).get(eos)
+
+
+class MissingKey(ValueError, AttributeError):
+    """Bad input to the user, and an absent attribute to `getattr` and `hasattr`."""
 
 
 class ModelConfig:
     """config.json's keys as attributes, with a multimodal model's `text_config` lifted to the top."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, overrides: dict[str, Any] | None = None) -> None:
         self.folder = folder
+        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
+            raise ValueError(f"{folder} holds a LoRA adapter, not a model; merge it into its base model")
         top = _with_numbers(read_json(folder / "config.json"))
         # The top level wins: transformers writes a contrary `tie_word_embeddings` into `text_config`.
-        self.values = _without_nulls(top.get("text_config") or {}) | _without_nulls(top)
-        self.generation = _with_numbers(_read_optional_json(folder / "generation_config.json"))
-        self._tokenizer_eos = _tokenizer_eos(_read_optional_json(folder / "tokenizer_config.json"))
+        saved = _without_nulls(_section(top, "text_config")) | _without_nulls(top)
+        changes = _with_numbers(overrides or {})
+        changes = _section(changes, "text_config") | changes
+        self.values = _with_overrides(saved, changes)
+        self.generation = _with_numbers(read_json_if_present(folder / "generation_config.json"))
+        self._rope = _with_rope_of(changes, _with_rope_of(saved, {}))
+
+    @classmethod
+    def of(cls, config: EngineConfig, *, weights: bool = True) -> "ModelConfig":
+        """Of the model that the options name. One on a hub is downloaded, with `weights` if it needs them."""
+        weights = weights and config.load_format != "dummy"
+        return cls(find_folder(config.model, config.revision, weights=weights), config.hf_overrides)
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):  # pickle and copy probe for such names
             raise AttributeError(key)
+        if derived := vars(ModelConfig).get(key):  # a property missed a key: let it say which
+            return derived.__get__(self)
         if key not in self.values:
-            raise ValueError(f"{self.folder / 'config.json'} has no {key!r}; use the model's own file")
+            raise MissingKey(f"{self.folder / 'config.json'} has no {key!r}; use the model's own file")
         return self.values[key]
 
     def get(self, key: str, default: Any = None) -> Any:
@@ -101,7 +155,9 @@ class ModelConfig:
     @property
     def architecture(self) -> str | None:
         names = self.get("architectures")
-        return names[0] if names else None
+        if isinstance(names, list):
+            names = next(iter(names), None)
+        return None if names is None else str(names)
 
     @property
     def dtype(self) -> str:
@@ -123,14 +179,13 @@ class ModelConfig:
     @property
     def rope(self) -> dict[str, Any]:
         """The rotary settings as transformers 5 spells them."""
-        rope = self.get("rope_parameters", {}) | self.get("rope_scaling", {})
         defaults = {
-            "rope_type": rope.get("type", "default"),
-            "rope_theta": self.get("rope_theta", 10000.0),
-            "partial_rotary_factor": self.get("partial_rotary_factor", 1.0),
+            "rope_type": self._rope.get("type", "default"),
+            "rope_theta": 10000.0,
+            "partial_rotary_factor": 1.0,
             "original_max_position_embeddings": self.max_position_embeddings,
         }
-        return defaults | _without_nulls(rope)
+        return defaults | self._rope
 
     @property
     def context_len(self) -> int:
@@ -142,11 +197,12 @@ class ModelConfig:
         stretched = int(rope.get("factor", 1) * rope["original_max_position_embeddings"])
         return max(self.max_position_embeddings, stretched)
 
-    @property
+    @cached_property
     def eos_token_ids(self) -> frozenset[int]:
         # A chat model's config.json may know only the end of a text, and its tokenizer the end of a turn.
         tokens: list[int] = []
-        for ids in (self.generation.get("eos_token_id"), self.get("eos_token_id"), self._tokenizer_eos):
+        end_of_turn = _tokenizer_eos(self.folder)
+        for ids in (self.generation.get("eos_token_id"), self.get("eos_token_id"), end_of_turn):
             if ids is not None:
                 listed = ids if isinstance(ids, list) else [ids]
                 tokens += as_token_ids(f"eos_token_id in {self.folder}", listed)

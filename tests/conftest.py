@@ -25,6 +25,6 @@ def shared():
 @pytest.fixture(scope="session")
 def smollm():
     """The folder of the one real chat model, downloaded on first use."""
-    from nano_npu.model_config import find_folder
+    from nano_npu.hub import find_folder
 
     return find_folder("HuggingFaceTB/SmolLM2-135M-Instruct")

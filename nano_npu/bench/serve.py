@@ -15,7 +15,7 @@ from nano_npu.bench.client import Client
 from nano_npu.bench.latencies import summarise
 from nano_npu.bench.streaming import Body, TimedReply
 from nano_npu.config import EngineError, check_number
-from nano_npu.model_config import find_folder
+from nano_npu.hub import find_folder
 from nano_npu.text.tokenizer import Tokenizer
 
 

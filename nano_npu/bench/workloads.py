@@ -3,6 +3,7 @@
 import argparse
 import random
 import re
+from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from nano_npu.bench import data
@@ -26,6 +27,8 @@ _HIGHEST_RANDOM_ID = 10_000
 _WARM_UP_OUTPUT_LEN = 8
 _MAX_TOTAL_LEN = 4096
 _SHAREGPT_RECORD = '{"conversations": [{"value": "the prompt"}, {"value": "the reply"}, ...]}'
+# A conversation may open with instructions, or have been cut so that it opens with a reply.
+_NOT_ASKING = ("system", "developer", "gpt", "chatgpt", "assistant")
 _WORDS = (
     ("Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena"),
     ("ordered", "returned", "shipped", "counted", "sold", "packed", "bought", "weighed"),
@@ -138,14 +141,15 @@ def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[
 
 def _first_turns(record: Any) -> list[str]:
     key = "conversations" if "conversations" in record else "conversation"
-    texts = [turn["value"] for turn in record[key][:2]]
+    turns = dropwhile(lambda turn: str(turn.get("from")).lower() in _NOT_ASKING, record[key])
+    texts = [turn["value"] for turn in islice(turns, 2)]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError("a turn is not text")
     return texts
 
 
 def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Task]:
-    """A conversation's first turn is the prompt, and its second gives the length of the output."""
+    """The user's first turn is the prompt, and the reply to it gives the length of the output."""
     conversations = data.load(args.sharegpt, _first_turns, _SHAREGPT_RECORD)
     exchanges = [turns for turns in conversations if len(turns) == 2]
     rng.shuffle(exchanges)

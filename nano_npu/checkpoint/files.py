@@ -1,5 +1,6 @@
 """Weights from a folder of safetensors files."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,9 @@ from tqdm.auto import tqdm
 
 from nano_npu.checkpoint.base import Checkpoint, Index, TensorInfo
 from nano_npu.checkpoint.matrices import find_format
-from nano_npu.model_config import ModelConfig, read_json
+from nano_npu.model_config import ModelConfig, read_json, refuse_lfs_pointer
+
+logger = logging.getLogger(__name__)
 
 # The pages of an open file stay in memory once read, so the files are closed after this many bytes.
 _MAX_MAPPED_BYTES = 2**25
@@ -36,7 +39,10 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
         if name not in self.tensors:
-            raise ValueError(f"the tensor {name} is missing from {self.folder}; download the model again")
+            raise ValueError(
+                f"the tensor {name} is missing from {self.folder}; check that config.json belongs to these "
+                "weights, and that all their files are there"
+            )
         stored_shape = self.tensors[name].shape
         if stored_shape != tuple(shape):
             raise ValueError(
@@ -84,7 +90,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 # Where two files hold a tensor, only the index can say which is right.
                 if name in self.paths and name not in weight_map:
                     raise ValueError(f"both {self.paths[name]} and {path} hold {name}; remove the stale file")
-                if name in self.paths and weight_map[name] != path.name:
+                if name in self.paths and self.folder / weight_map[name] != path:
                     continue
                 stored = file.get_slice(name)
                 self.paths[name] = path
@@ -94,14 +100,28 @@ class SafetensorsCheckpoint(Checkpoint):
         """The files, and their index's map from tensors to file names, which is empty if there is none."""
         for stem in (*self.format.file_stems, "model", "[!.]*"):  # last, any file that is not hidden
             if indexes := sorted(self.folder.glob(f"{stem}.safetensors.index.json")):
-                weight_map = _read_weight_map(indexes[0])
-                return [self.folder / name for name in sorted(set(weight_map.values()))], weight_map
+                return self._follow_index(indexes[0])
             if paths := sorted(self.folder.glob(f"{stem}.safetensors")):
                 return paths, {}
         raise ValueError(
             f"{self.folder} has no .safetensors weights; download them, convert other formats with "
             "transformers' save_pretrained, or use load_format='dummy'"
         )
+
+    def _follow_index(self, index: Path) -> tuple[list[Path], dict[str, str]]:
+        """Saving into a folder again can leave its old index behind."""
+        weight_map = _read_weight_map(index)
+        shards = [self.folder / name for name in sorted(set(weight_map.values()))]
+        whole = index.with_name(index.name.removesuffix(".index.json"))
+        if whole.exists() and whole not in shards:  # transformers too prefers the single file
+            logger.warning("reading %s, and not the shards that %s lists", whole, index.name)
+            return [whole], {}
+        others = sorted(self.folder.glob(f"{whole.stem}-*.safetensors"))
+        if others and not any(shard.exists() for shard in shards):
+            raise ValueError(
+                f"{index} lists other shards than those here, such as {others[0].name}; remove it"
+            )
+        return shards, weight_map
 
     def _refuse_run_time_work(self) -> None:
         for name in self.paths:
@@ -117,8 +137,11 @@ class SafetensorsCheckpoint(Checkpoint):
             if not path.is_file():
                 raise ValueError(f"the weight shard {path} is missing; download it again")
             try:
+                refuse_lfs_pointer(path)
                 self.open_files[path] = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
+            except OSError as error:
+                raise ValueError(f"cannot read {path} ({error})") from None
+            except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or corrupt ({error}); download it again") from None
         return self.open_files[path]
 
@@ -127,4 +150,4 @@ def _read_weight_map(index: Path) -> dict[str, str]:
     weight_map = read_json(index).get("weight_map")
     if isinstance(weight_map, dict) and {type(file) for file in weight_map.values()} == {str}:
         return weight_map
-    raise ValueError(f"{index} has no weight_map from tensors to files; download it again")
+    raise ValueError(f"{index} has no weight_map from tensors to files; mend it or remove it")

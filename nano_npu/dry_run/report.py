@@ -11,7 +11,7 @@ from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.dry_run.meta_device import Meta
 from nano_npu.kv_cache import Capacity
 from nano_npu.memory import CacheMemory, DoesNotFit, wanted_capacity
-from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.model_config import ModelConfig
 from nano_npu.models import check_layout, find_family
 from nano_npu.models.loader import load
 from nano_npu.plan import FULL, GraphKey
@@ -22,7 +22,7 @@ from nano_npu.runner import Runner
 def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     """Returns the exit status: 1 if one request of full length does not fit."""
     check_number("--device-memory", device_memory_gib, 0.001)
-    model_config = ModelConfig(find_folder(config.model, weights=False))
+    model_config = ModelConfig.of(config, weights=False)
     find_family(model_config)
     check_layout(model_config, config)
     options = DeviceOptions(config.dtype, model_config.dtype, fallback_ops=config.fallback_ops)

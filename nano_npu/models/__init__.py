@@ -39,14 +39,33 @@ ARCHITECTURES: dict[str, type[Model]] = {
 
 def find_family(config: ModelConfig) -> type[Model]:
     """The class that runs this model, once it has accepted the config."""
-    if config.architecture not in ARCHITECTURES:
+    architecture = config.architecture
+    if architecture not in ARCHITECTURES:
+        architecture = _implied_architecture(config)
+    if architecture is None:
+        named = config.architecture or config.get("model_type")
         raise ValueError(
-            f"the architecture {config.architecture} in {config.folder / 'config.json'} is not supported; "
+            f"the architecture {named} in {config.folder / 'config.json'} is not supported; "
             f"use one of {', '.join(ARCHITECTURES)}"
         )
-    family = ARCHITECTURES[config.architecture]
+    family = ARCHITECTURES[architecture]
     family.check_config(config)
     return family
+
+
+def _implied_architecture(config: ModelConfig) -> str | None:
+    """The one that `model_type` stands for, if the saved name is missing or has a prefix such as FSDP."""
+    model_type = str(config.get("model_type")).removesuffix("_text")
+    task = "ForConditionalGeneration" if config.get("vision_config") else "ForCausalLM"
+    implied = _folded(model_type + task)
+    # Any other name is that of another head, such as a classifier's.
+    if config.architecture and not _folded(config.architecture).endswith(implied):
+        return None
+    return next((name for name in ARCHITECTURES if _folded(name) == implied), None)
+
+
+def _folded(name: str) -> str:
+    return name.replace("_", "").lower()
 
 
 def check_layout(model_config: ModelConfig, config: EngineConfig) -> None:

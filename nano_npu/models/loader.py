@@ -14,7 +14,8 @@ from nano_npu.checkpoint.matrices import check_quantization
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.device.parallel import Parallel
-from nano_npu.model_config import ModelConfig, find_folder
+from nano_npu.hub import find_folder
+from nano_npu.model_config import ModelConfig
 from nano_npu.models import DraftHead, Eagle3, Model, find_family
 from nano_npu.quant import FLOAT, Matrix, make_linear
 

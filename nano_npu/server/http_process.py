@@ -8,7 +8,6 @@ import os
 import signal
 import socket
 import sys
-from pathlib import Path
 from types import FrameType
 from typing import cast
 
@@ -65,8 +64,12 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
 
 
 def _load_prompt_builder(setup: Setup) -> PromptBuilder:
-    model_config = ModelConfig(Path(setup.engine.model))
-    builder = PromptBuilder(model_config, setup.engine.max_image_tokens, setup.server.allowed_media_domains)
+    builder = PromptBuilder(
+        ModelConfig.of(setup.engine),
+        setup.engine.max_image_tokens,
+        setup.server.allowed_media_domains,
+        escape_special_tokens=setup.engine.escape_special_tokens,
+    )
     _ = builder.tokenizer  # a corrupt one fails now, before the weights load
     if setup.server.chat_template is not None:
         builder.tokenizer.use_chat_template(setup.server.chat_template)

@@ -10,7 +10,7 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 
 from nano_npu.config import EngineConfig, EngineError
-from nano_npu.model_config import find_folder
+from nano_npu.hub import find_folder
 from nano_npu.server.channel import Setup, frame, receive
 from nano_npu.server.config import ServerConfig
 from nano_npu.workers.process import start_logging, start_process, torchrun_rank
@@ -30,7 +30,7 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
 
     with _http_process(server) as (process, channel):
-        folder = find_folder(config.model, weights=config.load_format != "dummy")
+        folder = find_folder(config.model, config.revision, weights=config.load_format != "dummy")
         config = replace(config, model=str(folder))
         with _expecting_to_start(process):
             channel.sendall(frame(Setup(config, server)))

@@ -9,19 +9,47 @@ from typing import Any, ClassVar, NoReturn
 import jinja2.ext
 import jinja2.sandbox
 
-from nano_npu.text.tokenizer_files import read_json_if_present, read_text
+from nano_npu.model_config import read_json_if_present
+from nano_npu.text.tokenizer_files import read_text
+
+# To continue a final message, this is appended to it, and the rendered text is cut where it appears.
+_END_MARK = "THE_FINAL_MESSAGE_ENDS_HERE"
 
 
 def load_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
     """The chat templates by name, from the newest of the three places that have held them."""
-    path = folder / "chat_template.jinja"
-    if path.exists():
-        return {"default": read_text(path)}
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").exists():
+        paths["default"] = folder / "chat_template.jinja"
+    if paths:
+        return {name: read_text(path) for name, path in paths.items()}
+
     config = tokenizer_config | read_json_if_present(folder / "chat_template.json")
     saved = config.get("chat_template") or []
     if isinstance(saved, str):
         return {"default": saved}
+    if isinstance(saved, dict):
+        return saved
     return {entry["name"]: entry["template"] for entry in saved}
+
+
+def render_continued(source: str, variables: dict[str, Any]) -> str:
+    """The text as far as the end of the final message's content, for the model to go on with."""
+    if variables["add_generation_prompt"]:
+        raise ValueError("continue_final_message needs add_generation_prompt=False")
+    *earlier, final = variables["messages"]
+    content = final.get("content") or ""
+    mark = f"{_END_MARK} "  # the space shows whether the template trims
+    if isinstance(content, str):
+        content += mark
+    else:
+        content = [*content, {"type": "text", "text": mark}]
+    text = render_template(source, variables | {"messages": [*earlier, final | {"content": content}]})
+
+    before, found, after = text.rpartition(_END_MARK)
+    if not found:
+        raise ValueError("the chat template leaves out the final message, so it cannot be continued")
+    return before if after.startswith(" ") else before.rstrip()
 
 
 def render_template(source: str, variables: dict[str, Any]) -> str:

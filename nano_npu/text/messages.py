@@ -1,15 +1,15 @@
 """From messages as OpenAI's clients send them to messages as chat templates expect them."""
 
 import json
-from functools import cached_property
+from itertools import groupby
 from typing import Any
 
-from nano_npu.text.tokenizer import Tokenizer
-
-Message = dict[str, Any]
+from nano_npu.text.special_tokens import Masks
+from nano_npu.text.template_traits import Message, TemplateTraits
 
 _ROLES = ("system", "user", "assistant", "tool")
-_OPTIONAL_ROLES = ("developer", "ipython")  # only some templates know these
+_INSTRUCTING_ROLES = ("system", "developer")
+_UNTRUSTED_ROLES = ("user", "tool", "ipython")
 _ROLES_WITH_CONTENT = ("system", "developer", "user")
 _IMAGE_PARTS = ("image_url", "image_pil", "image")  # OpenAI's spelling, vLLM's and transformers'
 
@@ -17,21 +17,29 @@ _IMAGE_PARTS = ("image_url", "image_pil", "image")  # OpenAI's spelling, vLLM's 
 class MessageConverter:
     """Converts one conversation for one template, and collects the images that it takes out."""
 
-    def __init__(self, tokenizer: Tokenizer, chat_template: str | None, takes_images: bool) -> None:
-        self.tokenizer = tokenizer
-        self.chat_template = chat_template  # None for the model's
+    def __init__(self, traits: TemplateTraits, takes_images: bool) -> None:
+        self.traits = traits
         self.takes_images = takes_images
         self.images: list[Any] = []  # as they were sent, in the order of their placeholders
 
-    def convert(self, sent: Message) -> Message:
-        """A checked copy of a message."""
+    def convert(self, sent: list[Message]) -> list[Message]:
+        """Checked copies of the messages, merged or split where the template would lose something."""
+        messages = [self._message(message) for message in sent]
+        if not self._shows_all_instructions(messages):
+            messages = _with_one_instruction(messages)
+        has_parallel_calls = any(len(message.get("tool_calls", ())) > 1 for message in messages)
+        if has_parallel_calls and self.traits.takes_one_call_a_turn:
+            messages = _with_one_call_a_turn(messages)
+        return [turn for message in messages for turn in self._turns(message)]
+
+    def _message(self, sent: Message) -> Message:
         # Templates ask whether a key is present, and clients send the unused ones as null.
         message = {key: value for key, value in sent.items() if value is not None}
         role = message.get("role")
         message["role"] = self._role(role)
         if "content" not in message and role in _ROLES_WITH_CONTENT:
             raise ValueError(f"a {role} message needs content")
-        message["content"] = self._content(message.get("content", ""))
+        message["content"] = self._content(message.get("content", ""), message["role"])
 
         if "reasoning" in message:
             message.setdefault("reasoning_content", message["reasoning"])
@@ -42,27 +50,48 @@ class MessageConverter:
         return message
 
     def _role(self, role: Any) -> str:
-        if role in _ROLES:
-            return role
-        if role in _OPTIONAL_ROLES and self._template_names(role):
+        if role in _ROLES or (role == "ipython" and self.traits.names(role)):
             return role
         if role == "developer":
-            return "system"
+            return role if self.traits.knows_developer else "system"
         # Most templates would drop the message in silence.
         raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
 
-    def _template_names(self, role: str) -> bool:
-        source = self.chat_template or self.tokenizer.chat_template or ""
-        return f"'{role}'" in source or f'"{role}"' in source
+    def _shows_all_instructions(self, messages: list[Message]) -> bool:
+        roles = [message["role"] for message in messages]
+        indices = [index for index, role in enumerate(roles) if role in _INSTRUCTING_ROLES]
+        if not indices:
+            return True
+        # The kinds of those after the first message: their role, and whether only instructions precede.
+        kinds = {(roles[index], index == count) for count, index in enumerate(indices) if index > 0}
+        first_role = roles[indices[0]]
+        return all(
+            self.traits.shows_instructions(first_role, role, adjacent=at_top) for role, at_top in kinds
+        )
 
-    def _content(self, content: Any) -> str | list[dict[str, str]]:
+    def _turns(self, message: Message) -> list[Message]:
+        """The message, or its text and then its calls if the template cannot show them together."""
+        if "tool_calls" not in message:
+            return [message]
+        empty = self.traits.call_style.empty_content
+        if not message["content"]:
+            return [message | {"content": empty}]
+        if not self.traits.hides_calls_beside_text:
+            return [message]
+        calls = {"role": message["role"], "content": empty, "tool_calls": message.pop("tool_calls")}
+        return [message, calls]
+
+    def _content(self, content: Any, role: str) -> str | list[dict[str, str]]:
         if isinstance(content, str):
             return content
         if not is_list_of_dicts(content):
             raise ValueError(f"a message's content must be a string or a list of parts, not {content!r:.80}")
         parts = [self._part(part) for part in content]
-        if self.takes_images:  # only the templates of vision models know about parts
-            return parts
+        if self.takes_images:
+            if self.traits.takes_parts(role):
+                return parts
+            if any(part["type"] == "image" for part in parts):
+                raise ValueError(f"the chat template has no place for an image in a {role} message")
         return "\n".join(part["text"] for part in parts if "text" in part)
 
     def _part(self, part: dict[str, Any]) -> dict[str, str]:
@@ -87,37 +116,85 @@ class MessageConverter:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ValueError(f"a tool call needs a function with a name, not {call!r:.80}")
         as_text, as_dict = _read_arguments(function.get("arguments") or "{}")
-        arguments = as_text if self._wants_argument_text else as_dict
+        arguments = as_text if self.traits.call_style.arguments_as_text else as_dict
         return {"type": "function", **call, "function": {**function, "arguments": arguments}}
-
-    @cached_property
-    def _wants_argument_text(self) -> bool:
-        """Whether the template pastes a call's arguments in, as JSON text, or expects a dict.
-
-        Try it with a dict: a template that pastes it shows Python's spelling, or fails.
-        """
-        arguments = {"x": 1}
-        call = {"id": "123456789", "type": "function", "function": {"name": "f", "arguments": arguments}}
-        probe: list[Message] = [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-        ]
-        try:
-            return repr(arguments) in self.tokenizer.render_chat(probe, chat_template=self.chat_template)
-        except ValueError:
-            return True
 
 
 def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
 
 
-def append_text(message: Message, text: str) -> None:
-    """Add to the content of a converted message."""
-    if isinstance(message["content"], str):
-        message["content"] += text
-    else:
-        message["content"].append({"type": "text", "text": text})
+def mask_typed_tokens(message: Message, masks: Masks) -> None:
+    """Hide the special tokens in a converted message, if it comes from a user or a tool."""
+    if message["role"] not in _UNTRUSTED_ROLES:
+        return
+    for key, value in message.items():
+        if isinstance(value, str):  # templates also print names and ids
+            message[key] = masks.hide(value)
+    if not isinstance(message["content"], list):
+        return
+    parts: list[dict[str, str]] = []
+    for kind, run in groupby(message["content"], key=lambda part: part["type"]):
+        if kind == "text":
+            texts = masks.hide_in_parts([part["text"] for part in run])
+            parts += [{"type": "text", "text": text} for text in texts]
+        else:
+            parts += run
+    message["content"] = parts
+
+
+def _with_one_instruction(messages: list[Message]) -> list[Message]:
+    """The system and developer messages as one, which comes first."""
+    instructions = [message for message in messages if message["role"] in _INSTRUCTING_ROLES]
+    others = [message for message in messages if message["role"] not in _INSTRUCTING_ROLES]
+    text = "\n\n".join(_instruction_text(message["content"]) for message in instructions)
+    return [instructions[0] | {"content": text}, *others]
+
+
+def _instruction_text(content: str | list[dict[str, str]]) -> str:
+    if isinstance(content, str):
+        return content
+    if any(part["type"] == "image" for part in content):
+        raise ValueError("this chat template takes one system message; put the images in a user message")
+    return "\n".join(part["text"] for part in content)
+
+
+def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Parallel calls as if they had been made one by one, each followed by its result."""
+    turns: list[Message] = []
+    calls: list[Message] = []  # the turns that the latest message became, until its results are known
+    for is_result, run in groupby(messages, key=lambda message: message["role"] in ("tool", "ipython")):
+        if is_result:
+            turns += _interleave(calls, list(run))
+            calls = []
+            continue
+        for message in run:
+            turns += calls
+            calls = _one_for_each_call(message)
+    return turns + calls
+
+
+def _one_for_each_call(message: Message) -> list[Message]:
+    if "tool_calls" not in message:
+        return [message]
+    first, *others = message["tool_calls"]
+    later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
+    return [message | {"tool_calls": [first]}, *later]
+
+
+def _interleave(calls: list[Message], results: list[Message]) -> list[Message]:
+    """A result follows the call that it names, or else the call in its own place."""
+    if len(calls) <= 1:
+        return calls + results
+    place_of = {str(turn["tool_calls"][0].get("id")): place for place, turn in enumerate(calls)}
+    ids_tell_apart = len(place_of) == len(calls)
+    groups = [[turn] for turn in calls]
+    for position, result in enumerate(results):
+        place = min(position, len(calls) - 1)
+        if ids_tell_apart:
+            place = place_of.get(str(result.get("tool_call_id")), place)
+        groups[place].append(result)
+    return [turn for group in groups for turn in group]
 
 
 def _read_arguments(given: Any) -> tuple[str, dict[str, Any]]:

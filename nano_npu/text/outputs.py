@@ -2,10 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from nano_npu import request
 from nano_npu.request import Logprobs, SamplingParams, Update
 from nano_npu.text.detokenizer import Detokenizer
 from nano_npu.text.tokenizer import Tokenizer
+
+
+class Logprob(request.Logprob):
+    """The engine's entry, with its token's text. That is None with `detokenize=False`."""
+
+    decoded_token: str | None = None
 
 
 @dataclass
@@ -73,11 +81,24 @@ class Completion:
             text=self.text,
             token_ids=self.token_ids,
             cumulative_logprob=self.cumulative_logprob,
-            logprobs=self.logprobs,
+            logprobs=self.with_texts(self.logprobs),
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
             error=self.error,
         )
+
+    def with_texts(self, positions: Sequence[Logprobs | None] | None) -> Any:
+        """The same log-probabilities, as `LLM` reports them."""
+        if positions is None:
+            return None
+        return [position and self._with_text(position) for position in positions]
+
+    def _with_text(self, position: Logprobs) -> dict[int, Logprob]:
+        entries = {token_id: Logprob(*entry) for token_id, entry in position.items()}
+        if self.params.detokenize:
+            for token_id, entry in entries.items():
+                entry.decoded_token = self.tokenizer.token_bytes(token_id).decode(errors="replace")
+        return entries
 
     def feed(self, update: Update) -> str:
         """Take in an update, and return the text that has become safe to show."""

@@ -1,21 +1,27 @@
 """From what users send (text, token ids, conversations and images) to the engine's `Prompt`."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import Prompt, SamplingParams, as_token_ids
-from nano_npu.text.messages import MessageConverter, append_text, is_list_of_dicts
+from nano_npu.text.messages import MessageConverter, is_list_of_dicts, mask_typed_tokens
 from nano_npu.text.schemas import to_grammar
+from nano_npu.text.special_tokens import Masks, Span, SpecialTokens
+from nano_npu.text.template_traits import TemplateTraits
 from nano_npu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from nano_npu.text.image_processor import ImageProcessor
 
-_RESERVED_VARIABLES = {"messages", "tools", "add_generation_prompt", "chat_template"}
-# To continue a final message, this is appended to it, and the rendered text is cut where it appears.
-_END_MARK = "<the final message ends here>"
+_RESERVED_VARIABLES = {
+    "messages",
+    "tools",
+    "add_generation_prompt",
+    "chat_template",
+    "continue_final_message",
+}
 
 
 class Chat(NamedTuple):
@@ -23,6 +29,7 @@ class Chat(NamedTuple):
 
     text: str
     images: list[Any]
+    typed: Sequence[Span] = ()  # where a user or a tool wrote a special token, which is to stay text
 
 
 class PromptBuilder:
@@ -34,11 +41,13 @@ class PromptBuilder:
         max_image_tokens: int,
         allowed_image_hosts: Sequence[str] = (),
         allow_paths: bool = False,
+        escape_special_tokens: bool = True,
     ) -> None:
         self.model_config = model_config
         self.max_image_tokens = max_image_tokens
         self.allowed_image_hosts = allowed_image_hosts
         self.allow_paths = allow_paths
+        self.escape_special_tokens = escape_special_tokens
         self.takes_images = bool(model_config.get("vision_config"))
         # Once the engine knows it, set this: no memory is then spent on images that cannot fit.
         self.max_model_len: int | None = None
@@ -46,6 +55,10 @@ class PromptBuilder:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return Tokenizer(self.model_config.folder)
+
+    @cached_property
+    def special_tokens(self) -> SpecialTokens:
+        return SpecialTokens(self.tokenizer)
 
     @cached_property
     def image_processor(self) -> "ImageProcessor":
@@ -92,6 +105,8 @@ class PromptBuilder:
         return self.from_ids(self.tokenizer.encode(text, add_special_tokens), images)
 
     def from_rendered(self, chat: Chat) -> Prompt:
+        if chat.typed:
+            return self.from_ids(self.special_tokens.encode(chat.text, chat.typed), chat.images)
         return self.from_text(chat.text, chat.images, add_special_tokens=False)  # the template wrote them
 
     def render(
@@ -107,21 +122,24 @@ class PromptBuilder:
         """Apply the chat template to messages in OpenAI's format."""
         variables = _template_variables(chat_template_kwargs)
         _check_chat_types(messages, tools, chat_template)
-        if continue_final_message and add_generation_prompt:
-            raise ValueError("continue_final_message needs add_generation_prompt=False")
+        source = self.tokenizer.choose_template(tools, chat_template)
+        render = partial(self.tokenizer.render_chat, tools=tools or None, chat_template=source, **variables)
 
-        converter = MessageConverter(self.tokenizer, chat_template, self.takes_images)
-        messages = [converter.convert(message) for message in messages]
+        converter = MessageConverter(TemplateTraits(source, render), self.takes_images)
+        messages = converter.convert(messages)
         self._check_text_only(converter.images)
 
-        if continue_final_message:
-            append_text(messages[-1], _END_MARK)
-        text = self.tokenizer.render_chat(
-            messages, tools or None, add_generation_prompt, chat_template, **variables
+        masks = Masks(self.special_tokens, self.max_model_len or self.model_config.context_len)
+        if self.escape_special_tokens:
+            for message in messages:
+                mask_typed_tokens(message, masks)
+        rendered = render(
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
         )
-        if continue_final_message:
-            text = _before_end_mark(text)
-        return Chat(text, converter.images)
+        text, typed = masks.restore(rendered)
+        return Chat(text, converter.images, typed)
 
     def _check_text_only(self, images: Sequence[Any]) -> None:
         if images and not self.takes_images:
@@ -148,10 +166,3 @@ def _check_chat_types(messages: Any, tools: Any, chat_template: Any) -> None:
         raise ValueError(f"tools must be a list of dicts, not {tools!r:.80}")
     if not isinstance(chat_template, str | None):
         raise ValueError(f"chat_template must be a template's text, not {chat_template!r:.80}")
-
-
-def _before_end_mark(text: str) -> str:
-    before, mark, _ = text.rpartition(_END_MARK)
-    if not mark:
-        raise ValueError("the chat template leaves out the final message, so it cannot be continued")
-    return before

@@ -6,24 +6,18 @@ from typing import Any
 import tokenizers
 from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from nano_npu.model_config import read_json
+from nano_npu.model_config import read_json, read_json_if_present, refuse_lfs_pointer
 
 _WORD_PATTERNS = Path(__file__).parents[1] / "models" / "word_patterns.json"
 _ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def read_text(path: Path) -> str:
-    return path.read_text(encoding="utf-8-sig")  # some Windows editors write a byte-order mark
-
-
-def read_json_if_present(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
-def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, over the older special_tokens_map.json."""
-    older = read_json_if_present(folder / "special_tokens_map.json")
-    return older | read_json_if_present(folder / "tokenizer_config.json")
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")  # some Windows editors write a byte-order mark
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def find_named_tokens(config: dict[str, Any]) -> dict[str, str]:

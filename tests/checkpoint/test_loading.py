@@ -198,7 +198,7 @@ def test_a_truncated_shard(folder, sharded, end):
 )
 def test_a_missing_tensor(family, name, tmp_path):
     edit_weights(tiny.copy(tiny.build(family), tmp_path), {name: None})
-    refused(tmp_path, f"{name} is missing from .*; download the model again")
+    refused(tmp_path, f"{name} is missing from .*; check that config.json belongs")
 
 
 @pytest.mark.parametrize(
@@ -210,7 +210,7 @@ def test_a_missing_tensor(family, name, tmp_path):
 )
 def test_a_missing_bias_that_the_config_asks_for(overrides, name, tmp_path):
     edit_weights(tiny.copy(tiny.build("llama", **overrides), tmp_path), {name: None})
-    refused(tmp_path, f"{name} is missing from .*; download the model again")
+    refused(tmp_path, f"{name} is missing from .*; check that config.json belongs")
 
 
 def test_a_pool_smaller_than_an_explicit_max_model_len(folder):

@@ -34,6 +34,7 @@ LAYERS = [
     "plan",
     "kv_cache",
     "model_config other_engines",
+    "hub",
     "request",
     "config",
 ]

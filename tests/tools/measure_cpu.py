@@ -20,8 +20,8 @@ from pydoc_data.topics import topics
 
 import nano_npu
 from nano_npu import SamplingParams
+from nano_npu.hub import find_folder
 from nano_npu.memory import CacheMemory
-from nano_npu.model_config import find_folder
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [topics[name] for name in ("objects", "execmodel", "exceptions", "import")]  # Python's manual
