@@ -6,11 +6,20 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 
 from nano_npu.server.errors import ApiError, client_has_gone, log_refusal
-from nano_npu.server.routes import chat, completions, models, monitoring, responses, tokenize
+from nano_npu.server.routes import (
+    chat,
+    completions,
+    generate,
+    models,
+    monitoring,
+    responses,
+    server_info,
+    tokenize,
+)
 from nano_npu.server.service import Service
 from nano_npu.server.transport import Accounting, json_response
 
-_ROUTES = (chat, responses, completions, tokenize, models, monitoring)
+_ROUTES = (chat, responses, completions, tokenize, models, monitoring, generate, server_info)
 
 
 def create_app(service: Service) -> FastAPI:

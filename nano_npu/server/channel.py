@@ -27,6 +27,7 @@ class Setup(NamedTuple):
 class Ready(NamedTuple):
     """The engine has loaded, so the HTTP process may begin to listen."""
 
+    config: EngineConfig
     max_model_len: int
     device: str
     stats: dict[str, int]
@@ -44,6 +45,16 @@ class Abort(NamedTuple):
     """Sequences that nobody waits for any longer."""
 
     request_ids: list[int]
+
+
+class ResetPrefixCache(NamedTuple):
+    """Each is answered by a `WasReset`, in order."""
+
+
+class WasReset(NamedTuple):
+    """The cache is not reset while there are requests."""
+
+    done: bool
 
 
 class Ping(NamedTuple):

@@ -9,7 +9,18 @@ from contextlib import suppress
 
 from nano_npu.request import Prompt, SamplingParams, Update
 from nano_npu.server.budget import Account, price_of_prompt
-from nano_npu.server.channel import PING_PERIOD, Abort, Add, Ping, Ready, Report, frame, receive_async
+from nano_npu.server.channel import (
+    PING_PERIOD,
+    Abort,
+    Add,
+    Ping,
+    Ready,
+    Report,
+    ResetPrefixCache,
+    WasReset,
+    frame,
+    receive_async,
+)
 from nano_npu.server.errors import ApiError
 from nano_npu.server.metrics import Metrics
 
@@ -60,9 +71,11 @@ class EngineClient:
 
     def __init__(self, channel: socket.socket, ready: Ready, max_queue: int) -> None:
         self.channel = channel
+        self.config = ready.config
         self.max_queue = max_queue
         self.metrics = Metrics(ready.device, ready.stats)
         self.streams: dict[int, RequestStream] = {}  # by the id of each sequence that has not ended
+        self.resets: deque[asyncio.Future[bool]] = deque()  # those that the engine has yet to answer
         self.next_id = 0
         self.failure: str | None = None
         self.silence = 0.0  # seconds since the last report
@@ -102,6 +115,16 @@ class EngineClient:
         if remaining:
             self.writer.write(frame(Abort(remaining)))
 
+    async def reset_prefix_cache(self) -> bool:
+        """False if there are requests, and then nothing is forgotten."""
+        self.check_alive()
+        answer: asyncio.Future[bool] = asyncio.Future()
+        self.resets.append(answer)
+        self.writer.write(frame(ResetPrefixCache()))
+        done = await asyncio.shield(answer)  # it keeps its place in line even if the caller leaves
+        self.check_alive()
+        return done
+
     async def ping_until_silent_for(self, seconds: float) -> None:
         while self.silence < seconds:
             if not self.writer.is_closing():
@@ -115,6 +138,8 @@ class EngineClient:
         for stream in self.streams.values():
             stream.fail(ApiError(503, message))
         self.streams.clear()
+        while self.resets:
+            self.resets.popleft().set_result(False)
 
     # From the engine
 
@@ -122,7 +147,11 @@ class EngineClient:
         """Deliver the engine's reports until its process ends."""
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                self._deliver(await receive_async(self.reader))
+                match await receive_async(self.reader):
+                    case Report() as report:
+                        self._deliver(report)
+                    case WasReset(done) if self.resets:  # `fail` may have answered already
+                        self.resets.popleft().set_result(done)
 
     def _deliver(self, report: Report) -> None:
         """A request may have been dropped while the report was on its way."""

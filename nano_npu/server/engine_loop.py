@@ -10,12 +10,24 @@ from nano_npu.config import EngineError
 from nano_npu.engine import Engine
 from nano_npu.logits.grammar import precompile
 from nano_npu.request import Update
-from nano_npu.server.channel import PING_PERIOD, Abort, Add, Ping, Ready, Report, frame, max_silence, receive
+from nano_npu.server.channel import (
+    PING_PERIOD,
+    Abort,
+    Add,
+    Ping,
+    Ready,
+    Report,
+    ResetPrefixCache,
+    WasReset,
+    frame,
+    max_silence,
+    receive,
+)
 from nano_npu.workers.process import portable
 
 logger = logging.getLogger(__name__)
 
-Message = Add | Abort | Ping | None  # None once the channel has closed
+Message = Add | Abort | ResetPrefixCache | Ping | None  # None once the channel has closed
 
 
 class EngineLoop:
@@ -32,7 +44,8 @@ class EngineLoop:
         engine = self.engine
         threading.Thread(target=self._read, daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
-        self.outbox.put(frame(Ready(engine.capacity.max_model_len, engine.device.name, engine.stats())))
+        ready = Ready(engine.config, engine.capacity.max_model_len, engine.device.name, engine.stats())
+        self.outbox.put(frame(ready))
         while self._take_messages():
             if engine.busy:
                 self._report(admissions={}, updates=engine.step())
@@ -51,6 +64,8 @@ class EngineLoop:
                 case Abort(request_ids):
                     for request_id in request_ids:
                         self.engine.abort(request_id)
+                case ResetPrefixCache():
+                    self.outbox.put(frame(WasReset(self.engine.reset_prefix_cache())))
                 case None:
                     return False
         self._report(admissions, updates=[])

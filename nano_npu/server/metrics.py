@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Info, Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
@@ -62,6 +63,22 @@ class Metrics:
             await asyncio.sleep(seconds)
             if self.stats != before:
                 logger.info(_status_line(before, self.stats, seconds))
+
+
+@dataclass
+class OfModel:
+    """A registry's metrics with the label `model_name`, by which dashboards select a server."""
+
+    registry: CollectorRegistry
+    model_name: str
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self.registry.collect():
+            metric.samples = [
+                sample._replace(labels={**sample.labels, "model_name": self.model_name})
+                for sample in metric.samples
+            ]
+            yield metric
 
 
 def _status_line(before: dict[str, int], now: dict[str, int], seconds: float) -> str:

@@ -15,6 +15,7 @@ from nano_npu.server.validation import Items, Strict, Unsupported, explain
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _TokenIdText = Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")]
+LogitBias = Annotated[dict[_TokenIdText, float], Field(fail_fast=True)]
 
 
 class Body(Strict):
@@ -139,7 +140,7 @@ class GenerationBody(Body, SamplingFields, Labels):
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
-    logit_bias: dict[_TokenIdText, float] = Field(default_factory=dict, fail_fast=True)
+    logit_bias: LogitBias = Field(default_factory=dict)
     response_format: ResponseFormat = ResponseFormat()
     structured_outputs: dict[str, Any] | None = None
     stream: bool = False

@@ -91,7 +91,7 @@ def _check_count(count: int, limit: int, things: str) -> None:
 # Out
 
 
-def json_response(content: Json, status: int = 200) -> Response:
+def json_response(content: Json | list[Json], status: int = 200) -> Response:
     data = _encode(_WHOLE_ENCODER, content).encode(errors="backslashreplace")
     return Response(data, status, media_type="application/json")
 
@@ -105,7 +105,7 @@ def event_stream_response(events: AsyncIterator[str]) -> Response:
     return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
-def _encode(encoder: json.JSONEncoder, content: Json) -> str:
+def _encode(encoder: json.JSONEncoder, content: Json | list[Json]) -> str:
     """Large replies are made on workers. There the quick encoder would hold the GIL until it had finished."""
     if threading.current_thread() is threading.main_thread():
         return encoder.encode(content)

@@ -74,8 +74,9 @@ class Server:
         return next(child for child in children if "nano_npu.server" in child.cmdline())
 
     def metrics(self):
-        """Each sample of /metrics, by its name without the prefix and with its labels."""
-        samples = re.findall(r"^nano_npu:(\S+) (\S+)$", self.http.get("/metrics").text, re.MULTILINE)
+        """Each sample of /metrics, by its name without the prefix and with its labels, but the model's."""
+        text = re.sub(r',?model_name="[^"]*"', "", self.http.get("/metrics").text).replace("{}", "")
+        samples = re.findall(r"^nano_npu:(\S+) (\S+)$", text, re.MULTILINE)
         return {name: float(value) for name, value in samples}
 
     def wait_until_idle(self):

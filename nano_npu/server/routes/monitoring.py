@@ -3,6 +3,7 @@
 from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from nano_npu.server.metrics import OfModel
 from nano_npu.server.service import Service
 
 
@@ -14,4 +15,5 @@ def add_routes(app: FastAPI, service: Service) -> None:
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(service.engine.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        labelled = OfModel(service.engine.metrics.registry, service.model_name(None))
+        return Response(generate_latest(labelled), media_type=CONTENT_TYPE_LATEST)
