@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import product
 from typing import Protocol
 
 from nano_npu.config import EngineConfig, EngineError
@@ -142,9 +143,9 @@ class Engine:
 
     # Requests come and go between steps
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> tuple[int, ...]:
+    def check(self, prompts: Sequence[Prompt], params: SamplingParams) -> tuple[int, ...]:
         """Raise ValueError for a bad request. Returns the logits processors that apply to a good one."""
-        check_request(prompt, params, self.model_config.vocab_size, self.capacity.max_model_len)
+        check_request(prompts, params, self.model_config.vocab_size, self.capacity.max_model_len)
         if params.extra_args and not self.config.logits_processors:
             raise ValueError("extra_args are for your own logits processors, and none is loaded; remove them")
         if params.extra_args and self.config.tp_size > 1:
@@ -154,13 +155,13 @@ class Engine:
 
     def add(self, request_id: int, prompt: Prompt, params: SamplingParams, choice: int = 0) -> None:
         """Queue one of a prompt's `n` choices. Its last `Update` has a finish reason, unless aborted."""
-        self._add(request_id, prompt, params, choice, self.check(prompt, params))
+        self._add(request_id, prompt, params, choice, self.check([prompt], params))
 
-    def add_choices(self, first_id: int, prompt: Prompt, params: SamplingParams) -> None:
-        """Queue all of a prompt's `n` choices, under consecutive ids."""
-        processors = self.check(prompt, params)
-        for choice in range(params.n):
-            self._add(first_id + choice, prompt, params, choice, processors)
+    def add_choices(self, first_id: int, prompts: Sequence[Prompt], params: SamplingParams) -> None:
+        """Queue the `n` choices of each prompt, under consecutive ids. One bad prompt refuses them all."""
+        processors = self.check(prompts, params)
+        for request_id, (prompt, choice) in enumerate(product(prompts, range(params.n)), first_id):
+            self._add(request_id, prompt, params, choice, processors)
 
     def _add(
         self,

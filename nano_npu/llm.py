@@ -184,7 +184,7 @@ class LLM:
             if not self._release.alive:
                 raise ValueError("this LLM is closed; make a new one")
             for prompt, params in zip(prompts, all_params, strict=True):  # refuse before any has started
-                self.engine.check(prompt, params)
+                self.engine.check([prompt], params)
                 self.prompt_builder.check(params)
 
             all_choices: list[dict[int, Completion]] = []  # for each prompt, by request id
@@ -207,7 +207,7 @@ class LLM:
         for request_id in itertools.islice(self._request_ids, params.n):
             choices[request_id] = Completion(self.tokenizer, params, prompt.token_ids)
         running.update(choices)
-        self.engine.add_choices(min(choices), prompt, params)
+        self.engine.add_choices(min(choices), [prompt], params)
         return choices
 
     def _step_until_idle(

@@ -128,7 +128,9 @@ class Prompt:
     rope_offsets: np.ndarray | None = None
 
 
-def check_request(prompt: Prompt, params: SamplingParams, vocab_size: int, max_model_len: int) -> None:
+def check_request(
+    prompts: Sequence[Prompt], params: SamplingParams, vocab_size: int, max_model_len: int
+) -> None:
     """Refuse a request that this model cannot serve, before it can disturb the others."""
 
     def check_ids(name: str, values: Iterable[Any]) -> None:
@@ -140,14 +142,15 @@ def check_request(prompt: Prompt, params: SamplingParams, vocab_size: int, max_m
                 )
 
     params.__post_init__()  # its fields may have been assigned since
-    if not prompt.token_ids:
-        raise ValueError("the prompt is empty; give at least one token")
-    if len(prompt.token_ids) >= max_model_len:
-        raise ValueError(
-            f"the prompt is too long: its {len(prompt.token_ids)} tokens leave no room for output within "
-            f"max_model_len={max_model_len}; shorten it or raise max_model_len"
-        )
-    check_ids("the prompt", prompt.token_ids)
+    for prompt in prompts:
+        if not prompt.token_ids:
+            raise ValueError("the prompt is empty; give at least one token")
+        if len(prompt.token_ids) >= max_model_len:
+            raise ValueError(
+                f"the prompt is too long: its {len(prompt.token_ids)} tokens leave no room for output within "
+                f"max_model_len={max_model_len}; shorten it or raise max_model_len"
+            )
+        check_ids("the prompt", prompt.token_ids)
     check_ids("stop_token_ids", params.stop_token_ids or ())
     check_ids("logit_bias", list(params.logit_bias or ()))
     for name in ("logprobs", "prompt_logprobs"):

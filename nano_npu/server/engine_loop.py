@@ -83,14 +83,9 @@ class EngineLoop:
 
     def _add(self, add: Add) -> Exception | None:
         """Queue all the choices, or none of them and return the reason."""
-        next_id = add.first_id
         try:
-            for prompt in add.prompts:
-                self.engine.add_choices(next_id, prompt, add.params)
-                next_id += add.params.n
+            self.engine.add_choices(add.first_id, add.prompts, add.params)
         except Exception as error:  # a user's logits processor may raise anything
-            for request_id in range(add.first_id, next_id):
-                self.engine.abort(request_id)
             if not isinstance(error, ValueError):
                 logger.exception("a request could not be queued")
             return portable(error, "queueing the request failed")

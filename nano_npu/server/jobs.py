@@ -94,7 +94,7 @@ class JobMaker:
         self.prompt_builder.check(params)
         for prompt in prompts:
             self.check_length(prompt, params)
-            check_request(prompt, params, self.model_config.vocab_size, self.max_model_len)
+        check_request(prompts, params, self.model_config.vocab_size, self.max_model_len)
 
     def _too_long(self, size: str) -> ApiError:
         limit = f"the maximum context length is {self.max_model_len} tokens"
