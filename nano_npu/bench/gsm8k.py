@@ -46,6 +46,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-questions", type=int, default=200, metavar="N", help="default: 200")
     add("--num-shots", type=int, default=5, metavar="N", help="solved problems before each (default: 5)")
     add("--max-tokens", "--max-new-tokens", type=int, default=512, metavar="N", help="default: 512")
+    add("--chat", action="store_true", help="give the shots as turns of a chat, for an instruct model")
     report.add_flags(parser)
     client.add_flags(parser, None)
     offline.add_engine_flags(parser)
@@ -70,20 +71,35 @@ def _problem(record: Any) -> Problem:
     return problem
 
 
-def questions(source: str, num_shots: int, num_questions: int) -> tuple[list[str], list[float | None]]:
+def questions(
+    source: str, num_shots: int, num_questions: int, chat: bool = False
+) -> tuple[list[Any], list[float | None]]:
     """Prompts and their right answers. The file's first problems are the shots, and are never asked."""
     problems = data.load(source, _problem, '{"question": "text", "answer": "text that ends in a number"}')
     shots = problems[:num_shots]
     asked = problems[num_shots : num_shots + num_questions]
     if not asked:
         raise ValueError(f"the shots take all {len(problems)} problems of {source}; lower --num-shots")
-    examples = "".join(f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in shots)
-    prompts = [f"{examples}Question: {problem.question}\nAnswer:" for problem in asked]
+    make_prompt = _as_conversation if chat else _as_text
+    prompts = [make_prompt(shots, problem.question) for problem in asked]
     expected = [final_number(problem.solution) for problem in asked]
     return prompts, expected
 
 
-def _ask_engine(prompts: list[str], args: argparse.Namespace) -> Answers:
+def _as_text(shots: list[Problem], question: str) -> str:
+    examples = "".join(f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in shots)
+    return f"{examples}Question: {question}\nAnswer:"
+
+
+def _as_conversation(shots: list[Problem], question: str) -> list[dict[str, str]]:
+    messages = []
+    for shot in shots:
+        messages.append({"role": "user", "content": shot.question})
+        messages.append({"role": "assistant", "content": shot.solution})
+    return [*messages, {"role": "user", "content": question}]
+
+
+def _ask_engine(prompts: list[Any], args: argparse.Namespace) -> Answers:
     if args.max_concurrency or args.request_rate or args.extra_body:
         raise ValueError(
             "the client's flags need a server; add --url, or limit this engine with --max-num-seqs"
@@ -91,11 +107,14 @@ def _ask_engine(prompts: list[str], args: argparse.Namespace) -> Answers:
     args.model = args.model or offline.DEFAULT_MODEL
     params = SamplingParams(temperature=0, max_tokens=args.max_tokens, stop=STOP)
     with nano_npu.LLM(**flags.engine_options(args)) as llm:
+        if args.chat:
+            builder = llm.prompt_builder
+            prompts = [builder.from_rendered(builder.render(messages)).token_ids for messages in prompts]
         measured = offline.measure(llm, prompts, [params] * len(prompts), args)
     return Answers(measured.device, [output.text for output in measured.outputs], measured.figures)
 
 
-def _ask_server(prompts: list[str], args: argparse.Namespace) -> Answers:
+def _ask_server(prompts: list[Any], args: argparse.Namespace) -> Answers:
     server = client.Client(args)
     args.model = server.model
     engine_only_options = flags.engine_options(args).keys() - {"model", "seed"}
@@ -104,7 +123,8 @@ def _ask_server(prompts: list[str], args: argparse.Namespace) -> Answers:
             "the engine's flags, --profile and --timeline cannot reach a server; drop them or --url"
         )
     body = {"temperature": 0, "max_tokens": args.max_tokens, "stop": [STOP]}
-    replies = server.send([body | {"prompt": prompt} for prompt in prompts], "Asking")
+    field = "messages" if args.chat else "prompt"
+    replies = server.send([body | {field: prompt} for prompt in prompts], "Asking")
     if errors := [reply.error for reply in replies if reply.error]:
         raise EngineError(f"{len(errors)} of {len(replies)} requests to {server.url} failed: {errors[0]}")
 
@@ -121,7 +141,7 @@ def run(args: argparse.Namespace) -> int:
     check_number("--num-questions", args.num_questions, 1, whole=True)
     check_number("--num-shots", args.num_shots, 0, whole=True)
     check_number("--max-tokens", args.max_tokens, 1, whole=True)
-    prompts, expected = questions(args.data, args.num_shots, args.num_questions)
+    prompts, expected = questions(args.data, args.num_shots, args.num_questions, args.chat)
     ask = _ask_server if args.url else _ask_engine
     answers = ask(prompts, args)
 

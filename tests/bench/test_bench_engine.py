@@ -136,6 +136,24 @@ def test_gsm8k_gives_the_texts_of_transformers_offline_and_served(run, server, t
         ]
 
 
+def test_gsm8k_as_a_chat_gives_the_same_texts_offline_and_served(run, server, tmp_path):
+    path = tmp_path / "problems.json"
+    path.write_text(json.dumps([{"question": f"{n} + {n}?", "answer": f"#### {2 * n}"} for n in range(2)]))
+    (messages,), _ = gsm8k.questions(str(path), 1, 1, chat=True)
+    assert [tuple(message.values()) for message in messages] == [
+        ("user", "0 + 0?"),
+        ("assistant", "#### 0"),
+        ("user", "1 + 1?"),
+    ]
+    body = {"model": server.model, "messages": messages, "temperature": 0, "max_tokens": 8}
+    expected = httpx.post(f"{server.url}/v1/chat/completions", json=body).json()["choices"][0]["message"]
+    for where in (["--url", server.url], ["--model", server.model, "--dtype", "float32", "--enforce-eager"]):
+        (answer,) = run("gsm8k --chat --num-shots 1 --max-tokens 8 --data", path, *where)["results"][
+            "answers"
+        ]
+        assert answer["text"] == expected["content"]
+
+
 def hardware_job(model, output, *flags):
     """The job's own flags all reach the parsers, and these override them."""
     server_flags = (
