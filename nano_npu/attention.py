@@ -15,6 +15,7 @@ from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.device import Device, limits
+from nano_npu.device.protocols import Operators
 
 # Values of the operators' `sparse_mode`, which is their name for the kind of mask.
 _NO_MASK = 0
@@ -60,7 +61,9 @@ class Attention(CachedLayer):
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q is [T, N, D], and k and v are [T, Nkv, D]. Returns [T, N * D]."""
         # The new keys and values go in first, so that attention reads them from the cache with the old ones.
-        _write_cache(self.device, self.cache, (k, v), batch)
+        keys, values = self.cache
+        slots = batch.on_device.slot_mapping[:, 0]  # rows of a cache that is seen as [P * block_size, Nkv, D]
+        self.device.ops.npu_scatter_pa_kv_cache(k, v.contiguous(), keys, values, slots, cache_mode="Norm")
         return batch.between_graphs(self._attend, q).flatten(1)
 
     def _attend(self, batch: Batch, q: Tensor) -> Tensor:
@@ -95,12 +98,6 @@ class Attention(CachedLayer):
         return {"actual_seq_lengths": batch.query_ends, "actual_seq_lengths_kv": batch.kv_lens}
 
 
-def _write_cache(device: Device, caches: list[Tensor], values: tuple[Tensor, ...], batch: Batch) -> None:
-    """Put each token's values in its slot, which is a row of a cache seen as [P * block_size, ...]."""
-    for cache, value in zip(caches, values, strict=True):
-        device.ops.npu_scatter_nd_update_(cache.flatten(0, 1), batch.on_device.slot_mapping, value)
-
-
 def _mask_arguments(device: Device, causal: bool) -> dict[str, Any]:
     if causal:
         return {"sparse_mode": _CAUSAL, "atten_mask": device.causal_mask}
@@ -115,6 +112,7 @@ def _mask_arguments(device: Device, causal: bool) -> dict[str, Any]:
 #
 # A token caches one latent of size C, and one rotated key of size R that all heads share. Each head's key
 # and value are linear maps of the latent. Its query has a part for that key, and a rotated part.
+# layers/latent.py makes the queries, and has cached the new tokens by the time that attention is called.
 
 
 @dataclass(frozen=True)
@@ -127,33 +125,52 @@ class LatentSpec:
     scale: float
 
 
-class UpProjections:
-    """The maps from a latent to each head's key and value, [N, D, C] each, and the two ways to apply them."""
+class LatentQueries(NamedTuple):
+    """The two parts of each head's query."""
 
-    def __init__(self, to_keys: Tensor, to_values: Tensor) -> None:
-        self.to_keys = to_keys
-        self.to_values = to_values
+    q: Tensor  # [T, N, D], or once it is absorbed [T, N, C]
+    q_rope: Tensor  # [T, N, R]
+    is_absorbed: bool = False
+
+
+class UpProjections:
+    """The maps from a latent to each head's key and value, and the two ways to apply them."""
+
+    def __init__(self, ops: Operators, to_keys: Tensor, to_values: Tensor) -> None:
+        self.ops = ops
+        self.to_keys = to_keys  # [N, D, C]
+        self.to_values = to_values  # [N, C, D]; each is as the absorbed form multiplies by it
         self.num_heads = len(to_keys)
         self.padded_heads = 1 << (self.num_heads - 1).bit_length()  # the operators want a power of two
 
     def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
         """From latents [T, C] to ordinary keys and values, [T, N, D] each."""
         k = F.linear(latents, self.to_keys.flatten(0, 1)).unflatten(1, (self.num_heads, -1))
-        v = F.linear(latents, self.to_values.flatten(0, 1)).unflatten(1, (self.num_heads, -1))
-        return k, v
+        v = torch.bmm(latents.expand(self.num_heads, -1, -1), self.to_values)
+        return k, v.transpose(0, 1).contiguous()
 
-    def absorb(self, q: Tensor, q_rope: Tensor) -> tuple[Tensor, Tensor]:
+    def absorb(self, queries: LatentQueries) -> tuple[Tensor, Tensor]:
         """Apply the keys' map to the queries instead, so that they can attend to the latents themselves."""
-        q = torch.bmm(q.transpose(0, 1), self.to_keys).transpose(0, 1)
+        q, q_rope, is_absorbed = queries
+        if not is_absorbed:
+            q = self._by_head(q.contiguous().transpose(0, 1), self.to_keys)
         if self.padded_heads > self.num_heads:
             padding = (0, 0, 0, self.padded_heads - self.num_heads)
             q = F.pad(q, padding)
             q_rope = F.pad(q_rope, padding)
-        return q.contiguous(), q_rope
+        return q, q_rope
 
     def values(self, latents: Tensor) -> Tensor:
         """After `absorb`: from each head's mix of latents, [N, T, C], to its mix of values, [T, N, D]."""
-        return torch.bmm(latents[: self.num_heads], self.to_values.mT).transpose(0, 1)
+        return self._by_head(latents[: self.num_heads], self.to_values)
+
+    def _by_head(self, x: Tensor, weight: Tensor) -> Tensor:
+        """[N, T, K] by [N, K, F] is [T, N, F]. The operator reads x whichever of N and T is stored first."""
+        num_heads, _, size = x.shape
+        by_token = x.transpose(0, 1)
+        if by_token.is_contiguous() and num_heads * size <= limits.MAX_TOKEN_MAJOR_WIDTH:
+            return self.ops.npu_transpose_batchmatmul(by_token, weight, perm_x1=[1, 0, 2], perm_y=[1, 0, 2])
+        return self.ops.npu_transpose_batchmatmul(x.contiguous(), weight, perm_x1=[0, 1, 2], perm_y=[1, 0, 2])
 
 
 class _Piece(NamedTuple):
@@ -180,10 +197,15 @@ class LatentAttention(CachedLayer):
         # The two parts get a tensor each, since the operators refuse slices of a wider one.
         self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim))
 
-    def __call__(self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, batch: Batch) -> Tensor:
-        """q is [T, N, D], q_rope [T, N, R], latent [T, 1, C] and k_rope [T, 1, R]. Returns [T, N * D]."""
-        _write_cache(self.device, self.cache, (latent, k_rope), batch)
-        return batch.between_graphs(self._attend, q, q_rope).flatten(1)
+    def __call__(self, queries: LatentQueries, batch: Batch) -> Tensor:
+        """Returns [T, N * D]."""
+        if queries.is_absorbed:
+            return self._absorbed(batch, queries, len(batch.kv_lens)).flatten(1)
+        return batch.between_graphs(self._attend, queries.q, queries.q_rope).flatten(1)
+
+    def absorbs_all(self, batch: Batch) -> bool:
+        """Whether the queries may come absorbed. Piecewise graphs are captured on a mixed batch, so never."""
+        return batch.is_uniform and batch.query_len <= self.MAX_ABSORBED
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
         return {"actual_seq_kvlen": batch.kv_lens}
@@ -200,14 +222,14 @@ class LatentAttention(CachedLayer):
 
         outputs = []
         if cut > 0:
-            outputs.append(self._absorbed(batch, q[:cut], q_rope[:cut], num_short))
+            outputs.append(self._absorbed(batch, LatentQueries(q[:cut], q_rope[:cut]), num_short))
         if cut < len(q):
             outputs.append(self._expanded(batch, q[cut:].contiguous(), q_rope[cut:], num_short))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
-    def _absorbed(self, batch: Batch, q: Tensor, q_rope: Tensor, num_requests: int) -> Tensor:
+    def _absorbed(self, batch: Batch, queries: LatentQueries, num_requests: int) -> Tensor:
         """The first `num_requests` attend to the paged latents, as to one KV head that is key and value."""
-        q, q_rope = self.up.absorb(q, q_rope)
+        q, q_rope = self.up.absorb(queries)
         # This operator wants the head before the tokens: [P, 1, block_size, size].
         latents, k_rope = (cache.view(len(cache), 1, -1, cache.shape[-1]) for cache in self.cache)
         out, _ = self.device.ops.npu_fused_infer_attention_score_v2(
@@ -339,14 +361,16 @@ class SparseAttention(CachedLayer):
         self.device = device
         self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim), (1, index.head_dim))
 
-    def __call__(
-        self, q: Tensor, q_rope: Tensor, latent: Tensor, k_rope: Tensor, index: IndexInputs, batch: Batch
-    ) -> Tensor:
-        """The shapes are those of `LatentAttention`."""
-        _write_cache(self.device, self.cache, (latent, k_rope, index.k), batch)
-        q, q_rope = self.up.absorb(q, q_rope)
+    def __call__(self, queries: LatentQueries, index: IndexInputs, batch: Batch) -> Tensor:
+        """Returns [T, N * D]."""
+        index_keys = self.cache[2].flatten(0, 1)
+        self.device.ops.npu_scatter_nd_update_(index_keys, batch.on_device.slot_mapping, index.k)
+        q, q_rope = self.up.absorb(queries)
         out = batch.between_graphs(self._attend, q, q_rope, index.q, index.head_weights)
         return self.up.values(out.transpose(0, 1)).flatten(1)
+
+    def absorbs_all(self, batch: Batch) -> bool:
+        return True
 
     def _attend(
         self, batch: Batch, q: Tensor, q_rope: Tensor, index_q: Tensor, head_weights: Tensor

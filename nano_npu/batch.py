@@ -27,6 +27,7 @@ class Indices(NamedTuple):
     token_sources: Annotated[Tensor, "T"]  # where in the buffer each token's id really is
     positions: Annotated[Tensor, "T A"]  # for rope
     slot_mapping: Annotated[Tensor, "T 1"]  # where a token's KV goes: block * block_size + offset
+    wide_slots: Annotated[Tensor, "T 2"]  # each slot again and a zero, which together read as an int64
     state_writes: Annotated[Tensor, "T"]  # the slot for the recurrent state after it
     logits_indices: Annotated[Tensor, "T"]  # the rows to sample from, followed by zeros
     query_ends: Annotated[Tensor, "B"]  # the running total of the requests' rows
@@ -58,6 +59,11 @@ class Batch:
     @property
     def query_lens(self) -> list[int]:
         return np.diff(self.query_ends, prepend=0).tolist()
+
+    @property
+    def int64_slots(self) -> Tensor:
+        """`slot_mapping` as [T], for the operators that refuse int32. A cast would cost a kernel."""
+        return self.on_device.wide_slots.view(torch.int64)[:, 0]
 
     def between_graphs(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
         """`function(batch, *tensors)`, for work that depends on the requests and not just on their tokens.
@@ -150,6 +156,7 @@ class InputBuffer:
         positions = rows + (host.kv_lens - host.query_ends)[request_of_row]
         block_indices, offsets = np.divmod(positions, self.block_size)
         host.slot_mapping[:, 0] = host.block_table[request_of_row, block_indices] * self.block_size + offsets
+        host.wide_slots[:, :1] = host.slot_mapping
         host.positions[:] = positions[:, None]
         if plan.rope_offsets is not None:
             host.positions[:num_tokens] += plan.rope_offsets
@@ -178,7 +185,7 @@ class _Layout(NamedTuple):
 
 @lru_cache(256)
 def _layout(num_tokens: int, num_requests: int, table_width: int, rope_axes: int) -> _Layout:
-    sizes = {"T": num_tokens, "B": num_requests, "W": table_width, "A": rope_axes, "1": 1}
+    sizes = {"T": num_tokens, "B": num_requests, "W": table_width, "A": rope_axes, "1": 1, "2": 2}
     fields = []
     start = 0
     for axes in _AXES:

@@ -39,6 +39,8 @@ __all__ = [
 ]
 __all__ += operators.__all__
 
+_READ_PACKED = (*PACKED_DTYPES, "npu_mla_prolog_v3")  # the prolog borrows npu_quant_matmul's weights
+
 
 def _operator(
     definition: Callable[..., Any], fallback: Callable[..., Any] | None = None
@@ -47,7 +49,7 @@ def _operator(
     name = definition.__name__
     own_kernel = getattr(kernels, name, None)
     if fallback is None:
-        fallback = _on_plain_weights(definition) if name in PACKED_DTYPES else definition
+        fallback = _on_plain_weights(definition) if name in _READ_PACKED else definition
 
     @functools.wraps(definition)
     def operator(*args: Any, **kwargs: Any) -> Any:

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from nano_npu.cpu import native
+from nano_npu.cpu.kernels.launch import contiguous
 from nano_npu.cpu.recording import Recording
 from nano_npu.cpu.streams import GraphPool, stream, synchronize
 
@@ -39,7 +41,7 @@ class NPUGraph:
         self.pool = pool or self.pool
         self._recording = Recording(self.pool, is_updatable=self.auto_dispatch_capture)
         self._watching = ExitStack()
-        self._watching.enter_context(self._recording.watching_torch())
+        self._watching.enter_context(self._recording.watching_torch(_contiguous_in_c))
         stream.capturing = self._recording
 
     def capture_end(self) -> None:
@@ -132,6 +134,10 @@ def record_operator(
             return recording.record_call(operator, args, kwargs, operator(*args, **kwargs))
         finally:
             stream.capturing = recording
+
+
+def _contiguous_in_c(x: torch.Tensor) -> torch.Tensor | None:
+    return contiguous(x) if native.library() else None
 
 
 def _lengths_as_arrays(kwargs: dict[str, Any]) -> dict[str, Any]:

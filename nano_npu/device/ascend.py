@@ -9,13 +9,14 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 from torch import Tensor
 
 from nano_npu.config import EngineError
 from nano_npu.device import limits
 from nano_npu.device.base import Device, DeviceOptions
 from nano_npu.device.protocols import Graph
+from nano_npu.device.workarounds import Cann, mended_kernels
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ ASCEND_DEFAULTS = {
     "TASK_QUEUE_ENABLE": "1",  # launch from a second thread; 2 cannot capture graphs
 }
 _OLDEST_TORCH_NPU = Version("2.8.0.post1")
+_OLDEST_CANN = "8.5"
 _A2_SOCS = range(220, 226)
 _A3_SOCS = range(250, 257)
 _ND = 2  # the plain layout
@@ -53,23 +55,34 @@ class Npu(Device):
             raise EngineError(f"{self.name} is not an Atlas A2 (910B) or A3 chip, which the operators need")
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
 
+        self.cann = Cann(self.versions()["CANN"])
+        kernels = mended_kernels(torch_npu, self.cann, lambda: self.table.warming_up)
         where = torch.device("npu", options.index)
-        super().__init__(options, where, kernels=torch_npu, runtime=npu, graphs=npu)
+        super().__init__(options, where, kernels=kernels, runtime=npu, graphs=npu)
         self.profiler = torch_npu.profiler
+
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
-        logger.info("%s, torch_npu %s, %s", self.name, torch_npu.__version__, settings)
+        logger.info(
+            "%s, CANN %s, torch_npu %s, %s", self.name, self.cann.name, torch_npu.__version__, settings
+        )
+        if self.cann.is_before(_OLDEST_CANN):
+            logger.warning(
+                "CANN %s is older than %s, the first release that the engine is written for, and refuses "
+                "some models; upgrade it, or see what works with `nano-npu bench check`",
+                self.cann.name,
+                _OLDEST_CANN,
+            )
 
     def known_missing(self) -> dict[str, str]:
-        cann = self.versions()["CANN"]
-        try:
-            release = Version(cann).release
-        except InvalidVersion:  # then each operator's first call will tell
-            return {}
-        return {
-            name: f"it needs CANN {first}, and this is {cann}"
+        """If CANN does not name its release, each operator's first call will tell."""
+        missing = {
+            name: f"it needs CANN {first}, and this is {self.cann.name}"
             for name, first in limits.FIRST_CANN.items()
-            if release < Version(first).release
+            if self.cann.is_before(first)
         }
+        if not _has_argument("npu_scatter_pa_kv_cache", "cache_mode"):
+            missing["npu_scatter_pa_kv_cache"] = "this torch_npu's writes only a tiled cache"
+        return missing
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
         weight = weight.contiguous()
@@ -105,6 +118,13 @@ class Npu(Device):
     def versions(self) -> dict[str, str]:
         version_of = self.torch_npu.npu.utils.get_cann_version
         return {part: version_of(part) or "unknown" for part in ("CANN", "DRIVER")}
+
+
+def _has_argument(operator: str, argument: str) -> bool:
+    overloads = getattr(torch.ops.npu, operator, None)
+    return overloads is not None and any(
+        each.name == argument for each in overloads.default._schema.arguments
+    )
 
 
 def has_card() -> bool:

@@ -25,6 +25,13 @@ FLOAT_DTYPES = (*HALF, float32)
 HEAD_SIZES = range(16, 257, 16)
 W4A8_INPUTS = range(64, 18433, 64)
 COUNTED_SWIGLU_WIDTHS = range(64, 10497, 64)  # of gate and up together, for SwiGLU that stops at the counts
+JOINT_ROPE_SIZES = (64, 128)  # the head sizes for which queries and keys rotate in one call
+MAX_JOINT_ROPE_HEADS = 76  # theirs together, which must fit on the chip
+PARTIAL_ROPE_SIZES = range(32, 897, 32)  # of a head, and of its rotated part
+MAX_TOKEN_MAJOR_WIDTH = 65_535  # heads times head size, in the transposing matmul's [T, N, K] before CANN 9.1
+PROLOG_HIDDEN_SIZES = (*range(1024, 8193, 1024), 7680)
+PROLOG_QUERY_RANKS = (1536, 2048)
+PROLOG_KEY_SIZE = 128
 LATENT_SIZE = 512
 ROPE_SIZE = 64
 INDEX_HEAD_SIZE = 128
@@ -34,7 +41,9 @@ LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 FIRST_CANN = {
     "npu_lightning_indexer": "8.5",
     "npu_sparse_flash_attention": "8.5",
+    "npu_mla_prolog_v3": "8.5",
     "npu_moe_gating_top_k_softmax_v2": "9.0",
+    "npu_scatter_pa_kv_cache": "9.0",  # the first to write a plain cache
 }
 
 
@@ -116,6 +125,12 @@ def fits_nz(shape: Sequence[int], dtype: torch.dtype) -> bool:
     if dtype not in (*HALF, int8, int32) or len(shape) < 2:
         return False
     return shape[-2] % 16 == 0 and shape[-1] * dtype.itemsize % 32 == 0
+
+
+def fits_mla_prolog(dtype: torch.dtype, hidden_size: int, q_rank: int, num_heads: int, key_dim: int) -> bool:
+    has_sizes = hidden_size in PROLOG_HIDDEN_SIZES and q_rank in PROLOG_QUERY_RANKS
+    has_heads = num_heads in LATENT_HEADS and key_dim == PROLOG_KEY_SIZE
+    return dtype == bfloat16 and has_sizes and has_heads
 
 
 def swiglu_takes_counts(width: int, dtype: torch.dtype) -> bool:

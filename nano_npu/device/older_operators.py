@@ -9,6 +9,7 @@ from typing import Any
 from torch import Tensor
 
 from nano_npu.device.protocols import Operators
+from nano_npu.operators.common import only
 
 
 def _softmax_then_divide(ops: Operators, x: Tensor, *, k: int, renorm: int) -> tuple[Tensor, Tensor, Tensor]:
@@ -18,6 +19,22 @@ def _softmax_then_divide(ops: Operators, x: Tensor, *, k: int, renorm: int) -> t
     return weights, ids, x.new_empty(0)
 
 
+def _two_scatters(
+    ops: Operators,
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slots: Tensor,
+    *,
+    cache_mode: str,
+) -> None:
+    only("cache_mode", cache_mode, "Norm")
+    ops.npu_scatter_nd_update_(key_cache.flatten(0, 1), slots[:, None], key)
+    ops.npu_scatter_nd_update_(value_cache.flatten(0, 1), slots[:, None], value)
+
+
 IN_OLDER_OPERATORS: dict[str, Callable[..., Any]] = {
     "npu_moe_gating_top_k_softmax_v2": _softmax_then_divide,
+    "npu_scatter_pa_kv_cache": _two_scatters,
 }

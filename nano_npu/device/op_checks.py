@@ -15,13 +15,20 @@ from nano_npu.device.limits import (
     HALF,
     HEAD_SIZES,
     INDEX_HEAD_SIZE,
+    JOINT_ROPE_SIZES,
     LATENT_HEADS,
     LATENT_SIZE,
     MAX_CACHE_ELEMENTS,
+    MAX_JOINT_ROPE_HEADS,
     MAX_KV_LEN,
     MAX_MATMUL_DIM,
     MAX_REQUESTS,
+    MAX_TOKEN_MAJOR_WIDTH,
     MAX_TOP_K,
+    PARTIAL_ROPE_SIZES,
+    PROLOG_HIDDEN_SIZES,
+    PROLOG_KEY_SIZE,
+    PROLOG_QUERY_RANKS,
     ROPE_SIZE,
     W4A8_INPUTS,
     LimitError,
@@ -252,6 +259,25 @@ class _Rules:
         _tensor("r1", r1, [input.dtype], *((1, size) for size in input.shape[:3]), input.shape[3])
         _tensor("r2", r2, [input.dtype], *r1.shape)
 
+    def npu_apply_rotary_pos_emb(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor) -> None:
+        _tensor("query", query, FLOAT_DTYPES, ANY, ANY, ANY, JOINT_ROPE_SIZES, dense=True)
+        batch, tokens, heads, size = query.shape
+        _tensor("key", key, [query.dtype], batch, tokens, ANY, size, dense=True)
+        allow("the heads of query and key", heads + key.shape[2], up_to(MAX_JOINT_ROPE_HEADS))
+        _tensor("cos", cos, [query.dtype], batch, tokens, 1, size, dense=True)
+        _tensor("sin", sin, [query.dtype], *cos.shape, dense=True)
+
+    def npu_mrope(
+        self, positions: Tensor, query: Tensor, key: Tensor, cos_sin_cache: Tensor, head_size: int, **_: Any
+    ) -> None:
+        allow("head_size", head_size, PARTIAL_ROPE_SIZES)
+        whole_heads = range(head_size, 2**31, head_size)
+        _tensor("positions", positions, [int64], ANY)
+        _tensor("query", query, FLOAT_DTYPES, len(positions), whole_heads, dense=True)
+        _tensor("key", key, [query.dtype], len(positions), whole_heads, dense=True)
+        _tensor("cos_sin_cache", cos_sin_cache, [query.dtype], ANY, range(32, head_size + 1, 32), dense=True)
+        self._values("positions", positions, range(len(cos_sin_cache)))
+
     def npu_interleave_rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         _tensor("x", x, HALF, ANY, ANY, ANY, ROPE_SIZE, dense=True)
         _tensor("cos", cos, [x.dtype], len(x), 1, (1, x.shape[2]), ROPE_SIZE, dense=True)
@@ -266,6 +292,96 @@ class _Rules:
         if self.has_values():
             for index, size in zip(indices.cpu().unbind(-1), input.shape, strict=False):
                 self._values("indices", index, range(size))
+
+    def _slots(
+        self, name: str, slots: Any, dtypes: list[torch.dtype], num_tokens: int, cache: Tensor
+    ) -> None:
+        _tensor(name, slots, dtypes, num_tokens, dense=True)
+        self._values(name, slots, range(len(cache) * cache.shape[1]))
+
+    def npu_scatter_pa_kv_cache(
+        self,
+        key: Tensor,
+        value: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        slot_mapping: Tensor,
+        **kw: Any,
+    ) -> None:
+        allow("cache_mode", kw.get("cache_mode"), ["Norm"], "the default writes tiles")
+        _tensor("key", key, FLOAT_DTYPES, ANY, ANY, ANY, dense=True)
+        _tensor("value", value, [key.dtype], *key.shape[:2], ANY, dense=True)
+        _tensor("key_cache", key_cache, [key.dtype], ANY, ANY, *key.shape[1:], dense=True)
+        _tensor("value_cache", value_cache, [key.dtype], *key_cache.shape[:2], *value.shape[1:], dense=True)
+        self._slots("slot_mapping", slot_mapping, [int32, int64], len(key), key_cache)
+
+    def _latent_caches(self, latents: Tensor, keys: Tensor, dtype: torch.dtype) -> None:
+        _tensor("the latents' cache", latents, [dtype], ANY, range(16, 1025, 16), 1, LATENT_SIZE, dense=True)
+        _tensor("the rotated keys' cache", keys, [dtype], *latents.shape[:3], ROPE_SIZE, dense=True)
+
+    def npu_kv_rmsnorm_rope_cache(
+        self,
+        kv: Tensor,
+        gamma: Tensor,
+        cos: Tensor,
+        sin: Tensor,
+        index: Tensor,
+        k_cache: Tensor,
+        ckv_cache: Tensor,
+        **kw: Any,
+    ) -> None:
+        allow("cache_mode", kw.get("cache_mode"), ["PA"], "the default is not paged")
+        _tensor("kv", kv, HALF, ANY, 1, 1, LATENT_SIZE + ROPE_SIZE)
+        _tensor("gamma", gamma, [kv.dtype], LATENT_SIZE)
+        _tensor("cos", cos, [kv.dtype], len(kv), 1, 1, ROPE_SIZE)
+        _tensor("sin", sin, [kv.dtype], *cos.shape)
+        self._latent_caches(ckv_cache, k_cache, kv.dtype)
+        self._slots("index", index, [int64], len(kv), k_cache)
+
+    def npu_transpose_batchmatmul(self, input: Tensor, weight: Tensor, **kw: Any) -> None:
+        sizes = range(16, MAX_MATMUL_DIM, 16)
+        _tensor("weight", weight, FLOAT_DTYPES, ANY, sizes, sizes, dense=True)
+        heads, size, _ = weight.shape
+        if kw.get("perm_x1") == [1, 0, 2]:
+            _tensor("input", input, [weight.dtype], ANY, heads, size)
+            allow("heads times their size", heads * size, up_to(MAX_TOKEN_MAJOR_WIDTH), "put the heads first")
+        else:
+            _tensor("input", input, [weight.dtype], heads, ANY, size)
+
+    def npu_mla_prolog_v3(
+        self,
+        token_x: Tensor,
+        weight_dq: Any,
+        weight_uq_qr: Any,
+        weight_uk: Tensor,
+        weight_dkv_kr: Any,
+        rmsnorm_gamma_cq: Tensor,
+        rmsnorm_gamma_ckv: Tensor,
+        rope_sin: Tensor,
+        rope_cos: Tensor,
+        kv_cache: Tensor,
+        kr_cache: Tensor,
+        **kw: Any,
+    ) -> None:
+        """Only the form in which the input and all three matrices are int8."""
+        allow("weight_quant_mode", kw.get("weight_quant_mode", 0), [2])
+        _tensor("token_x", token_x, [int8], ANY, PROLOG_HIDDEN_SIZES, dense=True)
+        _tensor("weight_uk", weight_uk, [bfloat16], LATENT_HEADS, PROLOG_KEY_SIZE, LATENT_SIZE, dense=True)
+        tokens, hidden_size = token_x.shape
+        _tensor("weight_dq", weight_dq, [int8], hidden_size, PROLOG_QUERY_RANKS)
+        q_rank = weight_dq.shape[1]
+        _tensor("weight_uq_qr", weight_uq_qr, [int8], q_rank, len(weight_uk) * (PROLOG_KEY_SIZE + ROPE_SIZE))
+        _tensor("weight_dkv_kr", weight_dkv_kr, [int8], hidden_size, LATENT_SIZE + ROPE_SIZE)
+        _tensor("dequant_scale_x", kw.get("dequant_scale_x"), [float32], tokens, 1, dense=True)
+        for name, weight in (("dq", weight_dq), ("uq_qr", weight_uq_qr), ("dkv_kr", weight_dkv_kr)):
+            scale = f"dequant_scale_w_{name}"
+            _tensor(scale, kw.get(scale), [float32], 1, weight.shape[1], dense=True)
+        _tensor("rmsnorm_gamma_cq", rmsnorm_gamma_cq, [bfloat16], q_rank)
+        _tensor("rmsnorm_gamma_ckv", rmsnorm_gamma_ckv, [bfloat16], LATENT_SIZE)
+        _tensor("rope_sin", rope_sin, [bfloat16], tokens, ROPE_SIZE, dense=True)
+        _tensor("rope_cos", rope_cos, [bfloat16], tokens, ROPE_SIZE, dense=True)
+        self._latent_caches(kv_cache, kr_cache, bfloat16)
+        self._slots("cache_index", kw.get("cache_index"), [int64], tokens, kv_cache)
 
     def npu_top_k_top_p(self, logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> None:
         _tensor("logits", logits, FLOAT_DTYPES, ANY, ANY)

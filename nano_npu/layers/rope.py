@@ -5,17 +5,20 @@ The first R values of a head are rotated, in R / 2 pairs that each have a freque
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from nano_npu.device import Device
+from nano_npu.device import Device, limits
 
 Settings = dict[str, Any]  # `ModelConfig.rope`
 
 
-class Rotation(NamedTuple):
+@dataclass
+class Rotation:
     """One step's angles, which every layer shares. The R / 2 of them are repeated, as two halves."""
 
     ops: Any
@@ -29,6 +32,39 @@ class Rotation(NamedTuple):
             rotated = self(x[..., :size].contiguous())
             return torch.cat([rotated, x[..., size:]], dim=-1)
         return self.ops.npu_rotary_mul(x[None], self.cos, self.sin)[0]
+
+    def both(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        """Rotate queries and keys, by one kernel if any takes their sizes. It may overwrite them."""
+        size = self.cos.shape[-1]
+        head_dim = q.shape[-1]
+        num_heads = q.shape[1] + k.shape[1]
+        if size == head_dim and size in limits.JOINT_ROPE_SIZES and num_heads <= limits.MAX_JOINT_ROPE_HEADS:
+            q, k = self.ops.npu_apply_rotary_pos_emb(
+                q.contiguous()[None], k.contiguous()[None], self.cos, self.sin
+            )
+            return q[0], k[0]
+        if size < head_dim and size in limits.PARTIAL_ROPE_SIZES and head_dim in limits.PARTIAL_ROPE_SIZES:
+            return self._both_in_part(q, k)
+        return self(q), self(k)
+
+    def _both_in_part(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
+        rows, table = self._as_table
+        flat_q, flat_k = self.ops.npu_mrope(
+            rows,
+            q.contiguous().flatten(1),
+            k.contiguous().flatten(1),
+            table,
+            q.shape[-1],
+            mrope_section=[0, 0, 0],  # the angles of M-RoPE are in the table already
+        )
+        return flat_q.view(q.shape), flat_k.view(k.shape)
+
+    @cached_property
+    def _as_table(self) -> tuple[Tensor, Tensor]:
+        """That operator looks up each token's cosines and sines by position, so give each token a row."""
+        half = self.cos.shape[-1] // 2
+        table = torch.cat([self.cos[0, :, 0, :half], self.sin[0, :, 0, :half]], dim=1)
+        return torch.arange(len(table), device=table.device), table
 
     def interleaved(self, x: Tensor) -> Tensor:
         """Pair neighbours instead. The results come out reordered, alike for queries and keys."""

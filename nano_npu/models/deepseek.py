@@ -23,12 +23,14 @@ from nano_npu.layers.dense import (
     replicated_linear,
     row_parallel_linear,
 )
+from nano_npu.layers.latent import LatentInputs, Projection, Prolog
 from nano_npu.layers.moe import MoE, Router, grouped_router
 from nano_npu.layers.rope import Rotation, yarn_gain
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Mixer
 from nano_npu.models.draft_heads import Mtp
 from nano_npu.models.llama import Llama
+from nano_npu.quant import Activations
 
 _LATENT_NORM_EPS = 1e-6  # whatever the config says
 
@@ -51,11 +53,15 @@ class Indexer:
             weights.unquantized / "weights_proj", (num_heads, config.hidden_size)
         )
 
-    def __call__(self, x: Tensor, q_latent: Tensor, rotate: Rotation) -> IndexInputs:
+    def __call__(self, x: Tensor, q_latent: Activations, rotate: Rotation) -> IndexInputs:
         q = self.q_proj(q_latent).unflatten(1, (self.spec.num_heads, -1))
         k = self.k_norm(self.k_proj(x))[:, None]
-        rotate_head = rotate.interleaved if self.is_interleaved else rotate
-        return IndexInputs(rotate_head(q), rotate_head(k), self.weights_proj(x))
+        if self.is_interleaved:
+            q = rotate.interleaved(q)
+            k = rotate.interleaved(k)
+        else:
+            q, k = rotate.both(q, k)
+        return IndexInputs(q, k, self.weights_proj(x))
 
 
 class MLA:
@@ -70,24 +76,26 @@ class MLA:
         num_heads = config.num_attention_heads
         latent_dim = config.kv_lora_rank
         rope_dim = config.qk_rope_head_dim
-        self.key_dim = config.qk_nope_head_dim  # the part of a query or key that is not rotated
-        query_dim = self.key_dim + rope_dim
-        self.is_interleaved = config.get("rope_interleave", True)
-        self.spec = LatentSpec(num_heads // tp.size, latent_dim, rope_dim, _softmax_scale(config, query_dim))
+        query_dim = config.qk_nope_head_dim + rope_dim  # a part that is not rotated, then one that is
+        spec = LatentSpec(num_heads // tp.size, latent_dim, rope_dim, _softmax_scale(config, query_dim))
 
         # In the larger models, queries pass through a latent too.
         q_rank = config.get("q_lora_rank")
-        self.has_q_latent = bool(q_rank)
-        if self.has_q_latent:
-            self.q_a_proj = replicated_linear(weights / "q_a_proj", (q_rank, hidden_size))
-            self.q_norm = RMSNorm(weights / "q_a_layernorm", q_rank, _LATENT_NORM_EPS)
-        self.q_proj = column_parallel_linear(
-            weights / ("q_b_proj" if self.has_q_latent else "q_proj"),
+        q_down = None
+        if q_rank:
+            q_down = Projection(
+                replicated_linear(weights / "q_a_proj", (q_rank, hidden_size)),
+                RMSNorm(weights / "q_a_layernorm", q_rank, _LATENT_NORM_EPS),
+            )
+        q_up = column_parallel_linear(
+            weights / ("q_b_proj" if q_rank else "q_proj"),
             shape=(num_heads * query_dim, q_rank or hidden_size),
             rows=tp.shard(num_heads, query_dim),
         )
-        self.kv_proj = replicated_linear(weights / "kv_a_proj_with_mqa", (latent_dim + rope_dim, hidden_size))
-        self.kv_norm = RMSNorm(weights / "kv_a_layernorm", latent_dim, _LATENT_NORM_EPS)
+        kv_down = Projection(
+            replicated_linear(weights / "kv_a_proj_with_mqa", (latent_dim + rope_dim, hidden_size)),
+            RMSNorm(weights / "kv_a_layernorm", latent_dim, _LATENT_NORM_EPS),
+        )
         self.o_proj = row_parallel_linear(
             weights / "o_proj",
             shape=(hidden_size, num_heads * config.v_head_dim),
@@ -98,28 +106,23 @@ class MLA:
         self.indexer = indexer
         self.core: LatentAttention | SparseAttention
         if indexer:
-            self.core = SparseAttention(self.spec, indexer.spec, up, weights.device)
+            self.core = SparseAttention(spec, indexer.spec, up, weights.device)
         else:
-            self.core = LatentAttention(self.spec, up, weights.device)
+            self.core = LatentAttention(spec, up, weights.device)
+
+        inputs = LatentInputs(self.core, q_down, q_up, kv_down, config.get("rope_interleave", True))
+        self.inputs: LatentInputs | Prolog = inputs
+        indexer_takes_int8 = indexer is None or indexer.q_proj.takes_int8  # as the prolog's query latent is
+        if Prolog.fits(inputs) and indexer_takes_int8:
+            self.inputs = Prolog(inputs)
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
-        spec = self.spec
-        rotate_part = rotate.interleaved if self.is_interleaved else rotate
-
-        q_latent = self.q_norm(self.q_a_proj(x)) if self.has_q_latent else x
-        queries = self.q_proj(q_latent).unflatten(1, (spec.num_heads, -1))
-        q = queries[..., : self.key_dim]
-        q_rope = rotate_part(queries[..., self.key_dim :])
-
-        latent, k_rope = self.kv_proj(x)[:, None].split([spec.latent_dim, spec.rope_dim], dim=2)
-        latent = self.kv_norm(latent)
-        k_rope = rotate_part(k_rope)
-
+        queries, q_latent = self.inputs(x, rotate, batch)
         if isinstance(self.core, LatentAttention):
-            return self.o_proj(self.core(q, q_rope, latent, k_rope, batch))
+            return self.o_proj(self.core(queries, batch))
         assert self.indexer
         index = self.indexer(x, q_latent, rotate)
-        return self.o_proj(self.core(q, q_rope, latent, k_rope, index, batch))
+        return self.o_proj(self.core(queries, index, batch))
 
 
 def _softmax_scale(config: ModelConfig, query_dim: int) -> float:
@@ -140,7 +143,9 @@ def _read_up_projections(weights: Weights, config: ModelConfig) -> UpProjections
     rows = weights.parallel.attn_tp.shard(num_heads, width)
     matrix = read_float(Shard(weights, (num_heads * width, config.kv_lora_rank), rows))
     to_keys, to_values = matrix.unflatten(0, (-1, width)).split(sizes, dim=1)
-    return UpProjections(device.place(to_keys, device.dtype), device.place(to_values, device.dtype))
+    return UpProjections(
+        device.ops, device.place(to_keys, device.dtype), device.place(to_values.mT, device.dtype)
+    )
 
 
 class DeepseekV2(Llama):

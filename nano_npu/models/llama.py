@@ -83,7 +83,8 @@ class SelfAttention:
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
-        return self.core(rotate(q), rotate(k), v, batch)
+        q, k = rotate.both(q, k)
+        return self.core(q, k, v, batch)
 
 
 class DecoderLayer:

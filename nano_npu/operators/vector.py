@@ -1,12 +1,13 @@
 """Norms, activations, rotary embeddings, cache writes and logit filters: the vector cores' work."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from nano_npu.operators.common import only, rounded, unwrapped
+from nano_npu.operators.common import Unsupported, only, refuses_unsupported, rounded, unwrapped
 
 
 def npu_rms_norm(input: Tensor, gamma: Tensor, epsilon: float = 1e-6) -> tuple[Tensor, Tensor]:
@@ -52,6 +53,44 @@ def npu_rotary_mul(
     return rounded(x * r1.float() + turned * r2.float(), input.dtype)
 
 
+def npu_apply_rotary_pos_emb(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, layout: str = "BSND", rotary_mode: str = "half"
+) -> tuple[Tensor, Tensor]:
+    """`npu_rotary_mul` of both query and key, in place."""
+    only("layout", layout, "BSND", "TND")
+    query.copy_(npu_rotary_mul(query, cos, sin, rotary_mode))
+    key.copy_(npu_rotary_mul(key, cos, sin, rotary_mode))
+    return query, key
+
+
+@refuses_unsupported
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: Sequence[int] | None = None,
+    rotary_mode: Unsupported = "half",
+    cache_mode: Unsupported = "default",
+) -> tuple[Tensor, Tensor]:
+    """Rotate the first R values of each head of query and key, [T, heads * head_size], and copy the rest.
+
+    The table has a row for each position: R / 2 cosines, then R / 2 sines.
+    """
+    only("mrope_section", list(mrope_section or [0, 0, 0]), [0, 0, 0])  # positions have one axis
+    size = cos_sin_cache.shape[1]
+    cos, sin = cos_sin_cache[unwrapped(positions, len(cos_sin_cache)), None].chunk(2, -1)
+
+    def rotate(x: Tensor) -> Tensor:
+        heads = x.unflatten(1, (-1, head_size))
+        rotated = npu_rotary_mul(heads[..., :size], cos.repeat(1, 1, 2), sin.repeat(1, 1, 2))
+        return torch.cat((rotated, heads[..., size:]), -1).flatten(1)
+
+    return rotate(query), rotate(key)
+
+
 def npu_interleave_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """Reads adjacent pairs, but writes all the even results and then all the odd ones."""
     return npu_rotary_mul(torch.cat((x[..., ::2], x[..., 1::2]), -1), cos, sin)
@@ -66,6 +105,30 @@ def npu_scatter_nd_update_(input: Tensor, indices: Tensor, updates: Tensor) -> T
         )
     axes = tuple(unwrapped(index, size) for index, size in zip(indices.unbind(-1), input.shape, strict=False))
     return input.index_put_(axes, updates.to(input.dtype))
+
+
+def write_slots(cache: Tensor, slots: Tensor, values: Tensor) -> None:
+    """Each token's values go to the row `block * block_size + offset` of a cache [P, block_size, ...]."""
+    npu_scatter_nd_update_(cache.view(-1, *cache.shape[2:]), slots[:, None], values)
+
+
+@refuses_unsupported
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    compress_lens: Unsupported = None,
+    compress_seq_offsets: Unsupported = None,
+    seq_lens: Unsupported = None,
+    cache_mode: str = "PA_NZ",
+) -> None:
+    """Write keys and values [T, N, D] to their slots in two caches [P, block_size, N, D]."""
+    only("cache_mode", cache_mode, "Norm")  # the default writes tiles
+    write_slots(key_cache, slot_mapping, key)
+    write_slots(value_cache, slot_mapping, value)
 
 
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:

@@ -68,6 +68,55 @@ CASES = [
         ("r1's dtype", {"r1": t(1, 2000, 1, 64, dtype=float32)}),
         (r"r1.shape\[3\]", {"r1": t(1, 2000, 1, 32)}),
     ]),
+    ("npu_apply_rotary_pos_emb", {
+        "query": t(1, 4, 64, 128), "key": t(1, 4, 8, 128), "cos": t(1, 4, 1, 128), "sin": t(1, 4, 1, 128),
+    }, [
+        ("is 96, but an Ascend card needs 64 or 128", {"query": t(1, 4, 64, 96)}),
+        ("key is not contiguous", {"key": t(1, 4, 16, 128)[:, :, :8]}),
+        ("heads of query and key is 80", {"key": t(1, 4, 16, 128)}),
+    ]),
+    ("npu_mrope", {
+        "positions": ints([0, 1], int64), "query": t(2, 512), "key": t(2, 256), "cos_sin_cache": t(2, 64),
+        "head_size": 256,
+    }, [
+        (r"cos_sin_cache.shape\[1\] is 48", {"cos_sin_cache": t(2, 48)}),
+        ("a value in positions is 2", {"positions": ints([0, 2], int64)}),
+    ]),
+    ("npu_scatter_pa_kv_cache", {
+        "key": t(2, 2, 64), "value": t(2, 2, 64), "key_cache": t(2, 128, 2, 64),
+        "value_cache": t(2, 128, 2, 64), "slot_mapping": ints([0, 255]), "cache_mode": "Norm",
+    }, [
+        ("the default writes tiles", {"cache_mode": "PA_NZ"}),
+        ("value is not contiguous", {"value": t(2, 6, 64)[:, 4:]}),
+        ("a value in slot_mapping is 256", {"slot_mapping": ints([0, 256])}),
+    ]),
+    ("npu_kv_rmsnorm_rope_cache", {
+        "kv": t(2, 1, 1, 576), "gamma": t(512), "cos": t(2, 1, 1, 64), "sin": t(2, 1, 1, 64),
+        "index": ints([0, 255], int64), "k_cache": t(2, 128, 1, 64), "ckv_cache": t(2, 128, 1, 512),
+        "cache_mode": "PA",
+    }, [
+        ("index's dtype", {"index": ints([0, 255])}),
+        ("latents' cache.shape", {"k_cache": t(2, 128, 1, 512), "ckv_cache": t(2, 128, 1, 64)}),
+        ("the default is not paged", {"cache_mode": "Norm"}),
+    ]),
+    ("npu_transpose_batchmatmul", {"input": t(128, 4, 512), "weight": t(128, 512, 128)}, [
+        ("put the heads first", {"input": t(4, 128, 512), "perm_x1": [1, 0, 2]}),
+        ("weight is not contiguous", {"weight": t(128, 128, 512).mT}),
+    ]),
+    ("npu_mla_prolog_v3", {
+        "token_x": t(2, 1024, dtype=int8), "weight_dq": t(1024, 1536, dtype=int8),
+        "weight_uq_qr": t(1536, 384, dtype=int8), "weight_uk": t(2, 128, 512),
+        "weight_dkv_kr": t(1024, 576, dtype=int8), "rmsnorm_gamma_cq": t(1536), "rmsnorm_gamma_ckv": t(512),
+        "rope_sin": t(2, 64), "rope_cos": t(2, 64), "kv_cache": t(2, 128, 1, 512),
+        "kr_cache": t(2, 128, 1, 64), "cache_index": ints([0, 255], int64), "weight_quant_mode": 2,
+        "dequant_scale_x": t(2, 1, dtype=float32), "dequant_scale_w_dq": t(1, 1536, dtype=float32),
+        "dequant_scale_w_uq_qr": t(1, 384, dtype=float32), "dequant_scale_w_dkv_kr": t(1, 576, dtype=float32),
+    }, [
+        ("weight_uk's dtype", {"weight_uk": t(2, 128, 512, dtype=float16)}),
+        ("is 512, but an Ascend card needs 1536 or 2048", {"weight_dq": t(1024, 512, dtype=int8)}),
+        ("dequant_scale_x's rank", {"dequant_scale_x": t(2, dtype=float32)}),
+        ("a value in cache_index is -1", {"cache_index": ints([0, -1], int64)}),
+    ]),
     ("npu_interleave_rope", {"x": t(4, 8, 1, 64), "cos": t(4, 1, 1, 64), "sin": t(4, 1, 1, 64)}, [
         ("is 32, but an Ascend card needs 64", {"x": t(4, 8, 1, 32)}),
     ]),

@@ -50,7 +50,13 @@ def scaled(result):
 # An operator, a feature that calls it, and the operator with a fault.
 FAULTS = [
     ("npu_swiglu", "Llama", lambda real, x: scaled(real(x))),
-    ("npu_scatter_nd_update_", "Llama", lambda real, cache, slots, x: real(cache, slots ^ 1, x)),
+    ("npu_scatter_pa_kv_cache", "Llama", lambda real, k, v, *args, **kw: real(k, k, *args, **kw)),
+    ("npu_scatter_nd_update_", "sparse", lambda real, cache, slots, x: real(cache, slots ^ 1, x)),
+    (
+        "npu_kv_rmsnorm_rope_cache",
+        "float16 MLA",
+        lambda real, x, g, c, s, *a, **kw: real(x, g, s, c, *a, **kw),
+    ),
     (
         "npu_fused_infer_attention_score",
         "Llama",
@@ -101,9 +107,13 @@ def test_operators_that_are_missing_or_raise_do_not_stop_the_rest(check, monkeyp
         return operator
 
     monkeypatch.delattr(torch_npu, "npu_rms_norm")
-    monkeypatch.setattr(torch_npu, "npu_rotary_mul", raising("aclnnRope not in libopapi.so"))
+    monkeypatch.setattr(torch_npu, "npu_apply_rotary_pos_emb", raising("aclnnRope not in libopapi.so"))
     monkeypatch.setattr(torch_npu, "npu_add_rms_norm", raising("call failed, error code is 561002"))
-    faults = {("missing", "npu_rms_norm"), ("missing", "npu_rotary_mul"), ("fail", "npu_add_rms_norm")}
+    faults = {
+        ("missing", "npu_rms_norm"),
+        ("missing", "npu_apply_rotary_pos_emb"),
+        ("fail", "npu_add_rms_norm"),
+    }
     assert check("--only", "shared prefixes") == faults
     assert "561002" in check.printed and "npu_swiglu" in check.printed
 

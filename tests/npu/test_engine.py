@@ -121,7 +121,7 @@ def test_slot_minus_one_is_caught(monkeypatch):
         host.slot_mapping[len(plan.token_ids) :] = -1
 
     monkeypatch.setattr(InputBuffer, "_fill", pad_with_minus_one)
-    with pytest.raises(LimitError, match="npu_scatter_nd_update_: a value in indices is -1"):
+    with pytest.raises(LimitError, match="npu_scatter_pa_kv_cache: a value in slot_mapping is -1"):
         LLM(tiny.build("qwen3", real_heads=True), graph_bs_decode=[2], **SMALL)
 
 

@@ -7,10 +7,20 @@ from nano_npu import operators
 _FAMILIES = {
     "npu_fused_infer_attention_score_v2": "deepseek_v3",
     "npu_interleave_rope": "deepseek_v3",
+    "npu_kv_rmsnorm_rope_cache": "deepseek_v3",
+    "npu_transpose_batchmatmul": "deepseek_v3",
+    "npu_scatter_nd_update_": "deepseek_v32",
+    "npu_mrope": "qwen3_5",
     "npu_moe_gating_top_k": "deepseek_v3",
     "npu_lightning_indexer": "deepseek_v32",
     "npu_sparse_flash_attention": "deepseek_v32",
     "npu_gelu": "qwen3_vl",
+}
+_SETTINGS = {
+    "npu_moe_gating_top_k_softmax": {"norm_topk_prob": False},
+    "npu_rotary_mul": {"head_dim": 32},
+    "npu_apply_rotary_pos_emb": {"head_dim": 64},
+    "npu_mrope": {"head_dim": 256},
 }
 QUANTISED = {  # with a ModelSlim checkpoint that calls each
     "npu_quantize": "dense-w8a8",
@@ -21,7 +31,8 @@ QUANTISED = {  # with a ModelSlim checkpoint that calls each
     "npu_dequant_swiglu_quant": "moe-w4a8",
     "npu_weight_quant_batchmatmul": None,
 }
-FLOAT = [name for name in operators.__all__ if name not in QUANTISED]
+# Without the prolog, a model calls the operators that it fuses, and never its definition.
+FLOAT = [name for name in operators.__all__ if name not in (*QUANTISED, "npu_mla_prolog_v3")]
 _MODES = {
     "npu_fused_infer_attention_score": "piecewise",
     "npu_fused_infer_attention_score_v2": "piecewise",
@@ -37,7 +48,7 @@ def family_for(name):
 
 def settings_for(name):
     """Changes to that family's config, without which it would call another operator."""
-    return {"norm_topk_prob": False} if name == "npu_moe_gating_top_k_softmax" else {}
+    return _SETTINGS.get(name, {})
 
 
 def slow_but(names, *usual):

@@ -98,6 +98,58 @@ def test_ropes_multiply_complex_numbers(ops, dtype):
     assert_rounds_to(y, torch.cat((pairs.real, pairs.imag), -1).view(7, 3, 1, 64), dtype)
 
 
+def angles(num_tokens, size, dtype):
+    """cos and sin [T, size], as two equal halves, and the same as complex numbers [T, size / 2]."""
+    angle = torch.randn(num_tokens, size // 2)
+    cos, sin = angle.cos().to(dtype), angle.sin().to(dtype)
+    return cos.repeat(1, 2), sin.repeat(1, 2), torch.complex(cos.double(), sin.double())
+
+
+def turned(real, imaginary, turn):
+    y = torch.complex(real.double(), imaginary.double()) * turn
+    return torch.cat((y.real, y.imag), -1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_ropes_of_queries_and_keys_together(ops, dtype):
+    q, k = randn(7, 3, 64, dtype=dtype), randn(7, 1, 64, dtype=dtype)
+    cos, sin, turn = angles(7, 64, dtype)
+    ys = ops.npu_apply_rotary_pos_emb(
+        q[None].clone(), k[None].clone(), cos[None, :, None], sin[None, :, None]
+    )
+    for x, y in zip((q, k), ys, strict=True):
+        assert_rounds_to(y[0], turned(*x.chunk(2, -1), turn[:, None]), dtype)
+
+    cos, sin, turn = angles(9, 32, dtype)
+    table, positions = torch.cat((cos[:, :16], sin[:, :16]), 1), torch.randperm(9)[:7]
+    ys = ops.npu_mrope(positions, q.flatten(1), k.flatten(1), table, 64, mrope_section=[0, 0, 0])
+    for x, y in zip((q, k), ys, strict=True):
+        exact = torch.cat((turned(x[..., :16], x[..., 16:32], turn[positions, None]), x[..., 32:]), -1)
+        assert_rounds_to(y, exact.flatten(1), dtype)
+
+
+@pytest.mark.parametrize("perm_x1", [[0, 1, 2], [1, 0, 2]])
+def test_transposing_matmul(ops, perm_x1):
+    x, w = randn(3, 5, 32), randn(3, 32, 16)
+    y = ops.npu_transpose_batchmatmul(x.permute(perm_x1).contiguous(), w, perm_x1=perm_x1, perm_y=[1, 0, 2])
+    assert_rounds_to(y, torch.einsum("ntk,nkf->tnf", x.double(), w.double()), float16)
+
+
+def test_the_latent_is_normed_and_its_key_rotated_into_their_slots(ops):
+    kv, gamma, slots = randn(3, 576) / 256, randn(512), torch.tensor([17, 0, 5])
+    cos, sin, turn = angles(3, 64, float16)
+    keys, latents, _, _ = ops.npu_kv_rmsnorm_rope_cache(
+        *(kv[:, None, None], gamma, cos[:, None, None], sin[:, None, None], slots),
+        *(torch.zeros(2, 16, 1, size, dtype=float16) for size in (64, 512)),
+        cache_mode="PA",
+    )
+    exact = torch.zeros(32, 576, dtype=torch.float64)
+    exact[slots, :512] = F.rms_norm(kv[:, :512].double(), [512], gamma.double(), 1e-5)
+    exact[slots, 512:] = turned(kv[:, 512::2], kv[:, 513::2], turn)
+    assert_rounds_to(latents.view(32, 512), exact[:, :512], float16)
+    assert_rounds_to(keys.view(32, 64), exact[:, 512:], float16)
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, int8])
 @pytest.mark.parametrize("indices", [[[4], [0], [2]], [[1, 2], [4, 0]], [[[0, 1, 1]], [[3, 0, 2]]]])
 def test_scatter(ops, dtype, indices):

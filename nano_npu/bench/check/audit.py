@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
@@ -54,6 +54,8 @@ class Audit:
         try:
             actual = tree_leaves(tree_map(self._to_host, operator(*args, **kwargs)))
             errors = _COMPARISONS.get(name, _compare)(actual, tree_leaves(expected), host_args)
+            if name in _WRITERS:
+                errors += _compare_caches(_WRITERS[name], args, host_args, host_kwargs)
             error = max((error for error in errors if error is not None), default=None)
             finding = Finding.measured(name, error, call)
             if finding.status == "pass" and name in self._device.table.missing:  # its definition has run
@@ -71,13 +73,43 @@ def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) ->
     return [difference(ours, theirs) for ours, theirs in pairs if theirs is not None and theirs.numel()]
 
 
-def _compare_writes(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+class _Writer(NamedTuple):
+    """Where an operator that writes to caches has them, among its arguments."""
+
+    slots: int | str  # a position, or a keyword
+    caches: tuple[int, ...]
+    slot_axes: int = 2  # the first axes of a cache, which a slot counts through
+
+
+_WRITERS = {
+    "npu_scatter_nd_update_": _Writer(slots=1, caches=(0,), slot_axes=1),
+    "npu_scatter_pa_kv_cache": _Writer(slots=4, caches=(2, 3)),
+    "npu_kv_rmsnorm_rope_cache": _Writer(slots=4, caches=(5, 6)),
+    "npu_mla_prolog_v3": _Writer(slots="cache_index", caches=(9, 10)),
+}
+
+
+def _compare_caches(writer: _Writer, args: Any, host_args: Any, host_kwargs: Any) -> Errors:
     """Every slot that differs counts, except that any of several writes to one slot may win."""
-    slots, counts = args[1].long().unique(return_counts=True)
+    given = dict(enumerate(host_args)) | host_kwargs
+    slots, counts = given[writer.slots].long().unique(return_counts=True)
     contested = slots[counts > 1]
-    ours = actual[0].flatten(1).index_fill_(0, contested, 0)
-    theirs = expected[0].flatten(1).index_fill_(0, contested, 0)
-    return [0.0 if torch.equal(ours, theirs) else difference(ours, theirs)]
+
+    def by_slot(cache: Tensor) -> Tensor:
+        return cache.cpu().flatten(0, writer.slot_axes - 1).flatten(1).index_fill(0, contested, 0)
+
+    errors: Errors = [0.0]
+    for position in writer.caches:
+        ours = by_slot(args[position])
+        theirs = by_slot(host_args[position])
+        if not torch.equal(ours, theirs):
+            errors.append(difference(ours, theirs))
+    return errors
+
+
+def _only_its_writes(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
+    """It returns nothing but its caches."""
+    return []
 
 
 def _compare_quantised(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
@@ -123,7 +155,9 @@ def _compare_filtered(actual: Sequence[Tensor], expected: Sequence[Tensor], args
 
 
 _COMPARISONS = {
-    "npu_scatter_nd_update_": _compare_writes,
+    "npu_scatter_nd_update_": _only_its_writes,
+    "npu_scatter_pa_kv_cache": _only_its_writes,
+    "npu_kv_rmsnorm_rope_cache": _only_its_writes,
     "npu_dynamic_quant": _compare_quantised,
     "npu_dequant_swiglu_quant": _compare_quantised,
     "npu_add_rms_norm_dynamic_quant": _compare_quantised_norm,

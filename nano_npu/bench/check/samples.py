@@ -1,6 +1,6 @@
 """A model of each family for `bench.py check`: published widths, but one layer and a small vocabulary."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -13,6 +13,7 @@ class Sample:
     expert_ranks: int = 0  # how many ranks share out whole experts; with 0, each has a slice of all
     dtype: str = "auto"
     quantization: str | None = None
+    least_sizes: dict[str, int] = field(default_factory=dict)  # for `tiny`, where an operator needs more
 
     def tiny(self) -> "Sample":
         """Narrow, and with few heads. Their sizes stay, since a card fixes those."""
@@ -20,7 +21,7 @@ class Sample:
         sizes |= {"num_experts": 32, "n_routed_experts": 32, "q_lora_rank": 64, "index_topk": 128}
         sizes |= {"num_attention_heads": 2 * self.tp_size, "num_key_value_heads": self.tp_size}
         sizes |= {"linear_num_value_heads": 2 * self.tp_size, "linear_num_key_heads": self.tp_size}
-        sizes |= {"vocab_size": 256 * self.tp_size, "index_n_heads": 16}
+        sizes |= {"vocab_size": 256 * self.tp_size, "index_n_heads": 16} | self.least_sizes
         config: dict[str, Any] = {key: sizes.get(key, value) for key, value in self.config.items()}
         if vision := config.get("vision_config"):
             config["vision_config"] = vision | {"hidden_size": 144, "num_heads": 2, "intermediate_size": 64}
@@ -106,5 +107,13 @@ VARIANTS = {
     "routing without renormalising": Sample(_QWEN3_MOE | {"norm_topk_prob": False}, 8),
     "W8A16": Sample(_QWEN3_MOE, 4, 16, quantization="w8a16"),
     "float16 W8A8 dynamic": Sample(_QWEN3_MOE, 4, 16, "float16", "w8a8"),
+    "MLA prolog, W8A8": Sample(
+        _DEEPSEEK_V32, 8, quantization="w8a8", least_sizes={"hidden_size": 1024, "q_lora_rank": 1536}
+    ),
+    "as many KV heads as query heads": Sample(
+        _config("LlamaForCausalLM", 3072, 8192, 32, 32) | {"head_dim": 96},
+        8,
+        least_sizes={"num_key_value_heads": 16},
+    ),
     "float16 MLA": Sample(_DEEPSEEK_V2, 1, 16, "float16"),
 }

@@ -64,7 +64,7 @@ Error rms_norm(const RmsNorm *a, i64 token) {
 
 typedef struct {
     Rows x, cos, sin;
-    float *y;
+    float *y;  // may be x itself, if that is dense
 } Rotary;
 
 Error rotary(const Rotary *a, i64 token) {
@@ -80,6 +80,35 @@ Error rotary(const Rotary *a, i64 token) {
             store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
             store(y + n, i, n, second * load(cos + n, i, n) + first * load(sin + n, i, n));
         }
+    }
+    return NULL;
+}
+
+typedef struct {
+    Rows x;
+    const i64 *positions;
+    const float *table;  // for each position, `pairs` cosines and then as many sines
+    i64 table_rows, pairs;
+    float *y;
+} PartialRotary;
+
+// Turns the first 2 * pairs values of each head, and copies the rest.
+Error partial_rotary(const PartialRotary *a, i64 token) {
+    i64 n = a->pairs;
+    i64 position = a->positions[token];
+    if (position < 0 || position >= a->table_rows) return "npu_mrope: a position is out of range.";
+    const float *cos = a->table + position * 2 * n;
+    const float *sin = cos + n;
+    for (i64 head = 0; head < a->x.heads; head++) {
+        const float *x = row_of(&a->x, token, head);
+        float *y = a->y + (token * a->x.heads + head) * a->x.width;
+        for (i64 i = 0; i < n; i += LANES) {
+            Floats first = load(x, i, n);
+            Floats second = load(x + n, i, n);
+            store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
+            store(y + n, i, n, second * load(cos, i, n) + first * load(sin, i, n));
+        }
+        memcpy(y + 2 * n, x + 2 * n, (a->x.width - 2 * n) * sizeof(float));
     }
     return NULL;
 }

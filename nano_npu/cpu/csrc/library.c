@@ -28,6 +28,7 @@ KERNEL(convert, Convert);
 KERNEL(fill, Fill);
 KERNEL(rms_norm, RmsNorm);
 KERNEL(rotary, Rotary);
+KERNEL(partial_rotary, PartialRotary);
 KERNEL(swiglu, SwiGlu);
 KERNEL(scatter, Scatter);
 KERNEL(quantize, Quantize);

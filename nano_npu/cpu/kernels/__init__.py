@@ -19,7 +19,10 @@ from nano_npu.cpu.kernels.elementwise import (
 from nano_npu.cpu.kernels.fused import (
     npu_add_rms_norm_dynamic_quant,
     npu_add_rms_norm_quant,
+    npu_apply_rotary_pos_emb,
     npu_dequant_swiglu_quant,
+    npu_mrope,
+    npu_scatter_pa_kv_cache,
 )
 from nano_npu.cpu.kernels.matmul import (
     linear,
@@ -43,6 +46,7 @@ __all__ = [
     "npu_add_rms_norm",
     "npu_add_rms_norm_dynamic_quant",
     "npu_add_rms_norm_quant",
+    "npu_apply_rotary_pos_emb",
     "npu_dequant_swiglu_quant",
     "npu_dynamic_quant",
     "npu_fused_infer_attention_score",
@@ -52,11 +56,13 @@ __all__ = [
     "npu_moe_gating_top_k_softmax_v2",
     "npu_moe_init_routing_v2",
     "npu_moe_token_unpermute",
+    "npu_mrope",
     "npu_quant_matmul",
     "npu_quantize",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_scatter_nd_update_",
+    "npu_scatter_pa_kv_cache",
     "npu_swiglu",
     "npu_top_k_top_p",
     "npu_weight_quant_batchmatmul",

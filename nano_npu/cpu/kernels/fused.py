@@ -3,15 +3,27 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nano_npu.cpu.kernels.elementwise import (
     npu_dynamic_quant,
+    npu_scatter_nd_update_,
     npu_swiglu,
     quantize_columns,
     rms_norm_in_float32,
 )
-from nano_npu.cpu.kernels.launch import converted, widened
+from nano_npu.cpu.kernels.launch import (
+    FLOATS,
+    as_rows,
+    converted,
+    copy_rows,
+    empty,
+    is_dense,
+    is_matrix,
+    launch,
+    widened,
+)
 from nano_npu.cpu.kernels.moe import DYNAMIC_QUANT
 
 
@@ -73,3 +85,88 @@ def npu_dequant_swiglu_quant(
     if y is None:
         return None
     return npu_dynamic_quant(y)
+
+
+def npu_apply_rotary_pos_emb(
+    query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *more: Any, **others: Any
+) -> Any:
+    # All is checked before the first launch, since the definition must find both tensors as they were.
+    if more or others or query.dim() != 4 or query.dtype not in FLOATS or query.shape[3] % 2:
+        return None
+    _, num_tokens, _, size = query.shape
+    cos_rows = as_rows(widened(cos))
+    sin_rows = as_rows(widened(sin))
+    if cos_rows is None or sin_rows is None or not cos.shape == sin.shape == (1, num_tokens, 1, size):
+        return None
+    if not all(
+        x.numel() and is_dense(x, (1, num_tokens, x.shape[-2], size), query.dtype) for x in (query, key)
+    ):
+        return None
+
+    for x in (query, key):
+        wide = widened(x)
+        rows = as_rows(wide)
+        assert rows
+        launch("rotary", num_tokens, rows.token_elements, x=rows, cos=cos_rows, sin=sin_rows, y=wide)
+        if wide is not x:
+            copy_rows(rows, x)
+    return query, key
+
+
+def npu_mrope(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    cos_sin_cache: Tensor,
+    head_size: int,
+    *,
+    mrope_section: Sequence[int] | None = None,
+    **others: Any,
+) -> Any:
+    table = widened(cos_sin_cache)
+    if others or any(mrope_section or ()) or not is_matrix(table):
+        return None
+    table_rows, size = table.shape
+    if size % 2 or size > head_size:
+        return None
+
+    results = []
+    for x in (query, key):
+        rows = as_rows(widened(x).unflatten(1, (-1, head_size)))
+        if rows is None or x.dim() != 2 or not is_dense(positions, (rows.num_tokens,), torch.int64):
+            return None
+        y = empty(x.shape)
+        launch(
+            "partial_rotary",
+            rows.num_tokens,
+            rows.token_elements,
+            x=rows,
+            positions=positions,
+            table=table,
+            table_rows=table_rows,
+            pairs=size // 2,
+            y=y,
+        )
+        results.append(converted(y, x.dtype))
+    return tuple(results)
+
+
+def npu_scatter_pa_kv_cache(
+    key: Tensor,
+    value: Tensor,
+    key_cache: Tensor,
+    value_cache: Tensor,
+    slot_mapping: Tensor,
+    *,
+    cache_mode: str = "PA_NZ",
+    **others: Any,
+) -> Any:
+    """The operator has no result, and None would say that the call is not covered, so this returns ()."""
+    if others or cache_mode != "Norm":
+        return None
+    for cache, x in ((key_cache, key), (value_cache, value)):
+        if not cache.is_contiguous():
+            return None
+        if npu_scatter_nd_update_(cache.flatten(0, 1), slot_mapping[:, None], x) is None:
+            return None
+    return ()

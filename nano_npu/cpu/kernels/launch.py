@@ -97,14 +97,26 @@ def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
     rows = as_rows(x, x.dtype)
     if rows is None:
         return x
-    y = empty(x.shape, dtype)
+    return copy_rows(rows, empty(x.shape, dtype))
+
+
+def contiguous(x: Tensor) -> Tensor | None:
+    """A dense copy of floats, or None if `as_rows` cannot describe them."""
+    rows = as_rows(x, x.dtype)
+    if rows is None or x.dtype not in FLOATS:
+        return None
+    return copy_rows(rows, empty(x.shape, x.dtype))
+
+
+def copy_rows(x: Rows, y: Tensor) -> Tensor:
+    """Fills `y`, which is dense, and may have another dtype of floats."""
     launch(
         "convert",
-        rows.num_tokens,
-        rows.token_elements,
-        x=rows,
-        x_format=FORMATS[x.dtype],
-        y_format=FORMATS[dtype],
+        x.num_tokens,
+        x.token_elements,
+        x=x,
+        x_format=FORMATS[x.data.dtype],
+        y_format=FORMATS[y.dtype],
         y=y,
     )
     return y
