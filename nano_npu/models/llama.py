@@ -119,7 +119,10 @@ class Llama(Model):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)
         body = weights / self.prefix
-        self.embed = Embedding(body / "embed_tokens", (config.vocab_size, config.hidden_size))
+        table = body / "embed_tokens"
+        if config.get("tie_word_embeddings") and weights.has("lm_head.weight") and not table.has("weight"):
+            table = weights / "lm_head"  # some tools keep the other name of a shared tensor
+        self.embed = Embedding(table, (config.vocab_size, config.hidden_size))
         self.lm_head = self.make_lm_head(weights / "lm_head")
         self.rope = self.make_rope(weights)
         self.layers = [
