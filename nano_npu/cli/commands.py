@@ -6,6 +6,7 @@ import signal
 import sys
 from collections.abc import Callable, Sequence
 
+import nano_npu
 from nano_npu.bench import main as run_benchmark
 from nano_npu.cli import flags
 from nano_npu.config import EngineConfig, EngineError
@@ -65,6 +66,7 @@ def _serve(argv: Sequence[str]) -> int:
 
 def _parser(command: str, description: str) -> Parser:
     parser = Parser(command, description=description)
+    parser.add_argument("--version", action="version", version=f"nano-npu {nano_npu.__version__}")
     return parser
 
 

@@ -1,5 +1,6 @@
 import pytest
 
+import nano_npu
 from nano_npu import cli
 from nano_npu.config import EngineConfig
 from tests.support.flags import engine_config
@@ -44,3 +45,10 @@ def test_help_lists_engine_and_server_flags(capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main(["serve", "--help"])
     assert {"--graph-mode", "--max-queue", "--dry-run"} <= set(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize("line", ["--version", "serve --version"])
+def test_version(line, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        cli.main(line.split())
+    assert capsys.readouterr().out == f"nano-npu {nano_npu.__version__}\n"
