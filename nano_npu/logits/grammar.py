@@ -1,9 +1,11 @@
 """Structured output: a logits processor that bars every token that would break a request's grammar."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +14,8 @@ from nano_npu.device import Device
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
-from nano_npu.text.schemas import translate
+from nano_npu.text.grammars import BREAKDOWN, parser_limits, start_compiling, translate
+from nano_npu.text.marks import is_mark
 from nano_npu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -21,6 +24,8 @@ if TYPE_CHECKING:
 # The grammar has the last word. What an earlier processor barred (the EOS under `min_tokens`, say)
 # gets this logit, and is sampled only if the grammar allows nothing else.
 _LAST_RESORT = -1e9
+
+_MAX_ROLLBACK = 16  # tokens: only drafts are ever taken back, and a step has fewer than this
 
 
 class Vocabulary:
@@ -39,7 +44,9 @@ class Vocabulary:
         self.eos_token_id = eos_token_ids[0]
         self.bos_token_id = None
         self.tokens = [self.tokenizer.token_bytes(token) for token in range(config.vocab_size)]
-        self.special_token_ids = [*eos_token_ids, *self.tokenizer.special_ids]
+        added = self.tokenizer.added
+        special_ids = [token for token in self.tokenizer.special_ids if not is_mark(added[token].content)]
+        self.special_token_ids = [*eos_token_ids, *special_ids]
         self.trie = LLTokenizer(TokenizerWrapper(self), eos_token=eos_token_ids)
 
     def __call__(self, text: str) -> list[int]:
@@ -56,7 +63,8 @@ class Cursor:
 
     def __init__(self, matcher: "LLMatcher") -> None:
         self.matcher = matcher
-        self.consumed: list[int] = []
+        self.num_settled = 0  # tokens that have been consumed for good
+        self.recent: list[int] = []  # those consumed since, which may yet be taken back
 
     def mask_after(self, output: list[int]) -> bytes:
         """A bit for each token that may follow `output`."""
@@ -64,19 +72,31 @@ class Cursor:
         mask = self.matcher.compute_bitmask()
         if self.matcher.is_error():
             problem = self.matcher.get_error().splitlines()[0]
-            raise ValueError(f"simplify structured_outputs: {problem:.200}")
+            raise ValueError(f"{BREAKDOWN} ({problem:.200})")
         return mask
 
     def _move_to(self, output: list[int]) -> None:
         """Take back the drafts that have been rejected since, and consume what is new."""
-        num_kept = min(len(self.consumed), len(output))
-        while self.consumed[:num_kept] != output[:num_kept]:
+        wanted = output[self.num_settled :]
+        num_kept = min(len(self.recent), len(wanted))
+        while self.recent[:num_kept] != wanted[:num_kept]:
             num_kept -= 1
-        if num_kept < len(self.consumed):
-            self.matcher.rollback(len(self.consumed) - num_kept)
+        if num_kept < len(self.recent):
+            self.matcher.rollback(len(self.recent) - num_kept)
         # This stops at an illegal draft. The row before bars that draft, so this row will not be used.
-        num_new = self.matcher.try_consume_tokens(output[num_kept:])
-        self.consumed = output[: num_kept + num_new]
+        num_consumed = num_kept + self.matcher.try_consume_tokens(wanted[num_kept:])
+
+        num_settling = max(num_consumed - _MAX_ROLLBACK, 0)
+        self.num_settled += num_settling
+        self.recent = wanted[num_settling:num_consumed]
+
+
+class GrammarOrder(NamedTuple):
+    """What a server tells every rank between steps, so that no step waits for a compilation."""
+
+    start: dict[int, str]  # grammars to compile and keep, by a number that the server gives them
+    check: list[int]  # those that it is waiting for
+    release: list[int]  # those whose requests have ended
 
 
 class Grammar(LogitsProcessor):
@@ -84,7 +104,10 @@ class Grammar(LogitsProcessor):
 
     def __init__(self, config: ModelConfig, device: Device) -> None:
         super().__init__(config, device)
-        self.compile = lru_cache(maxsize=64)(self._compile)
+        # A compilation lives while it is among the latest, or a server has ordered it kept.
+        self.compilations: WeakValueDictionary[str, Future[LLMatcher]] = WeakValueDictionary()
+        self.compile = lru_cache(maxsize=64)(self._find_or_start)
+        self.kept: dict[int, Future[LLMatcher]] = {}
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -102,7 +125,7 @@ class Grammar(LogitsProcessor):
         return params.structured_outputs is not None
 
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Cursor:
-        matcher = self.compile(translate(params.structured_outputs))
+        matcher = self.compile(translate(params.structured_outputs)).result()
         return Cursor(matcher.deep_copy())  # the cached one stays at the start, for the next request
 
     def apply(self, logits: Tensor, states: list[Cursor], outputs: list[list[int]]) -> Tensor:
@@ -115,12 +138,33 @@ class Grammar(LogitsProcessor):
         biases = biases[:, :vocab_size]  # a mask is padded to whole words
         return logits.clamp_(min=_LAST_RESORT).add_(biases)
 
+    def follow(self, order: GrammarOrder) -> dict[int, str | None]:
+        """Returns at once, with those of `order.check` that are done, and what is wrong with each."""
+        for number, grammar in order.start.items():
+            self.kept[number] = self.compile(grammar)
+        for number in order.release:
+            del self.kept[number]
+
+        problems = {}
+        for number in order.check:
+            if self.kept[number].done():
+                error = self.kept[number].exception()
+                problems[number] = str(error) if error else None
+        return problems
+
+    def _find_or_start(self, grammar: str) -> Future["LLMatcher"]:
+        compilation = self.compilations.get(grammar) or start_compiling(self._compile, grammar)
+        self.compilations[grammar] = compilation
+        return compilation
+
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        matcher = LLMatcher(self.vocabulary.trie, grammar, log_level=0)
+        lark = LLMatcher.grammar_from_lark(grammar)
+        matcher = LLMatcher(self.vocabulary.trie, lark, log_level=0, limits=parser_limits())
         if matcher.is_error():
             raise ValueError(f"cannot use structured_outputs: {matcher.get_error():.500}")
+        Cursor(matcher.deep_copy()).mask_after([])  # one with no first token is refused now
         return matcher
 
 
@@ -133,9 +177,6 @@ class PreparedGrammar(Grammar):
             self.vocabulary = Vocabulary(config)
 
 
-def precompile(processors: Sequence[LogitsProcessor], params: SamplingParams) -> None:
-    """Leave a request's grammar in the cache. llguidance frees the GIL, so steps go on in another thread."""
-    for processor in processors:
-        if isinstance(processor, Grammar) and processor.applies_to(params):
-            with suppress(Exception):  # the request's first step raises it again, and fails it
-                processor.join(params, [])
+def find_grammar(processors: Sequence[LogitsProcessor]) -> Grammar:
+    (grammar,) = [processor for processor in processors if isinstance(processor, Grammar)]
+    return grammar

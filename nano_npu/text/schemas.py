@@ -1,101 +1,335 @@
-"""From `structured_outputs` to a checked llguidance grammar. It needs neither torch nor a tokenizer."""
+"""From a JSON schema, as pydantic, zod or an MCP server writes it, to one that llguidance can enforce."""
 
 import json
-from collections.abc import Callable
-from functools import lru_cache
+import re
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
-# With no whitespace allowed between the parts of JSON, a weak model cannot loop on it.
-COMPACT: Any = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+Schema = dict[str, Any]
 
+MAX_PARTS = 5000  # subschemas, and the values in `enum` and `const`
+MAX_DEPTH = 100  # through references too
+MAX_OPTIONAL_FIELDS = 1000  # of one object: a mask's cost grows with their square
 
-def to_grammar(structured_outputs: Any) -> str:
-    """Raises ValueError for what is malformed, unsupported or impossible to satisfy."""
-    grammar = translate(structured_outputs)
-    if problem := _find_problem(grammar):
-        raise ValueError(f"cannot use structured_outputs: {problem:.500}")
-    return grammar
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
-
-def translate(structured_outputs: Any) -> str:
-    """The grammar without the trial compilation, which the engine's loop should not wait for again."""
-    given = {}
-    if isinstance(structured_outputs, dict):
-        given = {kind: value for kind, value in structured_outputs.items() if value is not None}
-    if len(given) != 1 or not given.keys() <= _TRANSLATORS.keys():
-        raise ValueError(
-            f"structured_outputs must have exactly one of {', '.join(_TRANSLATORS)}, "
-            f"not {structured_outputs!r:.80}"
-        )
-    kind, value = given.popitem()
-    return _TRANSLATORS[kind](value)
-
-
-def _from_json_schema(schema: Any) -> str:
-    if isinstance(schema, dict):
-        try:
-            schema = json.dumps(schema, allow_nan=False)
-        except (TypeError, ValueError, RecursionError) as error:
-            raise ValueError(f"the schema in structured_outputs is not JSON: {error}") from None
-    _check_is_text("json", schema, expected="a JSON schema, as a dict or as text")
-    return _from_source("json", schema)
-
-
-def _from_json_object(wanted: Any) -> str:
-    if wanted is not True:
-        raise ValueError(f"json_object must be true, not {wanted!r:.80}")
-    return _from_json_schema({"type": "object"})
-
-
-def _from_regex(pattern: Any) -> str:
-    _check_is_text("regex", pattern)
-    return _from_source("regex", pattern)
-
-
-def _from_choice(choices: Any) -> str:
-    is_list_of_strings = isinstance(choices, list | tuple) and all(isinstance(text, str) for text in choices)
-    if not is_list_of_strings or not choices:
-        raise ValueError(f"choice must be a list of one or more strings, not {choices!r:.80}")
-    literals = [json.dumps(text, ensure_ascii=False) for text in choices]
-    return _from_source("choice", "start: " + " | ".join(literals))
-
-
-def _from_lark(grammar: Any) -> str:
-    _check_is_text("grammar", grammar)
-    return _from_source("grammar", grammar)
-
-
-_TRANSLATORS: dict[str, Callable[[Any], str]] = {
-    "json": _from_json_schema,
-    "json_object": _from_json_object,
-    "regex": _from_regex,
-    "choice": _from_choice,
-    "grammar": _from_lark,
+# The formats that are enforced; any other is only a label. llguidance has its own patterns for JSON strings.
+# These are for strings that a call format writes without quotes, and each allows the usual spellings.
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOSTNAME = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+_URI_TEXT = rf"([\w.~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})*"
+FORMAT_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": r"P(\d+W|\d+[YMD]|\d+Y\d+M|(\d+Y)?\d+M\d+D|(\d+D)?T(\d+[HMS]|\d+H\d+M|(\d+H)?\d+M\d+S))",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOSTNAME}",
+    "hostname": _HOSTNAME,
+    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
+    "ipv6": rf"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
+    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
 }
 
+_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMA_MAPS = ("properties", "patternProperties")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+# llguidance enforces these for some values, or beside some keywords, so each use is tried.
+_TRIED = (
+    *("pattern", "patternProperties", "minProperties", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+)
+# No grammar enforces these. Each stands with the values for which it asks for nothing.
+_UNENFORCEABLE: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "not": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+    "unevaluatedProperties": [True, {}],
+    "unevaluatedItems": [True, {}],
+    "dependentRequired": [{}],
+    "dependentSchemas": [{}],
+    "dependencies": [{}],
+    "then": [True, {}],
+    "else": [True, {}],
+    "contains": [],
+    "$dynamicRef": [],
+    "$recursiveRef": [],
+}
+_KNOWN = {"type", "required", "enum", "const", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_COUNTS}
+_ANYTHING = (True, {})
+_DEFINITION_NAME = re.compile(r'"#/\$defs/(d\d+)"')  # as `_Rewriter` names them
 
-def _check_is_text(kind: str, value: Any, expected: str = "a string") -> None:
-    if not isinstance(value, str):
-        raise ValueError(f"{kind} in structured_outputs must be {expected}, not {value!r:.80}")
+
+class SchemaTooLarge(ValueError):
+    """A schema is past a limit, which holds whether or not it is strict."""
 
 
-def _from_source(kind: str, source: str) -> str:
-    """llguidance's form of a JSON schema, a regular expression or Lark text."""
+def enforceable(schema: Schema, strict: bool) -> Schema:
+    """A copy with only the keywords that llguidance enforces, and all that it refers to under `$defs`.
+
+    A keyword that constrains nothing is dropped. One that cannot be enforced is dropped too, unless the
+    schema is strict: then a ValueError names it.
+    """
+    rewriter = _Rewriter(schema, strict)
+    rewritten = rewriter.rewrite(schema, depth=1)
+    if rewritten is False:
+        raise ValueError("no value fits the schema")
+    return rewritten | {"$defs": rewriter.definitions}
+
+
+def resolve(reference: Any, root: Schema) -> Any:
+    """What a `$ref` points to, or None if that is not in `root`."""
+    if not isinstance(reference, str):
+        return None
+    document, _, fragment = reference.partition("#")
+    if document and document != root.get("$id"):
+        return _find_definition(root, "$id", reference)
+    if fragment and not fragment.startswith("/"):
+        return _find_definition(root, "$anchor", fragment)
+
+    target: Any = root
+    for step in unquote(fragment).split("/")[1:]:
+        if isinstance(target, list) and step.isdecimal() and int(step) < len(target):
+            target = target[int(step)]
+        elif isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
+    return target
+
+
+def _find_definition(root: Schema, keyword: str, name: str) -> Schema | None:
+    definitions = root.get("$defs", root.get("definitions"))
+    if isinstance(definitions, dict) and len(definitions) <= MAX_PARTS:
+        for definition in definitions.values():
+            if isinstance(definition, dict) and definition.get(keyword) == name:
+                return definition
+    return None
+
+
+def parts(schema: Any, root: Schema) -> Iterator[Schema]:
+    """`schema`, and all that describe the same value through `$ref`, `anyOf`, `oneOf` and `allOf`."""
+    waiting = [schema]
+    seen = set()
+    while waiting and len(seen) < MAX_PARTS:
+        part = waiting.pop()
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        waiting.append(resolve(part.get("$ref"), root))
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(part.get(keyword), list):
+                waiting += reversed(part[keyword])
+
+
+def with_definitions(part: Schema, root: Schema) -> Schema:
+    """A part of an enforceable schema as a schema of its own, with just the definitions that it needs."""
+    definitions = {}
+    waiting = [part]
+    while waiting:
+        for name in _DEFINITION_NAME.findall(json.dumps(waiting.pop())):
+            if name not in definitions and name in root["$defs"]:
+                definitions[name] = root["$defs"][name]
+                waiting.append(definitions[name])
+    return part | {"$defs": definitions}
+
+
+def type_names(schema: Schema) -> list[Any]:
+    names = schema.get("type", [])
+    return names if isinstance(names, list) else [names]
+
+
+def listed_values(schema: Schema) -> list[Any]:
+    """Those of `const` or `enum`."""
+    if "const" in schema:
+        return [schema["const"]]
+    values = schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+class _Rewriter:
+    """One pass over a schema, which holds it to the limits as it goes."""
+
+    def __init__(self, root: Schema, strict: bool) -> None:
+        self.root = root
+        self.strict = strict
+        self.definitions: dict[str, Any] = {}
+        self.names: dict[int, str] = {}  # of the definitions, by the identity of their originals
+        self.num_parts = 0
+
+    def rewrite(self, schema: Any, depth: int) -> Any:
+        self._count(depth)
+        if isinstance(schema, bool):
+            return schema
+        if not isinstance(schema, dict):
+            self._give_up(f"{schema!r:.40}", "it is not a schema")
+            return {}
+        if schema.get("not") in _ANYTHING:  # zod's "never"
+            return False
+
+        schema = self._with_tagged_union(self._with_property_names(schema))
+        rewritten: Schema = {}
+        for keyword, value in schema.items():
+            rewritten |= self._rewrite_keyword(keyword, value, schema, depth + 1)
+        if "patternProperties" in schema and "patternProperties" not in rewritten:
+            rewritten.pop("additionalProperties", None)  # it would now bar the fields of those patterns
+        self._check_optional_fields(rewritten)
+        return rewritten
+
+    def _rewrite_keyword(self, keyword: str, value: Any, schema: Schema, depth: int) -> Schema:
+        """What stands for one keyword of `schema`, which may be nothing."""
+        if keyword in _TRIED and not _can_enforce(keyword, schema):
+            self._give_up(keyword, f"no grammar can follow {value!r:.80}")
+            return {}
+        if keyword in _UNENFORCEABLE and value not in _UNENFORCEABLE[keyword]:
+            self._give_up(keyword, "no grammar can check it")
+            return {}
+
+        match keyword, value:
+            case "$ref", _:
+                return self._rewrite_reference(value, depth)
+            case "oneOf", list() if not self.strict and "anyOf" not in schema:
+                return {"anyOf": [self.rewrite(branch, depth) for branch in value]}
+            case _, list() if keyword in _SCHEMA_LISTS:
+                return {keyword: [self.rewrite(item, depth) for item in value]}
+            case _, dict() if keyword in _SCHEMA_MAPS:
+                self._check_room(len(value))
+                return {keyword: {name: self.rewrite(item, depth) for name, item in value.items()}}
+            case _ if keyword in _ONE_SCHEMA:
+                return {keyword: self.rewrite(value, depth)}
+            case ("const", _) | ("enum", list()):
+                self._count_values(value, depth)
+            case "required", list() if all(isinstance(name, str) for name in value):
+                self._check_room(len(set(value) - set(_properties(schema))), take=True)
+            case "type", _ if all(name in TYPES for name in type_names(schema)):
+                pass
+            case "format", str() if value in FORMAT_PATTERNS:
+                pass
+            case _, int() if keyword in _COUNTS and value >= 0:
+                pass
+            case _ if keyword in _KNOWN:
+                self._give_up(keyword, f"{value!r:.80} is no valid value for it")
+                return {}
+            case _ if keyword not in _TRIED:  # a label, such as `title`, or somebody's extension
+                return {}
+        return {keyword: value}
+
+    def _rewrite_reference(self, reference: Any, depth: int) -> Schema:
+        target = resolve(reference, self.root)
+        if target is None:
+            self._give_up("$ref", f"{reference!r:.80} is not in the schema")
+            return {}
+        if id(target) not in self.names:
+            name = f"d{len(self.names)}"
+            self.names[id(target)] = name  # first, since the target may refer to itself
+            self.definitions[name] = self.rewrite(target, depth)
+        return {"$ref": f"#/$defs/{self.names[id(target)]}"}
+
+    def _with_property_names(self, schema: Schema) -> Schema:
+        """Say in other words that a dict's keys come from a list, or match a pattern."""
+        if "propertyNames" not in schema or any(keyword in schema for keyword in _SCHEMA_MAPS):
+            return schema
+        names = self._followed(schema["propertyNames"])
+        values = schema.get("additionalProperties", True)
+        keys = listed_values(names)
+        constraints = names.keys() & {*_KNOWN, *_TRIED, *_UNENFORCEABLE} - {"type"}
+        closed = {"propertyNames": True, "additionalProperties": False}
+        if constraints in ({"enum"}, {"const"}) and all(isinstance(key, str) for key in keys):
+            return schema | closed | {"properties": dict.fromkeys(keys, values)}
+        if constraints == {"pattern"} and _can_enforce("pattern", names):
+            return schema | closed | {"patternProperties": {names["pattern"]: values}}
+        return schema
+
+    def _with_tagged_union(self, schema: Schema) -> Schema:
+        """A `oneOf` is an `anyOf` if a field is always there to tell its branches apart."""
+        branches = schema.get("oneOf")
+        if not branches or not isinstance(branches, list) or schema.keys() & {"anyOf", "required"}:
+            return schema
+        self._check_room(len(branches))
+        branches = [self._followed(branch) for branch in branches]
+        for tag in _properties(branches[0]):
+            if not self._tells_apart(tag, branches):
+                continue
+            union = {keyword: value for keyword, value in schema.items() if keyword != "oneOf"}
+            union["anyOf"] = schema["oneOf"]
+            if not all(tag in _required(branch) for branch in branches):  # pydantic's tags have defaults
+                union["required"] = [tag]
+            return union
+        return schema
+
+    def _tells_apart(self, tag: str, branches: list[Schema]) -> bool:
+        seen: set[str] = set()
+        for branch in branches:
+            values = listed_values(self._followed(_properties(branch).get(tag)))
+            self._check_room(len(values), take=True)
+            spellings = set(map(repr, values))
+            if not spellings or spellings & seen:
+                return False
+            seen |= spellings
+        return True
+
+    def _followed(self, schema: Any) -> Schema:
+        """What `schema` refers to, or else itself."""
+        if isinstance(schema, dict) and "$ref" in schema:
+            schema = resolve(schema["$ref"], self.root)
+        return schema if isinstance(schema, dict) else {}
+
+    def _give_up(self, keyword: str, reason: str) -> None:
+        if self.strict:
+            raise ValueError(f"{keyword} in a strict schema cannot be enforced: {reason}")
+
+    # The limits
+
+    def _count(self, depth: int) -> None:
+        if depth > MAX_DEPTH:
+            raise SchemaTooLarge(f"the schema is more than {MAX_DEPTH} levels deep, references included")
+        self._check_room(1, take=True)
+
+    def _count_values(self, value: Any, depth: int) -> None:
+        self._count(depth)
+        if isinstance(value, dict):
+            value = list(value.values())
+        if isinstance(value, list):
+            for item in value:
+                self._count_values(item, depth + 1)
+
+    def _check_room(self, num_parts: int, take: bool = False) -> None:
+        if self.num_parts + num_parts > MAX_PARTS:
+            raise SchemaTooLarge(f"the schema has more than {MAX_PARTS} subschemas and listed values")
+        if take:
+            self.num_parts += num_parts
+
+    def _check_optional_fields(self, schema: Schema) -> None:
+        if len(_properties(schema).keys() - set(_required(schema))) > MAX_OPTIONAL_FIELDS:
+            raise SchemaTooLarge(f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields")
+
+
+def _properties(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def _required(schema: Schema) -> list[Any]:
+    required = schema.get("required")
+    return required if isinstance(required, list) else []
+
+
+def _can_enforce(keyword: str, schema: Schema) -> bool:
+    """Compile one keyword alone, or for an object's keywords, with the names of its fields."""
     from llguidance import LLMatcher
 
-    try:
-        if kind == "json":
-            return LLMatcher.grammar_from_json_schema(source, overrides=COMPACT)
-        if kind == "regex":
-            return LLMatcher.grammar_from_regex(source)
-        return LLMatcher.grammar_from_lark(source)
-    except ValueError as error:
-        raise ValueError(f"cannot use the {kind} in structured_outputs: {error!s:.500}") from None
-
-
-@lru_cache(maxsize=64)
-def _find_problem(grammar: str) -> str | None:
-    from llguidance import LLMatcher
-
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
-    return messages[0] if failed else None
+    trial = {keyword: schema[keyword]}
+    if keyword.endswith("Properties") and len(_properties(schema)) <= MAX_OPTIONAL_FIELDS:
+        trial["properties"] = dict.fromkeys(_properties(schema), True)
+        trial["required"] = _required(schema)[:MAX_PARTS]
+    if keyword == "patternProperties" and isinstance(schema[keyword], dict):
+        trial[keyword] = dict.fromkeys(schema[keyword], True)
+    failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: %json {json.dumps(trial)}")
+    return not failed

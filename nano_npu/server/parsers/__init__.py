@@ -1,22 +1,20 @@
-"""Split a reply into reasoning, content and tool calls. `formats` lists the ways that models write a call."""
+"""Split a reply into reasoning, content and tool calls, or hold it to them. `formats` lists the call formats."""
 
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall
-from nano_npu.server.parsers.formats import CALL_MARKS, detect_call_format
-from nano_npu.server.parsers.json_calls import BARE, bare_calls_grammar
-from nano_npu.server.parsers.parser import END_THINK, THINK, Delta, Parser
-
-MARKS = {THINK, END_THINK, *CALL_MARKS}  # every mark that a parser may look for
+from nano_npu.server.parsers.formats import FORMATS, detect_call_format
+from nano_npu.server.parsers.json_calls import BARE
+from nano_npu.server.parsers.parser import Delta, Parser
+from nano_npu.server.parsers.reply_grammar import ReplyGrammar, ToolSpec
 
 __all__ = [
     "BARE",
-    "END_THINK",
-    "MARKS",
-    "THINK",
+    "FORMATS",
     "CallFormat",
     "Delta",
     "Parser",
+    "ReplyGrammar",
     "Schemas",
     "ToolCall",
-    "bare_calls_grammar",
+    "ToolSpec",
     "detect_call_format",
 ]

@@ -1,39 +1,79 @@
 """Calls as JSON objects, between tags or bare: `{"name": "f", "arguments": {"x": 1}}`."""
 
-import json
+from typing import Any
 
-from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call
-from nano_npu.text.schemas import COMPACT
+from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call, one_of
+from nano_npu.server.parsers.source import Reader, Source
+from nano_npu.text.grammars import json_value, literal
+from nano_npu.text.schemas import Schema
+
+_ARGUMENT_KEYS = ("arguments", "parameters")  # the second is Llama's word
 
 
-def _read(text: str, schemas: Schemas) -> ToolCall:
-    call = load_json(text)
+def _as_call(call: Any) -> ToolCall:
     if not isinstance(call, dict):
         raise ValueError("not a call")
-    arguments = call.get("arguments", call.get("parameters", {}))  # the second is Llama's word
+    arguments = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
     return make_call(call.get("name"), arguments)
 
 
-HERMES = CallFormat(sign="<tool_call>", start="<tool_call>", end="</tool_call>", read=_read)
-
-# With no marks, a call is the whole reply: Llama's way, and that of the calls that a grammar forces.
-BARE = CallFormat(sign='"parameters": ', start="", end="", read=_read)
-
-
-def bare_calls_grammar(schemas: Schemas, several: bool) -> str:
-    """Lark for one bare call, or a list of them. Each schema is its own root, so `$ref` works."""
-    alternatives = []
-    for name, schema in schemas.items():
-        defaults: dict[str, object] = {"type": "object"}
-        if "properties" in schema or not schema:
-            defaults["additionalProperties"] = False
-        arguments = defaults | schema | {"x-guidance": COMPACT}
-        opening = f'{{"name":{_quoted(name)},"arguments":'
-        alternatives.append(f'{_quoted(opening)} %json {json.dumps(arguments)} "}}"')
-    start = '"[" call ("," call)* "]"' if several else "call"
-    return f"start: {start}\ncall: " + "\n    | ".join(alternatives)
+def _object_grammar(name: str, schema: Schema, keys: tuple[str, ...], lead: str = "") -> str:
+    """Its terminals end where JSON's do, so that it can stand beside an answer in JSON."""
+    key = " | ".join(literal(literal(key)) for key in keys)
+    head = f'"{{" "\\"name\\"" /: ?/ {literal(literal(name))} /, ?/ ({key}) /: ?/'
+    return f'start: {lead} {head} arguments "}}"\narguments: {json_value(schema)}'
 
 
-def _quoted(text: str) -> str:
-    """A string in JSON, and in Lark too."""
-    return json.dumps(text, ensure_ascii=False)
+class Hermes(CallFormat):
+    """Qwen2.5's and Qwen3's way."""
+
+    signs = ("<tool_call>",)
+    start = "<tool_call>"
+    end = "</tool_call>"
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        yield from source.expect(self.start)
+        after_start = source.position
+        try:
+            calls = [_as_call(load_json((yield from source.json())))]
+            while (yield from source.peek("{")):  # several in one pair of tags
+                calls.append(_as_call(load_json((yield from source.json()))))
+            yield from self.read_end(source)
+        except ValueError:
+            source.position = after_start  # a string that was left open may have run into the next call
+            raise
+        return calls
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        return _object_grammar(name, schema, ("arguments",), lead=r"/[ \n]/?")
+
+
+class Bare(CallFormat):
+    """With no marks, calls open the reply. It is Llama's way, and any model may take it for a forced call."""
+
+    signs = ('"parameters": ',)
+    start = ""
+    end = ""
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        """One call, alone or in a list. Only a tool's name and its arguments tell it from other JSON."""
+        yield from source.accept("[", ",", ";")
+        call = load_json((yield from source.json()))
+        has_arguments = isinstance(call, dict) and any(key in call for key in _ARGUMENT_KEYS)
+        if not has_arguments or _as_call(call).name not in schemas:
+            raise ValueError("not a call")
+        yield from source.accept("]")
+        return [_as_call(call)]
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        return _object_grammar(name, schema, _ARGUMENT_KEYS)
+
+    def rules(self, grammars: list[str], several: bool) -> str:
+        """Its rule is `bare_calls`, and has no opening."""
+        calls = "bare_call"
+        if several:
+            calls += ' | "[" bare_call (/, ?/ bare_call)* "]"'
+        return f"bare_calls: {calls}\n{one_of('bare_call', grammars)}"
+
+
+BARE = Bare()

@@ -1,16 +1,12 @@
 """The parser of a reply that arrives in pieces. Its result never depends on how the reply was cut up."""
 
-import json
-import re
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall
 from nano_npu.server.parsers.json_calls import BARE
-
-THINK = "<think>"
-END_THINK = "</think>"
+from nano_npu.server.parsers.source import Reader, Source
+from nano_npu.text.marks import END_THINK, THINK
 
 
 @dataclass
@@ -26,133 +22,116 @@ class Delta:
 class Parser:
     """Follows one reply. A call is given whole once it is complete; one that cannot be read stays content."""
 
-    may_think: bool = False  # whether the reply may yet open with <think>
-    thinking: bool = False  # at first, whether the prompt ends inside <think>
+    may_think: bool = False  # whether the reply may open with <think>
+    thinking: bool = False  # whether the prompt ends inside <think>
     call_format: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
+    may_be_bare: bool = False  # whether bare calls may stand in for the format's own
+    is_enforced: bool = False  # whether a grammar holds the reply
+    text_is_answer: bool = False  # whether text has a set format, and so holds no call
 
-    buffer: str = field(default="", init=False)  # text whose meaning is not yet known
-    after_mark: bool = field(default=False, init=False)  # whitespace that touches a mark is dropped
+    def __post_init__(self) -> None:
+        self._source = Source()
+        self._delta = Delta()
+        self._reader = self._read_reply()
 
     def feed(self, text: str, final: bool = False) -> Delta:
-        self.buffer += text
-        delta = Delta()
-        # The parts of a reply, in their order. Each `_take` returns False if it needs more text.
-        if self.may_think and not self._take_think_mark(final):
-            return delta
-        if self.thinking and not self._take_thought(delta, final):
-            return delta
-        if self.call_format is BARE and not self._take_bare_calls(delta, final):
-            return delta
-        self._take_content_and_calls(delta, final)
-        return delta
+        self._source.text += text
+        self._source.has_ended = final
+        self._delta = Delta()
+        next(self._reader, None)
+        return self._delta
 
-    def _take_think_mark(self, final: bool) -> bool:
-        """It counts only at the very start."""
-        opening = self.buffer.lstrip()
-        if opening.startswith(THINK):
-            self._drop_through(THINK)
-            self.thinking = True
-        elif THINK.startswith(opening) and not final:
-            return False
-        self.may_think = False
-        return True
+    def _read_reply(self) -> Reader[None]:
+        source = self._source
+        opens_thought = self.may_think and (yield from source.accept(THINK))
+        if opens_thought or self.thinking:
+            yield from _drop_with_space(source)
+            yield from self._read_thought()
+        if self.call_format is BARE or self.may_be_bare:
+            yield from self._read_bare_calls()
 
-    def _take_thought(self, delta: Delta, final: bool) -> bool:
-        delta.reasoning, mark = self._text_until([END_THINK], final)
-        if not mark:
-            return False
-        self._drop_through(mark)
-        self.thinking = False
-        return True
-
-    def _take_bare_calls(self, delta: Delta, final: bool) -> bool:
-        """A reply that opens like JSON is held to its end, when it may prove to be one or more calls."""
-        rest = self.buffer.lstrip()
-        may_be_json = not rest or rest.startswith(("{", "["))
-        if may_be_json and not final:
-            return False
-        self.call_format = None  # whatever is not taken now is content
-        with suppress(ValueError, RecursionError):
-            while rest:
-                item = rest.lstrip("[,; \n")
-                _, end = json.JSONDecoder(strict=False).raw_decode(item)
-                call = BARE.read(item[:end], self.schemas)
-                if call.name not in self.schemas:
-                    break
-                delta.calls.append(call)
-                rest = item[end:].lstrip("] \n")
-                self.buffer = rest
-        return True
-
-    def _take_content_and_calls(self, delta: Delta, final: bool) -> None:
         call_format = self.call_format
-        if call_format is None:
-            delta.content, _ = self._text_until([], final)
-            return
-        while True:
-            content, mark = self._text_until([call_format.start, *call_format.wrappers], final)
-            delta.content += content
-            if not mark:
-                return
-            if mark in call_format.wrappers:
-                self._drop_through(mark)
-            elif not self._take_call(call_format, delta, final):
-                return
-
-    def _take_call(self, call_format: CallFormat, delta: Delta, final: bool) -> bool:
-        """Consume the call that the buffer starts with."""
-        space, _, rest = self.buffer.partition(call_format.start)
-        # An argument may quote the end mark, so each one is tried.
-        ends = [found.start() for found in re.finditer(re.escape(call_format.end), rest)]
-        if final:  # a model may stop without writing it
-            ends.append(len(rest))
-        for end in ends:
-            try:
-                call = call_format.read(rest[:end], self.schemas)
-            except ValueError:
-                continue
-            delta.calls.append(call)
-            self.buffer = rest[end + len(call_format.end) :]
-            self.after_mark = True
-            return True
-
-        if not final:
-            return False
-        delta.content += space + call_format.start  # it was no call after all
-        self.buffer = rest
-        self.after_mark = False
-        return True
-
-    def _text_until(self, marks: Sequence[str], final: bool) -> tuple[str, str | None]:
-        """Give up the text that surely lies before the next mark, and name the mark if it has come."""
-        text = self.buffer
-        if self.after_mark:
-            text = text.lstrip()
-
-        mark = None
-        if found := [(text.find(candidate), candidate) for candidate in marks if candidate in text]:
-            position, mark = min(found)
-            before = text[:position].rstrip()
-        elif marks and not final:
-            before = _without_unfinished_mark(text, marks).rstrip()
+        if call_format is None or call_format is BARE:
+            yield from source.pour(self._add_content)
+        elif self.text_is_answer and not (yield from source.peek(*call_format.openings)):
+            yield from source.pour(self._add_content)
         else:
-            before = text
+            yield from self._read_text_and_calls(source, call_format, self._add_content, self._add_calls)
 
-        self.buffer = text[len(before) :]
-        if before:
-            self.after_mark = False
-        return before, mark
+    def _read_thought(self) -> Reader[None]:
+        """A call inside a thought is only a thought, unless the reply ends with it. So it is held back."""
+        source = self._source
+        openings = []
+        if self.call_format and self.call_format is not BARE and not self.is_enforced:
+            openings = self.call_format.openings
+        mark = yield from source.pour(self._add_reasoning, END_THINK, *openings)
+        if mark in openings:
+            _, mark = yield from source.until(END_THINK)
+            if mark:
+                self._add_reasoning(source.take().rstrip())
+            else:
+                self._end_unclosed_thought(source.take())
+        if mark:
+            yield from source.expect(END_THINK)
+            yield from _drop_with_space(source)
 
-    def _drop_through(self, mark: str) -> None:
-        _, _, self.buffer = self.buffer.partition(mark)
-        self.after_mark = True
+    def _end_unclosed_thought(self, text: str) -> None:
+        """Only the calls that no more text follows were meant."""
+        assert self.call_format
+        rest = Source()
+        rest.text = text
+        rest.has_ended = True
+        calls: list[ToolCall] = []
+        thought_len = 0
+
+        def add_text(more: str) -> None:
+            nonlocal thought_len
+            calls.clear()
+            thought_len = len(text) - len(rest.text)
+
+        next(self._read_text_and_calls(rest, self.call_format, add_text, calls.extend), None)
+        self._add_reasoning(text[:thought_len] if calls else text)
+        self._add_calls(calls)
+
+    def _read_bare_calls(self) -> Reader[None]:
+        source = self._source
+        while True:
+            try:
+                self._add_calls((yield from BARE.read(source, self.schemas)))
+            except ValueError:
+                source.position = 0
+                return
+            yield from _drop_with_space(source)
+
+    def _read_text_and_calls(
+        self,
+        source: Source,
+        call_format: CallFormat,
+        add_text: Callable[[str], None],
+        add_calls: Callable[[list[ToolCall]], None],
+    ) -> Reader[None]:
+        while mark := (yield from source.pour(add_text, *call_format.openings)):
+            if mark in call_format.wrappers:
+                yield from source.expect(mark)
+            else:
+                try:
+                    add_calls((yield from call_format.read(source, self.schemas)))
+                except ValueError:
+                    continue  # what was read of it is poured out as text
+            yield from _drop_with_space(source)
+
+    def _add_reasoning(self, text: str) -> None:
+        self._delta.reasoning += text
+
+    def _add_content(self, text: str) -> None:
+        self._delta.content += text
+
+    def _add_calls(self, calls: list[ToolCall]) -> None:
+        self._delta.calls += calls
 
 
-def _without_unfinished_mark(text: str, marks: Sequence[str]) -> str:
-    """`text`, less any ending that more text could turn into a mark."""
-    longest = max(map(len, marks))
-    for start in range(max(len(text) - longest, 0), len(text)):
-        if any(mark.startswith(text[start:]) for mark in marks):
-            return text[:start]
-    return text
+def _drop_with_space(source: Source) -> Reader[None]:
+    """Forget what has been read, and the whitespace that follows it."""
+    yield from source.skip_space()
+    source.take()

@@ -1,0 +1,121 @@
+"""One grammar for a whole reply: an optional thought, and then text, calls or the formatted answer."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from nano_npu.server.parsers.calls import CallFormat
+from nano_npu.server.parsers.json_calls import BARE
+from nano_npu.text.grammars import (
+    ANY_TEXT,
+    GAP,
+    MAX_GRAMMAR_LEN,
+    THOUGHT_RULES,
+    find_problem,
+    literal,
+    nested,
+    text_without,
+)
+from nano_npu.text.marks import THINK
+from nano_npu.text.schemas import Schema, SchemaTooLarge, enforceable, resolve
+
+_ANY_ARGUMENTS = {"type": "object", "$defs": {}}
+_FIELDS_ELSEWHERE = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "propertyNames"}
+
+
+class ToolSpec(NamedTuple):
+    """A tool that the reply may call."""
+
+    name: str
+    parameters: Schema
+    strict: bool
+
+
+@dataclass
+class ReplyGrammar:
+    """What a reply may hold. `Parser` reads whatever this allows."""
+
+    may_think: bool = False
+    thinking: bool = False  # whether the prompt ends inside a thought
+    call_format: CallFormat = BARE
+    tools: list[ToolSpec] = field(default_factory=list)
+    must_call: bool = False
+    several_calls: bool = False
+    answer: str | None = None  # the grammar of its text; None for any text
+
+    def lark(self) -> str:
+        """Raises ValueError for a tool that cannot be enforced."""
+        bodies: list[str] = []
+        rules = []
+        if self.tools and self.call_format is not BARE:
+            bodies.append("OPENING calls GAP?")
+            rules += [f"OPENING: {self._before_calls()} {literal(self.call_format.openings[0])}"]
+            rules += [self._call_rules(self.call_format)]
+        # A model that is made to call may never have learnt its template's format.
+        if self.tools and (self.call_format is BARE or self.must_call):
+            bodies.append("bare_calls")
+            rules.append(self._call_rules(BARE))
+
+        if self.answer and not self.must_call:
+            bodies.append("answer")
+            rules.append(f"answer: {nested(self.answer)}")
+        elif not self.must_call:
+            bodies.append("TEXT?")
+            rules.append(f"TEXT: {self._free_text()}")
+        start = f"start: {self._thought()} ({' | '.join(bodies)})"
+        return "\n".join([start, THOUGHT_RULES, f"think[lazy]: {GAP} {literal(THINK)}", *rules])
+
+    def _thought(self) -> str:
+        if self.thinking:
+            return "thought GAP?"
+        if self.may_think:
+            return "(think thought GAP?)?"
+        return ""
+
+    def _before_calls(self) -> str:
+        """Text may lead up to a call only if it could also be the whole reply."""
+        if self.must_call or self.answer:
+            return GAP
+        return self._free_text()
+
+    def _free_text(self) -> str:
+        """Text in which the parser would find no call."""
+        if self.call_format is BARE:
+            return rf"{ANY_TEXT} & ~/\s*[\[,;]?\s*\{{(?s:.*)/"
+        return text_without(self.call_format.openings)
+
+    def _call_rules(self, call_format: CallFormat) -> str:
+        grammars = []
+        total_len = 0
+        for tool in self.tools:
+            grammars.append(_tool_grammar(tool, call_format))
+            total_len += len(grammars[-1])
+            if total_len > MAX_GRAMMAR_LEN:
+                raise ValueError(f"the grammar of the tools is above the limit of {MAX_GRAMMAR_LEN} characters")
+        return call_format.rules(grammars, self.several_calls)
+
+
+def _tool_grammar(tool: ToolSpec, call_format: CallFormat) -> str:
+    try:
+        schema = enforceable(tool.parameters, tool.strict)
+        grammar = call_format.grammar(tool.name, _as_arguments(schema), tool.strict)
+        if problem := find_problem(grammar):
+            raise ValueError(problem)
+    except ValueError as error:
+        if tool.strict or isinstance(error, SchemaTooLarge):
+            raise ValueError(f"the parameters in tools cannot be enforced for {tool.name:.80}: {error}") from None
+        return call_format.grammar(tool.name, _ANY_ARGUMENTS, strict=False)
+    return grammar
+
+
+def _as_arguments(schema: Schema) -> Schema:
+    """Arguments are an object, and a tool expects no others than it lists, unless it says so."""
+    if schema.keys() - {"type"} == {"$ref", "$defs"}:  # pydantic's root for a model that holds itself
+        target = resolve(schema["$ref"], schema)
+        if isinstance(target, dict):
+            schema = target | {"$defs": schema["$defs"]}
+
+    lists_its_fields = "properties" in schema or schema.keys() == {"$defs"}
+    has_other_fields = set(schema.get("required", ())) - set(schema.get("properties", ()))
+    if lists_its_fields and not has_other_fields and not schema.keys() & _FIELDS_ELSEWHERE:
+        schema = {"additionalProperties": False} | schema
+    return schema | {"type": "object"}

@@ -1,0 +1,289 @@
+"""Calls with a pair of tags for each argument, as Qwen3.5, DeepSeek-V3.2 and GLM write them."""
+
+from abc import abstractmethod
+from contextlib import suppress
+from typing import Any
+
+from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call, one_of
+from nano_npu.server.parsers.source import Reader, Source
+from nano_npu.server.parsers.values import Parameter, split_by_type, string_terminal
+from nano_npu.text.grammars import ANY_TEXT, GAP, json_value, literal, text_without
+from nano_npu.text.schemas import Schema, with_definitions
+
+_ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
+_ANY_KEY = "/[a-zA-Z0-9_.-]+/"
+
+
+class TaggedFormat(CallFormat):
+    """A name, and then for each argument `key_start`, its key, some more marks, its value and `value_end`."""
+
+    key_start: str
+    value_end: str
+    arguments_end: str  # the mark after the last argument
+    padding = ""  # what stands on both sides of a value
+
+    @abstractmethod
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        """Read from after `key_start` up to the value. Returns the key, and whether a string is promised."""
+
+    @abstractmethod
+    def after_key(self, is_string: bool) -> str:
+        """Lark for the marks between a key and its value."""
+
+    # Reading
+
+    def read_word(self, source: Source, end: str) -> Reader[str]:
+        """A name or a key, which lies on one line and holds no tag."""
+        word, mark = yield from source.until(end, "\n", "<")
+        if mark != end or not word.strip():
+            raise ValueError("a name is missing, or not closed")
+        yield from source.expect(end)
+        return word.strip()
+
+    def read_arguments(self, source: Source, tool: Schema) -> Reader[dict[str, Any]]:
+        arguments = {}
+        while (yield from source.accept(self.key_start)):
+            key, is_string = yield from self.read_key(source)
+            parameter = Parameter(key, tool)
+            if not is_string:
+                with suppress(ValueError):
+                    arguments[key] = yield from self._read_json(source, parameter)
+                    continue
+            text = yield from self._read_text(source, tool)
+            text = text.removeprefix(self.padding).removesuffix(self.padding)
+            if is_string and (not parameter.types or "string" in parameter.types):
+                arguments[key] = text
+            elif text.strip() or not parameter.types or "string" in parameter.types:
+                arguments[key] = parameter.read(text)  # for other types, an empty tag means "no value"
+        return arguments
+
+    def _read_json(self, source: Source, parameter: Parameter) -> Reader[Any]:
+        start = source.position
+        try:
+            if not (yield from source.peek(*parameter.json_openers)):
+                raise ValueError("not JSON")
+            text = yield from source.json()
+            load_json(text)
+            yield from source.expect(self.value_end)
+            return parameter.read(text)
+        except ValueError:
+            source.position = start
+            raise
+
+    def _read_text(self, source: Source, tool: Schema) -> Reader[str]:
+        """A value may quote any mark, and may lack its closing tag. So what follows a mark gives its meaning."""
+        start = source.position
+        while True:
+            _, mark = yield from source.until(self.value_end, self.key_start, self.arguments_end, self.end)
+            if not mark:
+                raise ValueError("the reply was cut short")
+            end = source.position
+            source.position += len(mark)
+            if (yield from self._ends_value(source, mark, tool)):
+                source.position = end + len(mark) if mark == self.value_end else end
+                return source.text[start:end]
+            source.position = end + len(mark)
+
+    def _ends_value(self, source: Source, mark: str, tool: Schema) -> Reader[bool]:
+        if mark == self.key_start:
+            with suppress(ValueError):
+                key, _ = yield from self.read_key(source)
+                return Parameter(key, tool).is_declared or "properties" not in tool
+            return False
+        followers = self.openings
+        if mark == self.value_end:
+            followers = [self.key_start, self.arguments_end, self.end]
+        elif mark != self.end:
+            followers = [self.end, *self.openings]
+        return bool((yield from source.peek(*followers))) or (yield from source.at_end())
+
+    # Enforcing
+
+    def arguments_grammar(self, head: str, schema: Schema, strict: bool, tail: str = "") -> str:
+        """The arguments come in the schema's order. `head` and `tail` are terminals around them."""
+        properties = schema.get("properties", {})
+        required = schema.get("required", [])
+        others = schema.get("additionalProperties", True)
+        if strict and (keywords := schema.keys() - _ROOT_KEYWORDS):
+            raise ValueError(f"{min(keywords)} at the top of a strict schema cannot be enforced in this format")
+
+        order = []
+        rules = []
+        for index, key in enumerate(properties | dict.fromkeys(required)):
+            if grammars := self._argument(literal(key), properties.get(key, others), schema, strict):
+                rules.append(one_of(f"argument_{index}", grammars))
+                order.append(f"argument_{index}" if key in required else f"argument_{index}?")
+            elif key in required:
+                raise ValueError(f"no value fits the required argument {key!r:.80}")
+
+        declared = " | ".join(map(literal, ["", *properties, *required]))
+        if grammars := self._argument(f"({_ANY_KEY} & ~({declared}))", others, schema, strict):
+            rules.append(one_of("other", grammars))
+            order.append("other*")
+        if tail:
+            rules.append(f"TAIL: {tail}")
+            order.append("TAIL")
+        return "\n".join([f"start: HEAD {' '.join(order)}", f"HEAD: {head}", *rules])
+
+    def _argument(self, key: str, schema: Any, tool: Schema, strict: bool) -> list[str]:
+        """A grammar for each way to write one argument: as a string, and as JSON."""
+        try:
+            strings, others = split_by_type(schema, tool)
+            text = " | ".join(f"({string_terminal(string)})" for string in strings)
+        except ValueError:
+            if strict:
+                raise
+            return [self._string_argument(key, ANY_TEXT)]
+
+        if strings and self.after_key(True) == self.after_key(False):
+            text, others = _told_apart(text, strings, others)
+        if others == [{}] and not strings:  # it may be anything, and every text reads as something
+            strings = others
+            text = r'/(?s:.*)/ & ~/\s*["\[{](?s:.*)/'
+        grammars = []
+        if strings:
+            grammars.append(self._string_argument(key, text))
+        if others:
+            grammars.append(self._json_argument(key, others, tool))
+        return grammars
+
+    def _string_argument(self, key: str, text: str) -> str:
+        marks = [self.value_end, self.key_start, self.arguments_end, self.end]
+        value = f"(({text}) & {text_without(marks)}) {literal(self.padding + self.value_end)}"
+        return f"start: KEY VALUE\nKEY: {self._key(key, is_string=True)}\nVALUE: {value}"
+
+    def _json_argument(self, key: str, schemas: list[Schema], tool: Schema) -> str:
+        value = json_value(with_definitions({"anyOf": schemas}, tool))
+        end = literal(self.padding + self.value_end)
+        return f"start: KEY value {end}\nKEY: {self._key(key, is_string=False)}\nvalue: {value}"
+
+    def _key(self, key: str, is_string: bool) -> str:
+        return f"{GAP} {literal(self.key_start)} {key} {self.after_key(is_string)}"
+
+
+def _told_apart(text: str, strings: list[Schema], others: list[Schema]) -> tuple[str, list[Schema]]:
+    """Where no tag says which a value is, narrow strings and JSON so that `Parameter.read` agrees."""
+    types = {name for other in others for name in other.get("type", ())}
+    if types & {"array", "object"} or any("type" not in other for other in others):
+        text = rf"({text}) & ~/\s*[\[{{](?s:.*)/"
+    if any("enum" not in string and "const" not in string for string in strings):
+        # A number or a boolean would be read as a string.
+        kept = [name for name in ("array", "object", "null") if name in types]
+        others = [other | {"type": names} for other in others if (names := _among(other, kept))]
+    if "null" in types:  # one terminal, or the lexer would take "null" for the start of a string
+        text = f'({text}) | "null" | "None"'
+    return text, others
+
+
+def _among(schema: Schema, names: list[str]) -> list[str]:
+    return [name for name in schema.get("type", ("array", "object")) if name in names]
+
+
+class QwenXml(TaggedFormat):
+    """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`"""
+
+    name_start = "<function="
+    signs = (name_start,)
+    start = "<tool_call>"
+    end = "</tool_call>"
+    other_starts = (name_start,)
+    key_start = "<parameter="
+    value_end = "</parameter>"
+    arguments_end = "</function>"
+    padding = "\n"
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        is_marked = yield from source.accept(self.start)
+        yield from source.expect(self.name_start)
+        calls = []
+        while True:  # models put several functions in one block
+            name = yield from self.read_word(source, ">")
+            if not is_marked and name not in schemas:
+                raise ValueError("text that only looks like a call")
+            arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+            calls.append(make_call(name, arguments))
+            if not (yield from source.peek(self.end)):
+                yield from source.expect(self.arguments_end)
+            if not (yield from source.accept(self.name_start)):
+                yield from self.read_end(source)
+                return calls
+
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        return (yield from self.read_word(source, ">")), False
+
+    def after_key(self, is_string: bool) -> str:
+        return literal(f">{self.padding}")
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        head = f"{GAP} {literal(f'{self.name_start}{name}>')}"
+        return self.arguments_grammar(head, schema, strict, tail=f"{GAP} {literal(self.arguments_end)}")
+
+
+_DSML = "｜DSML｜"  # noqa: RUF001
+
+
+class DeepSeekV32(TaggedFormat):
+    """`<invoke name="f"><parameter name="x" string="false">1</parameter></invoke>`, each tag with `_DSML`."""
+
+    signs = (_DSML,)
+    start = f'<{_DSML}invoke name="'
+    end = f"</{_DSML}invoke>"
+    wrappers = (f"<{_DSML}function_calls>", f"</{_DSML}function_calls>")
+    key_start = f'<{_DSML}parameter name="'
+    value_end = f"</{_DSML}parameter>"
+    arguments_end = end
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        yield from source.expect(self.start)
+        name = yield from self.read_word(source, '"')
+        yield from source.expect(">")
+        arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+        yield from source.expect(self.end)  # without it, more arguments may have been meant
+        return [make_call(name, arguments)]
+
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        key = yield from self.read_word(source, '"')
+        kind = yield from source.accept('string="true"', 'string="false"')
+        yield from source.expect(">")
+        return key, kind == 'string="true"'
+
+    def after_key(self, is_string: bool) -> str:
+        return literal(f'" string="{str(is_string).lower()}">')
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        return self.arguments_grammar(literal(f'{name}">'), schema, strict)
+
+
+class Glm(TaggedFormat):
+    """`<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`, with line breaks up to 4.6."""
+
+    signs = ("<arg_key>",)
+    start = "<tool_call>"
+    end = "</tool_call>"
+    key_start = "<arg_key>"
+    key_end = "</arg_key>"
+    value_start = "<arg_value>"
+    value_end = "</arg_value>"
+    arguments_end = end
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        yield from source.expect(self.start)
+        yield from source.skip_space()
+        name, _ = yield from source.until("\n", "<")
+        name = name.strip()
+        if name not in schemas and not (yield from source.peek(self.key_start)):
+            raise ValueError("text that only looks like a call")
+        arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+        yield from source.expect(self.end)  # without it, more arguments may have been meant
+        return [make_call(name, arguments)]
+
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        key = yield from self.read_word(source, self.key_end)
+        yield from source.expect(self.value_start)
+        return key, False
+
+    def after_key(self, is_string: bool) -> str:
+        return f"{literal(self.key_end)} {GAP} {literal(self.value_start)}"
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        return self.arguments_grammar(literal(name), schema, strict)

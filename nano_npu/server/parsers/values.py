@@ -1,0 +1,171 @@
+"""Arguments that are written one by one, with strings unquoted: reading a value, and its grammar."""
+
+import ast
+from contextlib import suppress
+from typing import Any
+
+from nano_npu.server.parsers.calls import load_json
+from nano_npu.text.grammars import ANY_TEXT, literal, regex
+from nano_npu.text.schemas import (
+    FORMAT_PATTERNS,
+    MAX_DEPTH,
+    TYPES,
+    Schema,
+    listed_values,
+    parts,
+    resolve,
+    type_names,
+)
+
+_TYPE_OF = {
+    str: "string",
+    int: "integer",
+    float: "number",
+    bool: "boolean",
+    type(None): "null",
+    list: "array",
+    dict: "object",
+}
+_PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as templates print them
+
+
+class Parameter:
+    """What a tool's schema says of one argument. Only that can tell the string "1" from the number 1."""
+
+    def __init__(self, key: str, tool: Schema) -> None:
+        self.is_declared = False
+        self.types: set[str] = set()  # empty if the schema does not say
+        self.listed_strings: set[str] = set()
+        self.takes_any_string = False
+        for part in parts(self._find_schema(key, tool), tool):
+            values = listed_values(part)
+            names = [name for name in type_names(part) if name in TYPES]
+            self.types.update(names, (_TYPE_OF[type(value)] for value in values))
+            self.listed_strings.update(value for value in values if isinstance(value, str))
+            self.takes_any_string |= "string" in names and not values
+
+    def _find_schema(self, key: str, tool: Schema) -> Any:
+        declared = [
+            part["properties"][key]
+            for part in parts(tool, tool)
+            if isinstance(part.get("properties"), dict) and key in part["properties"]
+        ]
+        self.is_declared = bool(declared)
+        return {"anyOf": declared} if declared else tool.get("additionalProperties")
+
+    @property
+    def json_openers(self) -> list[str]:
+        """The first characters of a value that is JSON, in whose strings a mark means nothing."""
+        if "string" not in self.types:
+            return ["[", "{", '"']
+        return [opener for opener, name in (("[", "array"), ("{", "object")) if name in self.types]
+
+    def read(self, text: str) -> Any:
+        """Raises ValueError rather than give a string where the schema allows none."""
+        if text in self.listed_strings:
+            return text
+        try:
+            value = _load(text.strip())
+        except ValueError:
+            if self.types and "string" not in self.types:
+                raise
+            return text
+
+        kind = _TYPE_OF.get(type(value))
+        if "string" not in self.types:
+            if kind == "string" and self.types:
+                raise ValueError("a string of the wrong type")
+            return value
+        if kind == "null" or text.lstrip().startswith(("[", "{")):
+            return value if kind in self.types else text
+        if self.takes_any_string or kind == "string" or self.types <= {"string", "null"}:
+            return text
+        return value
+
+
+def _load(text: str) -> Any:
+    """JSON, or the Python that models write in its place."""
+    with suppress(ValueError):
+        return load_json(text)
+    if text in _PYTHON_CONSTANTS:
+        return _PYTHON_CONSTANTS[text]
+    if text.startswith(("[", "{")):
+        with suppress(SyntaxError, TypeError, MemoryError, RecursionError):
+            return ast.literal_eval(text)
+    raise ValueError("not a value")
+
+
+def split_by_type(schema: Any, tool: Schema) -> tuple[list[Schema], list[Schema]]:
+    """The alternatives of an enforceable schema: those that are strings, and the others."""
+    strings: list[Schema] = []
+    others: list[Schema] = []
+    waiting = [schema]
+    num_merged = 0
+    while waiting:
+        branch = waiting.pop()
+        if branch is False:
+            continue
+        if branch is True:
+            branch = {}
+        if (inner := _inner_branches(branch, tool)) is not None:
+            num_merged += 1
+            if num_merged > MAX_DEPTH * 10:
+                raise ValueError("its $ref and anyOf lead to too many alternatives")
+            waiting += inner
+            continue
+
+        names = type_names(branch) or [_TYPE_OF[type(value)] for value in listed_values(branch)]
+        if "string" in names:
+            strings.append(branch)
+        if not names:
+            others.append(branch)
+        elif other_names := sorted(set(names) - {"string"}):
+            others.append(branch | {"type": other_names})
+    return strings, others
+
+
+def _inner_branches(schema: Schema, tool: Schema) -> list[Any] | None:
+    """The schemas that this one is a choice among, each with its other keywords. None if it is no choice."""
+    if "$ref" in schema:
+        keyword = "$ref"
+        branches = [resolve(schema[keyword], tool)]
+    elif keyword := next((keyword for keyword in ("anyOf", "oneOf") if keyword in schema), ""):
+        branches = schema[keyword]
+    elif len(schema.get("allOf", ())) == 1:
+        keyword = "allOf"
+        branches = schema[keyword]
+    else:
+        return None
+
+    types = {name for part in parts(schema, tool) for name in type_names(part)}
+    has_strings = any(isinstance(value, str) for part in parts(schema, tool) for value in listed_values(part))
+    if "string" not in types and not has_strings:  # it can stay whole, as JSON
+        return None
+    rest = {key: value for key, value in schema.items() if key != keyword}
+    return [_both(rest, branch) for branch in branches]
+
+
+def _both(schema: Schema, other: Any) -> Any:
+    if isinstance(other, bool):
+        return other and schema
+    for keyword in schema.keys() & other.keys():
+        if schema[keyword] != other[keyword]:
+            raise ValueError(f"two values of {keyword} for one argument cannot be enforced in this call format")
+    return schema | other
+
+
+def string_terminal(schema: Schema) -> str:
+    """Lark for the unquoted strings that fit a schema."""
+    if "allOf" in schema:
+        raise ValueError("allOf for a string cannot be enforced in this call format")
+    conditions = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
+    if values := listed_values(schema):
+        conditions.append(" | ".join(literal(value) for value in values if isinstance(value, str)))
+    if "format" in schema:
+        conditions.append(regex(FORMAT_PATTERNS[schema["format"]], ascii_classes=True))
+    if pattern := schema.get("pattern"):
+        # A pattern may match anywhere, unless it has anchors.
+        before = "" if "^" in pattern else ANY_TEXT
+        after = "" if "$" in pattern else ANY_TEXT
+        conditions.append(f"{before} {regex(pattern, ascii_classes=True)} {after}")
+    return " & ".join(f"({condition})" for condition in conditions)

@@ -1,0 +1,194 @@
+"""From `structured_outputs` to a checked grammar in llguidance's Lark. It needs no torch and no tokenizer."""
+
+import json
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from nano_npu.text.marks import END_THINK
+from nano_npu.text.schemas import Schema, enforceable
+
+if TYPE_CHECKING:
+    from llguidance import LLParserLimits
+
+T = TypeVar("T")
+
+MAX_CHOICES = 10_000
+MAX_GRAMMAR_LEN = 2**20  # characters
+
+# What a request is told if its grammar passes the checks, and later finds no way to go on.
+BREAKDOWN = "the grammar cannot go on; simplify structured_outputs or the schema"
+
+ANY_TEXT = "/(?s:.*)/"
+GAP = r"/[ \n]{0,4}/"  # between the parts of a reply
+
+# With no other whitespace allowed in JSON, a weak model cannot loop on it.
+_COMPACT = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
+_SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+# llguidance recurses along a chain of references, and the end of the stack would be the end of the process.
+# Cycles can make that chain longer than a schema's depth, but never longer than its number of parts.
+_STACK_BYTES = 128 * 2**20
+_stack_size_lock = threading.Lock()
+
+
+def to_grammar(structured_outputs: Any) -> str:
+    """Raises ValueError for what is malformed, unsupported, too large or impossible to satisfy."""
+    grammar = translate(structured_outputs)
+    if problem := find_problem(grammar):
+        raise ValueError(f"cannot use structured_outputs: {problem}")
+    return grammar
+
+
+def translate(structured_outputs: Any, strict: bool = True) -> str:
+    """The grammar without its trial compilation. `strict` is for a JSON schema."""
+    given = {}
+    if isinstance(structured_outputs, dict):
+        given = {kind: value for kind, value in structured_outputs.items() if value is not None}
+    after_thought = given.pop("after_thought", False)
+    if not isinstance(after_thought, bool):
+        raise ValueError(f"after_thought must be true or false, not {after_thought!r:.80}")
+
+    match list(given.items()):
+        case [("json", schema)]:
+            grammar = _from_json_schema(schema, strict)
+        case [("json_object", wanted)]:
+            grammar = _from_json_object(wanted)
+        case [("regex", pattern)]:
+            grammar = f"start: {regex(_as_text('regex', pattern))}"
+        case [("choice", choices)]:
+            grammar = _from_choice(choices)
+        case [("grammar", lark)]:
+            grammar = _as_text("grammar", lark)
+        case _:
+            raise ValueError(
+                "structured_outputs must have exactly one of json, json_object, regex, choice, grammar, "
+                f"not {structured_outputs!r:.80}"
+            )
+    if after_thought:
+        return f"start: thought GAP? answer\n{THOUGHT_RULES}\nanswer: {nested(grammar)}"
+    return grammar
+
+
+def _from_json_schema(schema: Any, strict: bool) -> str:
+    if not isinstance(schema, dict | str):
+        raise ValueError(f"json in structured_outputs must be a JSON schema, not {schema!r:.80}")
+    try:
+        text = schema if isinstance(schema, str) else json.dumps(schema, allow_nan=False)
+        schema = json.loads(text)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise ValueError(f"cannot use structured_outputs: the schema is not JSON: {error}") from None
+    if not isinstance(schema, dict):
+        raise ValueError(f"cannot use structured_outputs: the schema is not an object, but {schema!r:.80}")
+    try:
+        return f"start: {json_value(enforceable(schema, strict), compact=True)}"
+    except ValueError as error:
+        raise ValueError(f"cannot use structured_outputs: {error}") from None
+
+
+def _from_json_object(wanted: Any) -> str:
+    if wanted is not True:
+        raise ValueError(f"json_object must be true, not {wanted!r:.80}")
+    return f"start: {json_value({'type': 'object'}, compact=True)}"
+
+
+def _from_choice(choices: Any) -> str:
+    is_list_of_strings = isinstance(choices, list | tuple) and all(isinstance(text, str) for text in choices)
+    if not is_list_of_strings or not choices:
+        raise ValueError(f"choice must be a list of one or more strings, not {choices!r:.80}")
+    if len(choices) > MAX_CHOICES:
+        raise ValueError(f"choice has {len(choices)} strings, above the limit of {MAX_CHOICES}")
+    # As one terminal they cost the parser one item, and not one each.
+    return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
+
+
+def _as_text(kind: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise ValueError(f"{kind} in structured_outputs must be a string, not {value!r:.80}")
+    return value
+
+
+# Pieces of Lark. The lexer is greedy and never backs up, so no terminal may run into what follows another.
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def regex(pattern: str, ascii_classes: bool = False) -> str:
+    r"""In a JSON schema, `\d` and `\w` are ASCII."""
+    from llguidance import regex_to_lark
+
+    try:
+        escaped = regex_to_lark(pattern, "dw" if ascii_classes else "")
+    except ValueError as error:
+        raise ValueError(f"cannot use the regex {pattern!a:.80}: {error!s:.200}") from None
+    return f"/{escaped or '()'}/"
+
+
+def text_without(marks: list[str]) -> str:
+    """The body of a terminal: any text that holds none of `marks`."""
+    return f"({ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, marks))}) {ANY_TEXT}))"
+
+
+def json_value(schema: Schema, compact: bool = False) -> str:
+    """Unless it is compact, one space may follow a comma or a colon, as models write their calls."""
+    return "%json " + json.dumps(schema | {"x-guidance": _COMPACT if compact else _SPACED})
+
+
+def nested(grammar: str) -> str:
+    """A whole grammar as the body of a rule, with names of its own."""
+    return f"%lark {{\n{grammar}\n}}"
+
+
+THOUGHT_RULES = f"thought[lazy]: {ANY_TEXT} {literal(END_THINK)}\nGAP: /[ \\n]{{1,4}}/"
+
+
+# Compiling
+
+
+def parser_limits() -> "LLParserLimits":
+    """Room for a schema within our limits. An error does not quote the grammar, which is a client's."""
+    from llguidance import LLParserLimits
+
+    return LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
+
+
+def start_compiling(compile_grammar: Callable[[str], T], grammar: str) -> Future[T]:
+    """Compile on a thread with a deep stack. llguidance frees the GIL, so other threads go on."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(compile_grammar(grammar))
+        except BaseException as error:  # a panic in Rust is no Exception
+            future.set_exception(ValueError(str(error)))
+
+    with _stack_size_lock:
+        usual_size = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=run, daemon=True).start()
+        finally:
+            threading.stack_size(usual_size)
+    return future
+
+
+def find_problem(grammar: str) -> str | None:
+    """Why a grammar cannot be used, if it cannot."""
+    if len(grammar) > MAX_GRAMMAR_LEN:
+        return f"its grammar has {len(grammar)} characters, above the limit of {MAX_GRAMMAR_LEN}"
+    try:
+        return start_compiling(_validate, grammar).result()
+    except ValueError as error:
+        return f"{error!s:.500}"
+
+
+@lru_cache(maxsize=64)
+def _validate(grammar: str) -> str | None:
+    from llguidance import LLMatcher
+
+    lark = LLMatcher.grammar_from_lark(grammar)
+    failed, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=parser_limits())
+    return f"{messages[0]:.500}" if failed else None
