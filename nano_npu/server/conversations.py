@@ -1,103 +1,173 @@
 """From a conversation to its text, and to the parser that will read the reply: tools and thinking."""
 
+from functools import cached_property
 from typing import Any
 
+from nano_npu.config import check_choice
 from nano_npu.request import SamplingParams
-from nano_npu.server.parsers import (
-    BARE,
-    END_THINK,
-    MARKS,
-    THINK,
-    Parser,
-    Schemas,
-    bare_calls_grammar,
-    detect_call_format,
-)
-from nano_npu.server.protocol import ChatBody, Conversation, Tool
+from nano_npu.server.config import ServerConfig
+from nano_npu.server.parsers import BARE, FORMATS, Parser, ReplyGrammar, ToolSpec, detect_call_format
+from nano_npu.server.protocol import AllowedTools, ChatBody, Conversation, Tool
+from nano_npu.text.marks import END_THINK, THINK, is_mark
+from nano_npu.text.messages import Message, is_list_of_dicts
 from nano_npu.text.prompts import Chat, PromptBuilder
-from nano_npu.text.schemas import to_grammar
 
 
 class Conversations:
     """Knows from a model's chat template whether it thinks, and how it calls tools."""
 
-    def __init__(self, prompt_builder: PromptBuilder) -> None:
+    def __init__(self, prompt_builder: PromptBuilder, config: ServerConfig) -> None:
         self.prompt_builder = prompt_builder
         tokenizer = prompt_builder.tokenizer
         template = "".join(tokenizer.templates.values())
+        self.model_thinks = config.reasoning or THINK in template or END_THINK in template
         self.call_format = detect_call_format(template)
-        self.model_thinks = THINK in template or END_THINK in template
-        # The parsers must see their marks even where a tokenizer calls them special.
-        tokenizer.special_ids -= {key for key, token in tokenizer.added.items() if token.content in MARKS}
+        if config.tool_call_format is not None:
+            check_choice("tool_call_format", config.tool_call_format, tuple(FORMATS))
+            self.call_format = FORMATS[config.tool_call_format]
+        tokenizer.special_ids -= {key for key, token in tokenizer.added.items() if is_mark(token.content)}
 
     def prepare(self, body: ChatBody, params: SamplingParams) -> tuple[Chat, Parser]:
-        """The text to continue, and the reply's parser. If a call is forced, `params` gets the grammar."""
-        parser = self._call_parser(body, params)
-        if params.structured_outputs is not None:
-            return self._render_without_thought(body), parser
-        chat = self.render(body)
-        if self.model_thinks:
-            parser.may_think = True
-            parser.thinking = _opens_thought(chat) or _continues_thought(body)
+        """The text to continue, and the reply's parser.
+
+        `params` comes with the grammar of the answer, if any, and leaves with that of the whole reply.
+        """
+        tools, must_call = _callable_tools(body)
+        if tools and not must_call and self.call_format is None:
+            raise ValueError(
+                "this model's chat template has no known format for tool calls; set tool_choice to "
+                '"required", to one function or to "none", or start the server with --tool-call-format'
+            )
+        chat = self._render_for_reply(body)
+        grammar = ReplyGrammar(
+            may_think=self.model_thinks and _may_open_thought(body, chat),
+            thinking=self.model_thinks and (_opens_thought(chat) or _continues_thought(body)),
+            call_format=self.call_format or BARE,
+            tools=tools,
+            must_call=must_call,
+            several_calls=_allows_several_calls(body, must_call),
+            answer=(params.structured_outputs or {}).get("grammar"),
+        )
+        parser = Parser(
+            may_think=self.model_thinks,
+            thinking=grammar.thinking,
+            call_format=grammar.call_format if tools else None,
+            schemas={tool.name: tool.parameters for tool in tools},
+            may_be_bare=must_call,
+            text_is_answer=grammar.answer is not None,
+        )
+        is_narrowed = 0 < len(tools) < len(body.tools)
+        if must_call or is_narrowed or grammar.answer or any(tool.strict for tool in tools):
+            params.structured_outputs = {"grammar": grammar.lark()}
+            parser.is_enforced = True
         return chat, parser
 
-    def render(self, body: Conversation, **variables: Any) -> Chat:
+    def render(self, body: Conversation) -> Chat:
         add_generation_prompt = body.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not body.continue_final_message
+        variables = body.chat_template_kwargs
+        if "enable_thinking" in variables:  # DeepSeek's templates have another name for it
+            variables = {"thinking": variables["enable_thinking"]} | variables
+        messages = body.messages
+        if any(map(_has_several_calls, messages)) and not self._takes_several_calls:
+            messages = _with_one_call_a_turn(messages)
         return self.prompt_builder.render(
-            body.messages,
+            messages,
             [tool.model_dump(exclude_none=True) for tool in body.tools],
             add_generation_prompt,
-            body.chat_template_kwargs | variables,
+            variables,
             continue_final_message=body.continue_final_message,
         )
 
-    def _render_without_thought(self, body: ChatBody) -> Chat:
-        """A grammar holds from the first token, so the prompt must leave the model ready to answer."""
-        if self.model_thinks and body.chat_template_kwargs.get("enable_thinking"):
-            raise ValueError("a forced format or tool call leaves no room to think; remove enable_thinking")
-        chat = self.render(body, enable_thinking=False)
-        if self.model_thinks and _opens_thought(chat):  # some templates open one whatever they are told
+    def _render_for_reply(self, body: ChatBody) -> Chat:
+        chat = self.render(body)
+        if _declines_thought(body) and _opens_thought(chat):  # some templates open one whatever they are told
             return chat._replace(text=f"{chat.text}\n{END_THINK}\n\n")
         return chat
 
-    def _call_parser(self, body: ChatBody, params: SamplingParams) -> Parser:
-        """The parser that `tool_choice` asks for."""
-        schemas: Schemas = {tool.function.name: tool.function.parameters or {} for tool in body.tools}
-        if len(schemas) < len(body.tools):
-            raise ValueError("two of the tools have the same name; rename one")
-        if body.tool_choice == "none" or (body.tool_choice == "auto" and not schemas):
-            return Parser()
-        if params.structured_outputs is not None:
-            raise ValueError(
-                'a reply in a set format cannot call tools; drop it, or set tool_choice to "none"'
-            )
-        if body.tool_choice != "auto":
-            return _force_call(body, schemas, params)
-        if self.call_format is None:
-            raise ValueError(
-                "this model's chat template has no known format for tool calls; "
-                'set tool_choice to "required", to one function or to "none"'
-            )
-        return Parser(call_format=self.call_format, schemas=schemas)
+    @cached_property
+    def _takes_several_calls(self) -> bool:
+        """Whether the template lets one message hold two calls. Llama's does not, but its models write them."""
+        call = {"id": "123456789", "function": {"name": "f", "arguments": "{}"}}
+        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call, call]}]
+        try:
+            self.prompt_builder.render(messages)
+        except ValueError:
+            return False
+        return True
 
 
-def _force_call(body: ChatBody, schemas: Schemas, params: SamplingParams) -> Parser:
-    """Give `params` a grammar that allows nothing but calls, and return the parser for those."""
-    if isinstance(body.tool_choice, Tool):
-        chosen = body.tool_choice.function.name
-        schemas = {name: schema for name, schema in schemas.items() if name == chosen}
-    if not schemas:
+def _callable_tools(body: ChatBody) -> tuple[list[ToolSpec], bool]:
+    """The tools that `tool_choice` leaves, and whether one of them must be called."""
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools):
+        raise ValueError("two of the tools have the same name; rename one")
+    match body.tool_choice:
+        case "none":
+            return [], False
+        case Tool(function=function):
+            names = [function.name]
+            must_call = True
+        case AllowedTools(allowed_tools=subset):
+            names = [tool.function.name for tool in subset.tools]
+            must_call = subset.mode == "required"
+        case mode:
+            names = list(functions)
+            must_call = mode == "required"
+    if (must_call and not names) or not functions.keys() >= set(names):
         raise ValueError("tool_choice asks for a function that is not in tools; add it there")
 
-    several = body.tool_choice == "required" and bool(body.parallel_tool_calls)
-    params.structured_outputs = {"grammar": bare_calls_grammar(schemas, several)}
-    try:
-        to_grammar(params.structured_outputs)
-    except ValueError as error:
-        raise ValueError(f"the parameters in tools cannot be enforced ({error})") from None
-    return Parser(call_format=BARE, schemas=schemas)
+    chosen = [functions[name] for name in dict.fromkeys(names)]
+    return [ToolSpec(one.name, one.parameters or {}, bool(one.strict)) for one in chosen], must_call
+
+
+def _allows_several_calls(body: ChatBody, must_call: bool) -> bool:
+    """A model that is made to call makes one call, unless more are asked for."""
+    if isinstance(body.tool_choice, Tool):
+        return False
+    if body.parallel_tool_calls is None:
+        return not must_call
+    return body.parallel_tool_calls
+
+
+def _has_several_calls(message: Message) -> bool:
+    calls = message.get("tool_calls", ())
+    return is_list_of_dicts(calls) and len(calls) > 1
+
+
+def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
+    """Give each call a message of its own, just before its result."""
+    split: list[Message] = []
+    unanswered: dict[str, Message] = {}  # by the id of the call
+    for message in messages:
+        if message.get("role") == "tool" and unanswered:
+            call_id = str(message.get("tool_call_id"))
+            split.append(unanswered.pop(call_id, None) or unanswered.pop(next(iter(unanswered))))
+        else:
+            split += unanswered.values()
+            unanswered.clear()
+
+        if not _has_several_calls(message):
+            split.append(message)
+            continue
+        for index, call in enumerate(message["tool_calls"]):
+            turn: dict[str, Any] = message if index == 0 else {"role": message.get("role")}
+            call_id = str(call.get("id"))
+            if call_id in unanswered:  # then results are matched by their order
+                call_id += f"/{index}"
+            unanswered[call_id] = turn | {"tool_calls": [call]}
+    return [*split, *unanswered.values()]
+
+
+def _declines_thought(body: Conversation) -> bool:
+    variables = body.chat_template_kwargs
+    return variables.get("enable_thinking", variables.get("thinking")) is False
+
+
+def _may_open_thought(body: Conversation, chat: Chat) -> bool:
+    has_thought = chat.text.rstrip().endswith(END_THINK)
+    return not (has_thought or _declines_thought(body) or body.continue_final_message)
 
 
 def _opens_thought(chat: Chat) -> bool:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import Prompt, SamplingParams, as_token_ids
+from nano_npu.text.grammars import to_grammar
 from nano_npu.text.messages import MessageConverter, is_list_of_dicts, mask_typed_tokens
-from nano_npu.text.schemas import to_grammar
 from nano_npu.text.special_tokens import Masks, Span, SpecialTokens
 from nano_npu.text.template_traits import TemplateTraits
 from nano_npu.text.tokenizer import Tokenizer

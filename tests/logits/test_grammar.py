@@ -11,7 +11,7 @@ from nano_npu.device import open_device
 from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
-from nano_npu.text.schemas import to_grammar
+from nano_npu.text.grammars import to_grammar
 from tests.support import tiny
 from tests.support.sentencepiece import write_sentencepiece
 

@@ -5,9 +5,11 @@ from nano_npu.server.parsers.formats import FORMATS, detect_call_format
 from nano_npu.server.parsers.json_calls import BARE
 from nano_npu.server.parsers.parser import Delta, Parser
 from nano_npu.server.parsers.reply_grammar import ReplyGrammar, ToolSpec
+from nano_npu.text.marks import END_THINK
 
 __all__ = [
     "BARE",
+    "END_THINK",
     "FORMATS",
     "CallFormat",
     "Delta",

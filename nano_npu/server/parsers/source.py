@@ -94,7 +94,7 @@ class Source:
         start = self.position
         depth = 0
         while True:
-            while not self._skip(_BETWEEN_BRACKETS_AND_STRINGS) and depth:
+            while depth and not self._skip(_BETWEEN_BRACKETS_AND_STRINGS):
                 yield from self._wait()
             character = self.text[self.position : self.position + 1]
             if character in ("{", "["):

@@ -1,16 +1,19 @@
 """Calls with a pair of tags for each argument, as Qwen3.5, DeepSeek-V3.2 and GLM write them."""
 
+import re
 from abc import abstractmethod
+from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call, one_of
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.server.parsers.values import Parameter, split_by_type, string_terminal
-from nano_npu.text.grammars import ANY_TEXT, GAP, json_value, literal, text_without
+from nano_npu.text.grammars import ANY_TEXT, GAP, MAX_GRAMMAR_LEN, json_value, literal, text_without
 from nano_npu.text.schemas import Schema, with_definitions
 
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
+_WORD = re.compile(r'[^<>"\s]+( [^<>"\s]+)*')  # a name or a key that no tag can be confused with
 _ANY_KEY = "/[a-zA-Z0-9_.-]+/"
 
 
@@ -34,14 +37,14 @@ class TaggedFormat(CallFormat):
 
     def read_word(self, source: Source, end: str) -> Reader[str]:
         """A name or a key, which lies on one line and holds no tag."""
-        word, mark = yield from source.until(end, "\n", "<")
-        if mark != end or not word.strip():
-            raise ValueError("a name is missing, or not closed")
+        word, _ = yield from source.until(end[0], "\n", "<")
         yield from source.expect(end)
+        if not word.strip():
+            raise ValueError("a name is missing")
         return word.strip()
 
     def read_arguments(self, source: Source, tool: Schema) -> Reader[dict[str, Any]]:
-        arguments = {}
+        arguments: dict[str, Any] = {}
         while (yield from source.accept(self.key_start)):
             key, is_string = yield from self.read_key(source)
             parameter = Parameter(key, tool)
@@ -49,12 +52,12 @@ class TaggedFormat(CallFormat):
                 with suppress(ValueError):
                     arguments[key] = yield from self._read_json(source, parameter)
                     continue
-            text = yield from self._read_text(source, tool)
+            text = yield from self._read_text(source, tool, given={*arguments, key})
             text = text.removeprefix(self.padding).removesuffix(self.padding)
-            if is_string and (not parameter.types or "string" in parameter.types):
+            if is_string and parameter.may_be_string:
                 arguments[key] = text
-            elif text.strip() or not parameter.types or "string" in parameter.types:
-                arguments[key] = parameter.read(text)  # for other types, an empty tag means "no value"
+            elif text.strip() or parameter.may_be_string:  # for other types, an empty tag means "no value"
+                arguments[key] = parameter.read(text)
         return arguments
 
     def _read_json(self, source: Source, parameter: Parameter) -> Reader[Any]:
@@ -70,8 +73,8 @@ class TaggedFormat(CallFormat):
             source.position = start
             raise
 
-    def _read_text(self, source: Source, tool: Schema) -> Reader[str]:
-        """A value may quote any mark, and may lack its closing tag. So what follows a mark gives its meaning."""
+    def _read_text(self, source: Source, tool: Schema, given: Container[str]) -> Reader[str]:
+        """A value may quote a mark, and may lack its closing tag. So what follows a mark gives its meaning."""
         start = source.position
         while True:
             _, mark = yield from source.until(self.value_end, self.key_start, self.arguments_end, self.end)
@@ -79,17 +82,34 @@ class TaggedFormat(CallFormat):
                 raise ValueError("the reply was cut short")
             end = source.position
             source.position += len(mark)
-            if (yield from self._ends_value(source, mark, tool)):
-                source.position = end + len(mark) if mark == self.value_end else end
-                return source.text[start:end]
+            if mark == self.key_start:
+                is_over = yield from self._begins_argument(source, tool, given)
+            else:
+                is_over = yield from self._is_followed_as_usual(source, mark)
             source.position = end + len(mark)
+            if is_over:
+                break
 
-    def _ends_value(self, source: Source, mark: str, tool: Schema) -> Reader[bool]:
-        if mark == self.key_start:
-            with suppress(ValueError):
-                key, _ = yield from self.read_key(source)
-                return Parameter(key, tool).is_declared or "properties" not in tool
+        text = source.text[start:end]
+        if mark == self.value_end and not (self.start in text and self.key_start in text):
+            return text
+        if any(other in text for other in (self.value_end, *self.openings)):
+            raise ValueError("a value runs into another call, or quotes one")
+        source.position = end
+        return text
+
+    def _begins_argument(self, source: Source, tool: Schema, given: Container[str]) -> Reader[bool]:
+        """Whether the `key_start` just passed is a tag, so that the value before it was left open."""
+        begins_line = source.text.endswith(f"\n{self.key_start}", 0, source.position)
+        try:
+            key, _ = yield from self.read_key(source)
+        except ValueError:
             return False
+        if key in given and begins_line:
+            raise ValueError("a value is left open, and then given again")
+        return key not in given and (begins_line or Parameter(key, tool).is_declared)
+
+    def _is_followed_as_usual(self, source: Source, mark: str) -> Reader[bool]:
         followers = self.openings
         if mark == self.value_end:
             followers = [self.key_start, self.arguments_end, self.end]
@@ -102,19 +122,23 @@ class TaggedFormat(CallFormat):
     def arguments_grammar(self, head: str, schema: Schema, strict: bool, tail: str = "") -> str:
         """The arguments come in the schema's order. `head` and `tail` are terminals around them."""
         properties = schema.get("properties", {})
-        required = schema.get("required", [])
+        required = dict.fromkeys(schema.get("required", ()))
         others = schema.get("additionalProperties", True)
         if strict and (keywords := schema.keys() - _ROOT_KEYWORDS):
             raise ValueError(f"{min(keywords)} at the top of a strict schema cannot be enforced in this format")
 
         order = []
         rules = []
-        for index, key in enumerate(properties | dict.fromkeys(required)):
-            if grammars := self._argument(literal(key), properties.get(key, others), schema, strict):
+        total_len = 0
+        for index, key in enumerate(properties | required):
+            if grammars := self._argument(literal(_word(key)), properties.get(key, others), schema, strict):
                 rules.append(one_of(f"argument_{index}", grammars))
                 order.append(f"argument_{index}" if key in required else f"argument_{index}?")
+                total_len += len(rules[-1])
             elif key in required:
                 raise ValueError(f"no value fits the required argument {key!r:.80}")
+            if total_len > MAX_GRAMMAR_LEN:
+                raise ValueError(f"its grammar is above the limit of {MAX_GRAMMAR_LEN} characters")
 
         declared = " | ".join(map(literal, ["", *properties, *required]))
         if grammars := self._argument(f"({_ANY_KEY} & ~({declared}))", others, schema, strict):
@@ -159,6 +183,12 @@ class TaggedFormat(CallFormat):
 
     def _key(self, key: str, is_string: bool) -> str:
         return f"{GAP} {literal(self.key_start)} {key} {self.after_key(is_string)}"
+
+
+def _word(text: str) -> str:
+    if not _WORD.fullmatch(text):
+        raise ValueError(f"the name {text!r:.80} cannot be written in this model's calls")
+    return text
 
 
 def _told_apart(text: str, strings: list[Schema], others: list[Schema]) -> tuple[str, list[Schema]]:
@@ -215,7 +245,7 @@ class QwenXml(TaggedFormat):
         return literal(f">{self.padding}")
 
     def grammar(self, name: str, schema: Schema, strict: bool) -> str:
-        head = f"{GAP} {literal(f'{self.name_start}{name}>')}"
+        head = f"{GAP} {literal(f'{self.name_start}{_word(name)}>')}"
         return self.arguments_grammar(head, schema, strict, tail=f"{GAP} {literal(self.arguments_end)}")
 
 
@@ -251,7 +281,7 @@ class DeepSeekV32(TaggedFormat):
         return literal(f'" string="{str(is_string).lower()}">')
 
     def grammar(self, name: str, schema: Schema, strict: bool) -> str:
-        return self.arguments_grammar(literal(f'{name}">'), schema, strict)
+        return self.arguments_grammar(literal(f'{_word(name)}">'), schema, strict)
 
 
 class Glm(TaggedFormat):
@@ -286,4 +316,4 @@ class Glm(TaggedFormat):
         return f"{literal(self.key_end)} {GAP} {literal(self.value_start)}"
 
     def grammar(self, name: str, schema: Schema, strict: bool) -> str:
-        return self.arguments_grammar(literal(name), schema, strict)
+        return self.arguments_grammar(literal(_word(name)), schema, strict)

@@ -8,7 +8,6 @@ from nano_npu.server.parsers.calls import load_json
 from nano_npu.text.grammars import ANY_TEXT, literal, regex
 from nano_npu.text.schemas import (
     FORMAT_PATTERNS,
-    MAX_DEPTH,
     TYPES,
     Schema,
     listed_values,
@@ -26,6 +25,7 @@ _TYPE_OF = {
     list: "array",
     dict: "object",
 }
+_MAX_CHOICES_IN_CHOICES = 100  # for one argument; it also ends a cycle of references
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as templates print them
 
 
@@ -39,10 +39,9 @@ class Parameter:
         self.takes_any_string = False
         for part in parts(self._find_schema(key, tool), tool):
             values = listed_values(part)
-            names = [name for name in type_names(part) if name in TYPES]
-            self.types.update(names, (_TYPE_OF[type(value)] for value in values))
+            self.types |= _stated_types(part)
             self.listed_strings.update(value for value in values if isinstance(value, str))
-            self.takes_any_string |= "string" in names and not values
+            self.takes_any_string |= "string" in type_names(part) and not values
 
     def _find_schema(self, key: str, tool: Schema) -> Any:
         declared = [
@@ -52,6 +51,10 @@ class Parameter:
         ]
         self.is_declared = bool(declared)
         return {"anyOf": declared} if declared else tool.get("additionalProperties")
+
+    @property
+    def may_be_string(self) -> bool:
+        return "string" in self.types or not self.types
 
     @property
     def json_openers(self) -> list[str]:
@@ -67,7 +70,7 @@ class Parameter:
         try:
             value = _load(text.strip())
         except ValueError:
-            if self.types and "string" not in self.types:
+            if not self.may_be_string:
                 raise
             return text
 
@@ -81,6 +84,12 @@ class Parameter:
         if self.takes_any_string or kind == "string" or self.types <= {"string", "null"}:
             return text
         return value
+
+
+def _stated_types(schema: Schema) -> set[str]:
+    """Those of its listed values, or else those that it names."""
+    listed = {_TYPE_OF[type(value)] for value in listed_values(schema)}
+    return listed or {name for name in type_names(schema) if name in TYPES}
 
 
 def _load(text: str) -> Any:
@@ -109,17 +118,17 @@ def split_by_type(schema: Any, tool: Schema) -> tuple[list[Schema], list[Schema]
             branch = {}
         if (inner := _inner_branches(branch, tool)) is not None:
             num_merged += 1
-            if num_merged > MAX_DEPTH * 10:
+            if num_merged > _MAX_CHOICES_IN_CHOICES:
                 raise ValueError("its $ref and anyOf lead to too many alternatives")
             waiting += inner
             continue
 
-        names = type_names(branch) or [_TYPE_OF[type(value)] for value in listed_values(branch)]
+        names = _stated_types(branch)
         if "string" in names:
             strings.append(branch)
         if not names:
             others.append(branch)
-        elif other_names := sorted(set(names) - {"string"}):
+        elif other_names := sorted(names - {"string"}):
             others.append(branch | {"type": other_names})
     return strings, others
 
@@ -137,10 +146,8 @@ def _inner_branches(schema: Schema, tool: Schema) -> list[Any] | None:
     else:
         return None
 
-    types = {name for part in parts(schema, tool) for name in type_names(part)}
-    has_strings = any(isinstance(value, str) for part in parts(schema, tool) for value in listed_values(part))
-    if "string" not in types and not has_strings:  # it can stay whole, as JSON
-        return None
+    if not any("string" in _stated_types(part) for part in parts(schema, tool)):
+        return None  # it can stay whole, as JSON
     rest = {key: value for key, value in schema.items() if key != keyword}
     return [_both(rest, branch) for branch in branches]
 
