@@ -1,15 +1,11 @@
 """From a conversation to its text, and to the parser that will read the reply: tools and thinking."""
 
-from functools import cached_property
-from typing import Any
-
 from nano_npu.config import check_choice
 from nano_npu.request import SamplingParams
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.parsers import BARE, FORMATS, Parser, ReplyGrammar, ToolSpec, detect_call_format
 from nano_npu.server.protocol import AllowedTools, ChatBody, Conversation, Tool
 from nano_npu.text.marks import END_THINK, THINK, is_mark
-from nano_npu.text.messages import Message, is_list_of_dicts
 from nano_npu.text.prompts import Chat, PromptBuilder
 
 
@@ -69,11 +65,8 @@ class Conversations:
         variables = body.chat_template_kwargs
         if "enable_thinking" in variables:  # DeepSeek's templates have another name for it
             variables = {"thinking": variables["enable_thinking"]} | variables
-        messages = body.messages
-        if any(map(_has_several_calls, messages)) and not self._takes_several_calls:
-            messages = _with_one_call_a_turn(messages)
         return self.prompt_builder.render(
-            messages,
+            body.messages,
             [tool.model_dump(exclude_none=True) for tool in body.tools],
             add_generation_prompt,
             variables,
@@ -85,17 +78,6 @@ class Conversations:
         if _declines_thought(body) and _opens_thought(chat):  # some templates open one whatever they are told
             return chat._replace(text=f"{chat.text}\n{END_THINK}\n\n")
         return chat
-
-    @cached_property
-    def _takes_several_calls(self) -> bool:
-        """Whether the template lets one message hold two calls. Llama's does not, but its models write them."""
-        call = {"id": "123456789", "function": {"name": "f", "arguments": "{}"}}
-        messages = [{"role": "user", "content": "?"}, {"role": "assistant", "tool_calls": [call, call]}]
-        try:
-            self.prompt_builder.render(messages)
-        except ValueError:
-            return False
-        return True
 
 
 def _callable_tools(body: ChatBody) -> tuple[list[ToolSpec], bool]:
@@ -129,35 +111,6 @@ def _allows_several_calls(body: ChatBody, must_call: bool) -> bool:
     if body.parallel_tool_calls is None:
         return not must_call
     return body.parallel_tool_calls
-
-
-def _has_several_calls(message: Message) -> bool:
-    calls = message.get("tool_calls", ())
-    return is_list_of_dicts(calls) and len(calls) > 1
-
-
-def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Give each call a message of its own, just before its result."""
-    split: list[Message] = []
-    unanswered: dict[str, Message] = {}  # by the id of the call
-    for message in messages:
-        if message.get("role") == "tool" and unanswered:
-            call_id = str(message.get("tool_call_id"))
-            split.append(unanswered.pop(call_id, None) or unanswered.pop(next(iter(unanswered))))
-        else:
-            split += unanswered.values()
-            unanswered.clear()
-
-        if not _has_several_calls(message):
-            split.append(message)
-            continue
-        for index, call in enumerate(message["tool_calls"]):
-            turn: dict[str, Any] = message if index == 0 else {"role": message.get("role")}
-            call_id = str(call.get("id"))
-            if call_id in unanswered:  # then results are matched by their order
-                call_id += f"/{index}"
-            unanswered[call_id] = turn | {"tool_calls": [call]}
-    return [*split, *unanswered.values()]
 
 
 def _declines_thought(body: Conversation) -> bool:

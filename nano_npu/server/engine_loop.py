@@ -3,12 +3,12 @@
 import logging
 import socket
 import threading
+import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 from nano_npu.config import EngineError
 from nano_npu.engine import Engine
-from nano_npu.logits.grammar import precompile
 from nano_npu.request import Update
 from nano_npu.server.channel import (
     PING_PERIOD,
@@ -23,9 +23,12 @@ from nano_npu.server.channel import (
     max_silence,
     receive,
 )
+from nano_npu.server.grammar_queue import GrammarQueue
 from nano_npu.workers.process import portable
 
 logger = logging.getLogger(__name__)
+
+_COMPILE_POLL = 0.002  # seconds between an idle engine's looks at the grammars being compiled
 
 Message = Add | Abort | ResetPrefixCache | Ping | None  # None once the channel has closed
 
@@ -38,6 +41,7 @@ class EngineLoop:
         self.channel = channel
         self.inbox: SimpleQueue[Message] = SimpleQueue()
         self.outbox: SimpleQueue[bytes] = SimpleQueue()
+        self.grammars = GrammarQueue(engine.executor.order_grammars)
 
     def run(self) -> None:
         """Returns when the HTTP process has gone, and raises EngineError if it hangs."""
@@ -47,6 +51,7 @@ class EngineLoop:
         ready = Ready(engine.config, engine.capacity.max_model_len, engine.device.name, engine.stats())
         self.outbox.put(frame(ready))
         while self._take_messages():
+            self._admit_compiled()
             if engine.busy:
                 self._report(admissions={}, updates=engine.step())
 
@@ -55,13 +60,19 @@ class EngineLoop:
         num_messages = self.inbox.qsize()
         if num_messages == 0 and self.engine.busy:
             return True
+        if num_messages == 0 and self.grammars.waiting:
+            time.sleep(_COMPILE_POLL)
+            return True
 
         admissions = {}
         for _ in range(max(num_messages, 1)):  # an idle engine sleeps until one comes
             match self._next_message():
+                case Add() as add if add.params.structured_outputs is not None:
+                    self.grammars.put(add)
                 case Add() as add:
                     admissions[add.first_id] = self._add(add)
                 case Abort(request_ids):
+                    self.grammars.abort(request_ids)
                     for request_id in request_ids:
                         self.engine.abort(request_id)
                 case ResetPrefixCache():
@@ -81,6 +92,13 @@ class EngineLoop:
             silence += PING_PERIOD
         raise EngineError(f"the HTTP process hung for {limit:g} s, so the engine has stopped")
 
+    def _admit_compiled(self) -> None:
+        admissions = {}
+        for add, problem in self.grammars.take_compiled(self.engine.requests.keys()):
+            admissions[add.first_id] = ValueError(problem) if problem else self._add(add)
+        if admissions:
+            self._report(admissions, updates=[])
+
     def _add(self, add: Add) -> Exception | None:
         """Queue all the choices, or none of them and return the reason."""
         try:
@@ -98,10 +116,7 @@ class EngineLoop:
         try:
             with suppress(OSError):
                 while True:
-                    message = receive(self.channel)
-                    if isinstance(message, Add):  # compile its grammar here, where no step waits for it
-                        precompile(self.engine.executor.processors, message.params)
-                    self.inbox.put(message)
+                    self.inbox.put(receive(self.channel))
         finally:
             self.inbox.put(None)
 

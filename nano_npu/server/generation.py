@@ -8,6 +8,7 @@ from nano_npu.server.engine_client import EngineClient, RequestStream
 from nano_npu.server.errors import ApiError
 from nano_npu.server.jobs import Job
 from nano_npu.server.lanes import Lane
+from nano_npu.text.grammars import BREAKDOWN
 from nano_npu.text.outputs import Completion
 from nano_npu.text.tokenizer import Tokenizer
 
@@ -53,7 +54,8 @@ class Generation:
                 self.num_unshaped += _num_entries(update, completion)
                 new_texts[index] = new_texts.get(index, "") + completion.feed(update)
                 if completion.error:
-                    error = ApiError(500, completion.error)
+                    status = 400 if BREAKDOWN in completion.error else 500
+                    error = ApiError(status, completion.error)
                     self.stream.fail(error)
                     raise error
                 if completion.finish_reason:  # the engine knows nothing of stop strings

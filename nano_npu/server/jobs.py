@@ -8,7 +8,8 @@ from nano_npu.request import Prompt, SamplingParams, check_request
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.conversations import Conversations
 from nano_npu.server.errors import ApiError
-from nano_npu.server.protocol import GenerationBody, SamplingFields
+from nano_npu.server.protocol import Conversation, GenerationBody, SamplingFields
+from nano_npu.text.grammars import translate
 from nano_npu.text.prompts import PromptBuilder
 
 # Tokenising takes over a hundred bytes of memory for each byte of text.
@@ -38,7 +39,7 @@ class JobMaker:
         self.config = config
         self.model_config = prompt_builder.model_config
         self.tokenizer = prompt_builder.tokenizer
-        self.conversations = Conversations(prompt_builder)
+        self.conversations = Conversations(prompt_builder, config)
 
     def sampling_params(
         self, body: GenerationBody, *, num_prompts: int, max_tokens: int | None, logprobs: int | None
@@ -104,7 +105,10 @@ class JobMaker:
 
 
 def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
-    """The engine's option, from OpenAI's `response_format` or vLLM's `structured_outputs`."""
+    """The engine's option, from OpenAI's `response_format` or vLLM's `structured_outputs`.
+
+    It is always a `grammar`, so that the engine's process is spared reading a schema.
+    """
     format_type = body.response_format.type
     schema = body.response_format.json_schema
     if (format_type == "json_schema") != (schema is not None):
@@ -114,9 +118,13 @@ def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
         raise ValueError("the server takes no grammar in structured_outputs; use json, regex or choice")
 
     if format_type == "text":
-        return body.structured_outputs
+        if body.structured_outputs is None:
+            return None
+        if isinstance(body, Conversation) and body.structured_outputs.get("after_thought"):
+            raise ValueError("a chat leaves room for a thought by itself; remove after_thought")
+        return {"grammar": translate(body.structured_outputs)}
     if body.structured_outputs is not None:
         raise ValueError("give response_format or structured_outputs, not both")
     if schema is None:
-        return {"json_object": True}
-    return {"json": schema.definition}
+        return {"grammar": translate({"json_object": True})}
+    return {"grammar": translate({"json": schema.definition}, strict=bool(schema.strict))}

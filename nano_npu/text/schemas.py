@@ -308,7 +308,9 @@ class _Rewriter:
 
     def _check_optional_fields(self, schema: Schema) -> None:
         if len(_properties(schema).keys() - set(_required(schema))) > MAX_OPTIONAL_FIELDS:
-            raise SchemaTooLarge(f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields")
+            raise SchemaTooLarge(
+                f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields"
+            )
 
 
 def _properties(schema: Schema) -> Schema:

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device.registry import importable_name
+from nano_npu.logits.grammar import GrammarOrder
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import check_layout
@@ -85,6 +86,12 @@ class RankExecutor:
 
     def forget(self, request_id: int) -> None:
         self._on_every_rank(Runner.forget, request_id)
+
+    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]:
+        """Those of `order.check` that every rank has compiled, and what is wrong with each, if anything."""
+        answers = self._call(Call(Worker.order_grammars, (order,), is_for_worker=True))
+        done = [number for number in order.check if all(number in answer for answer in answers)]
+        return {number: answers[0][number] for number in done}
 
     def close(self) -> None:
         if self.stopped:
@@ -166,8 +173,10 @@ class RankExecutor:
         try:
             with self.watchdog:
                 self._send(call)
-                results = [call.method(self.runner, *call.arguments)]
-                if call.wants_results:
+                results = [self.worker.run(call)]
+                if call.is_for_worker:
+                    results += map(self._receive, self.channels)
+                elif call.wants_results:
                     group_size = self.config.attn_tp_size
                     results += map(self._receive, self.channels[group_size - 1 :: group_size])
         except BaseException as error:

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from nano_npu.config import EngineConfig
 from nano_npu.device import open_device
 from nano_npu.device.parallel import Parallel
+from nano_npu.logits.grammar import GrammarOrder, find_grammar
 from nano_npu.logits.processors import LogitsProcessor, import_processor
 from nano_npu.memory import start_runner, wanted_capacity
 from nano_npu.model_config import ModelConfig
@@ -36,7 +37,8 @@ class Call(NamedTuple):
 
     method: Callable[..., Any]
     arguments: tuple[Any, ...]
-    wants_results: bool = False
+    wants_results: bool = False  # from the first rank of each attention group
+    is_for_worker: bool = False  # even after the start; every rank answers
 
 
 class Worker:
@@ -88,6 +90,12 @@ class Worker:
             if group.handle:
                 group.all_reduce(self.device.zeros((1,), torch.float32))
         self.runner = start_runner(self.config, self.loaded, self.processors, self.wanted)
+
+    def run(self, call: Call) -> Any:
+        return call.method(self if call.is_for_worker else self.runner, *call.arguments)
+
+    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]:
+        return find_grammar(self.processors).follow(order)
 
     def close(self) -> None:
         """Let go of whatever the start has made. Graphs go before the communicators that they use."""
@@ -146,8 +154,8 @@ def _follow_calls(worker: Worker, channel: Connection, watchdog: Watchdog) -> No
     leads_its_group = worker.loaded.parallel.attn_tp.rank == 0
     while call := channel.recv():
         with watchdog:
-            result = call.method(worker.runner, *call.arguments)
-        if call.wants_results and leads_its_group:
+            result = worker.run(call)
+        if call.is_for_worker or (call.wants_results and leads_its_group):
             channel.send(result)
     with watchdog:
         worker.close()

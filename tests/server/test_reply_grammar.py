@@ -41,7 +41,12 @@ SCHEMAS = {
     "tally": {"type": "object", "additionalProperties": {"type": "integer"}},
 }
 TOOLS = [ToolSpec(name, schema, strict=True) for name, schema in SCHEMAS.items()]
-ANSWER = {"type": "object", "properties": {"name": STRING}, "required": ["name"], "additionalProperties": False}
+ANSWER = {
+    "type": "object",
+    "properties": {"name": STRING},
+    "required": ["name"],
+    "additionalProperties": False,
+}
 MODES = {"auto": {}, "required": {"must_call": True}, "typed": {"answer": translate({"json": ANSWER})}}
 
 
@@ -49,7 +54,23 @@ def phrases_for(form):
     names = ("start", "end", "key_start", "arguments_end")
     marks = [getattr(form, name, "") for name in names] + form.openings
     value_end = getattr(form, "padding", "") + getattr(form, "value_end", "")
-    words = ["<think>", "</think>", "</think>", '"', '"', "{", "{", "}", "]", "\n", "null", "12", "[1]", "é", "ship"]
+    words = [
+        "<think>",
+        "</think>",
+        "</think>",
+        '"',
+        '"',
+        "{",
+        "{",
+        "}",
+        "]",
+        "\n",
+        "null",
+        "12",
+        "[1]",
+        "é",
+        "ship",
+    ]
     return [phrase for phrase in [*marks, *words, *[value_end] * 3, *FIELDS] if phrase]
 
 

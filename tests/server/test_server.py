@@ -184,6 +184,7 @@ def test_reasoning_and_calls_whole_and_streamed(server):
 
 def test_tool_choice_binds_a_random_model(server):
     fields = {"tools": TOOLS, "temperature": 2, "seed": 0, "n": 6, "max_completion_tokens": 900}
+    fields["extra"] = {"enable_thinking": False}
     named = {"type": "function", "function": {"name": "Trip"}}
     for choice, parallel, names in [(named, False, {"Trip"}), ("required", True, {"Trip", "now"})]:
         choices = chat(server, tool_choice=choice, parallel_tool_calls=parallel, **fields).choices
@@ -196,15 +197,39 @@ def test_tool_choice_binds_a_random_model(server):
 
 
 def test_structured_output(server):
-    reply = server.client.chat.completions.parse(model="tiny", messages=HI, response_format=Trip, seed=0)
+    reply = server.client.chat.completions.parse(
+        model="tiny", messages=HI, response_format=Trip, seed=0, reasoning_effort="none"
+    )
     assert reply.choices[0].message.content == reply.choices[0].message.parsed.model_dump_json()
     assert (
         chat(server, '{"a":1}', response_format={"type": "json_object"}).choices[0].message.content
         == '{"a":1}'
     )
-    assert chat(server, response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+    assert (
+        chat(server, response_format={"type": "json_object"}, reasoning_effort="none")
+        .choices[0]
+        .message.content.startswith("{")
+    )
     for wish, pattern in [({"regex": "[0-9]{3}"}, "[0-9]{3}"), ({"choice": ["yes", "no"]}, "yes|no")]:
         assert re.fullmatch(pattern, complete(server, extra={"structured_outputs": wish}).choices[0].text)
+
+
+def test_a_typed_agent_thinks_and_then_calls_or_answers(server):
+    form = {"type": "json_schema", "json_schema": {"name": "place", "schema": Place.model_json_schema()}}
+    fields = {"tools": TOOLS, "response_format": form}
+    call = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
+    message = chat(server, f"<think>Hm.</think>\n\n{call}", **fields).choices[0].message
+    assert (message.reasoning, message.content, message.tool_calls[0].function.name) == ("Hm.", None, "now")
+    answer = '{"north":true,"why":"<tool_call>"}'
+    message = chat(server, f"<think>Hm.</think>\n\n{answer}", **fields).choices[0].message
+    assert (message.reasoning, message.content, message.tool_calls) == ("Hm.", answer, None)
+
+
+def test_a_grammar_that_finds_no_way_on_is_the_clients_fault(server):
+    field = {"$ref": "#/properties/a"}
+    schema = {"type": "object", "properties": {"b": {"type": "boolean"}, "a": field}, "required": ["b", "a"]}
+    with pytest.raises(openai.BadRequestError, match="cannot go on"):
+        complete(server, extra={"structured_outputs": {"json": schema}}, max_tokens=50)
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -247,6 +272,7 @@ BAD_ANYWHERE = [
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": IMPOSSIBLE}}}, "minimum"),
     ({"structured_outputs": {"regex": "("}}, "regex"),
     ({"structured_outputs": {}}, "exactly one"),
+    ({"structured_outputs": {"json": {"$ref": "#"}}}, "cannot go on"),  # the engine finds it out
     ({"structured_outputs": {"grammar": 'start: "a"'}}, "no grammar"),
     ({"vllm_xargs": {"dance": 1}}, "does not know dance"),
 ]
@@ -284,12 +310,14 @@ BAD_CHATS = [
     ({"tool_choice": "required"}, "not in tools"),
     ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice"),
     ({"tools": TOOLS, "tool_choice": {"type": "function", "function": {"name": "x"}}}, "not in tools"),
-    ({"tools": TOOLS, "response_format": {"type": "json_object"}}, "cannot call tools"),
-    ({"tools": TOOLS, "tool_choice": "required", "chat_template_kwargs": {"enable_thinking": True}}, "think"),
     (
         {
-            "tools": [{"type": "function", "function": {"name": "f", "parameters": {"type": "thing"}}}],
-            "tool_choice": "required",
+            "tools": [
+                {
+                    "type": "function",
+                    "function": {"name": "f", "parameters": {"type": "thing"}, "strict": True},
+                }
+            ],
         },
         "parameters in tools",
     ),

@@ -1,20 +1,22 @@
 """Reasoning and tool calls: written by the published templates, and read back however the text is cut."""
 
 import json
-import random
 
 import pytest
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.jobs import JobMaker
-from nano_npu.server.parsers import BARE, Parser, detect_call_format
+from nano_npu.server.parsers import BARE, FORMATS, Parser
 from nano_npu.server.protocol import ChatBody, parse
 from nano_npu.server.routes.chat import make_job
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
+from tests.support.replies import allows, read
 
-HERMES, XML, DEEPSEEK = map(detect_call_format, ["<tool_call>", "<function=", "<｜tool▁sep｜>"])  # noqa: RUF001
+HERMES, XML, GLM, DEEPSEEK, DSML = map(
+    FORMATS.get, ["hermes", "qwen3_xml", "glm45", "deepseek_v31", "deepseek_v32"]
+)
 TYPES = {"city": "string", "zip": "string", "days": "integer", "exact": "boolean", "more": "object"}
 SCHEMAS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "now": {}}
 ARGUMENTS = {
@@ -25,24 +27,8 @@ ARGUMENTS = {
     "more": {"a": [1, None]},
 }
 TOOLS = [{"type": "function", "function": {"name": name, "parameters": SCHEMAS[name]}} for name in SCHEMAS]
+HI = [{"role": "user", "content": "Weather?"}]
 NOW = '<tool_call>\n{"name": "now", "arguments": {}}\n</tool_call>'
-
-
-def read(text, parser):
-    """(reasoning, content, calls), after checking that no way to cut the text changes them."""
-    rng = random.Random(0)
-    cuts = [[], range(len(text) + 1), *([at] for at in range(len(text) + 1))]
-    cuts += [sorted(rng.choices(range(len(text) + 1), k=8)) for _ in range(20)]
-    results = []
-    for cut in cuts:
-        fresh = Parser(parser.may_think, parser.thinking, parser.call_format, parser.schemas)
-        edges = [0, *cut]
-        deltas = [fresh.feed(text[start:end]) for start, end in zip(edges, cut, strict=False)]
-        deltas.append(fresh.feed(text[edges[-1] :], final=True))
-        calls = [(call.name, json.loads(call.arguments)) for delta in deltas for call in delta.calls]
-        results.append(("".join(d.reasoning for d in deltas), "".join(d.content for d in deltas), calls))
-        assert results[-1] == results[0], cut
-    return results[0]
 
 
 @pytest.mark.parametrize(
@@ -72,7 +58,17 @@ def test_reasoning(text, opened, reasoning, content):
         (HERMES, '<tool_call>{"name": "now", "arguments": [1]}</tool_call>', None, []),
         (HERMES, '<tool_call>{"name": "now", "arguments": {"x": NaN}}</tool_call>', None, []),
         (HERMES, "1 < 2 <tool \n", None, []),
-        (XML, "<tool_call>\n<function=now>\n<parameter=a>\n1</function></tool_call>", None, []),
+        (XML, "<tool_call>\n<function=now>\n<parameter=a>\ncut sho", None, []),
+        (XML, "So <function=now>\n</function>\n</tool_call>", "So", ["now"]),
+        (XML, "So <function=other>\n</function>", None, []),
+        (GLM, "<tool_call>now</tool_call><tool_call>now\n</tool_call>", "", ["now", "now"]),
+        (GLM, "A <tool_call> tag</tool_call>", None, []),
+        (
+            HERMES,
+            f'<tool_call>{{"name": "open}}</tool_call>{NOW}',
+            '<tool_call>{"name": "open}</tool_call>',
+            ["now"],
+        ),
         (DEEPSEEK, f"{DEEPSEEK.start}now<｜tool▁sep｜>{{}}{DEEPSEEK.end}", "", ["now"]),  # noqa: RUF001
         (BARE, '[{"name":"now","arguments":{}},{"name":"now","arguments":{}}]', "", ["now", "now"]),
         (BARE, '[{"name":"now","arguments":{}},{"na', ',{"na', ["now"]),
@@ -86,6 +82,81 @@ def test_calls_and_what_only_looks_like_one(form, text, content, names):
     assert read(text, Parser(call_format=form, schemas=SCHEMAS)) == expected
 
 
+SHIP = {
+    "properties": {
+        "item": {"type": "string"},
+        "town": {"$ref": "#/properties/item"},
+        "year": {"anyOf": [{"$ref": "#/$defs/Year"}, {"type": "null"}]},
+        "count": {"type": "integer"},
+        "tags": {"type": "array"},
+        "loop": {"$ref": "#/properties/loop"},
+    },
+    "$defs": {"Year": {"enum": ["2024", "2025"]}},
+}
+TAGS = {  # a call's start, "(key:", ")" and the call's end
+    XML: (
+        "<tool_call>\n<function=ship>\n",
+        "<parameter=",
+        ">\n",
+        "\n</parameter>\n",
+        "</function>\n</tool_call>",
+    ),
+    GLM: ("<tool_call>ship\n", "<arg_key>", "</arg_key>\n<arg_value>", "</arg_value>\n", "</tool_call>"),
+    DSML: (f'{DSML.start}ship">\n', DSML.key_start, '" string="false">', f"{DSML.value_end}\n", DSML.end),
+}
+
+
+@pytest.mark.parametrize("form", TAGS, ids=lambda form: type(form).__name__)
+@pytest.mark.parametrize(
+    ("shorthand", "calls"),
+    [
+        (
+            "^(town:12)(year:2025)(count:12)(loop:1)$",
+            [{"town": "12", "year": "2025", "count": 12, "loop": 1}],
+        ),
+        ("^(year:None)(tags:['a', None])(count:)$", [{"year": None, "tags": ["a", None]}]),
+        ("^(item:rope(town:Oslo)$", [{"item": "rope", "town": "Oslo"}]),
+        ("^(item:rope$^(item:tea)$", [{"item": "rope"}, {"item": "tea"}]),
+        ("^(count:many)$^(item:tea)$", [{"item": "tea"}]),
+        ("^(item:rope^(item:tea)$^(count:1)$", [{"count": 1}]),
+        ("^(item:Write ^(count:1)$ to call)$", []),
+        ("^(item:rope) and (town:Oslo)$", []),
+    ],
+)
+def test_tagged_arguments_are_right_or_no_call(form, shorthand, calls):
+    text = shorthand.translate(dict(zip(b"^(:)$", TAGS[form], strict=True)))
+    _, _, found = read(text, Parser(call_format=form, schemas={"ship": SHIP}), every_cut=False)
+    assert found == [("ship", arguments) for arguments in calls]
+
+
+def test_two_functions_in_one_block():
+    text = (
+        "<tool_call>" + 2 * "<function=now>\n<parameter=a>\n1\n</parameter>\n</function>\n" + "</tool_call>"
+    )
+    assert read(text, Parser(call_format=XML, schemas=SCHEMAS)) == ("", "", 2 * [("now", {"a": 1})])
+
+
+def test_a_call_can_always_be_sent_and_taken_back():
+    text = r'<tool_call>{"name": "now", "arguments": {"a": "\ud800", "b": 1e999}}</tool_call>'
+    (call,) = Parser(call_format=HERMES).feed(text, final=True).calls
+    assert call.arguments == '{"a": "?", "b": 1.7976931348623157e+308}'
+
+
+@pytest.mark.parametrize("bad", ["<tool_call>{oops}</tool_call>", '<tool_call>{"name": "open', "<tool_call>"])
+def test_a_malformed_call_holds_back_no_other(bad):
+    parser = Parser(call_format=HERMES)
+    parser.feed(bad)
+    for _ in range(3):
+        assert parser.feed(NOW).calls == [("now", "{}")]
+        assert parser._source.text == ""
+
+
+def test_a_call_that_ends_an_unclosed_thought_is_meant():
+    parser = Parser(True, True, HERMES)
+    assert read(f"Or {NOW}? Yes.\n\n{NOW}\n", parser) == (f"Or {NOW}? Yes.", "", [("now", {})])
+    assert read(f"Or {NOW}? No.", parser) == (f"Or {NOW}? No.", "", [])
+
+
 def test_a_call_inside_reasoning_is_only_a_thought():
     assert read(f"<think>{NOW}</think>No", Parser(True, call_format=HERMES)) == (NOW, "No", [])
 
@@ -97,20 +168,24 @@ def test_text_and_complete_calls_are_not_held_back():
     assert parser.feed(NOW[1:]).calls == [("now", "{}")]
 
 
-def job_maker(shared, name, folder):
+def job_maker(shared, name, folder, **options):
     tiny.copy(tiny.build("llama"), folder)
     if (source := shared / "models" / name / "chat_template.jinja").exists():
         template = source.read_text()
     else:
         template = json.loads(source.with_name("tokenizer_config.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(template)
-    return JobMaker(PromptBuilder(ModelConfig(folder), 64), 8192, ServerConfig())
+    return JobMaker(PromptBuilder(ModelConfig(folder), 64), 8192, ServerConfig(**options))
+
+
+def chat_job(jobs, messages, **fields):
+    return make_job(
+        jobs, parse(ChatBody, json.dumps({"messages": messages, "tools": TOOLS} | fields).encode())
+    )
 
 
 def chat(jobs, messages, **fields):
-    job = make_job(
-        jobs, parse(ChatBody, json.dumps({"messages": messages, "tools": TOOLS} | fields).encode())
-    )
+    job = chat_job(jobs, messages, **fields)
     return job.parser, jobs.tokenizer.decode(job.prompts[0].token_ids)
 
 
@@ -121,6 +196,7 @@ def chat(jobs, messages, **fields):
         ("Qwen3-0.6B", "assistant\n", "<|im_end|>", True, 2),
         ("Qwen3.5-27B", "assistant\n<think>\n", "<|im_end|>", True, 2),
         ("DeepSeek-R1", "<｜Assistant｜>", "<｜end▁of▁sentence｜>", False, 2),  # noqa: RUF001
+        ("GLM-4.5-Air", "<|assistant|>", "<|observation|>", True, 2),
         ("Llama-3.1-8B", "assistant<|end_header_id|>\n\n", "<|eot_id|>", False, 1),
     ],
 )
@@ -140,9 +216,41 @@ def test_what_a_template_writes_is_read_back(shared, tmp_path, name, start, end,
         reply, thinks = "Let me see.\n</think>\n\n" + reply, True
     assert read(reply, parser) == ("Let me see." if thinks else "", "", calls)
 
+    # The grammar allows the template's own spelling, short of a mark in a value.
+    job = chat_job(jobs, [question], tool_choice="required", parallel_tool_calls=True)
+    assert allows(job.params.structured_outputs["grammar"], reply.replace(" </tool_call> ", ""))
+
 
 @pytest.mark.parametrize("name", ["Qwen3-0.6B", "Qwen3.5-27B", "DeepSeek-R1"])
-def test_a_forced_reply_starts_after_an_empty_thought(shared, tmp_path, name):
+def test_a_forced_reply_thinks_first_unless_told_not_to(shared, tmp_path, name):
     jobs = job_maker(shared, name, tmp_path)
-    parser, text = chat(jobs, [{"role": "user", "content": "Weather?"}], tool_choice="required")
+    _, text = chat(jobs, HI, tool_choice="required")
+    assert "</think>" not in text
+    parser, text = chat(jobs, HI, tool_choice="required", enable_thinking=False)
     assert text.endswith("<think>\n\n</think>\n\n") and not parser.thinking
+
+
+def test_when_calls_are_enforced(shared, tmp_path):
+    jobs = job_maker(shared, "Qwen3-0.6B", tmp_path)
+    assert chat_job(jobs, HI).params.structured_outputs is None
+    wrong = '<tool_call>{"name": "weather", "arguments": {"days": "3"}}</tool_call>'
+    right = wrong.replace('"3"', "3")
+
+    def allowed(**fields):
+        grammar = chat_job(jobs, HI, **fields).params.structured_outputs["grammar"]
+        return [text for text in ("Hi", NOW, NOW + NOW, right, wrong) if allows(grammar, text)]
+
+    strict = [{"type": "function", "function": tool["function"] | {"strict": True}} for tool in TOOLS]
+    assert allowed(tools=strict) == ["Hi", NOW, NOW + NOW, right]
+    assert allowed(tools=strict, parallel_tool_calls=False) == ["Hi", NOW, right]
+    for mode, expected in [("auto", ["Hi", right]), ("required", [right])]:
+        subset = {"mode": mode, "tools": TOOLS[:1]}
+        assert allowed(tool_choice={"type": "allowed_tools", "allowed_tools": subset}) == expected
+
+
+def test_the_operator_can_name_the_format(shared, tmp_path):
+    jobs = job_maker(shared, "Qwen2.5-7B-Instruct", tmp_path / "a", tool_call_format="glm45", reasoning=True)
+    parser, _ = chat(jobs, HI)
+    assert read("<think>Hm</think><tool_call>now</tool_call>", parser) == ("Hm", "", [("now", {})])
+    with pytest.raises(ValueError, match="tool_call_format"):
+        job_maker(shared, "Qwen2.5-7B-Instruct", tmp_path / "b", tool_call_format="morse")

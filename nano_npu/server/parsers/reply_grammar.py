@@ -90,7 +90,9 @@ class ReplyGrammar:
             grammars.append(_tool_grammar(tool, call_format))
             total_len += len(grammars[-1])
             if total_len > MAX_GRAMMAR_LEN:
-                raise ValueError(f"the grammar of the tools is above the limit of {MAX_GRAMMAR_LEN} characters")
+                raise ValueError(
+                    f"the grammar of the tools is above the limit of {MAX_GRAMMAR_LEN} characters"
+                )
         return call_format.rules(grammars, self.several_calls)
 
 
@@ -102,7 +104,9 @@ def _tool_grammar(tool: ToolSpec, call_format: CallFormat) -> str:
             raise ValueError(problem)
     except ValueError as error:
         if tool.strict or isinstance(error, SchemaTooLarge):
-            raise ValueError(f"the parameters in tools cannot be enforced for {tool.name:.80}: {error}") from None
+            raise ValueError(
+                f"the parameters in tools cannot be enforced for {tool.name:.80}: {error}"
+            ) from None
         return call_format.grammar(tool.name, _ANY_ARGUMENTS, strict=False)
     return grammar
 

@@ -125,7 +125,9 @@ class TaggedFormat(CallFormat):
         required = dict.fromkeys(schema.get("required", ()))
         others = schema.get("additionalProperties", True)
         if strict and (keywords := schema.keys() - _ROOT_KEYWORDS):
-            raise ValueError(f"{min(keywords)} at the top of a strict schema cannot be enforced in this format")
+            raise ValueError(
+                f"{min(keywords)} at the top of a strict schema cannot be enforced in this format"
+            )
 
         order = []
         rules = []

@@ -157,7 +157,9 @@ def _both(schema: Schema, other: Any) -> Any:
         return other and schema
     for keyword in schema.keys() & other.keys():
         if schema[keyword] != other[keyword]:
-            raise ValueError(f"two values of {keyword} for one argument cannot be enforced in this call format")
+            raise ValueError(
+                f"two values of {keyword} for one argument cannot be enforced in this call format"
+            )
     return schema | other
 
 
