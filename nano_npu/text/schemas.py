@@ -80,7 +80,11 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
     rewritten = rewriter.rewrite(schema, depth=1)
     if rewritten is False:
         raise ValueError("no value fits the schema")
-    return rewritten | {"$defs": rewriter.definitions}
+    rewritten = rewritten | {"$defs": rewriter.definitions}
+    for reference in rewriter.recursive:
+        if any(part.get("$ref") == reference for part in parts(resolve(reference, rewritten), rewritten)):
+            raise ValueError("a $ref leads back to itself with no object or array in between")
+    return rewritten
 
 
 def resolve(reference: Any, root: Schema) -> Any:
@@ -162,6 +166,7 @@ class _Rewriter:
         self.strict = strict
         self.definitions: dict[str, Any] = {}
         self.names: dict[int, str] = {}  # of the definitions, by the identity of their originals
+        self.recursive: set[str] = set()  # the references that were met inside their own targets
         self.num_parts = 0
 
     def rewrite(self, schema: Any, depth: int) -> Any:
@@ -226,11 +231,13 @@ class _Rewriter:
         if target is None:
             self._give_up("$ref", f"{reference!r:.80} is not in the schema")
             return {}
-        if id(target) not in self.names:
-            name = f"d{len(self.names)}"
-            self.names[id(target)] = name  # first, since the target may refer to itself
+        is_new = id(target) not in self.names
+        name = self.names.setdefault(id(target), f"d{len(self.names)}")
+        if is_new:
             self.definitions[name] = self.rewrite(target, depth)
-        return {"$ref": f"#/$defs/{self.names[id(target)]}"}
+        elif name not in self.definitions:
+            self.recursive.add(f"#/$defs/{name}")
+        return {"$ref": f"#/$defs/{name}"}
 
     def _with_property_names(self, schema: Schema) -> Schema:
         """Say in other words that a dict's keys come from a list, or match a pattern."""

@@ -226,10 +226,9 @@ def test_a_typed_agent_thinks_and_then_calls_or_answers(server):
 
 
 def test_a_grammar_that_finds_no_way_on_is_the_clients_fault(server):
-    field = {"$ref": "#/properties/a"}
-    schema = {"type": "object", "properties": {"b": {"type": "boolean"}, "a": field}, "required": ["b", "a"]}
-    with pytest.raises(openai.BadRequestError, match="cannot go on"):
-        complete(server, extra={"structured_outputs": {"json": schema}}, max_tokens=50)
+    for lead in ("", "b"):  # found out before it is admitted, and after
+        with pytest.raises(openai.BadRequestError, match="cannot go on"):
+            complete(server, extra={"structured_outputs": {"regex": lead + "[ac]?" * 5000}, "min_tokens": 9})
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -272,7 +271,7 @@ BAD_ANYWHERE = [
     ({"response_format": {"type": "json_schema", "json_schema": {"schema": IMPOSSIBLE}}}, "minimum"),
     ({"structured_outputs": {"regex": "("}}, "regex"),
     ({"structured_outputs": {}}, "exactly one"),
-    ({"structured_outputs": {"json": {"$ref": "#"}}}, "cannot go on"),  # the engine finds it out
+    ({"structured_outputs": {"json": {"$ref": "#"}}}, "leads back to itself"),
     ({"structured_outputs": {"grammar": 'start: "a"'}}, "no grammar"),
     ({"vllm_xargs": {"dance": 1}}, "does not know dance"),
 ]

@@ -47,7 +47,7 @@ def allows(grammar, text):
 
 
 def random_sentence(matcher, rng, phrases, max_len=3000):
-    """It tries `phrases` wherever they fit, to reach the marks and to hide them in values. None if too long."""
+    """It tries `phrases` everywhere, to reach the marks and to hide them in values. None if too long."""
     matcher = matcher.deep_copy()
     data = []
     while len(data) < max_len:

@@ -1,4 +1,4 @@
-"""Split a reply into reasoning, content and tool calls, or hold it to them. `formats` lists the call formats."""
+"""A reply's reasoning, content and tool calls: reading them, and enforcing them. Start at `formats`."""
 
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall
 from nano_npu.server.parsers.formats import FORMATS, detect_call_format

@@ -52,12 +52,17 @@ class Parser:
             yield from self._read_bare_calls()
 
         call_format = self.call_format
-        if call_format is None or call_format is BARE:
-            yield from source.pour(self._add_content)
-        elif self.text_is_answer and not (yield from source.peek(*call_format.openings)):
-            yield from source.pour(self._add_content)
-        else:
+        if call_format and (yield from self._may_hold_marked_calls(call_format)):
             yield from self._read_text_and_calls(source, call_format, self._add_content, self._add_calls)
+        else:
+            yield from source.pour(self._add_content)
+
+    def _may_hold_marked_calls(self, call_format: CallFormat) -> Reader[bool]:
+        if call_format is BARE:
+            return False
+        if self.text_is_answer:
+            return bool((yield from self._source.peek(*call_format.openings)))
+        return True
 
     def _read_thought(self) -> Reader[None]:
         """A call inside a thought is only a thought, unless the reply ends with it. So it is held back."""
@@ -133,5 +138,6 @@ class Parser:
 
 def _drop_with_space(source: Source) -> Reader[None]:
     """Forget what has been read, and the whitespace that follows it."""
+    source.take()
     yield from source.skip_space()
     source.take()

@@ -24,6 +24,7 @@ class TaggedFormat(CallFormat):
     value_end: str
     arguments_end: str  # the mark after the last argument
     padding = ""  # what stands on both sides of a value
+    prints_python = False  # whether its template writes `True` for `true`
 
     @abstractmethod
     def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
@@ -74,7 +75,7 @@ class TaggedFormat(CallFormat):
             raise
 
     def _read_text(self, source: Source, tool: Schema, given: Container[str]) -> Reader[str]:
-        """A value may quote a mark, and may lack its closing tag. So what follows a mark gives its meaning."""
+        """A value may quote a mark, or lack its closing tag. So what follows a mark gives its meaning."""
         start = source.position
         while True:
             _, mark = yield from source.until(self.value_end, self.key_start, self.arguments_end, self.end)
@@ -180,6 +181,8 @@ class TaggedFormat(CallFormat):
 
     def _json_argument(self, key: str, schemas: list[Schema], tool: Schema) -> str:
         value = json_value(with_definitions({"anyOf": schemas}, tool))
+        if {"type": ["boolean"]} in schemas and self.prints_python:
+            value += ' | "True" | "False"'
         end = literal(self.padding + self.value_end)
         return f"start: KEY value {end}\nKEY: {self._key(key, is_string=False)}\nvalue: {value}"
 
@@ -223,6 +226,7 @@ class QwenXml(TaggedFormat):
     value_end = "</parameter>"
     arguments_end = "</function>"
     padding = "\n"
+    prints_python = True
 
     def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
         is_marked = yield from source.accept(self.start)
