@@ -11,6 +11,7 @@ from nano_npu.device import Device
 from nano_npu.logits.processors import LogitsProcessor, SparseProcessor
 from nano_npu.plan import ProcessorInput
 from nano_npu.request import SamplingParams
+from nano_npu.text.grammars import BREAKDOWN
 
 logger = logging.getLogger(__name__)
 
@@ -95,7 +96,8 @@ class ProcessorChain:
                     self._apply_safely(index, logits, [row], errors)
                 return
             (row,) = rows
-            logger.exception("a logits processor failed for request %d", row.member.request_id)
+            if BREAKDOWN not in str(error):  # that one is the request's own fault
+                logger.exception("a logits processor failed for request %d", row.member.request_id)
             name = type(self.processors[index]).__name__
             errors[row.sample] = f"the logits processor {name} failed: {error!r}"
 

@@ -226,9 +226,9 @@ def test_a_typed_agent_thinks_and_then_calls_or_answers(server):
 
 
 def test_a_grammar_that_finds_no_way_on_is_the_clients_fault(server):
-    for lead in ("", "b"):  # found out before it is admitted, and after
+    for lead in ("", "[0-9]{3}"):
         with pytest.raises(openai.BadRequestError, match="cannot go on"):
-            complete(server, extra={"structured_outputs": {"regex": lead + "[ac]?" * 5000}, "min_tokens": 9})
+            complete(server, extra={"structured_outputs": {"regex": lead + "a?" * 5000}, "min_tokens": 9})
 
 
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}

@@ -203,7 +203,10 @@ def chat(jobs, messages, **fields):
 def test_what_a_template_writes_is_read_back(shared, tmp_path, name, start, end, thinks, num_calls):
     jobs = job_maker(shared, name, tmp_path)
     calls = [("weather", ARGUMENTS), ("now", {})][:num_calls]
-    written = [{"function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}} for name, arguments in calls]
+    written = [
+        {"function": {"name": name, "arguments": json.dumps(arguments, ensure_ascii=False)}}
+        for name, arguments in calls
+    ]
     question = {"role": "user", "content": "Weather?"}
     answer = {"role": "assistant", "content": None, "reasoning": "Let me see.", "tool_calls": written}
     result = {"role": "tool", "tool_call_id": "1", "content": "Sunny"}
