@@ -65,7 +65,7 @@ class Strict(BaseModel):
 
     @classmethod
     def _known_names(cls) -> set[str]:
-        names = set()
+        names: set[str] = set()
         for name, field in cls.model_fields.items():
             if isinstance(field.validation_alias, AliasChoices):
                 names.update(map(str, field.validation_alias.choices))

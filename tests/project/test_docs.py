@@ -36,7 +36,8 @@ def commands(program):
 
 @pytest.fixture(scope="module")
 def server():
-    with serve(SMOLLM, "--max-num-seqs", 2) as server:
+    (template,) = blocks("agents.md", "jinja")  # without tools, it renders what the model's own does
+    with serve(SMOLLM, "--max-num-seqs", 2, "--chat-template", template[1]) as server:
         yield server
 
 
@@ -65,7 +66,7 @@ def test_the_readmes_first_request(server):
     assert "Paris" in reply.json()["choices"][0]["message"]["content"]
 
 
-@pytest.mark.parametrize("line", [line for line in commands("serve.py") if SMOLLM not in line])
+@pytest.mark.parametrize("line", [line for line in commands("serve.py") if "SmolLM2" not in line])
 def test_serve_commands_as_dry_runs(line, shared, tmp_path, capsys):
     """With the published config, cut to one layer."""
     flags = shlex.split(line)

@@ -59,6 +59,7 @@ class Output:
         self.events: list[Json] = []  # those not sent yet
         self._open: Json | None = None  # the item that is being written
         self._pieces: list[str] = []  # its text so far
+        self.has_answer = False  # a message or a call
 
     def add_text(self, item_type: str, text: str) -> None:
         """`item_type` is "reasoning" or "message"."""
@@ -95,6 +96,8 @@ class Output:
     def _start(self, id_prefix: str, **fields: Any) -> None:
         self._open = {"id": f"{id_prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
         self._tell_item("added", self._open)
+        if self._open["type"] != "reasoning":
+            self.has_answer = True
 
     def _end(self, status: str, **fields: Any) -> None:
         item = self._item | {"status": status, **fields}  # a copy, as an unsent event may hold the open one
@@ -137,7 +140,7 @@ class ResponsesReply:
         self.reader = chat.ReplyReader(job.chat)
         self.output = Output()
         self.sequence_numbers = count()
-        self.head = job.settings | {
+        self.head: Json = job.settings | {
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
@@ -198,8 +201,11 @@ class ResponsesReply:
             self.output.add_text("message", delta.content)
         for call in delta.calls:
             self.output.add_call(call)
-        if final:
-            self.output.end_text(self._status)
+        if not final:
+            return
+        if self._status == "completed" and not self.output.has_answer:  # an agent would only ask again
+            self.output.add_text("message", "")
+        self.output.end_text(self._status)
 
     @property
     def _status(self) -> str:
