@@ -44,6 +44,7 @@ ALIASES = {  # our option: theirs of the same meaning
     "graph_bs_prefill": ["cuda_graph_bs_prefill", "piecewise_cuda_graph_tokens"],
     "tp_size": ["tp"],
     "dp_size": ["dp"],
+    "mamba_ssm_dtype": ["mamba_ssm_cache_dtype"],
     "seed": ["random_seed"],
     "step_timeout": ["watchdog_timeout"],
     "max_queue": ["max_queued_requests"],
@@ -133,6 +134,7 @@ IGNORED = [
         prefill_round_robin_balance disable_chunked_mm_input sleep_on_idle""",
         values="""schedule_policy schedule_conservativeness scheduler_recv_interval load_balance_method
         prefill_max_requests prefill_delayer_max_delay_passes prefill_delayer_token_usage_low_watermark
+        prefill_delayer_queue_min_ratio prefill_delayer_max_delay_ms scheduler_delay_factor
         max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold num_scheduler_steps
         num_continuous_decode_steps preemption_mode stream_interval""",
     ),
@@ -214,7 +216,7 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         "context parallelism is not supported",
         switches="enable_nsa_prefill_context_parallel enable_prefill_context_parallel enable_prefill_cp",
         values="""prefill_context_parallel_size decode_context_parallel_size cp_kv_cache_interleave_size
-        attn_cp_size dcp_size nsa_prefill_cp_mode""",
+        attn_cp_size moe_dp_size dcp_size nsa_prefill_cp_mode""",
         harmless=[1],
     ),
     Row(
@@ -222,7 +224,7 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         switches="enable_pdmux encoder_only language_only",
         values="""kv_transfer_config ec_transfer_config disaggregation_mode disaggregation_transfer_backend
         disaggregation_bootstrap_port disaggregation_ib_device disaggregation_decode_tp
-        disaggregation_decode_dp num_reserved_decode_tokens""",
+        disaggregation_decode_dp disaggregation_decode_polling_interval num_reserved_decode_tokens""",
         harmless=["null"],
     ),
     Row(
@@ -266,7 +268,18 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         default_chat_template_kwargs""",
         harmless=["auto", "model"],
     ),
-    Row("requests have no priorities", values="scheduling_policy", harmless=["fcfs"]),
+    Row(
+        "rounding depends on the batch and on the model's dtype, and cannot be chosen",
+        switches="enable_deterministic_inference enable_fp32_lm_head",
+    ),
+    Row("load processors with `--logits-processors`", switches="enable_custom_logit_processor"),
+    Row("a prompt that is too long is refused, and never cut", switches="allow_auto_truncate"),
+    Row(
+        "requests have no priorities",
+        switches="enable_priority_scheduling",
+        values="scheduling_policy",
+        harmless=["fcfs"],
+    ),
     Row("limit an image's size with `--max-image-tokens`", values="mm_processor_kwargs mm_process_config"),
     Row("choose the folder for downloads with HF_HUB_CACHE or MODELSCOPE_CACHE", values="download_dir"),
     Row("browsers send the API key as a header, and no cookies", switches="allow_credentials"),

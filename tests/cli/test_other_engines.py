@@ -6,6 +6,8 @@ from nano_npu import cli
 from nano_npu.config import EngineConfig
 from nano_npu.other_engines import table, translate
 from tests.support.flags import engine_config
+from tests.support.serving import ROOT
+from tests.tools import flag_tables
 
 
 def drafts(method, count, **more):
@@ -142,3 +144,8 @@ def test_the_servers_options(monkeypatch):
 
 def test_no_option_has_two_rows():
     assert sum(len(row.names) for row in table.TRANSLATED + table.IGNORED + table.REFUSED) == len(table.ROWS)
+
+
+def test_the_manuals_tables_are_the_codes():
+    page = (ROOT / "docs/moving-over.md").read_text(encoding="utf-8")
+    assert [text for text in flag_tables.tables() if f"\n\n{text}\n" not in page + "\n"] == []
