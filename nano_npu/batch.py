@@ -30,6 +30,7 @@ class Indices(NamedTuple):
     wide_slots: Annotated[Tensor, "T 2"]  # each slot again and a zero, which together read as an int64
     state_writes: Annotated[Tensor, "T"]  # the slot for the recurrent state after it
     logits_indices: Annotated[Tensor, "T"]  # the rows to sample from, followed by zeros
+    num_tokens: Annotated[Tensor, "1"]  # the rows before the padding
     query_ends: Annotated[Tensor, "B"]  # the running total of the requests' rows
     kv_lens: Annotated[Tensor, "B"]  # their lengths, these rows included
     state_reads: Annotated[Tensor, "B"]  # the slot that a request's recurrent state comes from
@@ -43,6 +44,7 @@ class Batch:
     on_device: Indices
     on_host: Indices  # the same, as numpy arrays
     query_len: int  # of each request in a uniform batch; 0 in a mixed one
+    step: GraphKey  # what all attention groups share. An eager batch may be smaller than its shape
     images: Sequence[tuple[int, Tensor]] = ()  # each image's first row, and its features [depth, rows, H]
     split: Callable[..., Tensor] | None = None  # set while a piecewise graph is captured
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the others
@@ -105,19 +107,20 @@ class InputBuffer:
         return self.buffer.index_select(0, batch.on_device.token_sources)
 
     def upload(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
-        """Pad each plan to the shape in its key, and start one copy of them all to the device."""
-        layouts = list(map(self._layout_for, plans, keys))
+        """Pad each plan to its graph's shape, and start one copy of them all to the device."""
+        local_keys = list(map(_local_key, plans, keys))
+        layouts = list(map(self._layout_for, plans, local_keys))
         staging = self.device.staging([sum(layout.size for layout in layouts)], torch.int32)
         values = staging.numpy()
         values.fill(0)  # so padding is token 0, and writes to the scratch block and the scratch slot
 
         batches = []
         offset = 0
-        for plan, key, layout in zip(plans, keys, layouts, strict=True):
+        for plan, key, local_key, layout in zip(plans, keys, local_keys, layouts, strict=True):
             address = self.batches_start + offset
             on_host = _carve(values, offset, layout)
-            self._fill(on_host, plan, key.shape, address)
-            batches.append(Batch(self.device_views(address, layout), on_host, key.shape.query_len))
+            self._fill(on_host, plan, local_key.shape, address)
+            batches.append(Batch(self.device_views(address, layout), on_host, key.shape.query_len, key))
             offset += layout.size
         self.buffer[self.batches_start : self.batches_start + offset].copy_(staging, non_blocking=True)
         return batches
@@ -166,11 +169,22 @@ class InputBuffer:
         is_pending = host.token_ids < 0
         host.token_sources[:] = np.where(is_pending, ~host.token_ids, address + rows)
         host.logits_indices[: len(plan.logits_indices)] = plan.logits_indices
+        host.num_tokens[0] = num_tokens
 
         host.state_reads[:] = ZERO_STATE
         if plan.state_reads:
             host.state_reads[:num_requests] = plan.state_reads
             host.state_writes[:num_tokens] = plan.state_writes
+
+
+def _local_key(plan: Plan, key: GraphKey) -> GraphKey:
+    """Only a graph needs padding. An idle group runs one request of it, since others need its experts."""
+    if key.is_graph:
+        return key
+    num_requests = max(len(plan.query_lens), 1)
+    if key.shape.is_uniform:
+        return key._replace(shape=BatchShape.uniform(num_requests, key.shape.query_len))
+    return key._replace(shape=BatchShape.mixed(max(len(plan.token_ids), 1), num_requests))
 
 
 # Where the fields of `Indices` lie in a buffer

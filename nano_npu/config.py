@@ -126,6 +126,9 @@ class EngineConfig:
     tp_size: int = flag(1, "all the devices of the engine")
     dp_size: int = flag(1, "attention groups among those devices")
     enable_expert_parallel: bool = flag(False, "give each device whole experts", (True, False))
+    moe_dispatch: str = flag(
+        "auto", "how tokens reach whole experts", ("auto", "all_gather", "all_to_all", "mc2")
+    )
 
     speculative_config: SpeculativeConfig | None = flag(None, 'as {"method": "ngram"}')  # noqa: RUF009
     logits_processors: Sequence[type | str] = flag((), "LogitsProcessor classes, or module:Class")

@@ -161,6 +161,8 @@ class GraphPool:
         return self.buffers[key][: len(x)].copy_(x)
 
     def run(self, forward: Forward, batches: Sequence[Batch]) -> Outputs:
+        for batch in batches:
+            batch.shared.clear()  # the capture must hold what the warm-up left there
         return {name: self.keep(name, x) for name, x in forward(*batches).items()}
 
 

@@ -23,7 +23,7 @@ from nano_npu.runner import Runner
 
 logger = logging.getLogger(__name__)
 
-_EXPERT_PARALLEL_TOKENS = 2048  # every rank holds a row for each choice of each group's tokens
+_EXPERT_PARALLEL_TOKENS = 2048  # one group's step holds up all, and all-gather's memory grows with it
 _AMPLE_BLOCKS = 2**16  # a tiny model would otherwise get millions
 
 
@@ -170,7 +170,11 @@ class CacheMemory:
 
         plan = _largest_plan(wanted, self.config.num_drafts, runner.inputs.full_width)
         key = GraphKey(EAGER, BatchShape.mixed(len(plan.token_ids), len(plan.query_lens)))
-        runner.run_sampler(_dearest_sampling(len(plan.logits_indices)), plan, *runner.run(plan, key))
+        exchange = self.loaded.parallel.exchange
+        with exchange.profiling():
+            runner.run_sampler(_dearest_sampling(len(plan.logits_indices)), plan, *runner.run(plan, key))
+        if exchange.mc2:  # it keeps room for the worst routing, so its largest step may take more
+            runner.run(Plan.empty(), GraphKey(EAGER, BatchShape.mixed(exchange.mc2.max_tokens, 1)))
         return runner, image_features
 
     def _fit_states(self, wanted: Capacity, budget: int) -> Capacity:

@@ -203,7 +203,7 @@ class Drafter:
         if self.key in self.graphs:
             outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, shape))
         else:
-            outputs = self._forward(self.states, shape, *self._upload(passes, EAGER, shape))
+            outputs = self._forward(self.states, *self._upload(passes, EAGER, shape))
         num_requests = len(passes[0].query_lens)
         drafts = outputs["drafts"][:num_requests].flatten()
         self.inputs.keep_samples(drafts)
@@ -218,7 +218,7 @@ class Drafter:
         for key, graph in reversed(model_graphs.graphs.items()):  # largest first
             if isinstance(graph, FullGraph) and key.shape.is_uniform:
                 batches = self._upload([Plan.empty()] * self.num_drafts, FULL, key.shape)
-                forward = partial(self._forward, graph.outputs["draft_states"], key.shape)
+                forward = partial(self._forward, graph.outputs["draft_states"])
                 try:
                     self.graphs[key] = FullGraph(graph.pool, forward, batches, [self.head.layer.mixer.core])
                 except CannotCapture as error:  # the head may call an operator that the model does not
@@ -229,9 +229,10 @@ class Drafter:
         later = GraphKey(mode, BatchShape.uniform(_num_drafting(shape), query_len=1))
         return self.inputs.upload(passes, [GraphKey(mode, shape)] + [later] * (len(passes) - 1))
 
-    def _forward(self, states: Tensor, shape: BatchShape, first: Batch, *later: Batch) -> Outputs:
-        hidden, states = self.head(first.on_device.token_ids, states, first)
-        last_rows = first.on_device.logits_indices[: _num_drafting(shape)]
+    def _forward(self, states: Tensor, first: Batch, *later: Batch) -> Outputs:
+        token_ids = first.on_device.token_ids
+        hidden, states = self.head(token_ids, states[: len(token_ids)], first)
+        last_rows = first.on_device.logits_indices[: len(first.kv_lens)]
         states = states.index_select(0, last_rows)
         drafts = [self.head.propose(hidden.index_select(0, last_rows))]
         for batch in later:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from packaging.version import Version
 from torch import Tensor
 
@@ -21,6 +22,7 @@ from nano_npu.device.workarounds import Cann, mended_kernels
 logger = logging.getLogger(__name__)
 
 ASCEND_DEFAULTS = {
+    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # its fixed ports are ones that any connection may have taken
     "HCCL_OP_EXPANSION_MODE": "AIV",  # collectives on the vector cores: faster, and fewer streams per graph
     "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
     "TASK_QUEUE_ENABLE": "1",  # launch from a second thread; 2 cannot capture graphs
@@ -38,6 +40,7 @@ class Npu(Device):
 
     backend = "cpu:gloo,npu:hccl"
     limited = True
+    has_mc2 = True
 
     def __init__(self, options: DeviceOptions) -> None:
         self.torch_npu = torch_npu = import_torch_npu()
@@ -53,6 +56,7 @@ class Npu(Device):
         self.name = npu.get_device_name(options.index)
         if npu.get_soc_version() not in (*_A2_SOCS, *_A3_SOCS):
             raise EngineError(f"{self.name} is not an Atlas A2 (910B) or A3 chip, which the operators need")
+        self.chip = limits.A3 if npu.get_soc_version() in _A3_SOCS else limits.A2
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
 
         self.cann = Cann(self.versions()["CANN"])
@@ -101,6 +105,13 @@ class Npu(Device):
     def _cast(self, weight: Tensor, layout: int) -> Tensor:
         # Tiles are 32 bytes wide, so packed int4 is cast as the bytes that it is.
         return self.torch_npu.npu_format_cast(weight.view(torch.int8), layout).view(weight.dtype)
+
+    def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
+        options = self.torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
+        options.hccl_config = {"hccl_buffer_size": buffer_mib}  # HCCL_BUFFSIZE would size all of them
+        group = dist.new_group(pg_options=options)
+        name = group._get_backend(self.where).get_hccl_comm_name(dist.get_rank())  # this builds it
+        return name, group
 
     @contextmanager
     def capture(self, graph: Graph, pool: Any, updatable: bool) -> Iterator[None]:

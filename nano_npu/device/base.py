@@ -78,6 +78,8 @@ class Device:
     name: str  # for logs and reports
     backend = "gloo"  # for torch.distributed; it must serve host tensors too
     limited = False  # whether Ascend's limits apply
+    chip = limits.A2  # whose limits, and whose arguments for MC2
+    has_mc2 = False  # whether its MC2 operators are kernels, and so worth using unasked
     holds_values = True
     default_max_num_seqs = 256
     default_max_num_tokens = 8192
@@ -219,6 +221,13 @@ class Device:
             gc.collect()
             self.runtime.synchronize()
             self.runtime.empty_cache()
+
+    # Ranks
+
+    def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
+        """One more group of all the ranks, for MC2: its name and its handle. Every rank must call this."""
+        group = dist.new_group()
+        return group.group_name, group
 
     # Graphs
 

@@ -6,10 +6,12 @@ applies them to every operator call.
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import bfloat16, float16, float32, int8, int32
+
+MIB = 2**20
 
 BLOCK_SIZE = 128  # the one size that every attention kernel takes
 MAX_CACHE_ELEMENTS = 2**31 - 1  # in one K or V tensor
@@ -44,6 +46,27 @@ FIRST_CANN = {
     "npu_mla_prolog_v3": "8.5",
     "npu_moe_gating_top_k_softmax_v2": "9.0",
     "npu_scatter_pa_kv_cache": "9.0",  # the first to write a plain cache
+}
+
+
+A2 = "A2"
+A3 = "A3"
+
+
+class Mc2Limits(NamedTuple):
+    """What one chip's dispatch and combine take."""
+
+    num_ranks: Sequence[int]
+    max_tokens: int  # of one rank
+    hidden_sizes: range
+    max_experts: int
+    max_top_k: int = 16
+
+
+MC2 = {
+    # Fewer than 16 ranks, 192 and 384 need CANN 9.0.
+    A2: Mc2Limits((*range(2, 9), 16, 32, 64, 128, 192, 256, 384), 256, range(32, 7169, 32), 512),
+    A3: Mc2Limits(range(2, 769), 512, range(1024, 8193), 1024),
 }
 
 
@@ -118,6 +141,35 @@ def check_matmul(layer: str, n: int, k: int, num_groups: int, w4a8_kernel: bool)
     if w4a8_kernel:
         remedy = "lower tp_size or set enable_expert_parallel"
         allow(f"the number of inputs of the W4A8 layer {layer}", k, W4A8_INPUTS, remedy)
+
+
+def check_mc2(chip: str, num_ranks: int, hidden_size: int, num_experts: int, top_k: int) -> None:
+    limits = MC2[chip]
+    remedy = "use another moe_dispatch"
+    allow(f"for MC2 on an {chip}, the number of ranks", num_ranks, limits.num_ranks, remedy)
+    allow(f"for MC2 on an {chip}, the hidden size", hidden_size, limits.hidden_sizes, remedy)
+    expert_counts = range(num_ranks, limits.max_experts + 1, num_ranks)
+    allow(f"for MC2 on an {chip}, the number of experts", num_experts, expert_counts, remedy)
+    allow("for MC2, the number of experts a token", top_k, up_to(limits.max_top_k), remedy)
+
+
+def mc2_buffer_mib(
+    chip: str, num_ranks: int, num_tokens: int, hidden_size: int, num_experts: int, top_k: int
+) -> int:
+    """The buffer for `num_tokens` a rank. An A3 refuses a smaller one, but an A2 may overrun it."""
+    row_bytes = 2 * hidden_size  # int8 rows get the same room
+    if chip == A3:  # where CANN's documentation and its source differ, this takes the larger
+        dispatch_bytes = num_experts * _round_up(_round_up(row_bytes, 32) + 64, 512)
+        combine_bytes = (top_k + 1) * _round_up(row_bytes, 512)
+        half = num_tokens * (dispatch_bytes + combine_bytes)
+    else:
+        max_rows = num_ranks * num_tokens * min(num_experts // num_ranks, top_k)
+        half = max_rows * row_bytes + 2 * MIB
+    return _round_up(2 * half, MIB) // MIB  # calls alternate between the two halves
+
+
+def _round_up(number: int, multiple: int) -> int:
+    return -(-number // multiple) * multiple
 
 
 def fits_nz(shape: Sequence[int], dtype: torch.dtype) -> bool:

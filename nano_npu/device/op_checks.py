@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, bfloat16, float16, float32, int8, int32, int64
 
 from nano_npu.device.limits import (
+    A2,
+    A3,
     BLOCK_SIZE,
     COUNTED_SWIGLU_WIDTHS,
     FLOAT_DTYPES,
@@ -25,6 +27,7 @@ from nano_npu.device.limits import (
     MAX_REQUESTS,
     MAX_TOKEN_MAJOR_WIDTH,
     MAX_TOP_K,
+    MC2,
     PARTIAL_ROPE_SIZES,
     PROLOG_HIDDEN_SIZES,
     PROLOG_KEY_SIZE,
@@ -34,6 +37,7 @@ from nano_npu.device.limits import (
     LimitError,
     allow,
     allow_index_topk,
+    check_mc2,
     up_to,
 )
 from nano_npu.device.protocols import Operators
@@ -600,6 +604,44 @@ class _Rules:
         allow("active_expert_range[0]", active[0], range(expert_num))
         allow("active_expert_range[1]", active[1], range(active[0] + 1, expert_num + 1))
         self._values("expert_idx", expert_idx, range(expert_num))
+
+    def npu_moe_distribute_dispatch_v2(self, x: Tensor, expert_ids: Tensor, **kw: Any) -> None:
+        _tensor("x", x, HALF, len(expert_ids), ANY, dense=True)
+        allow("quant_mode", kw.get("quant_mode", 0), [0, 2], "2 is the one that quantises each token")
+        self._mc2(x.shape[1], expert_ids, kw)
+
+    def npu_moe_distribute_combine_v2(
+        self,
+        expand_x: Tensor,
+        expert_ids: Tensor,
+        assist_info_for_combine: Tensor,
+        ep_send_counts: Tensor,
+        expert_scales: Tensor,
+        **kw: Any,
+    ) -> None:
+        self._mc2(expand_x.shape[-1], expert_ids, kw)
+        num_tokens, top_k = expert_ids.shape
+        max_rows = num_tokens * min(kw["moe_expert_num"], kw["ep_world_size"] * top_k)
+        _tensor("expand_x", expand_x, HALF, max_rows, ANY, dense=True)
+        _tensor("assist_info_for_combine", assist_info_for_combine, [int32], ANY)
+        _tensor("ep_send_counts", ep_send_counts, [int32], ANY)
+        _tensor("expert_scales", expert_scales, [float32], num_tokens, top_k, dense=True)
+        if kw.get("tp_world_size"):
+            _tensor("tp_send_counts", kw.get("tp_send_counts"), [int32], ANY)
+
+    def _mc2(self, hidden_size: int, expert_ids: Tensor, kw: dict[str, Any]) -> None:
+        """Only an A2 takes this `comm_alg`, and it must be given one, so that tells the chips apart."""
+        chip = A2 if kw.get("comm_alg") == "fullmesh" else A3
+        _tensor("expert_ids", expert_ids, [int32], up_to(MC2[chip].max_tokens), ANY, dense=True)
+        check_mc2(chip, kw["ep_world_size"], hidden_size, kw["moe_expert_num"], expert_ids.shape[1])
+        allow("ep_rank_id", kw["ep_rank_id"], range(kw["ep_world_size"]))
+        mask = kw.get("x_active_mask")
+        _tensor("x_active_mask", mask, [torch.bool], len(expert_ids), dense=True, optional=True)
+        self._values("expert_ids", expert_ids, range(kw["moe_expert_num"]))
+        if mask is not None and self.has_values():
+            is_active = mask.tolist()
+            if is_active != sorted(is_active, reverse=True):
+                raise LimitError("x_active_mask's true values must come first: the kernel only counts them")
 
     def npu_moe_token_unpermute(
         self, permuted_tokens: Tensor, sorted_indices: Tensor, probs: Tensor | None = None, **_: Any

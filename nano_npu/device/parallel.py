@@ -4,7 +4,7 @@ With tp_size=4 and dp_size=2, ranks 0 and 1 are one attention group and ranks 2 
 has its own requests and cache, and splits heads, MLPs and the vocabulary. Experts span all four.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu.config import EngineConfig
+from nano_npu.device.exchange import Exchange
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -56,6 +57,13 @@ class Group:
             _reduce_scatter(local_rows, x, group=self.handle)
         return local_rows
 
+    def all_to_all(self, output: Tensor, x: Tensor, output_sizes: list[int], sizes: list[int]) -> None:
+        """Send each rank the next `sizes[rank]` rows of `x`. What arrives fills `output` from the top."""
+        if self.handle:
+            dist.all_to_all_single(
+                output[: sum(output_sizes)], x[: sum(sizes)], output_sizes, sizes, self.handle
+            )
+
     def smallest(self, number: int) -> int:
         """The smallest of the ranks' numbers, agreed on the host."""
         value = torch.tensor([number])
@@ -76,9 +84,10 @@ class Parallel:
     attn_tp: Group = Group()  # this rank's attention group
     dp: Group = Group()  # the ranks that hold the same place in each attention group
     whole_experts: bool = False  # otherwise each rank has a slice of every expert
+    exchange: Exchange = field(default_factory=Exchange)  # how tokens reach whole experts
 
     @classmethod
-    def of(cls, config: EngineConfig, rank: int, connected: bool) -> "Parallel":
+    def of(cls, config: EngineConfig, rank: int, connected: bool, exchange: Exchange) -> "Parallel":
         """`connected` says that torch.distributed is up; every rank must then make this call."""
         world_size = config.tp_size
         group_size = config.tp_size // config.dp_size
@@ -89,11 +98,13 @@ class Parallel:
             dp=_join_group(across_groups, rank, connected),
             world=_join_group([range(world_size)], rank, connected),
             whole_experts=config.expert_parallel,
+            exchange=exchange,
         )
 
     @property
     def num_communicators(self) -> int:
-        return sum(group.size > 1 for group in (self.attn_tp, self.dp))
+        """Those that one graph uses: the attention group's, and one for all-gather or MC2."""
+        return int(self.attn_tp.size > 1) + int(self.dp.size > 1 or self.exchange.mc2 is not None)
 
 
 def _join_group(partition: list[range], rank: int, connected: bool) -> Group:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nano_npu import cpu
 from nano_npu.cpu.device import Cpu
-from nano_npu.device import Device, DeviceOptions, Download
+from nano_npu.device import Device, DeviceOptions, Download, limits
 from nano_npu.device.ascend import set_ascend_defaults
 from nano_npu.device.base import modest_cache
 from nano_npu.device.protocols import Graph, Runtime
@@ -17,7 +17,7 @@ from nano_npu.dry_run.footprint import Footprint
 
 
 class Meta(Device):
-    """Poses as a card with `memory` bytes, or as the CPU if `name` asks for that."""
+    """Poses as an A3 with `memory` bytes, or as the CPU if `name` asks for that."""
 
     name = "meta"
     holds_values = False
@@ -27,7 +27,8 @@ class Meta(Device):
             raise ValueError(f"--dry-run plans for the devices npu and cpu, not for {name!r}")
         self.footprint = Footprint()
         self.memory = memory
-        self.activations = 0  # bytes, like the next two
+        self.activations = 0  # bytes, like the next three
+        self.buffers = 0  # outside the allocator
         self.graph_pool = 0
         self.room = memory  # for the cache, by the tightest budget so far
         kernels = self.footprint.operators()
@@ -38,6 +39,8 @@ class Meta(Device):
             self._pose_as(Cpu(options))
         else:
             self.limited = True
+            self.chip = limits.A3
+            self.has_mc2 = True
             self.check_every_call()
             set_ascend_defaults()  # they decide how many graphs a card has streams for
 
@@ -58,7 +61,7 @@ class Meta(Device):
         return self.zeros(shape, torch.float32)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        return Download([], self.runtime.Event())
+        return Download([torch.zeros(x.shape, dtype=x.dtype) for x in tensors], self.runtime.Event())
 
     @contextmanager
     def capture(self, graph: Graph, pool: Any, updatable: bool) -> Iterator[None]:
@@ -70,6 +73,8 @@ class Meta(Device):
         weights = self.footprint.live
         with self.footprint.rise() as rise:
             profile_run()
-        self.activations = rise.size + self.graph_pool  # graphs keep their memory to themselves
+        self.activations = (
+            rise.size + self.graph_pool + self.buffers
+        )  # graphs keep their memory to themselves
         self.room = min(self.room, int(utilization * self.memory) - weights - self.activations)
         return self.room if self.limited else modest_cache(wanted, self.room)

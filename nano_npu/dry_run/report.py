@@ -6,6 +6,8 @@ import torch
 
 from nano_npu.config import EngineConfig, check_number
 from nano_npu.device import GIB, DeviceOptions
+from nano_npu.device.exchange import open_exchange
+from nano_npu.device.limits import MIB
 from nano_npu.device.parallel import Parallel
 from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.dry_run.meta_device import Meta
@@ -30,7 +32,11 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     _print_layout(config, model_config)
     with device.footprint:
         wanted = wanted_capacity(config, model_config, device)
-        loaded = load(config, model_config, device, Parallel.of(config, 0, connected=False), MetaCheckpoint)
+        exchange = open_exchange(config, model_config, device, wanted, connected=False)
+        if exchange.mc2 and device.limited:
+            device.buffers = exchange.mc2.device_mib * MIB
+        parallel = Parallel.of(config, 0, connected=False, exchange=exchange)
+        loaded = load(config, model_config, device, parallel, MetaCheckpoint)
         print(f"weights: {device.footprint.live / GIB:.2f} GiB per device")
         memory = CacheMemory(config, loaded)
         try:
@@ -50,7 +56,8 @@ def _size_cache(memory: CacheMemory, wanted: Capacity, device: Meta) -> Capacity
     try:
         capacity = memory.size(wanted, profile=True)
     finally:
-        print(f"peak activations: {device.activations / GIB:.2f} GiB per device")
+        buffers = f", with {device.buffers // MIB} MiB of buffers for MC2" if device.buffers else ""
+        print(f"peak activations: {device.activations / GIB:.2f} GiB per device{buffers}")
     if capacity.max_model_len < wanted.max_model_len:
         raise DoesNotFit(
             f"a request of its full {wanted.max_model_len} tokens is too long for the cache; "

@@ -1,11 +1,10 @@
-"""A mixture of experts, with shapes that depend on the token count alone, so that a graph can hold it.
+"""A mixture of experts: the routers, the experts' MLPs, and the layer that joins them.
 
 There are E experts of width I, and each token chooses k.
 """
 
 from collections.abc import Callable, Sequence
 from itertools import groupby
-from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -15,17 +14,11 @@ from nano_npu.checkpoint import ExpertNames, Weights
 from nano_npu.checkpoint.experts import ExpertMatrices, ExpertSizes, read_experts
 from nano_npu.device import Device
 from nano_npu.layers.dense import replicated_linear, swiglu
-from nano_npu.layers.token_dispatch import AllGatherDispatcher, Choices, Layout, TokenDispatcher
+from nano_npu.layers.token_dispatch import Choices, Layout, LocalExperts, Router, dispatcher_for
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import Activations, Grouped, Quantized
 
 USUAL_NAMES = ExpertNames()
-
-
-class Router(Protocol):
-    """Chooses k experts for each token of [T, H], and weighs them."""
-
-    def __call__(self, x: Tensor) -> Choices: ...
 
 
 class SoftmaxRouter:
@@ -137,7 +130,6 @@ class MoE:
     ) -> None:
         self.router = router
         self.shared = shared
-        self.dispatcher = AllGatherDispatcher(weights.device, weights.parallel, config.num_experts)
 
         sizes = ExpertSizes(config.num_experts, config.hidden_size, width or config.moe_intermediate_size)
         world = weights.parallel.world
@@ -148,26 +140,12 @@ class MoE:
         else:
             local_width = world.shard(sizes.width)
         matrices = read_experts(weights, sizes, expert_names, local_ids, local_width)
-        # There is one run, unless the checkpoint quantises some experts differently from others.
-        runs = groupby(matrices, key=lambda expert: expert.kind)
-        self.experts = [Experts(list(run), weights.device) for _, run in runs]
+        by_kind = groupby(matrices, key=lambda expert: expert.kind)
+        runs = [Experts(list(run), weights.device) for _, run in by_kind]
+        self.experts = LocalExperts(weights, runs, sizes.num_experts)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        routed = self._routed(x, self.dispatcher)
+        dispatcher = dispatcher_for(batch, self.experts)
+        routed = dispatcher.routed(x, self.router, self.experts)
         shared = self.shared(x) if self.shared else None
-        return self.dispatcher.finalize(routed, shared)
-
-    def _routed(self, x: Tensor, dispatcher: TokenDispatcher) -> Tensor:
-        x = dispatcher.prepare(x)
-        choices = self.router(x)
-        outputs = []
-        for experts in self.experts:
-            # With many attention groups `rows` takes a GiB or two, so each stage replaces the last.
-            rows, layout = dispatcher.dispatch(x, choices, experts.ids, experts.takes_int8)
-            hidden = experts.activate(rows, layout)
-            del rows
-            rows = experts.down(hidden, layout.counts)
-            del hidden
-            rows = dispatcher.combine(rows, layout, choices, experts.ids)
-            outputs.append(rows)
-        return sum(outputs[1:], start=outputs[0])
+        return dispatcher.finalize(routed, shared)

@@ -20,6 +20,7 @@ from nano_npu.operators.matmul import (
     npu_quantize,
     npu_weight_quant_batchmatmul,
 )
+from nano_npu.operators.mc2 import npu_moe_distribute_combine_v2, npu_moe_distribute_dispatch_v2
 from nano_npu.operators.quantizing import (
     npu_add_rms_norm_dynamic_quant,
     npu_add_rms_norm_quant,
@@ -62,6 +63,8 @@ __all__ = [
     "npu_kv_rmsnorm_rope_cache",
     "npu_lightning_indexer",
     "npu_mla_prolog_v3",
+    "npu_moe_distribute_combine_v2",
+    "npu_moe_distribute_dispatch_v2",
     "npu_moe_gating_top_k",
     "npu_moe_gating_top_k_softmax",
     "npu_moe_gating_top_k_softmax_v2",
@@ -80,3 +83,6 @@ __all__ = [
     "npu_transpose_batchmatmul",
     "npu_weight_quant_batchmatmul",
 ]
+
+# These two need several ranks, and work only as a pair.
+MC2 = ("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2")

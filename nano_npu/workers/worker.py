@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from nano_npu.config import EngineConfig
 from nano_npu.device import open_device
+from nano_npu.device.exchange import open_exchange
 from nano_npu.device.parallel import Parallel
 from nano_npu.logits.grammar import GrammarOrder, find_grammar
 from nano_npu.logits.processors import LogitsProcessor, import_processor
@@ -78,17 +79,15 @@ class Worker:
                 self.device.backend, store=store, rank=self.rank, world_size=config.tp_size, timeout=timeout
             )
             self.connected = True
-        parallel = Parallel.of(config, self.rank, self.connected)
         self.wanted = wanted_capacity(config, self.model_config, self.device)
+        exchange = open_exchange(config, self.model_config, self.device, self.wanted, self.connected)
+        parallel = Parallel.of(config, self.rank, self.connected, exchange)
         self.loaded = load(config, self.model_config, self.device, parallel)
         self.processors = [make(self.model_config, self.device) for make in self.processor_types]
 
     def prepare(self) -> None:
-        # A communicator takes its buffers at its first collective, so that precedes sizing the cache.
-        parallel = self.loaded.parallel
-        for group in (parallel.attn_tp, parallel.dp, parallel.world):
-            if group.handle:
-                group.all_reduce(self.device.zeros((1,), torch.float32))
+        # HCCL builds a communicator, and takes its buffers, at its first collective. So the profile run
+        # builds those that serving will use before the cache is sized, and no others.
         self.runner = start_runner(self.config, self.loaded, self.processors, self.wanted)
 
     def run(self, call: Call) -> Any:

@@ -16,7 +16,8 @@ def test_kernels_graphs_and_collectives_pass(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     assert bench.main(["check", "--device", "cpu", "--tiny", "--tp", "2", "--only", "llama", "several"]) == 0
     rows = json.loads((tmp_path / "nano-npu-check.json").read_text())["results"]["checks"]
-    assert {"npu_swiglu", "full graph, decode", "reduce_scatter in a graph"} < {row["check"] for row in rows}
+    collectives = {"reduce_scatter in a graph", "all_to_all", "mc2 with int8 rows in a graph"}
+    assert {"npu_swiglu", "full graph, decode", *collectives} < {row["check"] for row in rows}
     assert f"{len(rows)} pass, 0 fail, 0 missing" in capsys.readouterr().out
 
 

@@ -29,6 +29,9 @@ GROUPS = {"group_list": ints([3, 1], int64), "group_list_type": 1, "group_type":
 INTEGER_GROUPS = GROUPS | {"x": [t(4, 64, dtype=int8)], "output_dtype": bfloat16}
 INTEGER_GROUPS |= {"per_token_scale": [t(4, dtype=float32)]}
 
+EXCHANGE = {"expert_ids": ints([[0, 1], [2, 3]]), "ep_world_size": 2, "ep_rank_id": 0, "moe_expert_num": 8}
+EXCHANGE |= {"x_active_mask": ints([1, 0], torch.bool), "tp_world_size": 1}
+
 # An operator, a call within the limits, and (what the error says, the change that breaks a limit).
 CASES = [
     ("npu_rms_norm", {"input": t(4, 64), "gamma": t(64)}, [
@@ -241,6 +244,26 @@ CASES = [
         ("caches its first default", {"active_expert_range": []}),
         ("default differs by version", {"quant_mode": None}),
         ("a value in expert_idx is 8", {"expert_idx": ints([[0], [8]])}),
+    ]),
+    ("npu_moe_distribute_dispatch_v2", EXCHANGE | {"x": t(2, 1024), "quant_mode": 2}, [
+        ("quant_mode is 1", {"quant_mode": 1}),
+        ("A3, the hidden size is 512", {"x": t(2, 512)}),
+        ("A2, the hidden size is 8192", {"x": t(2, 8192), "comm_alg": "fullmesh"}),
+        ("A2, the number of ranks is 12", {"ep_world_size": 12, "comm_alg": "fullmesh"}),
+        ("the number of experts is 9", {"moe_expert_num": 9}),
+        ("experts a token is 17", {"expert_ids": t(2, 17, dtype=int32)}),
+        (r"shape\[0\] is 513", {"x": t(513, 1024), "expert_ids": t(513, 2, dtype=int32)}),
+        ("a value in expert_ids is 8", {"expert_ids": ints([[0, 1], [2, 8]])}),
+        ("must come first", {"x_active_mask": ints([0, 1], torch.bool)}),
+    ]),
+    ("npu_moe_distribute_combine_v2", EXCHANGE | {
+        "expand_x": t(8, 1024), "assist_info_for_combine": t(1024, dtype=int32),
+        "ep_send_counts": t(8, dtype=int32), "expert_scales": t(2, 2, dtype=float32),
+        "tp_send_counts": t(1, dtype=int32),
+    }, [
+        ("expert_scales's dtype", {"expert_scales": t(2, 2)}),
+        (r"expand_x.shape\[0\] is 4", {"expand_x": t(4, 1024)}),
+        ("tp_send_counts is missing", {"tp_send_counts": None}),
     ]),
     ("npu_moe_token_unpermute", {
         "permuted_tokens": t(2, 64), "sorted_indices": ints([1, 0]), "probs": t(1, 2),

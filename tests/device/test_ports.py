@@ -47,7 +47,8 @@ def test_it_passes_the_check_without_the_cpus_kernels(tmp_path, monkeypatch):
     path = tmp_path / "check.json"
     assert bench.main(["check", "--device", "plain", "--tiny", "--tp", "2", "--output-json", str(path)]) == 0
     checks = {row["check"] for row in json.loads(path.read_text())["results"]["checks"]}
-    assert checks == {*operators.__all__, "linear", "all_reduce", "all_gather", "reduce_scatter"}
+    collectives = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "mc2", "mc2 with int8 rows"}
+    assert checks == {*operators.__all__, "linear", *collectives} - {*operators.MC2}
 
 
 def test_no_definition_makes_a_tensor_on_the_host():

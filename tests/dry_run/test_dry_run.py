@@ -52,10 +52,18 @@ def test_the_flagship_fits(plan):
     assert weights == pytest.approx(
         (94 * (attention + experts + router) + 4 * 151936 * 4096) / GIB, rel=0.005
     )
-    assert activations > 16 * 2048 * 8 * 4096 * 2 / GIB  # a row for each choice of each group's tokens
+    # A round of all-to-all has room for twice the even share of rows, before and after it sorts them back.
+    assert 2 * (2 * 5888 * 8) * 4096 * 2 / GIB < activations <= 4
+    assert lines["peak activations"].endswith("with 124 MiB of buffers for MC2")
     assert weights + activations + cache == pytest.approx(0.9 * 61, abs=0.05)
     assert tokens == pytest.approx(cache * GIB / (94 * 2 * 4 * 128 * 2), abs=200) and tokens >= 27 * 5120
     assert requests == tokens // 8192 and lines["graph sizes"] == "decode 1 2 4 8 16 20 24 26 27"
+
+
+def test_all_gather_needs_a_row_for_each_choice_of_each_groups_tokens(plan):
+    flags = "--quantization w8a8 --tp 16 --dp-size 16 --moe-dispatch all_gather --graph-mode none"
+    _, lines = plan(rehearsal.MODEL | {"num_hidden_layers": 1}, flags)
+    assert figure(lines["peak activations"]) > 16 * 2048 * 8 * 4096 * 2 / GIB
 
 
 def test_the_rehearsals_configs_are_the_published_ones(shared):

@@ -38,7 +38,7 @@ def test_every_call_passes_within_the_limits_and_exists_in_the_oldest_torch_npu(
     monkeypatch.setattr(audit.Audit, "_call", call)
     assert not check(), check.printed
     graphs = {"full graph, decode", "full graph, mixed", "piecewise graph, mixed"}
-    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs}
+    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs} - {*operators.MC2}
     assert check.saved["device"] == "Ascend910B3"
     assert "torch_npu 2.13.0" in check.printed and check.saved["results"]["versions"]["CANN"] == "9.0.0"
 

@@ -109,3 +109,33 @@ def test_modelslim_checkpoints_on_two_ranks(shared, name, layout):
     with_values = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
     command = [*with_values, sys.executable, "-c", TWO_RANKS, shared / "checkpoints/modelslim" / name, layout]
     subprocess.run(command, env=os.environ | {"NULL_NPU_COUNT": "2", "NANO_NPU_CHECK": "1"}, check=True)
+
+
+TWO_GROUPS = """
+import sys
+from pathlib import Path
+from safetensors.torch import load_file
+from tests.support import quantized
+
+folder, method, graph_mode = Path(sys.argv[1]), *sys.argv[2:]
+expected = load_file(folder / "expected.safetensors")
+options = {"tp_size": 2, "dp_size": 2, "moe_dispatch": method, "graph_mode": graph_mode}
+with quantized.engine(folder, device="npu", max_num_seqs=64, **options) as llm:  # so MC2 takes 32 tokens
+    found = quantized.logprobs(llm, expected["input_ids"].tolist())
+    assert llm.stats()["graph_replays"] == (graph_mode == "full")
+cosine = quantized.cosines(found, expected["logits"]).mean()
+print(f"cosine {cosine:.4f}")
+assert cosine >= 0.995
+"""
+METHODS = ("mc2 full", "all_to_all none", "all_gather full")
+
+
+@pytest.mark.parametrize(
+    "name, method",
+    slow_except(product([name for name in MODELSLIM if "moe" in name], METHODS), ("moe-w8a8", "mc2 full")),
+)
+def test_modelslim_experts_by_each_method_of_exchange(shared, name, method):
+    with_values = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
+    folder = shared / "checkpoints/modelslim" / name
+    command = [*with_values, sys.executable, "-c", TWO_GROUPS, folder, *method.split()]
+    subprocess.run(command, env=os.environ | {"NULL_NPU_COUNT": "2", "NANO_NPU_CHECK": "1"}, check=True)

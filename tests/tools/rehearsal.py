@@ -63,9 +63,12 @@ EAGLE3 = _COMMON | {
 TAPS = {"eagle_aux_hidden_state_layer_ids": [1, 46, 90]}
 FLAGS = (
     "--device npu --load-format dummy --quantization w8a8 --nnodes 1 --tp {ranks} --dp-size {ranks} "
-    "--context-length 8192 --max-running-requests {requests} --cuda-graph-bs-decode 1 2 4 8 16 20 24 26 27"
+    "--context-length 8192 --max-running-requests {requests} --cuda-graph-bs-decode 1 2 4 8 16 20 24 26 27 "
+    "--max-num-batched-tokens 5888"
 )
 DEVICE_GIB, REQUESTS_PER_DEVICE, REQUEST_LEN, DECODE_STEPS = 61, 27, 5000, 8
+MAX_KERNELS_A_LAYER = 22
+MAX_KERNELS_OUTSIDE_LAYERS = 24
 
 
 def engine_config(scratch, args):
@@ -130,7 +133,7 @@ def fill(engine, count):
             assert len(engine.requests) == count and not engine.stats()["preemptions"], engine.stats()
 
 
-def rehearse(config):
+def rehearse(config, num_layers):
     planned_weights, planned_activations, planned_cache = planned_gib(config)
     engine, weights, contents = start_observed(config)
     from null_device import count_calls
@@ -148,6 +151,7 @@ def rehearse(config):
         key = runner.graphs.choose(traces[-1].shape)
         graphs = [owner.graphs[key].graph for owner in (runner.graphs, runner.drafter) if owner]
         inside = [contents[id(graph)] for graph in graphs]
+        num_mc2_calls = sum(count for name, count in inside[0].items() if "MoeDistribute" in name)
         cache = CacheMemory(config, engine.executor.worker.loaded).num_bytes(engine.capacity) / GIB
         planned = planned_weights + planned_cache
         figures = {
@@ -158,6 +162,7 @@ def rehearse(config):
             "Blocks in use": f"{stats['used_blocks']} of {stats['total_blocks']}",
             "Replays a step": calls.replays / DECODE_STEPS,
             "Launches inside the graphs": sum(own.launches for own in inside),
+            "MC2 calls among those": num_mc2_calls,
             "Collectives inside the graphs": sum(own.collectives for own in inside),
             "Launches outside, updates included": calls.launches / DECODE_STEPS,
             "Collectives outside": calls.collectives / DECODE_STEPS,
@@ -172,6 +177,9 @@ def rehearse(config):
     assert stats["used_blocks"] * config.block_size >= count * REQUEST_LEN and peak <= DEVICE_GIB
     assert abs(weights / GIB / planned_weights - 1) < 0.02
     assert calls.replays == DECODE_STEPS * (1 + config.has_draft_head) and not calls.collectives
+    assert num_mc2_calls == 2 * num_layers and not any(own.collectives for own in inside)
+    assert inside[0].launches <= MAX_KERNELS_A_LAYER * num_layers + MAX_KERNELS_OUTSIDE_LAYERS
+    assert planned_activations <= 4
     assert {trace.shape.query_len for trace in traces} == {1 + config.num_drafts}
     print("The rehearsal passed.")
 
@@ -188,7 +196,7 @@ def main():
     # Without the launch thread, which spins while it waits, CPU time is the host's real work.
     os.environ.update(NANO_NPU_CHECK="1", TASK_QUEUE_ENABLE="0")
     with tempfile.TemporaryDirectory() as scratch:
-        rehearse(engine_config(Path(scratch), args))
+        rehearse(engine_config(Path(scratch), args), args.layers)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The collectives, eager and replayed. Each rank is a process of its own, so that a hang can be ended."""
+"""The collectives and MC2, eager and replayed. Each rank is a process, so that a hang can be ended."""
 
 import json
 import os
@@ -6,20 +6,38 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from nano_npu import operators
 from nano_npu.bench.check.findings import Finding, difference, worst
-from nano_npu.device import Device, open_device
+from nano_npu.device import Device, limits, open_device
+from nano_npu.device.exchange import Mc2Communicator, connect_mc2
 from nano_npu.device.parallel import Group
 from nano_npu.device.registry import importable_name
+from nano_npu.layers.token_dispatch.mc2 import mc2_options
 from nano_npu.workers.process import start_process
 
 TIMEOUT = 300  # seconds; the first collective builds the communicator
+
+_HIDDEN_SIZE = 4096
+_MC2_TOKENS = 8  # of each rank
+_LOCAL_EXPERTS = 4
+_TOP_K = 8
+
+
+class Case(NamedTuple):
+    """One rank's inputs, and the result that it should get."""
+
+    inputs: list[Tensor]
+    expected: Tensor
 
 
 def compare_collectives(device_name: str, size: int) -> list[Finding]:
@@ -47,7 +65,10 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
             if status:
                 return f"rank {rank} ended with status {status}; its error is printed above"
         if time.monotonic() > deadline:
-            return f"no end after {TIMEOUT} s; try without HCCL_OP_EXPANSION_MODE=AIV"
+            return (
+                f"no end after {TIMEOUT} s; try without HCCL_OP_EXPANSION_MODE=AIV, or if only the rows for "
+                "mc2 are absent, serve with --moe-dispatch all_to_all"
+            )
         time.sleep(0.1)
     return ""
 
@@ -59,38 +80,125 @@ def run_rank(device_name: str, folder: str, rank: int, size: int) -> None:
         os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
     dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
     group = Group(rank, size, dist.group.WORLD)
-    definitions: dict[str, Callable[[Tensor], Tensor]] = {  # of every rank's input, stacked
-        "all_reduce": lambda inputs: inputs.sum(0),
-        "all_gather": lambda inputs: inputs.flatten(0, 1),
-        "reduce_scatter": lambda inputs: inputs.sum(0).chunk(size)[rank],
-    }
     with open(f"{folder}/{rank}.json", "w", buffering=1) as report:  # by the line, so that a hang loses none
-        for name, definition in definitions.items():
-            for finding in _compare(device, group, name, definition):
-                print(json.dumps(finding), file=report)
+        for finding in chain(_check_collectives(device, group), _check_mc2(device, group)):
+            print(json.dumps(finding), file=report)
     dist.destroy_process_group()
 
 
 def _compare(
-    device: Device, group: Group, name: str, definition: Callable[[Tensor], Tensor]
-) -> list[Finding]:
-    # Small whole numbers, whose sums are exact in any order.
-    shape = (2, group.size, 8 * group.size, 4096)
-    first, second = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)
-    x = device.place(first[group.rank].clone())
-    collective = getattr(group, name)
-    findings = []
+    device: Device, name: str, function: Callable[..., Tensor], eager: Case, replayed: Case | None = None
+) -> Iterator[Finding]:
+    """Run `function` on one case's inputs, and then replay its graph on the other's."""
     check = name
     try:
-        findings.append(Finding.measured(check, difference(collective(x.clone()).cpu(), definition(first))))
-        if device.graphs:
+        inputs = [device.place(x.clone()) for x in eager.inputs]
+        yield Finding.measured(check, difference(function(*inputs).cpu(), eager.expected))
+        if replayed and device.graphs:
             check = f"{name} in a graph"
             graph = device.graphs.NPUGraph()
             with device.capture(graph, None, updatable=False):
-                y = collective(x.clone())
-            x.copy_(second[group.rank])
+                y = function(*inputs)
+            for buffer, x in zip(inputs, replayed.inputs, strict=True):
+                buffer.copy_(x)
             graph.replay()
-            findings.append(Finding.measured(check, difference(y.cpu(), definition(second))))
+            yield Finding.measured(check, difference(y.cpu(), replayed.expected))
     except Exception as error:
-        findings.append(Finding.raised(check, error))
-    return findings
+        yield Finding.raised(check, error)
+
+
+def _check_collectives(device: Device, group: Group) -> Iterator[Finding]:
+    # Two draws of every rank's input. They are small whole numbers, whose sums are exact in any order.
+    shape = (2, group.size, 8 * group.size, _HIDDEN_SIZE)
+    draws = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)
+
+    def cases(definition: Callable[[Tensor], Tensor]) -> list[Case]:
+        return [Case([inputs[group.rank]], definition(inputs)) for inputs in draws]
+
+    sums = cases(lambda inputs: inputs.sum(0))
+    yield from _compare(device, "all_reduce", lambda x: group.all_reduce(x.clone()), *sums)
+    yield from _compare(device, "all_gather", group.all_gather, *cases(lambda inputs: inputs.flatten(0, 1)))
+    parts = cases(lambda inputs: inputs.sum(0).chunk(group.size)[group.rank])
+    yield from _compare(device, "reduce_scatter", group.reduce_scatter, *parts)
+
+    # Unequal sizes, and some of zero. They come from the host, so no graph holds this one.
+    sizes = [(group.rank + other) % 3 for other in range(group.size)]
+
+    def all_to_all(x: Tensor) -> Tensor:
+        output = x.new_empty(sum(sizes), _HIDDEN_SIZE)
+        group.all_to_all(output, x, sizes, sizes)
+        return output
+
+    def rows_from(source: int) -> Tensor:
+        start = sum((source + other) % 3 for other in range(group.rank))
+        return draws[0, source, start : start + sizes[source]]
+
+    arriving = torch.cat([rows_from(source) for source in range(group.size)])
+    yield from _compare(device, "all_to_all", all_to_all, Case([draws[0, group.rank]], arriving))
+
+
+def _check_mc2(device: Device, group: Group) -> Iterator[Finding]:
+    num_experts = _LOCAL_EXPERTS * group.size
+    sizes = (_HIDDEN_SIZE, num_experts, _TOP_K)
+    try:
+        if device.limited:
+            limits.check_mc2(device.chip, group.size, *sizes)
+        buffer_mib = limits.mc2_buffer_mib(device.chip, group.size, _MC2_TOKENS, *sizes)
+        communicator = connect_mc2(Mc2Communicator(_MC2_TOKENS, buffer_mib), device)
+    except Exception as error:
+        yield Finding.raised("mc2", error)
+        return
+
+    options = mc2_options(device, communicator.name, group.rank, group.size) | {"moe_expert_num": num_experts}
+    # In the replay, the ranks have unequal numbers of tokens, and the first is idle.
+    counts = (_MC2_TOKENS, 3 * group.rank % _MC2_TOKENS)
+    cases = [_mc2_case(device, num_experts, count, seed=group.size * count + group.rank) for count in counts]
+    yield from _compare(device, "mc2", partial(_scale_by_expert, device, options, False), *cases)
+    yield from _compare(
+        device, "mc2 with int8 rows", partial(_scale_by_expert, device, options, True), *cases
+    )
+    for name in device.table.missing.keys() & operators.MC2:  # its definition has run
+        yield Finding("mc2", "missing", None, f"{name}: {device.table.missing[name]}")
+
+
+def _mc2_case(device: Device, num_experts: int, num_tokens: int, seed: int) -> Case:
+    generator = torch.Generator().manual_seed(seed)
+    x = torch.randn(_MC2_TOKENS, _HIDDEN_SIZE, generator=generator).to(device.dtype)
+    topk_weights, topk_ids = torch.rand(_MC2_TOKENS, num_experts, generator=generator).topk(_TOP_K)
+    mask = torch.arange(_MC2_TOKENS) < num_tokens
+    gain = (topk_weights * (topk_ids + 1)).sum(1) * mask
+    return Case([x, topk_ids.int(), topk_weights, mask], (x * gain[:, None]).to(device.dtype))
+
+
+def _scale_by_expert(
+    device: Device,
+    options: dict[str, Any],
+    as_int8: bool,
+    x: Tensor,
+    topk_ids: Tensor,
+    topk_weights: Tensor,
+    mask: Tensor,
+) -> Tensor:
+    """A layer in which expert e multiplies its rows by e + 1, so that a row at the wrong one shows."""
+    rows, scale, assist, counts, ep_counts, tp_counts, expand_scales = (
+        device.ops.npu_moe_distribute_dispatch_v2(
+            x, topk_ids, x_active_mask=mask, quant_mode=2 if as_int8 else 0, **options
+        )
+    )
+    row_numbers = torch.arange(len(rows), device=rows.device)
+    local_ids = (row_numbers[:, None] >= counts.cumsum(0)).sum(1)
+    gain = (options["ep_rank_id"] * _LOCAL_EXPERTS + local_ids + 1).float()
+    if as_int8:
+        gain = gain * scale
+    y = device.ops.npu_moe_distribute_combine_v2(
+        (rows.float() * gain[:, None]).to(x.dtype),
+        topk_ids,
+        assist,
+        ep_counts,
+        topk_weights,
+        tp_send_counts=tp_counts,
+        expand_scales=expand_scales,
+        x_active_mask=mask,
+        **options,
+    )
+    return y.masked_fill(~mask[:, None], 0)

@@ -131,6 +131,7 @@ def npu_moe_init_routing_v2(
     x: Tensor,
     expert_idx: Tensor,
     *,
+    scale: Tensor | None = None,
     active_num: int = -1,
     expert_num: int = -1,
     expert_tokens_num_type: int = 0,
@@ -139,7 +140,7 @@ def npu_moe_init_routing_v2(
     active_expert_range: Sequence[int] = (),
     **others: Any,
 ) -> Any:
-    if others or quant_mode not in (NO_QUANT, DYNAMIC_QUANT):
+    if others or scale is not None or quant_mode not in (NO_QUANT, DYNAMIC_QUANT):
         return None
     if not expert_tokens_num_flag or expert_tokens_num_type != TOKENS_AS_COUNTS:
         return None
