@@ -72,7 +72,7 @@ class GenerateBody(Body):
     text: str | Items[str] | None = None
     input_ids: list[Any] | None = None
     image_data: str | Items[str] | None = None
-    sampling_params: SamplingBody = SamplingBody()
+    sampling_params: SamplingBody = Field(default_factory=SamplingBody.model_construct)
     stream: bool = False
     rid: str | None = Field(None, max_length=256)
     return_logprob: bool = False
@@ -238,7 +238,7 @@ class GenerateReply:
         }
         if self.body.return_logprob:
             meta_info |= self._logprobs(completion, token_ids)
-        result = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
+        result: Json = {"text": text, "output_ids": token_ids, "meta_info": meta_info}
         if self.is_list:
             result["index"] = index
         return result
