@@ -6,13 +6,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, check_number
 from nano_npu.hub import find_folder
 from nano_npu.request import SamplingParams, as_token_ids
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 # The rotary settings that hold whatever the scaling is.
 _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
+_SIZES = (
+    *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+)
+_AMOUNTS = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "factor")
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -151,6 +156,12 @@ class ModelConfig:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
+
+    def check_numbers(self) -> None:
+        """Refuse a slip of the hand, such as NaN or a word, in the numbers that every family reads."""
+        for key, value in (self.values | self._rope).items():
+            if key in _SIZES or key in _AMOUNTS:
+                check_number(f"{key} in config.json or hf_overrides", value, 0, whole=key in _SIZES)
 
     @property
     def architecture(self) -> str | None:

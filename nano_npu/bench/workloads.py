@@ -3,7 +3,6 @@
 import argparse
 import random
 import re
-from itertools import dropwhile, islice
 from typing import Any, NamedTuple
 
 from nano_npu.bench import data
@@ -27,7 +26,7 @@ _HIGHEST_RANDOM_ID = 10_000
 _WARM_UP_OUTPUT_LEN = 8
 _MAX_TOTAL_LEN = 4096
 _SHAREGPT_RECORD = '{"conversations": [{"value": "the prompt"}, {"value": "the reply"}, ...]}'
-# A conversation may open with instructions, or have been cut so that it opens with a reply.
+_ASKING = ("human", "user")
 _NOT_ASKING = ("system", "developer", "gpt", "chatgpt", "assistant")
 _WORDS = (
     ("Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Goran", "Hana", "Ivo", "Jun", "Kofi", "Lena"),
@@ -139,10 +138,18 @@ def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[
     return opening + passage[: length - frame_len] + closing
 
 
+def _from_first_question(turns: list[Any]) -> list[Any]:
+    """A conversation may open with instructions, or have been cut so that it opens with a reply."""
+    speakers = [str(turn.get("from")).strip().lower() for turn in turns]
+    starts = [index for index, speaker in enumerate(speakers) if speaker in _ASKING]
+    if not starts:  # the speakers have other names, or none
+        starts = [index for index, speaker in enumerate(speakers) if speaker not in _NOT_ASKING]
+    return turns[starts[0] :] if starts else []
+
+
 def _first_turns(record: Any) -> list[str]:
     key = "conversations" if "conversations" in record else "conversation"
-    turns = dropwhile(lambda turn: str(turn.get("from")).lower() in _NOT_ASKING, record[key])
-    texts = [turn["value"] for turn in islice(turns, 2)]
+    texts = [turn["value"] for turn in _from_first_question(record[key])[:2]]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError("a turn is not text")
     return texts

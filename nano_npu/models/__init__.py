@@ -48,6 +48,7 @@ def find_family(config: ModelConfig) -> type[Model]:
             f"the architecture {named} in {config.folder / 'config.json'} is not supported; "
             f"use one of {', '.join(ARCHITECTURES)}"
         )
+    config.check_numbers()
     family = ARCHITECTURES[architecture]
     family.check_config(config)
     return family

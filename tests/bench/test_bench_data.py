@@ -154,6 +154,14 @@ def test_sharegpt_takes_whole_first_exchanges(tokenizer, tmp_path):
         jobs(tokenizer, *flags, 3)
 
 
+@pytest.mark.parametrize("opening", ["system", "gpt", "Instructions"])
+def test_sharegpt_starts_at_the_first_question(tokenizer, tmp_path, opening):
+    turns = [(opening, "Be kind."), ("Human", "Hi"), ("gpt", " one two three")]
+    path = tmp_path / "sharegpt.json"
+    path.write_text(json.dumps([{"conversations": [{"from": who, "value": text} for who, text in turns]}]))
+    assert jobs(tokenizer, "--sharegpt", path, "--num-prompts", 1) == [("Hi", 3)]
+
+
 def test_a_published_sharegpt_file(tokenizer, shared):
     path = shared / "datasets/sharegpt/dummy_conversation.json"
     openings = [talk["conversations"][0]["value"] for talk in json.loads(path.read_text())]
