@@ -125,6 +125,7 @@ class EngineConfig:
 
     tp_size: int = flag(1, "all the devices of the engine")
     dp_size: int = flag(1, "attention groups among those devices")
+    first_device: int = flag(0, "how many of a node's visible devices to skip")
     enable_expert_parallel: bool = flag(False, "give each device whole experts", (True, False))
     moe_dispatch: str = flag(
         "auto", "how tokens reach whole experts", ("auto", "all_gather", "all_to_all", "mc2")
@@ -153,6 +154,7 @@ class EngineConfig:
                 check_choice(option.name, getattr(self, option.name), choices)
         for name in ("block_size", "max_image_tokens", "tp_size", "dp_size"):
             check_number(name, getattr(self, name), 1, whole=True)
+        check_number("first_device", self.first_device, 0, whole=True)
         check_optional_count("max_model_len", self.max_model_len, 2)
         check_optional_count("max_num_seqs", self.max_num_seqs, self.dp_size)
         check_optional_count("max_num_batched_tokens", self.max_num_batched_tokens, 1)

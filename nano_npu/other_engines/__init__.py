@@ -19,6 +19,7 @@ _RULES = (  # in order: each may read what those before it have set
     rules.parsers,
     rules.layout,
     rules.whole_experts,
+    rules.dispatch,
     rules.step_size,
     rules.cache_size,
     drafts.from_sglang,

@@ -17,6 +17,10 @@ _SWITCHES = {  # theirs: our option, and the value that it stands for
     "enable_ep_moe": ("enable_expert_parallel", True),
     "enable_deepep_moe": ("enable_expert_parallel", True),
 }
+_DISPATCH_METHODS = (  # their option, its value, and our moe_dispatch; `auto` covers their other values
+    ("deepep_mode", "normal", "all_to_all"),
+    ("all2all_backend", "allgather_reducescatter", "all_gather"),
+)
 _UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
 _NEARLY_ALL_MEMORY = 0.98  # the rest is for what the profile run does not see
 _LARGEST_GRAPH = 4096  # tokens or requests; a ceiling above it asks for no further graphs
@@ -138,6 +142,13 @@ def whole_experts(options: Translation) -> None:
     if size != options.ours.get("tp_size"):
         options.refuse("ep_size", "whole experts spread over all the devices, so it must equal tp_size")
     options.set("enable_expert_parallel", True, "ep_size")
+
+
+def dispatch(options: Translation) -> None:
+    for their_name, their_value, method in _DISPATCH_METHODS:
+        if options.theirs.get(their_name) == their_value:
+            options.take(their_name)
+            options.set("moe_dispatch", method, their_name)
 
 
 # Sizes

@@ -44,6 +44,7 @@ ALIASES = {  # our option: theirs of the same meaning
     "graph_bs_prefill": ["cuda_graph_bs_prefill", "piecewise_cuda_graph_tokens"],
     "tp_size": ["tp"],
     "dp_size": ["dp"],
+    "first_device": ["base_gpu_id"],
     "mamba_ssm_dtype": ["mamba_ssm_cache_dtype"],
     "seed": ["random_seed"],
     "step_timeout": ["watchdog_timeout"],
@@ -73,6 +74,11 @@ TRANSLATED = [  # by rules.py and drafts.py
         "`--enable-expert-parallel`",
         switches="enable_ep_moe enable_deepep_moe",
         values="ep ep_size expert_parallel_size moe_a2a_backend",
+    ),
+    Row("`normal` is `--moe-dispatch all_to_all`; the others leave it to us", values="deepep_mode"),
+    Row(
+        "`allgather_reducescatter` is `--moe-dispatch all_gather`; the others leave it to us",
+        values="all2all_backend",
     ),
     Row("Refused if it means several nodes, except under torchrun", values="nnodes data_parallel_size_local"),
     Row(
@@ -152,7 +158,7 @@ IGNORED = [
         enable_nccl_nvls disable_frontend_multiprocessing""",
         values="""distributed_executor_backend data_parallel_backend data_parallel_address
         data_parallel_rpc_port node_rank master_addr master_port dist_init_addr nccl_init_addr nccl_port
-        dist_timeout moe_dense_tp_size all2all_backend deepep_mode deepep_config fuseep_mode api_server_count
+        dist_timeout moe_dense_tp_size deepep_config fuseep_mode api_server_count
         tokenizer_worker_num detokenizer_worker_num""",
         lists="numa_node",
     ),
@@ -237,11 +243,8 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         switches="headless data_parallel_hybrid_lb data_parallel_external_lb",
         values="data_parallel_rank",
     ),
-    Row(
-        "choose the cards with ASCEND_RT_VISIBLE_DEVICES, and start several nodes with torchrun",
-        values="base_gpu_id data_parallel_start_rank",
-        harmless=[0],
-    ),
+    Row("several nodes start with torchrun", values="data_parallel_start_rank", harmless=[0]),
+    Row("choose the cards with ASCEND_RT_VISIBLE_DEVICES", values="gpu_id_step", harmless=[1]),
     Row(
         "a quantised cache is not supported; it has the model's dtype",
         switches="calculate_kv_scales",

@@ -65,8 +65,9 @@ class Worker:
         config = self.config
         # The ranks of an attention group each sample, and must choose the same tokens.
         seed = (seed + self.rank // config.attn_tp_size) % 2**64
+        index = config.first_device + self.local_rank
         self.device = open_device(
-            config.device, config.dtype, self.model_config.dtype, self.local_rank, seed, config.fallback_ops
+            config.device, config.dtype, self.model_config.dtype, index, seed, config.fallback_ops
         )
 
     @torch.inference_mode()

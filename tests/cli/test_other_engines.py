@@ -2,9 +2,10 @@
 
 import pytest
 
-from nano_npu import cli
+from nano_npu import LLM, cli
 from nano_npu.config import EngineConfig
 from nano_npu.other_engines import table, translate
+from tests.support import tiny
 from tests.support.flags import engine_config
 from tests.support.serving import ROOT
 from tests.tools import flag_tables
@@ -42,6 +43,8 @@ MEANINGS = {
     "--tp 4 --ep 4": {"tp_size": 4, "enable_expert_parallel": True},
     "--tp 4 --ep-size 1 --moe-a2a-backend none": {"tp_size": 4},
     "--tp 4 --moe-a2a-backend deepep": {"tp_size": 4, "enable_expert_parallel": True},
+    "--deepep-mode normal --base-gpu-id 4": {"moe_dispatch": "all_to_all", "first_device": 4},
+    "--all2all-backend allgather_reducescatter --deepep-mode auto": {"moe_dispatch": "all_gather"},
     # Sizes
     "--tp 4 --dp 4 --chunked-prefill-size 512": {"tp_size": 4, "dp_size": 4, "max_num_batched_tokens": 512},
     "--tp 4 --dp 4 --chunked-prefill-size 512 --enable-dp-attention": {
@@ -132,6 +135,15 @@ def test_keywords_go_through_the_same_table(caplog):
     theirs = {"tensor_parallel_size": 2, "data_parallel_size": 2, "context_length": 64, "swap_space": 4}
     assert translate(theirs | {"enable_lora": False}) == {"tp_size": 4, "dp_size": 2, "max_model_len": 64}
     assert caplog.messages[0].endswith(": swap_space")
+
+
+def test_llm_opens_the_device_that_base_gpu_id_names(monkeypatch):
+    def open_device(name, dtype, model_dtype, index, *_):
+        raise ValueError(f"asked for device {index}")
+
+    monkeypatch.setattr("nano_npu.workers.worker.open_device", open_device)
+    with pytest.raises(ValueError, match="asked for device 4"):
+        LLM(tiny.build("llama"), base_gpu_id=4)
 
 
 def test_the_servers_options(monkeypatch):
