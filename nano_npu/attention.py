@@ -74,23 +74,30 @@ class Attention(CachedLayer):
         softmax(rows @ k.T * scale + mask) @ v  # for each head
         """
         keys, values = self.cache
-        # A lone query sees all its keys, and only without a mask does decode get its faster kernel.
-        is_decode = batch.query_len == 1
+        layout: dict[str, Any]
+        if batch.query_len == 1:
+            # A lone query sees all its keys. It needs no mask, nor query lengths, which each update copies.
+            q = q.view(len(q), 1, -1)
+            layout = {"input_layout": "BSH"}  # q's axes: requests, their tokens, heads * head size
+        else:
+            layout = {
+                "input_layout": "TND",  # q's axes: all requests' tokens, heads, head size
+                "actual_seq_lengths": batch.query_ends,  # a running total
+                **_mask_arguments(self.device, causal=True),
+            }
         out, _ = self.device.ops.npu_fused_infer_attention_score(
             q,
             keys.flatten(2),  # with four axes, the operator would take the heads to come before the tokens
             values.flatten(2),
-            input_layout="TND",  # q's axes: all requests' tokens, heads, head size
             num_heads=self.spec.num_heads,
             num_key_value_heads=self.spec.num_kv_heads,
             scale=self.spec.scale,
-            actual_seq_lengths=batch.query_ends,  # a running total
             actual_seq_lengths_kv=batch.kv_lens,  # each request's length, not a total
             block_table=batch.on_device.block_table,
             block_size=keys.shape[1],
-            **_mask_arguments(self.device, causal=not is_decode),
+            **layout,
         )
-        return out
+        return out.view(-1, self.spec.num_heads, self.spec.head_dim)
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
         if batch.is_uniform:  # its queries end at the same rows in every step

@@ -58,7 +58,9 @@ def _without_equal_heads(attention: Operator, cann: Cann) -> Operator:
     merges_wrongly = not cann.is_before("9.0")
 
     def goes_wrong(query: Tensor, options: dict[str, Any]) -> bool:
-        if options["num_heads"] != options["num_key_value_heads"] or "query_rope" in options:
+        if options["input_layout"] != "TND" or "query_rope" in options:  # those calls go to other kernels
+            return False
+        if options["num_heads"] != options["num_key_value_heads"]:
             return False
         if refuses_sizes and query.shape[-1] not in _EQUAL_HEADS_SIZES:
             return True

@@ -276,6 +276,35 @@ def test_paged_attention(build, dtype, heads, kv_heads, width, block):
         same("npu_fused_infer_attention_score", *args, **kwargs)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_a_decode_without_query_lengths(build, dtype):
+    q, (k, v) = torch.randn(3, 1, 4 * 20, dtype=dtype), torch.randn(2, 5, 4, 2 * 20, dtype=dtype)
+    call = {"input_layout": "BSH", "num_heads": 4, "num_key_value_heads": 2, "block_size": 4}
+    call |= {"block_table": torch.tensor([[4, 1], [2, 0], [3, 0]]).int(), "actual_seq_lengths_kv": [7, 1, 4]}
+    same("npu_fused_infer_attention_score", q, k, v, **call)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 2), (3, 22), (70, 64)])
+def test_fused_operators(build, dtype, tokens, width):
+    (x, residual), (gamma, beta) = (
+        torch.randn(2, tokens, width, dtype=dtype),
+        torch.randn(2, width, dtype=dtype),
+    )
+    q, k = torch.randn(tokens, 3 * (width + 6), dtype=dtype), torch.randn(tokens, width + 6, dtype=dtype)
+    same("npu_mrope", torch.randperm(tokens), q, k, x, width + 6)
+    same("npu_moe_gating_top_k_softmax_v2", x, k=2, renorm=1)
+
+    for name, args, kwargs in [
+        ("npu_add_rms_norm_dynamic_quant", (x, residual, gamma), {"beta": beta}),
+        ("npu_add_rms_norm_quant", (x, residual, gamma, torch.rand(width) / 8 + 0.01, int8(width).int()), {}),
+        ("npu_dequant_swiglu_quant", (x,), {"activate_left": True, "quant_mode": 1}),
+    ]:
+        actual, expected = (getattr(module, name)(*args, **kwargs) for module in (kernels, operators))
+        assert (actual[0].int() - expected[0]).abs().max() <= 1  # a value near a half may round either way
+        assert_close(actual[1:], expected[1:])
+
+
 def test_attention_without_pages(build):
     q, (k, v) = torch.randn(50, 4, 20), torch.randn(2, 61, 2, 20)
     call = {"input_layout": "TND", "num_heads": 4, "num_key_value_heads": 2, "scale": 0.3}

@@ -37,7 +37,8 @@ def test_every_call_passes_within_the_limits_and_exists_in_the_oldest_torch_npu(
 
     monkeypatch.setattr(audit.Audit, "_call", call)
     assert not check(), check.printed
-    graphs = {"full graph, decode", "full graph, mixed", "piecewise graph, mixed"}
+    graphs = {"full graph, decode", "full graph, mixed", "piecewise graph, mixed", "full graph, drafts"}
+    graphs |= {"the row itself", "the other rows"}  # beside a NaN
     assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs} - {*operators.MC2}
     assert check.saved["device"] == "Ascend910B3"
     assert "torch_npu 2.13.0" in check.printed and check.saved["results"]["versions"]["CANN"] == "9.0.0"
@@ -122,3 +123,19 @@ def test_a_graph_that_misses_its_update_fails(check, monkeypatch):
     update = torch.npu.NPUGraph.update
     monkeypatch.setattr(torch.npu.NPUGraph, "update", lambda graph, cpu_update_input: update(graph, [{}]))
     assert check("--only", "llama") == {("fail", "full graph, decode"), ("fail", "full graph, mixed")}
+
+
+@pytest.mark.slow
+def test_a_draft_graph_whose_passes_share_their_lengths_fails(check, monkeypatch):
+    update = torch.npu.NPUGraph.update
+    monkeypatch.setattr(
+        torch.npu.NPUGraph, "update", lambda graph, cpu_update_input: update(graph, cpu_update_input[-1:])
+    )
+    assert check("--only", "draft graphs") == {("fail", "full graph, drafts")}
+
+
+@pytest.mark.slow
+def test_a_nan_that_spreads_to_other_rows_fails(check, monkeypatch):
+    real = null_values.KERNELS["npu_swiglu"]
+    monkeypatch.setitem(null_values.KERNELS, "npu_swiglu", lambda x: real(x) + 0 * x[:1, :1])
+    assert check("--only", "a NaN row") == {("fail", "the other rows")}

@@ -14,11 +14,22 @@ import torch
 from torch import Tensor
 
 from nano_npu import quant
+from nano_npu.batch import Batch
+from nano_npu.bench.check import quantized
 from nano_npu.bench.check.findings import Finding, difference
-from nano_npu.bench.check.samples import FAMILIES, VARIANTS, Sample
+from nano_npu.bench.check.samples import (
+    DRAFTING,
+    EQUAL_HEADS,
+    FAMILIES,
+    GROUPED_HEADS,
+    ROUTING,
+    VARIANTS,
+    Sample,
+)
 from nano_npu.config import EngineConfig
 from nano_npu.device import CannotCapture, Device, limits
 from nano_npu.device.parallel import Group, Parallel
+from nano_npu.graph_runner import FullGraph, GraphPool, Outputs
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.memory import CacheMemory
 from nano_npu.model_config import ModelConfig
@@ -32,6 +43,7 @@ logger = logging.getLogger(__name__)
 MAX_NUM_SEQS = 32
 MAX_NUM_TOKENS = 256
 LONG_CONTEXT = 2500  # past the causal mask's edge and the indexer's top-k
+MANY_REQUESTS = 120  # a multiple of both 20 and 24 cube cores, for which decode has a kernel of its own
 _GRAPH_CASES = [  # the graph's mode, a name for the batch, and its query lengths
     (FULL, "decode", [1, 1, 1]),
     (FULL, "mixed", [1, 5, 20]),
@@ -52,22 +64,33 @@ def all_recipes(tiny: bool) -> Iterator[Recipe]:
     for feature, sample in (FAMILIES | VARIANTS).items():
         yield Recipe(feature, partial(_steps, sample.tiny() if tiny else sample), sample.dtype)
     yield Recipe("shared prefixes", partial(_shared_blocks, next(iter(FAMILIES.values())).tiny()))
+    decoders = [sample.tiny() if tiny else sample for sample in (GROUPED_HEADS, EQUAL_HEADS)]
+    yield Recipe(f"a decode of {MANY_REQUESTS} requests", partial(_many_requests, decoders[0]))
+    for sample in decoders:
+        yield Recipe("a decode over 2,048 cached tokens", partial(_long_contexts, sample))
+    for sample in ROUTING:
+        yield Recipe("a NaN row", partial(_nan_row, sample.tiny()), audited=False)
     yield Recipe("top-k and top-p", partial(_sampling, 4096 if tiny else 151_936))
     shape = (64, 512) if tiny else (1536, 2048)
-    yield Recipe("W8A8 static", partial(_linear, shape, quant.STATIC, 0))
-    yield Recipe("float16 W8A8 static", partial(_linear, shape, quant.STATIC, 0), "float16")
-    yield Recipe("W8A16, groups of 128", partial(_linear, shape, quant.W8A16, 128))
-    yield Recipe("W4A16, groups of 128", partial(_linear, shape, quant.W4A16, 128))
-    yield Recipe("W4A16 experts", partial(_experts, shape, quant.W4A16, 32, 3))
-    yield Recipe("W4A8 experts", partial(_experts, shape, quant.W4A8, 0, 3))
-    yield Recipe("W4A8 experts, groups of 256", partial(_experts, shape, quant.W4A8, 256, 3))
-    yield Recipe("float16 W4A8 experts", partial(_experts, shape, quant.W4A8, 0, 3), "float16")
-    yield Recipe("W4A8, one expert a rank", partial(_experts, shape, quant.W4A8, 0, 1))
+    yield Recipe("W8A8 static", partial(quantized.linear, shape, quant.STATIC, 0))
+    yield Recipe("float16 W8A8 static", partial(quantized.linear, shape, quant.STATIC, 0), "float16")
+    yield Recipe("W8A16, groups of 128", partial(quantized.linear, shape, quant.W8A16, 128))
+    yield Recipe("W4A16, groups of 128", partial(quantized.linear, shape, quant.W4A16, 128))
+    yield Recipe("W4A16 experts", partial(quantized.experts, shape, quant.W4A16, 32, 3))
+    yield Recipe("W4A8 experts", partial(quantized.experts, shape, quant.W4A8, 0, 3))
+    for size in (32, 128, 256):
+        yield Recipe(
+            f"W4A8 experts, groups of {size}", partial(quantized.experts, shape, quant.W4A8, size, 3)
+        )
+    yield Recipe("float16 W4A8 experts", partial(quantized.experts, shape, quant.W4A8, 0, 3), "float16")
+    yield Recipe("W4A8, one expert a rank", partial(quantized.experts, shape, quant.W4A8, 0, 1))
     for feature, sample in FAMILIES.items():
         yield Recipe(feature, partial(_graphs, sample.tiny()), audited=False)
+    for sample in DRAFTING:
+        yield Recipe("draft graphs", partial(_draft_graph, sample.tiny()), audited=False)
 
 
-def _runner(sample: Sample, device: Device, num_blocks: int) -> Runner:
+def _runner(sample: Sample, device: Device, num_blocks: int, max_num_seqs: int = MAX_NUM_SEQS) -> Runner:
     """Its cache is full of noise, so a step can begin anywhere. Its collectives move nothing."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(sample.config))
@@ -80,7 +103,7 @@ def _runner(sample: Sample, device: Device, num_blocks: int) -> Runner:
         whole_experts=sample.expert_ranks > 0,
     )
     loaded = load(config, model_config, device, parallel)
-    capacity = Capacity(4096, MAX_NUM_SEQS, MAX_NUM_TOKENS, num_blocks, num_state_slots=2 * MAX_NUM_SEQS)
+    capacity = Capacity(4096, max_num_seqs, MAX_NUM_TOKENS, num_blocks, num_state_slots=2 * MAX_NUM_SEQS)
     memory = CacheMemory(config, loaded)
     if num_blocks:
         memory.allocate(capacity)
@@ -139,38 +162,38 @@ def _shared_blocks(sample: Sample, device: Device) -> None:
         _run_eagerly(runner, replace(plan, block_table=plan.block_table * SCRATCH))
 
 
+def _many_requests(sample: Sample, device: Device) -> None:
+    runner = _runner(sample, device, num_blocks=2 * MANY_REQUESTS, max_num_seqs=MANY_REQUESTS)
+    _run_eagerly(runner, _plan(range(20, 20 + MANY_REQUESTS), [1] * MANY_REQUESTS))
+
+
+def _long_contexts(sample: Sample, device: Device) -> None:
+    """With few requests, and no short one among them, attention splits each one's keys over the cores."""
+    runner = _runner(sample, device, num_blocks=40)
+    _run_eagerly(runner, _plan([2048], [1]))
+    _run_eagerly(runner, _plan([2048, 2200], [1, 3]))
+
+
+def _nan_row(sample: Sample, device: Device) -> list[Finding]:
+    """A request that overflows must show it in its own row, and leave the others as they would have been."""
+    runner = _runner(sample, device, num_blocks=8)
+    plans = [_plan([130, 7, 40], [1, 1, 1]), _plan([130, 7, 40], [1, 5, 20])]
+    keys = [GraphKey(EAGER, BatchShape.covering([plan], 0)) for plan in plans]
+    clean = [_hidden_states(runner, plan, key) for plan, key in zip(plans, keys, strict=True)]
+
+    runner.model.embed.table[plans[0].token_ids[0]] = torch.nan  # only the first row has this token
+    findings = []
+    for plan, key, expected in zip(plans, keys, clean, strict=True):
+        hidden = _hidden_states(runner, plan, key)
+        findings.append(Finding.measured("the other rows", difference(hidden[1:], expected[1:])))
+        findings.append(Finding("the row itself", "fail" if hidden[0].isfinite().all() else "pass", 0.0))
+    return findings
+
+
 def _sampling(vocab_size: int, device: Device) -> None:
     for top_ks, top_p in (((1, 50, limits.MAX_TOP_K), 0.9), ((0, 0, 0), 0.8), ((2, 20, 200), 1.0)):
         samples = SamplingBatch([(0.7, top_k, top_p, 0.0) for top_k in top_ks])
         Sampler(device, ()).sample(device.place(2 * torch.randn(3, vocab_size)), samples)
-
-
-def _matrix(shape: tuple[int, int], scheme: str, group_size: int) -> quant.Matrix:
-    n, k = shape
-    bound = 8 if scheme in (quant.W4A8, quant.W4A16) else 128
-    scale = (1 + torch.rand(n, k // (group_size or k))) / bound / k**0.5
-    matrix = quant.Matrix(scheme, scheme, torch.randint(-bound, bound, shape, dtype=torch.int8), scale=scale)
-    if scheme in (quant.W8A16, quant.W4A16):
-        matrix.offset = torch.randint(-3, 4, scale.shape).float()
-    return matrix
-
-
-def _linear(shape: tuple[int, int], scheme: str, group_size: int, device: Device) -> None:
-    matrix = replace(_matrix(shape, scheme, group_size), bias=torch.randn(shape[0]))
-    if scheme == quant.STATIC:
-        matrix.bias = torch.randint(-(2**15), 2**15, shape[:1])
-        matrix.input_range = (0.03, 5)
-    layer = quant.make_linear(matrix, device)
-    for rows in (1, 150):
-        layer(device.place(torch.randn(rows, shape[1]), device.dtype))
-
-
-def _experts(shape: tuple[int, int], scheme: str, group_size: int, count: int, device: Device) -> None:
-    """Among the rows are some of no expert, as under expert parallelism."""
-    layer = quant.Grouped([_matrix(shape, scheme, group_size) for _ in range(count)], device)
-    rows = device.place(torch.randn(64, shape[1]), device.dtype)
-    counts = device.place(torch.tensor([9, 0, 40][:count]))
-    layer(rows, counts)
 
 
 def _graphs(sample: Sample, device: Device) -> list[Finding]:
@@ -206,6 +229,41 @@ def _replay_errors(runner: Runner, mode: str, plans: list[Plan]) -> Iterator[flo
         replayed = _hidden_states(runner, plan, key)
         eager = _hidden_states(runner, plan, key._replace(mode=EAGER))
         yield difference(replayed, eager)
+
+
+def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
+    """Several passes in one graph, each with its own lengths, as a draft head's are. The first verifies."""
+    if not device.graphs:
+        return []
+    runner = _runner(sample, device, num_blocks=8)
+    query_lens = (3, 1, 1)
+    keys = [GraphKey(FULL, BatchShape.uniform(4, query_len)) for query_len in query_lens]
+
+    def forward(*batches: Batch) -> Outputs:
+        return {
+            f"pass {index}": runner.graphs.forward(batch)["hidden"] for index, batch in enumerate(batches)
+        }
+
+    try:
+        padding = runner.inputs.upload([Plan.empty()] * len(keys), keys)
+        graph = FullGraph(GraphPool(device), forward, padding, runner.cached_layers)
+    except CannotCapture as reason:
+        logger.warning("draft graphs are left out, as the engine would leave them out: %s", reason)
+        return []
+
+    findings = []
+    for context_lens in ([130, 7, 0], [3, 260, 40]):
+        plans = []
+        for query_len in query_lens:
+            plans.append(_plan(context_lens, [query_len] * len(context_lens)))
+            context_lens = [length + query_len for length in context_lens]
+        batches = runner.inputs.upload(plans, keys)
+        replayed = [x.to("cpu", copy=True) for x in graph.replay(*batches).values()]
+        for plan, ours, eager in zip(plans, replayed, forward(*batches).values(), strict=True):
+            rows = slice(len(plan.token_ids))
+            error = difference(ours[rows], eager[rows].cpu())
+            findings.append(Finding.measured("full graph, drafts", error, "against eager"))
+    return findings
 
 
 def _hidden_states(runner: Runner, plan: Plan, key: GraphKey) -> Tensor:

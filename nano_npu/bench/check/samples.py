@@ -88,6 +88,12 @@ _DEEPSEEK_V3 = _DEEPSEEK_V32 | {
 }
 _DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
+EQUAL_HEADS = Sample(
+    _config("LlamaForCausalLM", 3072, 8192, 32, 32) | {"head_dim": 96},  # a size that CANN 8.5 then refuses
+    tp_size=8,
+    least_sizes={"num_key_value_heads": 16},
+)
+
 # By the feature that a failure affects.
 FAMILIES = {
     "Llama": Sample(_config("LlamaForCausalLM", 4096, 14336, 32, 8), 8),  # 3.1 8B
@@ -110,10 +116,11 @@ VARIANTS = {
     "MLA prolog, W8A8": Sample(
         _DEEPSEEK_V32, 8, quantization="w8a8", least_sizes={"hidden_size": 1024, "q_lora_rank": 1536}
     ),
-    "as many KV heads as query heads": Sample(
-        _config("LlamaForCausalLM", 3072, 8192, 32, 32) | {"head_dim": 96},
-        8,
-        least_sizes={"num_key_value_heads": 16},
-    ),
+    "as many KV heads as query heads": EQUAL_HEADS,
     "float16 MLA": Sample(_DEEPSEEK_V2, 1, 16, "float16"),
 }
+
+# For the checks that are of no family in particular.
+GROUPED_HEADS = FAMILIES["Llama"]
+ROUTING = (VARIANTS["W8A8 dynamic"], FAMILIES["DeepSeek-V3, MLA"])
+DRAFTING = (FAMILIES["Qwen3"], FAMILIES["DeepSeek-V3, MLA"])

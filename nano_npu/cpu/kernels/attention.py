@@ -1,4 +1,4 @@
-"""Fused attention in the TND layout, over a paged cache or over keys that lie end to end."""
+"""Fused attention over a paged cache, or in the TND layout over keys that lie end to end."""
 
 from array import array
 from typing import Any
@@ -42,8 +42,16 @@ def npu_fused_infer_attention_score(
     block_size: int = 0,
     **others: Any,
 ) -> Any:
+    if others or query.dim() != 3:
+        return None
+    out_shape = query.shape
+    if input_layout == "BSH" and query.shape[1] == 1 and block_table is not None and atten_mask is None:
+        query = query[:, 0].unflatten(1, (num_heads, -1))  # a decode is TND with one token a request
+        actual_seq_lengths = array("q", range(1, len(query) + 1))
+    elif input_layout != "TND":
+        return None
     rows = as_rows(widened(query))
-    if rows is None or others or input_layout != "TND" or query.dim() != 3:
+    if rows is None:
         return None
     num_kv_heads = num_key_value_heads or num_heads
     if rows.heads != num_heads or num_kv_heads < 1 or num_heads % num_kv_heads or rows.width > MAX_HEAD_SIZE:
@@ -99,7 +107,7 @@ def npu_fused_infer_attention_score(
     launch_once("check_attention", **fields)
     launch("attention", rows.num_tokens * num_kv_heads, JOB_ELEMENTS, **fields)  # each item is a job
     softmax_lse = empty((0,))  # not asked for
-    return converted(out, query.dtype), softmax_lse
+    return converted(out, query.dtype).view(out_shape), softmax_lse
 
 
 def _as_array(lengths: Any) -> "array[int] | None":
