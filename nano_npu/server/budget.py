@@ -4,6 +4,8 @@ It is estimated from sizes, and charged before it is spent. The prices are those
 """
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from nano_npu.request import Prompt, SamplingParams, Update
 from nano_npu.server.errors import ApiError
@@ -65,6 +67,15 @@ class Account:
             self._add(price)  # bare tokens are cheap, so a request that was admitted is never ended for them
         else:
             self.charge(price)
+
+    @contextmanager
+    def holding(self, num_bytes: int) -> Iterator[None]:
+        """Count memory that is spent already, so that a refusal would save nothing."""
+        self._add(num_bytes)
+        try:
+            yield
+        finally:
+            self.refund(num_bytes)
 
     def refund(self, num_bytes: int) -> None:
         self._add(-num_bytes)

@@ -10,7 +10,6 @@ from nano_npu.request import Prompt, SamplingParams, Update
 from nano_npu.server.config import ServerConfig
 
 _HEADER_SIZE = 8  # bytes, which give the size of the pickle that follows
-_LARGE_MESSAGE = 2**20  # bytes
 
 # Each process watches the other. Silence is counted in pings and not by the clock, so Ctrl-Z is no hang.
 PING_PERIOD = 1.0  # seconds
@@ -88,10 +87,7 @@ def receive(channel: socket.socket) -> Any:
 async def receive_async(reader: asyncio.StreamReader) -> Any:
     """The same on an event loop, where the end may also be an IncompleteReadError."""
     size = int.from_bytes(await reader.readexactly(_HEADER_SIZE), "big")
-    data = await reader.readexactly(size)
-    if size > _LARGE_MESSAGE:  # such as the logprobs of a long prompt
-        return await asyncio.to_thread(pickle.loads, data)
-    return pickle.loads(data)
+    return pickle.loads(await reader.readexactly(size))
 
 
 def _read_exactly(channel: socket.socket, size: int) -> bytes:

@@ -6,10 +6,11 @@ import threading
 import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
+from typing import cast
 
 from nano_npu.config import EngineError
 from nano_npu.engine import Engine
-from nano_npu.request import Update
+from nano_npu.request import Logprobs, Update
 from nano_npu.server.channel import (
     PING_PERIOD,
     Abort,
@@ -24,6 +25,7 @@ from nano_npu.server.channel import (
     receive,
 )
 from nano_npu.server.grammar_queue import GrammarQueue
+from nano_npu.server.packed_logprobs import PackedLogprobs
 from nano_npu.workers.process import portable
 
 logger = logging.getLogger(__name__)
@@ -110,6 +112,9 @@ class EngineLoop:
         return None
 
     def _report(self, admissions: dict[int, Exception | None], updates: list[Update]) -> None:
+        for update in updates:
+            if update.prompt_logprobs:
+                update.prompt_logprobs = cast(list[Logprobs | None], PackedLogprobs(update.prompt_logprobs))
         self.outbox.put(frame(Report(admissions, updates, self.engine.stats())))
 
     def _read(self) -> None:

@@ -1,5 +1,6 @@
 """From a request's body to checked prompts and parameters. This runs on worker threads."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -58,6 +59,8 @@ class JobMaker:
             max_tokens = body.max_completion_tokens
         values = {name: getattr(body, name) for name in SamplingFields.model_fields}
         given = {name: value for name, value in values.items() if value is not None}
+        if len(body.logit_bias) > self.model_config.vocab_size:
+            raise ValueError(f"logit_bias has more entries than the {self.model_config.vocab_size} tokens")
         logit_bias = {int(token): bias for token, bias in body.logit_bias.items()}
         return SamplingParams(
             **self.model_config.sampling_defaults | given,
@@ -66,6 +69,15 @@ class JobMaker:
             logit_bias=logit_bias or None,
             structured_outputs=_structured_outputs(body),
         )
+
+    def prompt(self, text_or_ids: Any, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
+        """From a text or a list of token ids. One that cannot fit is refused before any work on it."""
+        if isinstance(text_or_ids, str):
+            self.check_text_fits(text_or_ids)
+            return self.prompt_builder.from_text(text_or_ids, images, add_special_tokens)
+        if isinstance(text_or_ids, list) and len(text_or_ids) > self.max_model_len:
+            raise self._too_long(f"it has {len(text_or_ids)} tokens")
+        return self.prompt_builder.from_ids(text_or_ids, images)
 
     def check_text_fits(self, text: str) -> None:
         """Refuse a text that cannot fit, before seconds and gigabytes go into tokenising it."""

@@ -37,17 +37,20 @@ class Accounting:
     budget: Budget
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        account = Account(self.budget)
+
         async def send_in_pieces(message: Message) -> None:
             """Each piece waits for the client. One large write would return at once, and lie in a buffer."""
             body = message.get("body", b"")
-            start = 0
-            while len(body) - start > _PIECE_SIZE:
-                await send({**message, "body": body[start : start + _PIECE_SIZE], "more_body": True})
-                start += _PIECE_SIZE
-            await send({**message, "body": body[start:]} if start else message)
+            if len(body) <= _PIECE_SIZE:
+                return await send(message)
+            with account.holding(len(body)):
+                for start in range(0, len(body), _PIECE_SIZE):
+                    await send({**message, "body": body[start : start + _PIECE_SIZE], "more_body": True})
+            await send({**message, "body": b""})
 
-        with closing(Account(self.budget)) as account:
-            scope["account"] = account
+        scope["account"] = account
+        with closing(account):
             await self.app(scope, receive, send_in_pieces)
 
 

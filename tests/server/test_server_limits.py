@@ -12,10 +12,11 @@ from urllib.parse import urlsplit
 
 import pytest
 
-from nano_npu.request import SamplingParams, Update
+from nano_npu.request import Logprob, SamplingParams, Update
 from nano_npu.server import transport
 from nano_npu.server.budget import MIB, Account, Budget
 from nano_npu.server.errors import ApiError
+from nano_npu.server.packed_logprobs import PackedLogprobs
 from tests.support import tiny
 from tests.support.images import encoded
 from tests.support.serving import serve, wait_for
@@ -61,7 +62,7 @@ def test_an_admitted_request_is_ended_only_for_its_logprobs():
     assert account.budget.used == 0
 
 
-# JSON
+# JSON and logprobs
 
 
 def test_values_are_counted_outside_strings_only():
@@ -86,6 +87,14 @@ def test_a_worker_writes_the_same_json():
         assert json.loads(worker.submit(transport.json_response, content).result().body) == json.loads(
             json.dumps(content)
         )
+
+
+def test_packed_logprobs_read_like_their_list():
+    positions = [None, {7: Logprob(-0.1, 1), 3: Logprob(float("-inf"), 150_000)}, {2: Logprob(-2.5, 1)}]
+    packed = PackedLogprobs(positions)
+    assert repr(list(packed)) == repr(positions)  # the order of the tokens, and the types too
+    assert packed[1:] == positions[1:]
+    assert list(PackedLogprobs([None])) == [None]
 
 
 # A real server

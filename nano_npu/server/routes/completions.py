@@ -7,7 +7,7 @@ from typing import Any
 
 from fastapi import FastAPI, Request, Response
 
-from nano_npu.request import Logprobs, Prompt
+from nano_npu.request import Logprobs
 from nano_npu.server.jobs import Job, JobMaker
 from nano_npu.server.protocol import CompletionBody
 from nano_npu.server.replies import Choice, Reply, json_logprob
@@ -46,7 +46,7 @@ def make_job(jobs: JobMaker, body: CompletionBody) -> TextJob:
 
     prompts = []
     for text_or_ids in inputs:
-        prompts.append(_prompt(jobs, text_or_ids, body.add_special_tokens))
+        prompts.append(jobs.prompt(text_or_ids, add_special_tokens=body.add_special_tokens))
         jobs.check_length(prompts[-1], params)  # before the rest are tokenised
     jobs.check(prompts, params)
     echoes = []
@@ -60,13 +60,6 @@ def _as_batch(prompt: str | list[Any]) -> list[Any]:
     if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
         return prompt
     return [prompt]
-
-
-def _prompt(jobs: JobMaker, text_or_ids: Any, add_special_tokens: bool) -> Prompt:
-    if not isinstance(text_or_ids, str):
-        return jobs.prompt_builder.from_ids(text_or_ids)
-    jobs.check_text_fits(text_or_ids)
-    return jobs.prompt_builder.from_text(text_or_ids, add_special_tokens=add_special_tokens)
 
 
 def _text(jobs: JobMaker, text_or_ids: Any) -> str:

@@ -11,7 +11,7 @@ from fastapi import FastAPI, Request, Response
 from pydantic import Field
 
 from nano_npu.config import check_number
-from nano_npu.request import Logprobs, Prompt
+from nano_npu.request import Logprobs
 from nano_npu.server.errors import ApiError
 from nano_npu.server.generation import Generation
 from nano_npu.server.jobs import Job, JobMaker
@@ -118,7 +118,7 @@ def make_job(jobs: JobMaker, body: GenerateBody) -> GenerateJob:
 
     prompts = []
     for text_or_ids in inputs:
-        prompts.append(_prompt(jobs, text_or_ids, _images(body)))
+        prompts.append(jobs.prompt(text_or_ids, _images(body)))
         jobs.check_length(prompts[-1], params)  # before the rest are tokenised
     jobs.check(prompts, params)
     return GenerateJob(prompts, params, body)
@@ -168,13 +168,6 @@ def _images(body: GenerateBody) -> list[str]:
     if isinstance(images, str):
         images = [images]
     return [image if ":" in image else f"data:image;base64,{image}" for image in images]
-
-
-def _prompt(jobs: JobMaker, text_or_ids: Any, images: list[str]) -> Prompt:
-    if not isinstance(text_or_ids, str):
-        return jobs.prompt_builder.from_ids(text_or_ids, images)
-    jobs.check_text_fits(text_or_ids)
-    return jobs.prompt_builder.from_text(text_or_ids, images)
 
 
 # The reply
