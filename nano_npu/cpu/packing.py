@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nano_npu.cpu import native
 from nano_npu.cpu.memory import empty_cache
+from nano_npu.device.host_memory import free_host_memory
 
 PANELS_PER_ITEM = 2  # a kernel takes this many at once
 COLUMNS_PER_COPY = 4096  # weights are packed in parts, so that padding never copies a whole vocabulary
@@ -115,6 +116,8 @@ class _Arena:
 
     def _new_region(self, size: int) -> mmap.mmap:
         empty_cache()  # what reading the last region's weights left behind
+        if size > free_host_memory():  # a container would grant it, and kill the process as it is filled
+            raise MemoryError(f"there is no room for {size:,} more bytes of weights")
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages
             region.madvise(mmap.MADV_HUGEPAGE)

@@ -1,9 +1,11 @@
 """The host memory that this process may still take, within the limits of its container and its own."""
 
+import errno
 import os
 import re
 import resource
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +21,6 @@ class _CgroupLayout(NamedTuple):
     limit_files: tuple[str, ...]
     usage_file: str
     cached_files: tuple[str, ...]  # in memory.stat. They count as usage, but give way
-    mapped_files: str  # the part of those that must stay, such as the weights
 
 
 _CGROUP_LAYOUTS = {  # by the controller's name in /proc/self/cgroup
@@ -28,14 +29,12 @@ _CGROUP_LAYOUTS = {  # by the controller's name in /proc/self/cgroup
         limit_files=("memory.max", "memory.high"),
         usage_file="memory.current",
         cached_files=("active_file", "inactive_file"),
-        mapped_files="file_mapped",
     ),
     "memory": _CgroupLayout(
         mount="sys/fs/cgroup/memory",
         limit_files=("memory.limit_in_bytes",),
         usage_file="memory.usage_in_bytes",
         cached_files=("total_active_file", "total_inactive_file"),
-        mapped_files="total_mapped_file",
     ),
 }
 
@@ -48,6 +47,20 @@ def free_host_memory(num_ranks: int = 1, root: Path = Path("/")) -> int:
     under_limits = [room // num_ranks for room in _room_in_cgroups(root)]
     under_limits += _room_under_rlimits(root)
     return min([on_machine, *(max(room - _ROOM_FOR_STEPS, room // 2) for room in under_limits)])
+
+
+@contextmanager
+def refusing_what_does_not_fit() -> Iterator[None]:
+    """Around a stage of start-up: a failure to get host memory, in any library's words, becomes a refusal."""
+    try:
+        yield
+    except (MemoryError, OSError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and os.strerror(errno.ENOMEM) not in str(error):
+            raise
+        raise ValueError(
+            "the model does not fit in the host memory that this process may use; raise the limit of its "
+            "container or of `ulimit`, or take a smaller or quantised model"
+        ) from None
 
 
 def _room_under_rlimits(root: Path) -> Iterator[int]:
@@ -73,12 +86,11 @@ def _room_in_cgroup(folder: Path, layout: _CgroupLayout) -> Iterator[int]:
         if limit.isdigit():  # or else it is missing, or "max"
             stat = _read_sizes(folder / "memory.stat")
             cached = sum(stat.get(key, 0) for key in layout.cached_files)
-            evictable = max(cached - stat.get(layout.mapped_files, 0), 0)
-            yield int(limit) - int(_read(folder / layout.usage_file) or 0) + evictable
+            yield int(limit) - int(_read(folder / layout.usage_file) or 0) + cached
 
 
 def _read_sizes(path: Path) -> dict[str, int]:
-    """In bytes, from lines such as `VmData: 12 kB` and `file_mapped 4096`."""
+    """In bytes, from lines such as `VmData: 12 kB` and `active_file 4096`."""
     lines = re.findall(r"^(\w+):?[ \t]+(\d+)( kB)?$", _read(path), re.MULTILINE)
     return {name: int(number) * (1024 if in_kib else 1) for name, number, in_kib in lines}
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from nano_npu.config import EngineConfig
 from nano_npu.device import open_device
 from nano_npu.device.exchange import open_exchange
+from nano_npu.device.host_memory import refusing_what_does_not_fit
 from nano_npu.device.parallel import Parallel
 from nano_npu.logits.grammar import GrammarOrder, find_grammar
 from nano_npu.logits.processors import LogitsProcessor, import_processor
@@ -71,6 +72,7 @@ class Worker:
         )
 
     @torch.inference_mode()
+    @refusing_what_does_not_fit()
     def load(self, store_path: str | None) -> None:
         config = self.config
         if config.tp_size > 1:
@@ -86,6 +88,7 @@ class Worker:
         self.loaded = load(config, self.model_config, self.device, parallel)
         self.processors = [make(self.model_config, self.device) for make in self.processor_types]
 
+    @refusing_what_does_not_fit()
     def prepare(self) -> None:
         # HCCL builds a communicator, and takes its buffers, at its first collective. So the profile run
         # builds those that serving will use before the cache is sized, and no others.

@@ -1,10 +1,12 @@
 """The memory that a cache on the host may take, from files as Linux writes them."""
 
+import mmap
 import resource
 
 import pytest
+import torch
 
-from nano_npu.device.host_memory import free_host_memory
+from nano_npu.device.host_memory import free_host_memory, refusing_what_does_not_fit
 
 GIB = 2**30
 MACHINE = {"proc/meminfo": f"MemTotal:  {2**27} kB\nMemAvailable:   {2**26} kB\n"}  # 64 GiB are free
@@ -29,7 +31,7 @@ def test_without_limits_the_ranks_share_the_machine(tmp_path):
     assert free(tmp_path, {}, num_ranks=4) == 16
 
 
-def test_a_limit_on_a_group_above_counts_and_unmapped_files_give_way(tmp_path):
+def test_a_limit_on_a_group_above_counts_and_cached_files_give_way(tmp_path):
     files = {
         "proc/self/cgroup": "0::/pod/container",
         f"{POD}/container/memory.max": "max",
@@ -37,8 +39,8 @@ def test_a_limit_on_a_group_above_counts_and_unmapped_files_give_way(tmp_path):
         f"{POD}/memory.current": 7 * GIB,
         f"{POD}/memory.stat": f"active_file {4 * GIB}\ninactive_file {2 * GIB}\nfile_mapped {GIB}",
     }
-    assert free(tmp_path, files) == 6 - 0.5
-    assert free(tmp_path, files, num_ranks=2) == 3 - 0.5
+    assert free(tmp_path, files) == 7 - 0.5
+    assert free(tmp_path, files, num_ranks=2) == 3.5 - 0.5
 
 
 def test_an_older_container_sees_its_group_at_the_top(tmp_path):
@@ -55,3 +57,13 @@ def test_each_rank_has_its_own_rlimit(tmp_path, rlimits, kind, expected):
     rlimits[kind] = 4 * GIB
     status = f"Name:\tpython\nVmSize:\t {2**21} kB\nVmData:\t {2**20} kB"
     assert free(tmp_path, {"proc/self/status": status}, num_ranks=2) == expected
+
+
+@pytest.mark.parametrize(
+    "allocate", [bytes, lambda size: mmap.mmap(-1, size), lambda size: torch.empty(size, dtype=torch.uint8)]
+)
+def test_each_librarys_failure_to_allocate_is_a_refusal(allocate):
+    with pytest.raises(ValueError, match="does not fit"), refusing_what_does_not_fit():
+        allocate(2**60)
+    with pytest.raises(RuntimeError, match="negative"), refusing_what_does_not_fit():
+        torch.empty(-1)
