@@ -170,6 +170,8 @@ def start_compiling(compile_grammar: Callable[[str], T], grammar: str) -> Future
         usual_size = threading.stack_size(_STACK_BYTES)
         try:
             threading.Thread(target=run, daemon=True).start()
+        except RuntimeError as error:  # the process is at its limit of memory or threads
+            future.set_exception(ValueError(f"no grammar can be compiled now: {error}"))
         finally:
             threading.stack_size(usual_size)
     return future

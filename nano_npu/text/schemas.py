@@ -246,7 +246,9 @@ class _Rewriter:
         names = self._followed(schema["propertyNames"])
         values = schema.get("additionalProperties", True)
         keys = listed_values(names)
-        constraints = names.keys() & {*_KNOWN, *_TRIED, *_UNENFORCEABLE} - {"type"}
+        constraints = names.keys() & {"format", *_KNOWN, *_TRIED, *_UNENFORCEABLE} - {"type"}
+        if names and not constraints:
+            return schema | {"propertyNames": True}
         closed = {"propertyNames": True, "additionalProperties": False}
         if constraints in ({"enum"}, {"const"}) and all(isinstance(key, str) for key in keys):
             return schema | closed | {"properties": dict.fromkeys(keys, values)}

@@ -5,6 +5,7 @@ import random
 import re
 
 import pytest
+import tokenizers
 import torch
 
 from nano_npu.device import open_device
@@ -97,6 +98,25 @@ def test_drafts_leave_no_trace(grammar):
             assert allowed(grammar, [state] * (len(rows) + 2), rows + illegal)[:-2] == masks
             accepted = rng.randrange(len(rows))
             output = [*rows[accepted], rng.choice(masks[accepted])]
+
+
+def test_a_cursor_keeps_only_what_can_be_taken_back():
+    grammar = grammar_for(tiny.build("llama"))
+    state = join(grammar, regex="(ab)*")
+    output = [*b"ab"] * 500
+    assert allowed(grammar, [state], [[*output, *b"ababababababab", ord("a")]]) == [[*b"b"]]
+    assert len(state.recent) == 16
+    assert allowed(grammar, [state], [output]) == [[*b"a", tiny.BOS, tiny.EOS]]
+
+
+def test_a_mark_is_text_even_if_the_tokenizer_calls_it_special(tmp_path):
+    folder = tiny.copy(tiny.build("llama"), tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.add_special_tokens(["</think>"])
+    backend.save(str(folder / "tokenizer.json"))
+    grammar = grammar_for(folder)
+    state = join(grammar, regex="a", after_thought=True)
+    assert allowed(grammar, [state], [[backend.token_to_id("</think>")]]) == [[*b"\n a"]]
 
 
 def test_a_grammar_that_breaks_down_says_so(grammar):

@@ -75,15 +75,19 @@ class Source:
 
     def pour(self, sink: Callable[[str], None], *marks: str) -> Reader[str | None]:
         """The same, but it gives out the text as it comes, apart from whitespace that may touch a mark."""
+        num_held = 0  # characters of whitespace, which need no second look
         while True:
             mark = self._advance(marks)
-            text = self.text[: self.position]
+            end = self.position
             if mark or (marks and not self.has_ended):
-                text = text.rstrip()
-            if text:
-                self.text = self.text[len(text) :]
-                self.position -= len(text)
+                new_text = self.text[num_held:end].rstrip()
+                end = num_held + len(new_text) if new_text else 0
+            if end:
+                text = self.text[:end]
+                self.text = self.text[end:]
+                self.position -= end
                 sink(text)
+            num_held = self.position
             if mark or self.has_ended:
                 return mark
             yield
