@@ -43,7 +43,10 @@ def test_a_slow_grammar_holds_up_only_its_own_request(monkeypatch):
 
         grammar = find_grammar(llm.engine.executor.processors)
         grammar.compile.cache_clear()  # as after 64 others
-        assert grammar.kept.keys() == {0, 4} and grammar.compile('start: CHOICE\nCHOICE: "quick"') is grammar.kept[4]
+        assert (
+            grammar.kept.keys() == {0, 4}
+            and grammar.compile('start: CHOICE\nCHOICE: "quick"') is grammar.kept[4]
+        )
         assert queue.take_compiled(set()) == [] and not grammar.kept
 
 

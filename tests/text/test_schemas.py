@@ -161,5 +161,7 @@ def test_a_chain_that_looks_shallow_does_not_end_the_process():
 @pytest.mark.parametrize("answer", [{"json_object": True}, {"choice": ["{}"]}, {"grammar": 'start: "{}"'}])
 def test_an_answer_can_wait_for_the_thought(answer):
     grammar = to_grammar(answer | {"after_thought": True})
-    assert allows(grammar, "<think>Say {x</think>\n\n{}") and allows(grammar, "Opened by the prompt</think>{}")
+    assert allows(grammar, "<think>Say {x</think>\n\n{}") and allows(
+        grammar, "Opened by the prompt</think>{}"
+    )
     assert not allows(grammar, "{}") and not allows(grammar, "Hm</think>No</think>{}")
