@@ -26,7 +26,7 @@ class CachedLayer:
     """A layer that remembers earlier tokens. It states its shapes, and `memory.py` sets `cache` to match."""
 
     token_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a paged tensor, [P, block_size, *shape]
-    state_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a float32 tensor, [slots, *shape]
+    state_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a pool of states, [slots, *shape]
     captures_mixed = False  # whether one full graph can serve any mix of request lengths
     cache: list[Tensor]
 

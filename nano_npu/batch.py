@@ -32,8 +32,10 @@ class Indices(NamedTuple):
     logits_indices: Annotated[Tensor, "T"]  # the rows to sample from, followed by zeros
     num_tokens: Annotated[Tensor, "1"]  # the rows before the padding
     query_ends: Annotated[Tensor, "B"]  # the running total of the requests' rows
+    query_lens: Annotated[Tensor, "B"]  # and each one's number of rows
     kv_lens: Annotated[Tensor, "B"]  # their lengths, these rows included
     state_reads: Annotated[Tensor, "B"]  # the slot that a request's recurrent state comes from
+    state_starts: Annotated[Tensor, "B"]  # which of its rows, from 1, writes that slot; or else its last
     block_table: Annotated[Tensor, "B W"]
 
 
@@ -60,7 +62,7 @@ class Batch:
 
     @property
     def query_lens(self) -> list[int]:
-        return np.diff(self.query_ends, prepend=0).tolist()
+        return self.on_host.query_lens.tolist()
 
     @property
     def int64_slots(self) -> Tensor:
@@ -148,6 +150,7 @@ class InputBuffer:
         query_lens = np.full(len(host.kv_lens), shape.query_len)
         query_lens[:num_requests] = plan.query_lens
         query_lens[-1] += shape.num_tokens - query_lens.sum()
+        host.query_lens[:] = query_lens
         host.query_ends[:] = query_lens.cumsum()
         host.kv_lens[:num_requests] = plan.context_lens
         host.kv_lens[:] += query_lens
@@ -172,9 +175,13 @@ class InputBuffer:
         host.num_tokens[0] = num_tokens
 
         host.state_reads[:] = ZERO_STATE
+        host.state_starts[:] = query_lens
         if plan.state_reads:
             host.state_reads[:num_requests] = plan.state_reads
             host.state_writes[:num_tokens] = plan.state_writes
+            (rewrites,) = np.nonzero(host.state_writes == host.state_reads[request_of_row])
+            requests = request_of_row[rewrites]
+            host.state_starts[requests] -= host.query_ends[requests] - 1 - rewrites  # the rows after it
 
 
 def _local_key(plan: Plan, key: GraphKey) -> GraphKey:

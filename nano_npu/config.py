@@ -114,6 +114,9 @@ class EngineConfig:
     )
     block_size: int = flag(128, "tokens in a cache block")
     num_blocks: int | None = flag(None, "usable cache blocks of one attention group; default: what fits")
+    mamba_ssm_dtype: str = flag(
+        "auto", "of recurrent state; auto is float32 if the kernel takes it", ("auto", "float32", "bfloat16")
+    )
     gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill")
     weights_and_cache_share: float | None = flag(None, "the share that weights and cache may take together")
     enable_prefix_caching: bool = flag(True, "reuse the cache of earlier requests", (True, False))

@@ -17,7 +17,8 @@ from nano_npu.attention import CachedLayer
 from nano_npu.batch import Batch, InputBuffer
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device import CannotCapture, Device
-from nano_npu.kv_cache import Capacity
+from nano_npu.kv_cache import ZERO_STATE, Capacity
+from nano_npu.layers.gated_delta import GatedDeltaRule, bring_states
 from nano_npu.models.loader import LoadedModel
 from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey, Plan
 
@@ -55,6 +56,7 @@ class GraphRunner:
         self.loaded = loaded
         self.inputs = inputs
         self.forward = forward
+        self.recurrent_layers = [layer for layer in loaded.layers if isinstance(layer, GatedDeltaRule)]
         self.mode = config.graph_mode if loaded.device.graphs else "none"
         self.graphs: dict[GraphKey, FullGraph | PiecewiseGraph] = {}  # the best come first
 
@@ -64,6 +66,8 @@ class GraphRunner:
         return choose_graph(shape, self.graphs, self.capacity.max_num_seqs)
 
     def run(self, key: GraphKey, batch: Batch) -> Outputs:
+        if self.recurrent_layers:
+            bring_states(self.recurrent_layers, batch)
         if key.mode == EAGER:
             return self.forward(batch)
         if key.mode == PIECEWISE:
@@ -129,7 +133,10 @@ class GraphRunner:
 
         def hidden_states(key: GraphKey, start: int, count: int) -> Tensor:
             token_ids = [37 * (position + 1) % vocab_size for position in range(start, start + count)]
-            (batch,) = self.inputs.upload([Plan(token_ids, [start], [count], block_table)], [key])
+            plan = Plan(token_ids, [start], [count], block_table)
+            plan.state_reads = [ZERO_STATE]
+            plan.state_writes = [ZERO_STATE + 1] * count  # not the scratch slot, which padding changes
+            (batch,) = self.inputs.upload([plan], [key])
             hidden = self.run(key, batch)["hidden"][:count]
             return hidden.float().nan_to_num()  # a broken model fails its requests instead
 

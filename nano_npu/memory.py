@@ -13,6 +13,7 @@ from torch import Tensor
 
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Device, limits
+from nano_npu.device.state_dtype import choose_state_dtype
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.logits.processors import LogitsProcessor, StandInProcessor
 from nano_npu.model_config import ModelConfig
@@ -88,7 +89,10 @@ class CacheMemory:
         widths = [math.prod(shape) for layer in self.layers for shape in layer.token_shapes]
         self.block_bytes = config.block_size * sum(widths) * self.device.cache_dtype.itemsize
         state_sizes = [math.prod(shape) for layer in self.layers for shape in layer.state_shapes]
-        self.slot_bytes = sum(state_sizes) * torch.float32.itemsize
+        self.state_dtype = torch.float32
+        if state_sizes:
+            self.state_dtype = choose_state_dtype(self.device, config.mamba_ssm_dtype, config.num_drafts)
+        self.slot_bytes = sum(state_sizes) * self.state_dtype.itemsize
         self.memory_option = "gpu_memory_utilization"  # the one that limits the cache
         self.max_blocks = math.inf
         if self.device.limited:
@@ -109,19 +113,24 @@ class CacheMemory:
         """A cache for the profile run, which uses only the scratch block.
 
         Attention may refuse a batch that names more blocks than its cache has, so the layers share a few.
+        They share one pool of states too, which must have a slot for each token of a uniform batch.
         """
         num_named = wanted.max_num_seqs + 2 * (wanted.max_num_tokens // self.config.block_size + 1)
         all_shapes = {layer.token_shapes for layer in self.layers}
         shared = {shapes: self._blocks(shapes, num_named) for shapes in all_shapes}
+        num_tokens = min(wanted.max_num_seqs * (1 + self.config.num_drafts), wanted.max_num_tokens)
+        num_slots = max(num_tokens, _total_slots(wanted))
+        state_shapes = {layer.state_shapes for layer in self.layers}
+        states = {shapes: self._states(shapes, num_slots) for shapes in state_shapes}
         for layer in self.layers:
-            layer.cache = shared[layer.token_shapes] + self._states(layer.state_shapes, _total_slots(wanted))
+            layer.cache = shared[layer.token_shapes] + states[layer.state_shapes]
 
     def _blocks(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
         size = self.config.block_size
         return [self.device.zeros((count, size, *shape), self.device.cache_dtype) for shape in shapes]
 
     def _states(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
-        return [self.device.zeros((count, *shape), torch.float32) for shape in shapes]
+        return [self.device.zeros((count, *shape), self.state_dtype) for shape in shapes]
 
     # Sizes
 

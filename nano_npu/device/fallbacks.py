@@ -57,9 +57,9 @@ class OperatorTable:
                 self._logged.add(name)
                 self._use_definition(name, "the device has no kernel for it")
             elif name in known_missing:
-                self._lacks(name, known_missing[name])
+                self.fall_back(name, known_missing[name])
             elif kernel is None:
-                self._lacks(name, "this release lacks the operator")
+                self.fall_back(name, "this release lacks the operator")
             else:
                 self._try_kernel(name, kernel)
 
@@ -73,14 +73,15 @@ class OperatorTable:
             except RuntimeError as error:
                 if not is_missing_kernel(error):
                     raise
-                self._lacks(name, f"CANN lacks its kernel ({str(error).splitlines()[0]})")
+                self.fall_back(name, f"CANN lacks its kernel ({str(error).splitlines()[0]})")
                 return getattr(self, name)(*args, **kwargs)
             setattr(self, name, kernel)
             return result
 
         setattr(self, name, first_call)
 
-    def _lacks(self, name: str, reason: str) -> None:
+    def fall_back(self, name: str, reason: str) -> None:
+        """From now on run the definition, because the kernel is missing or cannot do what is asked."""
         self.missing[name] = reason
         self._use_definition(name, reason)
 

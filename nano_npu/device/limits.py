@@ -18,6 +18,9 @@ MAX_CACHE_ELEMENTS = 2**31 - 1  # in one K or V tensor
 MAX_KV_LEN = 262_144
 MAX_REQUESTS = 4096  # in one attention call
 MAX_DRAFTS = 15  # with the token before them, the 16 queries that the decode kernels take
+MAX_RECURRENT_TOKENS = 8  # of one request, in the recurrent delta rule
+MAX_DELTA_HEADS = 64  # in the chunk delta rule, like the next
+MAX_DELTA_HEAD_SIZE = 128
 MAX_TOP_K = 1024
 MAX_MATMUL_DIM = 65_535  # K and N of the quantised and grouped matmuls
 MAX_STREAMS = 1800  # of an older driver's 2048; each graph holds at least one
@@ -41,6 +44,8 @@ LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 # The first release of CANN with an operator's kernel. Before it, the operator runs as its definition.
 FIRST_CANN = {
+    "npu_recurrent_gated_delta_rule": "8.5",
+    "npu_chunk_gated_delta_rule": "9.1",
     "npu_lightning_indexer": "8.5",
     "npu_sparse_flash_attention": "8.5",
     "npu_mla_prolog_v3": "8.5",
@@ -131,6 +136,19 @@ def check_attention(
         allow("index_head_dim", index_head_dim, [INDEX_HEAD_SIZE], unfit)
         allow("the number of indexer heads", index_heads, up_to(64), unfit)
         allow_index_topk("index_topk", index_topk, unfit)
+
+
+def check_delta_rule(num_key_heads: int, num_heads: int, key_dim: int, value_dim: int) -> None:
+    """Heads are one rank's."""
+    unfit = "this model can run only with device cpu"
+    allow("the delta rule's larger head size", max(key_dim, value_dim), up_to(MAX_DELTA_HEAD_SIZE), unfit)
+    allow("the delta rule's number of heads per rank", num_heads, up_to(MAX_DELTA_HEADS), "raise tp_size")
+    allow("the delta rule's heads per key head", num_heads / num_key_heads, up_to(MAX_DELTA_HEADS), unfit)
+
+
+def delta_rule_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Of its operands, for activations of this dtype. The kernels have no float16."""
+    return bfloat16 if dtype == float16 else dtype
 
 
 def check_matmul(layer: str, n: int, k: int, num_groups: int, w4a8_kernel: bool) -> None:

@@ -21,9 +21,12 @@ from nano_npu.device.limits import (
     LATENT_HEADS,
     LATENT_SIZE,
     MAX_CACHE_ELEMENTS,
+    MAX_DELTA_HEAD_SIZE,
+    MAX_DELTA_HEADS,
     MAX_JOINT_ROPE_HEADS,
     MAX_KV_LEN,
     MAX_MATMUL_DIM,
+    MAX_RECURRENT_TOKENS,
     MAX_REQUESTS,
     MAX_TOKEN_MAJOR_WIDTH,
     MAX_TOP_K,
@@ -459,6 +462,41 @@ class _Rules:
         _tensor("sparse_indices", sparse_indices, [int32], len(query), 1, ANY, dense=True)
         allow("attention_mode", kw.get("attention_mode", 0), [2])
         self._sparse_batch(query, key, kw, "kv")
+
+    def _delta_rule(self, query: Tensor, key: Tensor, value: Tensor, kw: dict[str, Any]) -> None:
+        _tensor("query", query, [bfloat16], ANY, ANY, ANY)
+        _tensor("key", key, [bfloat16], *query.shape)
+        _tensor("value", value, [bfloat16], len(query), ANY, ANY)
+        allow("value's heads modulo query's", value.shape[1] % query.shape[1], [0])
+        _tensor("beta", kw.get("beta"), [bfloat16], *value.shape[:2])
+        _tensor("g", kw.get("g"), [float32], *value.shape[:2], optional=True)
+        lengths: Any = kw.get("actual_seq_lengths")
+        _tensor("actual_seq_lengths", lengths, [int32], ANY)
+        if self.has_values():
+            allow("the sum of actual_seq_lengths", int(lengths.cpu().sum()), [len(query)], "pass no totals")
+
+    def npu_recurrent_gated_delta_rule(
+        self, query: Tensor, key: Tensor, value: Tensor, state: Tensor, **kw: Any
+    ) -> None:
+        """Whether the kernel takes float32 state is for `choose_state_dtype` to find out."""
+        self._delta_rule(query, key, value, kw)
+        _tensor("state", state, [bfloat16, float32], ANY, *value.shape[1:], key.shape[2], dense=True)
+        allow("the larger head size", max(state.shape[2:]), up_to(512))
+        allow("the number of tokens", len(query), up_to(len(state)), "the pool needs a slot for each")
+        _tensor("ssm_state_indices", kw.get("ssm_state_indices"), [int32], len(query))
+        self._values("ssm_state_indices", kw["ssm_state_indices"], range(len(state)))
+        lengths = kw["actual_seq_lengths"]
+        accepted = kw.get("num_accepted_tokens")
+        _tensor("num_accepted_tokens", accepted, [int32], len(lengths), optional=True)
+        self._values("actual_seq_lengths", lengths, up_to(MAX_RECURRENT_TOKENS))
+        self._values("num_accepted_tokens", accepted, up_to(MAX_RECURRENT_TOKENS))
+
+    def npu_chunk_gated_delta_rule(self, query: Tensor, key: Tensor, value: Tensor, **kw: Any) -> None:
+        self._delta_rule(query, key, value, kw)
+        allow("the number of heads", value.shape[1], up_to(MAX_DELTA_HEADS))
+        allow("the larger head size", max(key.shape[2], value.shape[2]), up_to(MAX_DELTA_HEAD_SIZE))
+        state_shape = (len(kw["actual_seq_lengths"]), *value.shape[1:], key.shape[2])
+        _tensor("initial_state", kw.get("initial_state"), [bfloat16], *state_shape)
 
     def npu_quantize(
         self,

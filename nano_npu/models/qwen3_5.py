@@ -72,7 +72,7 @@ class GatedDeltaNet:
             weights.device,
             kernel.T.contiguous(),
             num_key_heads=config.linear_num_key_heads // tp.size,
-            state_shape=(num_heads // tp.size, config.linear_key_head_dim, value_dim),
+            state_shape=(num_heads // tp.size, value_dim, config.linear_key_head_dim),
         )
 
     def input_shards(self, weights: Weights, config: ModelConfig) -> DeltaShards:
@@ -93,7 +93,7 @@ class GatedDeltaNet:
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
         log_decay = self.decay_rate * F.softplus(self.decay_proj(x) + self.decay_bias)
-        out = self.core(self.qkv_proj(x).float(), log_decay, self.beta_proj(x).float().sigmoid(), batch)
+        out = self.core(self.qkv_proj(x), log_decay, self.beta_proj(x).sigmoid(), batch)
         out = self.norm(out.to(self.dtype)).flatten(1)
         return self.out_proj(out * F.silu(self.gate_proj(x)))
 

@@ -12,6 +12,7 @@ from nano_npu.operators.attention import (
     npu_fused_infer_attention_score,
     npu_fused_infer_attention_score_v2,
 )
+from nano_npu.operators.delta import npu_chunk_gated_delta_rule, npu_recurrent_gated_delta_rule
 from nano_npu.operators.latent import npu_kv_rmsnorm_rope_cache, npu_mla_prolog_v3, npu_transpose_batchmatmul
 from nano_npu.operators.matmul import (
     npu_dynamic_quant,
@@ -53,6 +54,7 @@ __all__ = [
     "npu_add_rms_norm_dynamic_quant",
     "npu_add_rms_norm_quant",
     "npu_apply_rotary_pos_emb",
+    "npu_chunk_gated_delta_rule",
     "npu_dequant_swiglu_quant",
     "npu_dynamic_quant",
     "npu_fused_infer_attention_score",
@@ -73,6 +75,7 @@ __all__ = [
     "npu_mrope",
     "npu_quant_matmul",
     "npu_quantize",
+    "npu_recurrent_gated_delta_rule",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_scatter_nd_update_",

@@ -31,6 +31,8 @@ INTEGER_GROUPS |= {"per_token_scale": [t(4, dtype=float32)]}
 
 EXCHANGE = {"expert_ids": ints([[0, 1], [2, 3]]), "ep_world_size": 2, "ep_rank_id": 0, "moe_expert_num": 8}
 EXCHANGE |= {"x_active_mask": ints([1, 0], torch.bool), "tp_world_size": 1}
+DELTA = {"query": t(4, 2, 128), "key": t(4, 2, 128), "value": t(4, 6, 128), "beta": t(4, 6)}
+DELTA |= {"actual_seq_lengths": ints([1, 3])}
 
 # An operator, a call within the limits, and (what the error says, the change that breaks a limit).
 CASES = [
@@ -230,6 +232,21 @@ CASES = [
         ("scale's rank", {"scale": [t(2, 32, dtype=int64)]}),
         ("bias is missing", {"bias": None}),
         ("x's width is 96", {"x": [t(4, 96, dtype=int8)], "weight": [t(2, 96, 4, dtype=int32)]}),
+    ]),
+    ("npu_recurrent_gated_delta_rule", DELTA | {
+        "state": t(4, 6, 128, 128), "ssm_state_indices": ints([0, 1, 2, 3]),
+    }, [
+        ("query's dtype", {"query": t(4, 2, 128, dtype=float16)}),
+        ("g's dtype", {"g": t(4, 6)}),
+        ("pass no totals", {"actual_seq_lengths": ints([1, 4])}),
+        ("a value in actual_seq_lengths is 0", {"actual_seq_lengths": ints([0, 4])}),
+        ("a slot for each", {"state": t(3, 6, 128, 128)}),
+        ("a value in ssm_state_indices is -1", {"ssm_state_indices": ints([0, 1, 2, -1])}),
+        ("a value in num_accepted_tokens is 0", {"num_accepted_tokens": ints([0, 1])}),
+    ]),
+    ("npu_chunk_gated_delta_rule", DELTA | {"initial_state": t(2, 6, 128, 128)}, [
+        ("initial_state's dtype", {"initial_state": t(2, 6, 128, 128, dtype=float32)}),
+        ("head size is 256", {"value": t(4, 6, 256)}),
     ]),
     ("npu_moe_gating_top_k_softmax", {"x": t(4, 8), "k": 8}, [("k is 9", {"k": 9})]),
     ("npu_moe_gating_top_k", {"x": t(4, 16), "k": 4, "group_count": 4}, [

@@ -6,8 +6,7 @@ from pathlib import Path
 import pytest
 
 import nano_npu
-from nano_npu.device.older_operators import IN_OLDER_OPERATORS
-from tests.support.oldest_torch_npu import OLDEST, check_call
+from tests.support.oldest_torch_npu import LATER, OLDEST, check_call
 
 
 def test_every_operator_named_in_the_source():
@@ -20,7 +19,7 @@ def test_every_operator_named_in_the_source():
                 check_call(
                     node.func.attr, len(node.args), [given.arg for given in node.keywords if given.arg]
                 )
-    assert {"npu_format_cast"} <= seen <= OLDEST.keys() | IN_OLDER_OPERATORS.keys()
+    assert {"npu_format_cast"} <= seen <= OLDEST.keys() | LATER
 
 
 @pytest.mark.parametrize(

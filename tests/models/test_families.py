@@ -12,7 +12,8 @@ def test_a_starved_pool_small_chunks_hits_graphs_and_the_mtp_layer(name):
     has_mtp = name in heads.MTP_FAMILIES
     folder = heads.target(name) if has_mtp else tiny.build(name)
     speculation = {"method": "mtp", "num_speculative_tokens": 1} if has_mtp else None
-    with judge.engine(folder, speculative_config=speculation, **judge.STARVED) as llm:
+    options = judge.STARVED | {"num_blocks": 14, "max_model_len": 40}
+    with judge.engine(folder, speculative_config=speculation, **options) as llm:
         results = judge.generate(llm, judge.related_prompts()[:5], 14)
         stats = llm.stats()
     assert stats["preemptions"] and stats["cached_tokens"] and stats["graph_replays"]

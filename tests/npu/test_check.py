@@ -14,7 +14,9 @@ from tests.support.oldest_torch_npu import check_call
 
 
 @pytest.fixture
-def check(values, tmp_path, capsys):
+def check(values, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(torch_npu.npu.utils, "get_cann_version", lambda _: "9.1.0")  # it has every operator
+
     def run(*flags):
         path = tmp_path / "check.json"
         status = bench.main(["check", "--device", "npu", "--tiny", "--output-json", str(path), *flags])
@@ -41,7 +43,7 @@ def test_every_call_passes_within_the_limits_and_exists_in_the_oldest_torch_npu(
     graphs |= {"the row itself", "the other rows"}  # beside a NaN
     assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs} - {*operators.MC2}
     assert check.saved["device"] == "Ascend910B3"
-    assert "torch_npu 2.13.0" in check.printed and check.saved["results"]["versions"]["CANN"] == "9.0.0"
+    assert "torch_npu 2.13.0" in check.printed and check.saved["results"]["versions"]["CANN"] == "9.1.0"
 
 
 def scaled(result):
@@ -75,6 +77,11 @@ FAULTS = [
     ("npu_moe_gating_top_k_softmax_v2", "expert parallel", lambda real, x, **kw: real(x, k=kw["k"])),
     ("npu_dequant_swiglu_quant", "dynamic, dense", lambda real, x, **kw: real(x, quant_mode=1)),
     ("npu_moe_token_unpermute", "expert parallel", lambda real, rows, at, p: real(rows, at, p.flip(1))),
+    (
+        "npu_recurrent_gated_delta_rule",
+        "under drafts",
+        lambda real, *args, **kw: real(*args, **kw | {"num_accepted_tokens": None}),
+    ),
     ("npu_lightning_indexer", "sparse", lambda real, q, k, weights, **kw: real(q, k, weights.abs(), **kw)),
 ]
 

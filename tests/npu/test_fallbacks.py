@@ -89,7 +89,7 @@ def test_a_torch_npu_without_the_indexer_still_runs_sparse_attention(monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("cann", "count"), [("8.3.RC1", 5), ("8.5.0", 2), ("8.5.RC1", 2), ("9.0.0", 0), ("", 0)]
+    ("cann", "count"), [("8.3.RC1", 7), ("8.5.0", 3), ("8.5.RC1", 3), ("9.0.0", 1), ("9.1.0", 0), ("", 0)]
 )
 def test_what_an_old_cann_is_known_to_lack(cann, count, monkeypatch):
     monkeypatch.setattr(torch_npu.npu.utils, "get_cann_version", lambda _: cann)

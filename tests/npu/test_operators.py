@@ -21,8 +21,15 @@ class ThroughTorchNpu:
 
     def __getattr__(self, name):
         def call(*args, **kwargs):
-            args, kwargs = tree_map_only(torch.Tensor, upload, (args, kwargs))
-            return tree_map_only(torch.Tensor, lambda x: x.cpu(), getattr(torch_npu, name)(*args, **kwargs))
+            operator = getattr(torch_npu, name)
+            uploaded, kwargs = tree_map_only(torch.Tensor, upload, (args, kwargs))
+            result = operator(*uploaded, **kwargs)
+            for argument, on_host, on_card in zip(
+                operator.default._schema.arguments, args, uploaded, strict=False
+            ):
+                if argument.is_write:
+                    on_host.copy_(on_card.cpu())
+            return tree_map_only(torch.Tensor, lambda x: x.cpu(), result)
 
         return call
 

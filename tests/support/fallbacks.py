@@ -14,6 +14,8 @@ _FAMILIES = {
     "npu_moe_gating_top_k": "deepseek_v3",
     "npu_lightning_indexer": "deepseek_v32",
     "npu_sparse_flash_attention": "deepseek_v32",
+    "npu_recurrent_gated_delta_rule": "qwen3_5",
+    "npu_chunk_gated_delta_rule": "qwen3_5",
     "npu_gelu": "qwen3_vl",
 }
 _SETTINGS = {

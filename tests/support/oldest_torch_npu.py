@@ -9,10 +9,12 @@ from nano_npu.device.older_operators import IN_OLDER_OPERATORS
 LINES = Path(__file__).with_name("torch_npu_2.8.0.post2.txt").read_text().splitlines()
 OLDEST = {name: arguments for name, *arguments in map(str.split, LINES) if name != "#"}
 
+LATER = {*IN_OLDER_OPERATORS, "npu_chunk_gated_delta_rule"}  # there, a fallback gets their calls
+
 
 def check_call(name, num_positional, keywords):
     """Newer releases rename `self` and insert arguments, so a position must mean the same in both."""
-    if name in IN_OLDER_OPERATORS:  # that release never gets the call
+    if name in LATER:
         return
     assert name in OLDEST, f"{name} is not listed"
     old = OLDEST[name]

@@ -12,6 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import bfloat16, float16, float32, int8, int32
 
+from tests.support.delta_cases import *  # noqa: F403
+
 FLOATS = [float32, float16, bfloat16]
 TEMPLATE = torch.ones(2048, 2048, dtype=int8).triu_(1)
 

@@ -85,6 +85,7 @@ _WRITERS = {
     "npu_scatter_nd_update_": _Writer(slots=1, caches=(0,), slot_axes=1),
     "npu_scatter_pa_kv_cache": _Writer(slots=4, caches=(2, 3)),
     "npu_kv_rmsnorm_rope_cache": _Writer(slots=4, caches=(5, 6)),
+    "npu_recurrent_gated_delta_rule": _Writer(slots="ssm_state_indices", caches=(3,), slot_axes=1),
     "npu_mla_prolog_v3": _Writer(slots="cache_index", caches=(9, 10)),
 }
 

@@ -18,6 +18,7 @@ from nano_npu.batch import Batch
 from nano_npu.bench.check import quantized
 from nano_npu.bench.check.findings import Finding, difference
 from nano_npu.bench.check.samples import (
+    DELTA_NET,
     DRAFTING,
     EQUAL_HEADS,
     FAMILIES,
@@ -70,6 +71,7 @@ def all_recipes(tiny: bool) -> Iterator[Recipe]:
         yield Recipe("a decode over 2,048 cached tokens", partial(_long_contexts, sample))
     for sample in ROUTING:
         yield Recipe("a NaN row", partial(_nan_row, sample.tiny()), audited=False)
+    yield Recipe("recurrent state under drafts", partial(_drafted_states, DELTA_NET.tiny()))
     yield Recipe("top-k and top-p", partial(_sampling, 4096 if tiny else 151_936))
     shape = (64, 512) if tiny else (1536, 2048)
     yield Recipe("W8A8 static", partial(quantized.linear, shape, quant.STATIC, 0))
@@ -188,6 +190,14 @@ def _nan_row(sample: Sample, device: Device) -> list[Finding]:
         findings.append(Finding.measured("the other rows", difference(hidden[1:], expected[1:])))
         findings.append(Finding("the row itself", "fail" if hidden[0].isfinite().all() else "pass", 0.0))
     return findings
+
+
+def _drafted_states(sample: Sample, device: Device) -> None:
+    """Each token keeps its state, and each request starts from one that another count of drafts left."""
+    length = limits.MAX_RECURRENT_TOKENS
+    slots = list(range(ZERO_STATE + 1, ZERO_STATE + 1 + 2 * length))
+    plan = replace(_plan([9, 40], [length] * 2), state_reads=[slots[2], slots[length]], state_writes=slots)
+    _run_eagerly(_runner(sample, device, num_blocks=2), plan)
 
 
 def _sampling(vocab_size: int, device: Device) -> None:

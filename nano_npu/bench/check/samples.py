@@ -93,6 +93,27 @@ EQUAL_HEADS = Sample(
     tp_size=8,
     least_sizes={"num_key_value_heads": 16},
 )
+_GLM_5 = _DEEPSEEK_V32 | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "hidden_size": 6144,
+    "intermediate_size": 12288,
+    "num_attention_heads": 64,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+}
+_GLM_4_MOE = _config("Glm4MoeForCausalLM", 4096, 10944, 96, 8) | {  # 4.5-Air
+    "attention_bias": True,
+    "partial_rotary_factor": 0.5,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+    "n_group": 1,
+    "topk_group": 1,
+}
+
+DELTA_NET = Sample(_QWEN3_5, 8)
 
 # By the feature that a failure affects.
 FAMILIES = {
@@ -101,12 +122,14 @@ FAMILIES = {
     "Qwen3": Sample(_config("Qwen3ForCausalLM", 1024, 3072, 16, 8)),  # 0.6B
     "Qwen3-MoE": Sample(_QWEN3_MOE, 8),
     "Qwen3-VL, images": Sample(_QWEN3_VL, 4),
-    "Qwen3.5, heads of 256": Sample(_QWEN3_5, 8),
+    "Qwen3.5, heads of 256": DELTA_NET,
     "DeepSeek-V2, MLA": Sample(_DEEPSEEK_V2, 1, 16),
     "DeepSeek-V3, MLA": Sample(_DEEPSEEK_V3, 8, 16),
     "DeepSeek-V3.2, sparse": Sample(_DEEPSEEK_V32, 8),
 }
 VARIANTS = {
+    "GLM-4-MoE, ungrouped routing": Sample(_GLM_4_MOE, 8, 16),
+    "GLM-5, values of 256": Sample(_GLM_5, 8),
     "expert parallel": Sample(_QWEN3_MOE, 4, 16),
     "W8A8 dynamic": Sample(_QWEN3_MOE, 4, 16, quantization="w8a8"),
     "W8A8 dynamic, dense": Sample(_config("Qwen3ForCausalLM", 4096, 12288, 32, 8), quantization="w8a8"),  # 8B

@@ -10,6 +10,7 @@
 #include "matmul.c"
 #include "moe.c"
 #include "attention.c"
+#include "delta.c"
 #include "sampling.c"
 #include "run.c"
 
@@ -44,6 +45,7 @@ KERNEL(permute, Permute);
 KERNEL(unpermute, Unpermute);
 KERNEL(check_attention, Attention);
 KERNEL(attention, Attention);
+KERNEL(delta_rule, DeltaRule);
 KERNEL(gumbel, Gumbel);
 KERNEL(top_k_top_p, TopKTopP);
 KERNEL(argmax, ArgMax);

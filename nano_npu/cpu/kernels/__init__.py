@@ -7,6 +7,7 @@ are widened before a launch and its results rounded after it, as in the definiti
 """
 
 from nano_npu.cpu.kernels.attention import npu_fused_infer_attention_score
+from nano_npu.cpu.kernels.delta import npu_recurrent_gated_delta_rule
 from nano_npu.cpu.kernels.elementwise import (
     npu_add_rms_norm,
     npu_dynamic_quant,
@@ -59,6 +60,7 @@ __all__ = [
     "npu_mrope",
     "npu_quant_matmul",
     "npu_quantize",
+    "npu_recurrent_gated_delta_rule",
     "npu_rms_norm",
     "npu_rotary_mul",
     "npu_scatter_nd_update_",
