@@ -14,11 +14,12 @@ from fastapi import FastAPI, Request, Response
 from nano_npu.server.errors import ApiError
 from nano_npu.server.generation import Generation
 from nano_npu.server.jobs import Job, JobMaker
-from nano_npu.server.parsers import END_THINK, ToolCall
+from nano_npu.server.parsers import ToolCall
 from nano_npu.server.routes import chat
 from nano_npu.server.routes.responses_input import ResponsesBody
 from nano_npu.server.service import Service
 from nano_npu.server.transport import Json, event, event_stream_response, json_response
+from nano_npu.text.marks import END_THINK
 
 # The fields of a request that its response repeats.
 _REPEATED = {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tool_choice", "tools"}
