@@ -1,6 +1,7 @@
 """From `structured_outputs` to a checked grammar in llguidance's Lark. It needs no torch and no tokenizer."""
 
 import json
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -27,6 +28,8 @@ GAP = r"/[ \n]{0,4}/"  # between the parts of a reply
 # With no other whitespace allowed in JSON, a weak model cannot loop on it.
 _COMPACT = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
 _SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+
+_EXCERPT = re.compile(r"\n *\d+ \|.*", re.DOTALL)  # an error's quotation of Lark, which few users wrote
 
 # llguidance recurses along a chain of references, and the end of the stack would be the end of the process.
 # Cycles can make that chain longer than a schema's depth, but never longer than its number of parts.
@@ -114,13 +117,16 @@ def _as_text(kind: str, value: Any) -> str:
 
 
 def literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # Lark takes no raw DEL
 
 
 def regex(pattern: str, ascii_classes: bool = False) -> str:
     r"""In a JSON schema, `\d` and `\w` are ASCII."""
     from llguidance import regex_to_lark
 
+    num_final_backslashes = len(pattern) - len(pattern.rstrip("\\"))
+    if num_final_backslashes % 2:  # the translation would drop it in silence
+        raise ValueError(f"cannot use the regex {pattern!a:.80}: it ends in a backslash")
     try:
         escaped = regex_to_lark(pattern, "dw" if ascii_classes else "")
     except ValueError as error:
@@ -150,7 +156,7 @@ THOUGHT_RULES = f"thought[lazy]: {ANY_TEXT} {literal(END_THINK)}\nGAP: /[ \\n]{{
 
 
 def parser_limits() -> "LLParserLimits":
-    """Room for a schema within our limits. An error does not quote the grammar, which is a client's."""
+    """Room for a schema within our limits. An error does not dump the parser's state."""
     from llguidance import LLParserLimits
 
     return LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
@@ -193,4 +199,6 @@ def _validate(grammar: str) -> str | None:
 
     lark = LLMatcher.grammar_from_lark(grammar)
     failed, messages = LLMatcher.validate_grammar_with_warnings(lark, limits=parser_limits())
-    return f"{messages[0]:.500}" if failed else None
+    if not failed:
+        return None
+    return _EXCERPT.sub("", messages[0])[:500]

@@ -80,6 +80,7 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
     rewritten = rewriter.rewrite(schema, depth=1)
     if rewritten is False:
         raise ValueError("no value fits the schema")
+    rewriter.require_tags()
     rewritten = rewritten | {"$defs": rewriter.definitions}
     for reference in rewriter.recursive:
         if any(part.get("$ref") == reference for part in parts(resolve(reference, rewritten), rewritten)):
@@ -167,6 +168,8 @@ class _Rewriter:
         self.definitions: dict[str, Any] = {}
         self.names: dict[int, str] = {}  # of the definitions, by the identity of their originals
         self.recursive: set[str] = set()  # the references that were met inside their own targets
+        self.tags: dict[int, str] = {}  # the field that a branch of a union must have, by its identity
+        self.copies: list[tuple[int, Schema]] = []  # each with the identity of its original
         self.num_parts = 0
 
     def rewrite(self, schema: Any, depth: int) -> Any:
@@ -179,8 +182,9 @@ class _Rewriter:
         if schema.get("not") in _ANYTHING:  # zod's "never"
             return False
 
-        schema = self._with_tagged_union(self._with_property_names(schema))
         rewritten: Schema = {}
+        self.copies.append((id(schema), rewritten))
+        schema = self._with_tagged_union(self._with_property_names(schema))
         for keyword, value in schema.items():
             rewritten |= self._rewrite_keyword(keyword, value, schema, depth + 1)
         if "patternProperties" in schema and "patternProperties" not in rewritten:
@@ -259,7 +263,7 @@ class _Rewriter:
     def _with_tagged_union(self, schema: Schema) -> Schema:
         """A `oneOf` is an `anyOf` if a field is always there to tell its branches apart."""
         branches = schema.get("oneOf")
-        if not branches or not isinstance(branches, list) or schema.keys() & {"anyOf", "required"}:
+        if not branches or not isinstance(branches, list) or "anyOf" in schema:
             return schema
         self._check_room(len(branches))
         branches = [self._followed(branch) for branch in branches]
@@ -268,10 +272,15 @@ class _Rewriter:
                 continue
             union = {keyword: value for keyword, value in schema.items() if keyword != "oneOf"}
             union["anyOf"] = schema["oneOf"]
-            if not all(tag in _required(branch) for branch in branches):  # pydantic's tags have defaults
-                union["required"] = [tag]
+            self.tags |= dict.fromkeys(map(id, branches), tag)
             return union
         return schema
+
+    def require_tags(self) -> None:
+        """pydantic gives a tag a default, and so leaves it optional, but cannot read a union without it."""
+        for original, copy in self.copies:
+            if original in self.tags and self.tags[original] not in _required(copy):
+                copy["required"] = [*_required(copy), self.tags[original]]
 
     def _tells_apart(self, tag: str, branches: list[Schema]) -> bool:
         seen: set[str] = set()

@@ -64,7 +64,9 @@ def test_regex(grammar):
         assert re.fullmatch(pattern, walk(grammar, random.Random(seed), regex=pattern))
 
 
-@pytest.mark.parametrize("text", ["ab", " ab a", 'say "x|y"\\\n', "<|im_end|>", "</s>", "cafe\u0301 👍", ""])
+@pytest.mark.parametrize(
+    "text", ["ab", " ab a", 'say "x|y"\\\n', "<|im_end|>", "</s>", "\x7f", "cafe\u0301 👍", ""]
+)
 def test_a_choice_comes_out_to_the_letter(grammar, tmp_path, text):
     write_sentencepiece(tmp_path)
     tiny.write_json(tmp_path / "config.json", {"vocab_size": 270, "eos_token_id": 1})
@@ -143,6 +145,7 @@ def test_a_model_without_a_tokenizer_still_serves(tmp_path):
         ({"choice": []}, "one or more strings"),
         ({"regex": 5}, "must be a string"),
         ({"regex": "(a"}, "cannot use"),
+        ({"regex": "a\\"}, "backslash"),
         ({"regex": r"(a)\1"}, "cannot use"),
         ({"regex": "\ud800"}, "cannot use"),
         ({"grammar": "start: missing"}, "cannot use"),

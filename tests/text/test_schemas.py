@@ -39,6 +39,11 @@ class Tree(pydantic.BaseModel):
     child: "Tree | None" = pydantic.Field(description="A label beside a reference")
 
 
+class Crate(pydantic.BaseModel):
+    kind: Literal["crate"] = "crate"
+    holds: "Annotated[Box | Crate, pydantic.Field(discriminator='kind')]"
+
+
 def model(kind):
     return pydantic.create_model("Arguments", v=(kind, ...)).model_json_schema()
 
@@ -63,6 +68,7 @@ ENFORCED = {  # with a value that fits, and one that does not
     "tuple": (model(tuple[int, str]), [1, "a"], ["a", 1]),
     "dict by enum": (model(dict[Unit, int]), {"lb": 1}, {"oz": 1}),
     "tagged union": (model(Annotated[Box | Bag, pydantic.Field(discriminator="kind")]), {"kind": "bag"}, {}),
+    "recursive union": (model(Crate), {"kind": "crate", "holds": {"kind": "box"}}, {"holds": {}}),
     "tree": (model(Tree), {"child": {"child": None}}, {"child": 1}),
     "record": (record(STRING), {"a": 1}, {"a": "1"}),
     "record by pattern": (record({"type": "string", "pattern": "^x"}), {"xa": 1}, {"a": 1}),
