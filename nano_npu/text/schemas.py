@@ -62,7 +62,7 @@ _UNENFORCEABLE: dict[str, list[Any]] = {
     "$recursiveRef": [],
 }
 _KNOWN = {"type", "required", "enum", "const", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_COUNTS}
-_ANYTHING = (True, {})
+_ANYTHING: tuple[Any, ...] = (True, {})
 _DEFINITION_NAME = re.compile(r'"#/\$defs/(d\d+)"')  # as `_Rewriter` names them
 
 
@@ -121,7 +121,7 @@ def _find_definition(root: Schema, keyword: str, name: str) -> Schema | None:
 def parts(schema: Any, root: Schema) -> Iterator[Schema]:
     """`schema`, and all that describe the same value through `$ref`, `anyOf`, `oneOf` and `allOf`."""
     waiting = [schema]
-    seen = set()
+    seen: set[int] = set()
     while waiting and len(seen) < MAX_PARTS:
         part = waiting.pop()
         if not isinstance(part, dict) or id(part) in seen:

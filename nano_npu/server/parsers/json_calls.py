@@ -13,7 +13,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters")  # the second is Llama's word
 def _as_call(call: Any) -> ToolCall:
     if not isinstance(call, dict):
         raise ValueError("not a call")
-    arguments = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
+    arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
     return make_call(call.get("name"), arguments)
 
 
