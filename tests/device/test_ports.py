@@ -48,7 +48,9 @@ def test_it_passes_the_check_without_the_cpus_kernels(tmp_path, monkeypatch):
     assert bench.main(["check", "--device", "plain", "--tiny", "--tp", "2", "--output-json", str(path)]) == 0
     checks = {row["check"] for row in json.loads(path.read_text())["results"]["checks"]}
     collectives = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "mc2", "mc2 with int8 rows"}
-    assert checks == {*operators.__all__, "linear", *collectives} - {*operators.MC2}
+    beside_a_nan = {"the row itself", "the other rows"}
+    only_on_a_card = {*operators.MC2, "npu_mla_prolog_v3"}
+    assert checks == {*operators.__all__, "linear", *collectives, *beside_a_nan} - only_on_a_card
 
 
 def test_no_definition_makes_a_tensor_on_the_host():
