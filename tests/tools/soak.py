@@ -39,7 +39,7 @@ MALFORMED = [
     {"max_tokens": 10**6},
     {"structured_outputs": {"regex": "("}},
     {"model": "another"},
-    {"beams": 2},
+    {"use_beam_search": True},
 ]
 MAX_GROWTH = 0.05  # of each process's memory, after the first quarter
 
