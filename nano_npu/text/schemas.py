@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-MAX_PARTS = 5000  # subschemas, and the values in `enum` and `const`
+MAX_PARTS = 10_000  # subschemas, and the values in `enum` and `const`
 MAX_DEPTH = 100  # through references too
 MAX_OPTIONAL_FIELDS = 1000  # of one object: a mask's cost grows with their square
 

@@ -138,8 +138,8 @@ def fields(count):
     ("structured_outputs", "message"),
     [
         ({"json": chain(1000, **{"$ref": "#/$defs/d0"})}, "100 levels deep"),
-        ({"json": {"properties": fields(5001), "required": list(fields(5001))}}, "5000 subschemas"),
-        ({"json": {"const": list(range(5001))}}, "5000 subschemas and listed values"),
+        ({"json": {"properties": fields(10_001), "required": list(fields(10_001))}}, "10000 subschemas"),
+        ({"json": {"const": list(range(10_001))}}, "10000 subschemas and listed values"),
         ({"json": {"properties": fields(1001)}}, "1000 optional fields"),
         ({"json": {"$ref": "#"}}, "leads back to itself"),
         ({"json": {"properties": {"a": {"allOf": [{"$ref": "#/properties/a"}]}}}}, "leads back to itself"),
