@@ -14,6 +14,7 @@ from nano_npu.text.schemas import Schema, with_definitions
 
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _WORD = re.compile(r'[^<>"\s]+( [^<>"\s]+)*')  # a name or a key that no tag can be confused with
+_NOT_LIKE_JSON = ANY_TEXT + r' & ~/\s*["\[{](?s:.*)/'  # text that opens no string, array or object
 _ANY_KEY = "/[a-zA-Z0-9_.-]+/"
 
 
@@ -166,7 +167,7 @@ class TaggedFormat(CallFormat):
             text, others = _told_apart(text, strings, others)
         if others == [{}] and not strings:  # it may be anything, and every text reads as something
             strings = others
-            text = r'/(?s:.*)/ & ~/\s*["\[{](?s:.*)/'
+            text = _NOT_LIKE_JSON
         grammars = []
         if strings:
             grammars.append(self._string_argument(key, text))
