@@ -62,11 +62,14 @@ class MessageConverter:
         indices = [index for index, role in enumerate(roles) if role in _INSTRUCTING_ROLES]
         if not indices:
             return True
-        # The kinds of those after the first message: their role, and whether only instructions precede.
-        kinds = {(roles[index], index == count) for count, index in enumerate(indices) if index > 0}
         first_role = roles[indices[0]]
+        cases = set()
+        for num_earlier, index in enumerate(indices):
+            if index > 0:  # one that opens the conversation has nowhere better to go
+                follows_only_instructions = index == num_earlier
+                cases.add((roles[index], follows_only_instructions))
         return all(
-            self.traits.shows_instructions(first_role, role, adjacent=at_top) for role, at_top in kinds
+            self.traits.shows_instructions(first_role, role, adjacent=adjacent) for role, adjacent in cases
         )
 
     def _turns(self, message: Message) -> list[Message]:

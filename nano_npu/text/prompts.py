@@ -1,7 +1,7 @@
 """From what users send (text, token ids, conversations and images) to the engine's `Prompt`."""
 
 from collections.abc import Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nano_npu.model_config import ModelConfig
@@ -9,7 +9,7 @@ from nano_npu.request import Prompt, SamplingParams, as_token_ids
 from nano_npu.text.grammars import to_grammar
 from nano_npu.text.messages import MessageConverter, is_list_of_dicts, mask_typed_tokens
 from nano_npu.text.special_tokens import Masks, Span, SpecialTokens
-from nano_npu.text.template_traits import TemplateTraits
+from nano_npu.text.template_traits import Message, TemplateTraits
 from nano_npu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -123,7 +123,11 @@ class PromptBuilder:
         variables = _template_variables(chat_template_kwargs)
         _check_chat_types(messages, tools, chat_template)
         source = self.tokenizer.choose_template(tools, chat_template)
-        render = partial(self.tokenizer.render_chat, tools=tools or None, chat_template=source, **variables)
+
+        def render(turns: list[Message], **options: bool) -> str:
+            return self.tokenizer.render_chat(
+                turns, tools or None, chat_template=source, **options | variables
+            )
 
         converter = MessageConverter(TemplateTraits(source, render), self.takes_images)
         messages = converter.convert(messages)

@@ -74,7 +74,8 @@ class SpecialTokens:
                 normalized=token.normalized,
             )
         twin.add_tokens(list(added.values()))
-        return twin, {twin.token_to_id(token.content): real_id for real_id, token in added.items()}
+        twin_ids = {token.content: twin_id for twin_id, token in twin.get_added_tokens_decoder().items()}
+        return twin, {twin_ids[token.content]: real_id for real_id, token in added.items()}
 
 
 class Masks:

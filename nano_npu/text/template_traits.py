@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 Message = dict[str, Any]
 
 _MARKS = ("first_probe_mark", "second_probe_mark")
-_USER = {"role": "user", "content": "?"}
-_ASSISTANT = {"role": "assistant", "content": "!"}
+_USER: Message = {"role": "user", "content": "?"}
+_ASSISTANT: Message = {"role": "assistant", "content": "!"}
 _ARGUMENTS = {"x": 1}
 _ARGUMENTS_AS_TEXT = '{"x": 1}'
 
@@ -48,7 +48,7 @@ class TemplateTraits:
         """Whether this role's content may be a list. If the list were printed, its newline would not be."""
         if role not in self._takes_parts:
             text = "\n".join(_MARKS)
-            message = {"role": role, "content": [{"type": "text", "text": text}]}
+            message: Message = {"role": role, "content": [{"type": "text", "text": text}]}
             if role in ("system", "developer"):
                 messages = [message, _USER]
             elif role == "user":
