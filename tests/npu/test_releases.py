@@ -95,7 +95,8 @@ def test_a_torch_npu_that_cannot_update_mla_keeps_it_out_of_graphs(monkeypatch, 
     assert "cannot update MLA's call in a graph, so graph_mode steps down to piecewise" in caplog.text
 
 
-def test_a_torch_npu_whose_cache_writer_knows_only_tiles(monkeypatch):
+def test_a_torch_npu_whose_cache_writer_knows_only_tiles(as_cann, monkeypatch):
+    as_cann("9.1.0")
     assert ascend._has_argument("npu_scatter_pa_kv_cache", "cache_mode")
     assert not ascend._has_argument("npu_scatter_pa_kv_cache", "mode")
     monkeypatch.setattr(ascend, "_has_argument", lambda *_: False)
