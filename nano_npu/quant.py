@@ -1,8 +1,8 @@
 """The quantisation schemes: how a matrix is quantised, packed for its operator, and multiplied by.
 
-Every checkpoint format is read into a `Matrix`. `make_linear` turns one into a layer, and `Grouped` turns
-several into a layer of experts. A matrix maps K inputs to N outputs; G counts the groups of inputs that
-share a scale.
+Every checkpoint format is read into a `Matrix`. `make_linear` turns one into a layer, and `Grouped` turns a
+`Stack` of them into a layer of experts. A matrix maps K inputs to N outputs; G counts the groups of inputs
+that share a scale.
 """
 
 from abc import ABC, abstractmethod
@@ -26,6 +26,7 @@ W4A16 = "W4A16"
 
 INT4_SCHEMES = (W4A8, W4A16)
 INT8_INPUT_SCHEMES = (STATIC, DYNAMIC, W4A8)
+INT4_PER_WORD = 8  # along N, in an int32
 
 
 @dataclass
@@ -47,22 +48,23 @@ class Matrix:
     @property
     def kind(self) -> tuple[Any, ...]:
         """Matrices of one kind can share an operator call."""
-        return self.scheme, self.input_range, self.num_groups
+        return self.scheme, self.weight.dtype, self.input_range, self.num_groups
 
     def set_offset(self, offset: Tensor) -> None:
         """Symmetric checkpoints store zeros, which no operator needs to be given."""
         assert self.scale is not None
-        if offset.any():
+        if offset.is_meta or offset.any():  # a dry run has no values to look at
             self.offset = offset.float().expand_as(self.scale)
 
     def dequantize(self) -> Tensor:
         """The float matrix, [N, K]."""
         if self.scale is None:
             return self.weight
-        groups = self.weight.unflatten(1, (self.num_groups, -1)).float()
+        groups = self.weight.unflatten(1, (self.num_groups, -1)).to(torch.float32, copy=True)
         if self.offset is not None:
-            groups = groups - self.offset[..., None]
-        return (groups * self.scale[..., None]).flatten(1)
+            groups -= self.offset[..., None]
+        groups *= self.scale[..., None]
+        return groups.flatten(1)
 
     def check_unbiased(self) -> None:
         if self.bias is not None and self.bias.any():
@@ -141,24 +143,29 @@ def _cat_or_zeros(tensors: list[Tensor | None], row_counts: list[int]) -> Tensor
 # Packing
 
 
-def _pack(weight: Tensor, matrix: Matrix, device: Device, operator: str) -> Any:
-    """[..., N, K] as the quantised and grouped operators want it: [..., K, N], eight int4 to an int32."""
-    n, k = weight.shape[-2:]
+def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
+    """The weight as the quantised and grouped operators want it: [K, N], or [K, N/8] for int4."""
+    weight = matrix.weight
+    n, k = weight.shape
     is_int4 = matrix.scheme in INT4_SCHEMES
-    if is_int4 and n % 8:
+    if is_int4 and n % INT4_PER_WORD:
         raise ValueError(f"the int4 layer {matrix.name} needs a multiple of 8 rows a rank; lower tp_size")
     if device.limited:
         w4a8_kernel = matrix.scheme == W4A8 and operator == "npu_grouped_matmul"
         limits.check_matmul(matrix.name, n, k, matrix.num_groups, w4a8_kernel)
 
     if is_int4:  # two rows to a byte, the even one in the low nibble
-        weight = (weight[..., ::2, :] & 15) + weight[..., 1::2, :] * 16
+        weight = (weight[::2] & 15) + weight[1::2] * 16
     dtype = device.weight_dtype if matrix.scheme == FLOAT else None
-    weight = device.place(weight, dtype).mT  # upload first: the device transposes much faster than the host
+    weight = device.place(weight, dtype).T  # upload first: the device transposes much faster than the host
     if is_int4:
         weight = weight.contiguous().view(torch.int32)
-    int8_inputs = matrix.scheme in INT8_INPUT_SCHEMES and operator != "npu_weight_quant_batchmatmul"
-    return device.pack(weight, operator, int8_inputs)
+    return weight
+
+
+def _pack(matrix: Matrix, device: Device, operator: str) -> Any:
+    int8_inputs = operator == "npu_quant_matmul"
+    return device.pack(_upload(matrix, device, operator), operator, int8_inputs)
 
 
 def _place_bias(matrix: Matrix, device: Device, dtype: torch.dtype) -> Tensor | None:
@@ -236,7 +243,7 @@ class StaticLinear(Linear):
         assert matrix.scale is not None
         self.ops = device.ops
         self.dtype = device.dtype
-        self.weight = _pack(matrix.weight, matrix, device, "npu_quant_matmul")
+        self.weight = _pack(matrix, device, "npu_quant_matmul")
         self.bias = _place_bias(matrix, device, torch.int32)
         scale = matrix.scale[:, 0]
         if self.dtype == torch.float16:  # the operator would convert a float32 scale on every call
@@ -265,7 +272,7 @@ class DynamicLinear(Linear):
         assert matrix.scale is not None
         self.ops = device.ops
         self.dtype = device.dtype
-        self.weight = _pack(matrix.weight, matrix, device, "npu_quant_matmul")
+        self.weight = _pack(matrix, device, "npu_quant_matmul")
         self.bias = _place_bias(matrix, device, torch.float32)
         self.scale = device.place(matrix.scale[:, 0])
 
@@ -280,9 +287,11 @@ class WeightOnlyLinear(Linear):
     """Float inputs by int8 or int4 weights, which the operator dequantises as it goes."""
 
     def __init__(self, matrix: Matrix, device: Device) -> None:
+        if len(matrix.weight) % INT4_PER_WORD:  # such as a small gate: its values take a byte each
+            matrix = replace(matrix, scheme=W8A16)
         assert matrix.scale is not None
         self.ops = device.ops
-        self.weight = _pack(matrix.weight, matrix, device, "npu_weight_quant_batchmatmul")
+        self.weight = _pack(matrix, device, "npu_weight_quant_batchmatmul")
         bias_dtype = torch.float16 if device.dtype == torch.float16 else torch.float32
         self.bias = _place_bias(matrix, device, bias_dtype)
 
@@ -314,28 +323,60 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
     return _LINEARS[matrix.scheme](matrix, device)
 
 
+class Stack:
+    """Gathers up to `room` experts' matrices of one kind on the device, so the host holds only one."""
+
+    def __init__(self, room: int, device: Device) -> None:
+        self.room = room
+        self.device = device
+        self.count = 0
+        self.scheme = FLOAT
+        self.doubles_inputs = False
+        self.tensors: dict[str, Tensor] = {}  # [room, ...], by the operator's names for them
+
+    def add(self, matrix: Matrix, copies: int = 1) -> None:
+        matrix.check_unbiased()
+        # Only the int4 kernel takes scales per group.
+        self.doubles_inputs = matrix.scheme == W8A16 and matrix.num_groups > 1
+        if self.doubles_inputs:
+            matrix = _as_int4(matrix)
+        self.scheme = matrix.scheme
+
+        tensors = _grouped_scales(matrix, self.device)
+        tensors["weight"] = _upload(matrix, self.device, "npu_grouped_matmul")
+        for name, tensor in tensors.items():
+            if name not in self.tensors:
+                self.tensors[name] = self._room_for(tensor)
+            self.tensors[name][self.count : self.count + copies] = tensor
+        self.count += copies
+
+    def take(self, name: str) -> Tensor:
+        """[E, ...]. The stack lets go of it, and of the room that was not needed."""
+        tensor = self.tensors.pop(name)
+        return tensor if self.count == self.room else tensor[: self.count].clone()
+
+    def _room_for(self, tensor: Tensor) -> Tensor:
+        if tensor.is_contiguous():
+            return tensor.new_empty(self.room, *tensor.shape)
+        return tensor.new_empty(self.room, *tensor.T.shape).mT  # a transposed weight is copied as it lies
+
+
 class Grouped:
     """A matrix for each of E experts, all of one kind. It multiplies rows that are sorted by expert."""
 
-    def __init__(self, matrices: Sequence[Matrix], device: Device) -> None:
-        for matrix in matrices:
-            matrix.check_unbiased()
-        # Only the int4 kernel takes scales per group.
-        self.doubles_inputs = matrices[0].scheme == W8A16 and matrices[0].num_groups > 1
-        if self.doubles_inputs:
-            matrices = [_as_int4(matrix) for matrix in matrices]
-
+    def __init__(self, stack: Stack) -> None:
+        device = stack.device
         self.ops = device.ops
-        self.takes_int8 = matrices[0].scheme in INT8_INPUT_SCHEMES
-        self.overwrites_int8 = matrices[0].scheme == W4A8  # its kernel splits them into nibbles, in place
-        weight = torch.stack([matrix.weight for matrix in matrices])  # [E, N, K]
-        self.weight = _pack(weight, matrices[0], device, "npu_grouped_matmul")
+        self.doubles_inputs = stack.doubles_inputs
+        self.takes_int8 = stack.scheme in INT8_INPUT_SCHEMES
+        self.overwrites_int8 = stack.scheme == W4A8  # its kernel splits them into nibbles, in place
+        self.weight = device.pack(stack.take("weight"), "npu_grouped_matmul", self.takes_int8)
         self.options = {
             # Type 1 says that `group_list` holds counts, and type 0 running totals. The operator refuses
             # type 1 for a single expert, whose count is a running total too.
-            "group_list_type": 1 if len(matrices) > 1 else 0,
+            "group_list_type": 1 if stack.count > 1 else 0,
             "output_dtype": device.dtype,
-            **_grouped_scales(matrices, weight, device),
+            **{name: [stack.take(name)] for name in list(stack.tensors)},
         }
 
     def __call__(self, x: Activations, counts: Tensor) -> Tensor:
@@ -360,26 +401,25 @@ class Grouped:
         return y
 
 
-def _grouped_scales(matrices: Sequence[Matrix], weight: Tensor, device: Device) -> dict[str, list[Tensor]]:
-    """The arguments by which `npu_grouped_matmul` dequantises. Each scheme has different ones."""
-    scheme = matrices[0].scheme
-    if scheme == FLOAT:
+def _grouped_scales(matrix: Matrix, device: Device) -> dict[str, Tensor]:
+    """One expert's part of the arguments by which `npu_grouped_matmul` dequantises."""
+    scale = matrix.scale
+    if scale is None:
         return {}
-    scale = torch.stack([matrix.scale for matrix in matrices if matrix.scale is not None])  # [E, N, G]
 
-    if scheme == DYNAMIC:
+    if matrix.scheme == DYNAMIC:
         scale_dtype = torch.bfloat16 if device.dtype == torch.bfloat16 else torch.float32
-        return {"scale": [device.place(scale[..., 0], scale_dtype)]}
+        return {"scale": device.place(scale[:, 0], scale_dtype)}
 
-    if scheme == W4A8:
+    if matrix.scheme == W4A8:
         # The kernel takes 8 from each input, and this bias puts it back.
-        group_sums = weight.unflatten(2, (matrices[0].num_groups, -1)).sum(3, dtype=torch.int32)
-        bias = 8 * (group_sums * scale).sum(2)
-        return {"bias": [device.place(bias)], "scale": [device.place(_scale_bits(scale.mT))]}
+        group_sums = matrix.weight.unflatten(1, (matrix.num_groups, -1)).sum(2, dtype=torch.int32)
+        bias = 8 * (group_sums * scale).sum(1)
+        return {"bias": device.place(bias), "scale": device.place(_scale_bits(scale.T))}
 
-    zeros = torch.zeros_like(scale[0])  # the offset is mandatory here, and the operator adds it
-    offset = torch.stack([zeros if matrix.offset is None else -matrix.offset for matrix in matrices])
+    # The offset is mandatory here, and the operator adds it.
+    offset = torch.zeros_like(scale) if matrix.offset is None else -matrix.offset
     return {
-        "antiquant_scale": [device.place(scale.mT.squeeze(1), device.dtype)],
-        "antiquant_offset": [device.place(offset.mT.squeeze(1), device.dtype)],
+        "antiquant_scale": device.place(scale.T.squeeze(0), device.dtype),
+        "antiquant_offset": device.place(offset.T.squeeze(0), device.dtype),
     }

@@ -13,7 +13,7 @@ from torch import Tensor
 from nano_npu.device import Device
 from nano_npu.device.parallel import Parallel
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import FLOAT, Matrix
+from nano_npu.quant import FLOAT, Matrix, refuse_layer, refuse_scheme
 
 Index = int | slice
 
@@ -21,7 +21,7 @@ Index = int | slice
 class TensorInfo(NamedTuple):
     """What is known of a stored tensor before it is read. A dry run may know only that it exists."""
 
-    shape: tuple[int, ...] = ()
+    shape: tuple[int, ...] | None = None
     dtype: str | None = None  # as safetensors spells it; None is the float type of the model
 
     @property
@@ -75,6 +75,9 @@ class Weights:
     def __truediv__(self, child: str | int) -> Weights:
         return replace(self, name=f"{self.name}.{child}" if self.name else str(child))
 
+    def with_suffix(self, suffix: str) -> Weights:
+        return replace(self, name=self.name + suffix)
+
     @property
     def unquantized(self) -> Weights:
         """The same place, for a layer that is not to be quantised at load."""
@@ -104,6 +107,21 @@ class Weights:
     def skip(self) -> None:
         self.checkpoint.skip(self.name)
 
+    def skip_each(self, *children: str) -> None:
+        for child in children:
+            (self / child).skip()
+
+    def check_is_float(self, layer: str) -> None:
+        """Refuse a tensor of integers or FP8 that no format has claimed."""
+        info = self.info
+        if info is None or info.is_float:  # reading a missing tensor gives the better message
+            return
+        if info.is_fp8:
+            refuse_layer(
+                layer, "is quantised as FP8, but config.json has no quantization_config that says so"
+            )
+        refuse_scheme(layer, f"{info.dtype}, with no entry in a quant_model_description.json")
+
 
 class Shard(NamedTuple):
     """The rows and columns of one stored linear layer that this rank holds."""
@@ -113,6 +131,11 @@ class Shard(NamedTuple):
     rows: slice = slice(None)
     columns: slice = slice(None)
     needs_bias: bool = False  # otherwise it has one if the checkpoint does
+
+    @property
+    def adds_bias(self) -> bool:
+        """The results of a layer that is split by inputs are summed, so only its first shard does."""
+        return not self.columns.start
 
     def with_bounds(self) -> Shard:
         """The same shard, with a number for each slice's start and stop."""
@@ -130,7 +153,7 @@ class Format(ABC):
     file_stems: tuple[str, ...] = ()  # of its weight files, where that is not "model"
 
     # Tensors to ignore: a derived table, and scales for a quantised KV cache, which ours is not.
-    unused_suffixes: tuple[str, ...] = (".inv_freq", ".k_scale", ".v_scale")
+    unused_suffixes: tuple[str, ...] = (".inv_freq", ".q_scale", ".k_scale", ".v_scale", ".kv_scale")
     # Tensors to refuse: they ask for work on a layer's inputs that no operator here does.
     run_time_suffixes: tuple[str, ...] = (".weight_g_idx",)
 
@@ -145,7 +168,13 @@ class Format(ABC):
 
     @abstractmethod
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
-        """The shard, whose slices have their bounds. `read_matrix` adds an ordinary bias."""
+        """The shard, whose slices have their bounds. `read_matrix` adds the bias, unless it is STATIC."""
+
+    def read_stacked(self, shard: Shard, num_experts: int, id: int) -> Tensor:
+        """As floats, one expert's shard of a tensor that holds them all. `shard.weights` is that tensor."""
+        stored = shard.weights
+        stored.check_is_float(stored.name)
+        return stored.read((num_experts, *shard.shape), id, shard.rows, shard.columns)
 
     def read_rotation(self, checkpoint: Checkpoint) -> Tensor | None:
         """Q, if the tool has turned the model's hidden states x into x @ Q."""

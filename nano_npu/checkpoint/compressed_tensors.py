@@ -1,78 +1,162 @@
-"""compressed-tensors' `pack-quantized` format, with 4-bit weights and float inputs."""
+"""compressed-tensors, as llm-compressor writes it: int4, int8 or FP8, chosen for each set of layers."""
 
 import re
+from collections.abc import Iterable
+from dataclasses import replace
 from math import ceil
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nano_npu.checkpoint.base import Format, Shard, TensorInfo, Weights
-from nano_npu.checkpoint.unpacking import groups_of, read_groups, read_nibbles
+from nano_npu.checkpoint.fp8 import Fp8
+from nano_npu.checkpoint.unpacking import WEIGHT_ONLY, Groups, Packing, read_groups
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import FLOAT, W4A16, Matrix
-
-PER_WORD = 8  # nibbles in an int32
-BIAS = 8  # added to each value, to store it unsigned
+from nano_npu.quant import DYNAMIC, FLOAT, STATIC, W8A16, Matrix, refuse_layer, refuse_scheme
 
 
-class CompressedTensorsInt4(Format):
-    """`weight_packed` [N, K/8], `weight_scale` [N, G] and, if asymmetric, `weight_zero_point` [N/8, G]."""
+class Names:
+    """A list of layers: each entry is a name, or "re:" and a pattern."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self.names = set(entries)
+        self.patterns = [name.removeprefix("re:") for name in self.names if name.startswith("re:")]
+
+    def __contains__(self, layer: str) -> bool:
+        return layer in self.names or any(re.match(pattern, layer) for pattern in self.patterns)
+
+
+class ConfigGroup:
+    """How one set of layers is quantised."""
+
+    def __init__(self, name: str, settings: dict[str, Any]) -> None:
+        weights = settings["weights"]
+        self.name = name
+        self.targets = Names(settings.get("targets") or ["Linear"])
+        self.bits = weights.get("num_bits", 8)
+        self.type = weights.get("type", "int")
+        self.is_fp8 = (self.type, self.bits) == ("float", 8)
+        self.is_symmetric = weights.get("symmetric", True)
+        self.group_size = max(weights.get("group_size") or 0, 0)  # 0 is a scale for each row
+        self.fp8 = Fp8([1, self.group_size] if self.group_size else weights.get("block_structure"))
+        inputs = settings.get("input_activations")
+        self.has_int8_inputs = bool(inputs) and inputs.get("type", "int") == "int"
+        self.has_static_inputs = bool(inputs) and not inputs.get("dynamic")
+
+
+class CompressedTensors(Format):
+    """`weight` [N, K], or `weight_packed` along K; `weight_scale` [N, G]; perhaps `weight_zero_point`."""
 
     name = "compressed-tensors"
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        sizes = [group["weights"].get("group_size") or 0 for group in _config_groups(settings)]
-        self.group_size = next((size for size in sizes if size > 0), None)  # None is a scale for each row
-        ignored = ["lm_head", *(settings.get("ignore") or ())]
-        self.float_names = {entry for entry in ignored if not entry.startswith("re:")}
-        self.float_patterns = [entry.removeprefix("re:") for entry in ignored if entry.startswith("re:")]
+        _refuse_online_transforms(settings)
+        self.layout = settings.get("format")
+        groups = settings["config_groups"].items()
+        self.groups = [ConfigGroup(name, group) for name, group in groups if group.get("weights")]
+        self.ignored = Names(settings.get("ignore") or ())
+        self.gives_floats = all(group.is_fp8 for group in self.groups)
 
     @classmethod
     def detect(cls, config: ModelConfig) -> Format | None:
         settings = config.get("quantization_config", {})
-        if settings.get("format") != "pack-quantized":
-            return None
-        for group in _config_groups(settings):
-            if group["weights"]["num_bits"] != 4 or group.get("input_activations"):
-                return None
-        return cls(settings)
+        is_ours = settings.get("quant_method", cls.name) == cls.name
+        return cls(settings) if is_ours and settings.get("config_groups") else None
 
     def stores(self, layer: Weights) -> bool:
-        return not layer.has("weight")
+        info = (layer / "weight").info
+        return info is None or not info.is_float
 
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
         layer = shard.weights
-        (layer / "weight_shape").skip()
-        weight = read_nibbles(layer / "weight_packed", shard, axis=1, per_word=PER_WORD) - BIAS
-        scale = read_groups(shard, "weight_scale").float()
-        matrix = Matrix(layer.name, W4A16, weight, scale=scale)
-        if layer.has("weight_zero_point"):
-            matrix.set_offset(_read_zero_points(shard))
-        return matrix
+        group = self._group_of(layer.name)
+        if group is None:
+            refuse_layer(layer.name, "has no float weight, and is the target of none of the config_groups")
+        layer.skip_each("weight_shape", "input_scale", "input_zero_point")
+        if group.is_symmetric:  # older versions store zeros
+            layer.skip_each("weight_zero_point")
+        if group.is_fp8 and group.fp8.stores(layer):
+            return group.fp8.read(shard, static_inputs)
+
+        is_dense = layer.has("weight") or layer.has("weight_packed")
+        if group.type != "int" or group.bits not in WEIGHT_ONLY or not is_dense:
+            refuse_scheme(layer.name, f"{group.type}{group.bits} in compressed-tensors' {self.layout} format")
+        matrix = _read_integers(shard, group)
+        # The operators for int8 inputs take neither offsets nor groups. Such layers keep their inputs float.
+        if not (group.has_int8_inputs and matrix.scheme == W8A16 and group.is_symmetric) or group.group_size:
+            return matrix
+        if group.has_static_inputs and static_inputs:
+            return _with_static_inputs(matrix, shard)
+        return replace(matrix, scheme=DYNAMIC)
 
     def declared_scheme(self, layer: str) -> str:
-        if layer in self.float_names or any(re.match(pattern, layer) for pattern in self.float_patterns):
+        group = self._group_of(layer)
+        if group is None or layer in self.ignored or (layer == "lm_head" and layer not in group.targets):
             return FLOAT
-        return W4A16
+        return group.name
 
     def expected_tensors(self, layer: str, shape: tuple[int, int]) -> dict[str, TensorInfo]:
+        group = self._group_of(layer)
+        assert group
+        if group.is_fp8:
+            return group.fp8.expected_tensors(layer, shape)
         n, k = shape
-        num_groups = max(k // (self.group_size or k), 1)
-        return {
-            "weight_packed": TensorInfo((n, ceil(k / PER_WORD)), "I32"),
-            "weight_scale": TensorInfo((n, num_groups)),
-        }
+        scale = TensorInfo((n, ceil(k / (group.group_size or k))))
+        return {"weight": TensorInfo(shape, "I8"), "weight_scale": scale, "weight_zero_point": scale}
+
+    def _group_of(self, layer: str) -> ConfigGroup | None:
+        """A target that names the layer wins over one that names its class."""
+        named = [group for group in self.groups if layer in group.targets]
+        general = [group for group in self.groups if "Linear" in group.targets.names]
+        return next(iter(named + general), None)
 
 
-def _config_groups(settings: dict[str, Any]) -> list[dict[str, Any]]:
-    return list((settings.get("config_groups") or {}).values())
+def _read_integers(shard: Shard, group: ConfigGroup) -> Matrix:
+    layer = shard.weights
+    if layer.has("weight_packed"):
+        packing = Packing.in_order(group.bits, axis=1)
+        weight = packing.read(layer / "weight_packed", shard.shape, shard.rows, shard.columns)
+    else:
+        weight = (layer / "weight").read(shard.shape, shard.rows, shard.columns)
+    scale = read_groups(shard, "weight_scale", group.group_size).float()
+    matrix = Matrix(layer.name, WEIGHT_ONLY[group.bits], weight, scale=scale)
+    if not group.is_symmetric:
+        matrix.set_offset(_read_zero_points(shard, group))
+    return matrix
 
 
-def _read_zero_points(shard: Shard) -> Tensor:
-    """They are packed like the weights, but along N."""
+def _read_zero_points(shard: Shard, group: ConfigGroup) -> Tensor:
+    """Beside packed weights they are packed too, but along N."""
     stored = shard.weights / "weight_zero_point"
-    if stored.shape is None or len(stored.shape) < 2:  # one for the matrix or for each row is not packed
-        return read_groups(shard, "weight_zero_point")
-    num_groups = stored.shape[1]
-    groups = shard._replace(shape=(shard.shape[0], num_groups), columns=groups_of(shard, num_groups))
-    return read_nibbles(stored, groups, axis=0, per_word=PER_WORD) - BIAS
+    if stored.info is None or stored.info.dtype != "I32":
+        return read_groups(shard, "weight_zero_point", group.group_size)
+    groups = Groups(shard, group.group_size)
+    packing = Packing.in_order(group.bits, axis=0)
+    return groups.equalize(packing.read(stored, (shard.shape[0], groups.count), shard.rows, groups.covered))
+
+
+def _with_static_inputs(matrix: Matrix, shard: Shard) -> Matrix:
+    """The operator's bias is an integer. It also takes out what the inputs' offset adds to each output."""
+    assert matrix.scale is not None
+    layer = shard.weights
+    input_scale = _read_number(layer / "input_scale")
+    input_offset = _read_number(layer / "input_zero_point") if layer.has("input_zero_point") else 0.0
+    scale = matrix.scale * input_scale
+    bias = -round(input_offset) * matrix.weight.sum(1, dtype=torch.int32)
+    if layer.has("bias") and shard.adds_bias:
+        bias = bias + ((layer / "bias").read(shard.shape[:1], shard.rows) / scale[:, 0]).round().int()
+    return Matrix(layer.name, STATIC, matrix.weight, bias, scale, input_range=(input_scale, input_offset))
+
+
+def _read_number(stored: Weights) -> float:
+    return float(stored.read(() if stored.shape == () else (1,)))
+
+
+def _refuse_online_transforms(settings: dict[str, Any]) -> None:
+    for name, transform in ((settings.get("transform_config") or {}).get("config_groups") or {}).items():
+        if not all(str(use.get("location")).startswith("weight_") for use in transform.get("apply", ())):
+            raise ValueError(
+                f"this checkpoint's transform {name} rotates activations at run time, which this engine does "
+                "not do; quantise the model again with rotations that fold into the weights"
+            )

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from nano_npu.checkpoint.base import Shard, Weights
 from nano_npu.checkpoint.matrices import quantize_if_asked, read_matrix
-from nano_npu.checkpoint.plain import check_is_float
-from nano_npu.quant import FLOAT, Matrix, fuse
+from nano_npu.quant import FLOAT, Matrix, Stack, fuse
 
 
 class ExpertNames(NamedTuple):
@@ -29,9 +28,9 @@ class ExpertSizes(NamedTuple):
 class ExpertMatrices(NamedTuple):
     """This rank's shard of one expert."""
 
-    id: int
     gate_up: list[Matrix]  # fused into one, unless the two are quantised differently
     down: Matrix
+    copies: int = 1  # in a dry run, one expert stands for several
 
     @property
     def kind(self) -> list[object]:
@@ -39,14 +38,37 @@ class ExpertMatrices(NamedTuple):
         return [matrix.kind for matrix in (*self.gate_up, self.down)]
 
 
+class ExpertStacks(NamedTuple):
+    """Consecutive experts of one kind."""
+
+    ids: range
+    gate_up: list[Stack]
+    down: Stack
+
+
 def read_experts(
     weights: Weights, sizes: ExpertSizes, names: ExpertNames, local_ids: range, local_width: slice
-) -> Iterator[ExpertMatrices]:
-    """The slice `local_width` of each expert in `local_ids`."""
-    for id in range(sizes.num_experts):
-        if id not in local_ids:
-            (weights / id).skip()
+) -> Iterator[ExpertStacks]:
+    """The slice `local_width` of each expert in `local_ids`. Each is stacked before the next is read."""
+    weights.skip_each(*(str(id) for id in range(sizes.num_experts) if id not in local_ids))
+    experts = _read_each(weights, sizes, names, local_ids, local_width)
+    start = local_ids.start
+    for _, run in groupby(experts, key=lambda expert: expert.kind):
+        stacks: list[Stack] = []
+        for expert in run:
+            matrices = [*expert.gate_up, expert.down]
+            if not stacks:  # with room for all the rest, which is how long most runs are
+                stacks = [Stack(local_ids.stop - start, weights.device) for _ in matrices]
+            for stack, matrix in zip(stacks, matrices, strict=True):
+                stack.add(matrix, expert.copies)
+        *gate_up, down = stacks
+        yield ExpertStacks(range(start, start + down.count), gate_up, down)
+        start += down.count
 
+
+def _read_each(
+    weights: Weights, sizes: ExpertSizes, names: ExpertNames, local_ids: range, local_width: slice
+) -> Iterator[ExpertMatrices]:
     def read(id: int) -> ExpertMatrices:
         if weights.has("gate_up_proj"):
             return _read_stacked(weights, sizes, id, local_width)
@@ -62,8 +84,7 @@ def read_experts(
 
     for _, run in groupby(local_ids, schemes):
         ids = list(run)
-        first = read(ids[0])
-        yield from (first._replace(id=id) for id in ids)
+        yield read(ids[0])._replace(copies=len(ids))
 
 
 def _read_separate(
@@ -78,11 +99,11 @@ def _read_separate(
     ]
     # The grouped matmul has no fixed input scale.
     gate, up, down = (read_matrix(shard, static_inputs=False) for shard in shards)
-    return ExpertMatrices(id, fuse([gate, up]), down)
+    return ExpertMatrices(fuse([gate, up]), down)
 
 
 def _read_stacked(weights: Weights, sizes: ExpertSizes, id: int, local_width: slice) -> ExpertMatrices:
-    """From two float tensors that hold all the experts. Some checkpoints store each matrix transposed."""
+    """From two tensors that hold all the experts. Some checkpoints store each matrix transposed."""
     num_experts, hidden_size, width = sizes
     shapes = {
         "gate_up_proj": (num_experts, 2 * width, hidden_size),
@@ -92,15 +113,17 @@ def _read_stacked(weights: Weights, sizes: ExpertSizes, id: int, local_width: sl
 
     def read(name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Matrix:
         stored = weights / name
-        check_is_float(stored.name, stored)
+        format = weights.checkpoint.format
         _, n, k = shapes[name]
         if is_transposed:
-            weight = stored.read((num_experts, k, n), id, columns, rows).T
+            shard = Shard(stored, (k, n), columns, rows).with_bounds()
+            weight = format.read_stacked(shard, num_experts, id).T
         else:
-            weight = stored.read((num_experts, n, k), id, rows, columns)
+            shard = Shard(stored, (n, k), rows, columns).with_bounds()
+            weight = format.read_stacked(shard, num_experts, id)
         return quantize_if_asked(Matrix(stored.name, FLOAT, weight), weights)
 
     gate = read("gate_up_proj", rows=local_width)
     up = read("gate_up_proj", rows=slice(width + local_width.start, width + local_width.stop))
     down = read("down_proj", columns=local_width)
-    return ExpertMatrices(id, fuse([gate, up]), down)
+    return ExpertMatrices(fuse([gate, up]), down)

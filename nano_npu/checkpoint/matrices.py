@@ -2,18 +2,24 @@
 
 from torch import Tensor
 
+from nano_npu.checkpoint.awq import Awq
 from nano_npu.checkpoint.base import Format, Shard, Weights
-from nano_npu.checkpoint.compressed_tensors import CompressedTensorsInt4
+from nano_npu.checkpoint.compressed_tensors import CompressedTensors
+from nano_npu.checkpoint.fp8 import Fp8
+from nano_npu.checkpoint.gptq import Gptq
 from nano_npu.checkpoint.modelslim import ModelSlim
 from nano_npu.checkpoint.plain import PlainFloat
 from nano_npu.checkpoint.unsupported import Unsupported
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import DYNAMIC, FLOAT, W8A16, Matrix, quantize
+from nano_npu.quant import DYNAMIC, FLOAT, STATIC, W8A16, Matrix, quantize
 
 # A folder's format is the first that it announces, and plain floats if it announces none.
 FORMATS: tuple[type[Format], ...] = (
     ModelSlim,
-    CompressedTensorsInt4,
+    Fp8,
+    Awq,
+    Gptq,
+    CompressedTensors,
     Unsupported,  # any other quantization_config, so it stays last
 )
 
@@ -22,6 +28,8 @@ SCHEMES_AT_LOAD = {"w8a8": DYNAMIC, "w8a16": W8A16}
 
 
 def find_format(config: ModelConfig) -> Format:
+    if not isinstance(config.get("quantization_config", {}), dict):
+        raise ValueError("quantization_config in config.json or hf_overrides must be a JSON object")
     for candidate in FORMATS:
         if format := candidate.detect(config):
             return format
@@ -53,10 +61,8 @@ def read_matrix(shard: Shard, static_inputs: bool = True) -> Matrix:
 
     if shard.needs_bias or layer.has("bias"):
         bias = (layer / "bias").read(shard.shape[:1], shard.rows)
-        if matrix.bias is None:  # a STATIC layer's integer bias contains it already
+        if shard.adds_bias and matrix.scheme != STATIC:  # whose integer bias contains it already
             matrix.bias = bias
-    if shard.columns.start > 0:  # the ranks' results are summed, so only the first adds the bias
-        matrix.bias = None
     return quantize_if_asked(matrix, layer)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nano_npu.checkpoint.base import Checkpoint, Format, Shard, TensorInfo, Weights
-from nano_npu.checkpoint.unpacking import read_groups, read_nibbles
+from nano_npu.checkpoint.unpacking import Packing, read_groups
 from nano_npu.model_config import ModelConfig, read_json
 from nano_npu.quant import (
     DYNAMIC,
@@ -65,7 +65,7 @@ class ModelSlim(Format):
         if declared not in SCHEMES:
             refuse_scheme(layer.name, declared)
         if declared == MIXED:
-            _skip(layer, "input_scale", "input_offset", "deq_scale", "quant_bias")
+            layer.skip_each("input_scale", "input_offset", "deq_scale", "quant_bias")
         if declared == STATIC:
             return _read_static(shard, static_inputs)
         return _read_scaled(shard, SCHEMES[declared])
@@ -91,19 +91,14 @@ class ModelSlim(Format):
         return [name for name, scheme in self.description.items() if scheme == FLOAT]
 
 
-def _skip(layer: Weights, *names: str) -> None:
-    for name in names:
-        (layer / name).skip()
-
-
 def _read_weight(shard: Shard, scheme: str) -> Tensor:
     stored = shard.weights / "weight"
     # The oldest files give each int4 a byte. Later ones pack two to a byte, along whichever axis is halved.
     if scheme not in INT4_SCHEMES or not stored.shape or stored.shape == shard.shape:
         return stored.read(shard.shape, shard.rows, shard.columns)
     axis = 1 if stored.shape[0] == shard.shape[0] else 0
-    nibbles = read_nibbles(stored, shard, axis, per_word=2)
-    return (nibbles ^ 8) - 8  # two's complement
+    values = Packing(4, axis, fields=(0, 1)).read(stored, shard.shape, shard.rows, shard.columns)
+    return values ^ -8  # these are in two's complement, which differs in the sign bit
 
 
 def _read_static(shard: Shard, static_inputs: bool) -> Matrix:
@@ -115,11 +110,11 @@ def _read_static(shard: Shard, static_inputs: bool) -> Matrix:
     if scale.dtype == torch.int64:  # a float16 model's: the bits of a float32
         scale = scale.to(torch.int32).view(torch.float32)
     scale = scale.float()
-    _skip(layer, "weight_scale", "weight_offset", "quant_bias")
+    layer.skip_each("weight_scale", "weight_offset", "quant_bias")
 
     if not static_inputs:
         return Matrix(layer.name, DYNAMIC, weight, scale=scale / input_scale)
-    bias = (layer / "quant_bias").read(shard.shape[:1], shard.rows)
+    bias = (layer / "quant_bias").read(shard.shape[:1], shard.rows) if shard.adds_bias else None
     return Matrix(layer.name, STATIC, weight, bias, scale, input_range=(input_scale, input_offset))
 
 
@@ -130,7 +125,7 @@ def _read_scaled(shard: Shard, scheme: str) -> Matrix:
     scale = read_groups(shard, "weight_scale").float()
     if layer.has("weight_scale_second"):  # each group's, on top of each row's
         scale = scale * read_groups(shard, "weight_scale_second")
-    _skip(layer, "scale_bias")  # `Grouped` derives it, for any slice of K
+    layer.skip_each("scale_bias")  # `Stack` derives it, for any slice of K
 
     matrix = Matrix(layer.name, scheme, weight, scale=scale)
     for name in ("weight_offset", "weight_offset_second"):

@@ -2,7 +2,7 @@
 
 from nano_npu.checkpoint.base import Format, Shard, Weights
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import FLOAT, Matrix, refuse_scheme
+from nano_npu.quant import FLOAT, Matrix
 
 
 class PlainFloat(Format):
@@ -20,15 +20,5 @@ class PlainFloat(Format):
 
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
         stored = shard.weights / "weight"
-        check_is_float(shard.weights.name, stored)
+        stored.check_is_float(shard.weights.name)
         return Matrix(shard.weights.name, FLOAT, stored.read(shard.shape, shard.rows, shard.columns))
-
-
-def check_is_float(layer: str, stored: Weights) -> None:
-    """Refuse a tensor of integers or FP8 that no format has claimed."""
-    info = stored.info
-    if info is None or info.is_float:  # reading a missing tensor gives the better message
-        return
-    if info.is_fp8:
-        refuse_scheme(layer, "FP8")
-    refuse_scheme(layer, f"{info.dtype}, with no entry in a quant_model_description.json")

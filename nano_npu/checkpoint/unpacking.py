@@ -1,50 +1,99 @@
 """What quantised formats have in common: integers packed into words, and scales for groups of inputs."""
 
-from math import ceil
+from collections.abc import Sequence
+from math import ceil, gcd, prod
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from nano_npu.checkpoint.base import Shard, Weights
+from nano_npu.quant import W4A16, W8A16
+
+WORD_BITS = 32
+WEIGHT_ONLY = {4: W4A16, 8: W8A16}  # the schemes, by the bits of a weight
+_GROUP_MULTIPLE = 32  # the operators' group sizes are multiples of this
 
 
-def read_nibbles(stored: Weights, shard: Shard, axis: int, per_word: int) -> Tensor:
-    """The shard's values from 0 to 15, as int8. Each stored word holds some along `axis`, lowest first."""
-    index = [shard.rows, shard.columns]
-    wanted = index[axis]
-    index[axis] = slice(wanted.start // per_word, ceil(wanted.stop / per_word))
-    packed_shape = list(shard.shape)
-    packed_shape[axis] = ceil(packed_shape[axis] / per_word)
-    words = stored.read(packed_shape, *index)
-
-    nibbles = [((words >> 4 * position) & 15).to(torch.int8) for position in range(per_word)]
-    values = torch.stack(nibbles, axis + 1).flatten(axis, axis + 1)
-    # A shard may begin or end inside a word.
-    return values.narrow(axis, wanted.start % per_word, wanted.stop - wanted.start)
+def covering(wanted: slice, size: int) -> slice:
+    """Which runs of `size` values hold the wanted ones. These may begin or end inside a run."""
+    return slice(wanted.start // size, ceil(wanted.stop / size))
 
 
-def groups_of(shard: Shard, num_groups: int) -> slice:
-    """Which of the layer's equal groups of inputs the shard's columns cover."""
-    if num_groups == 1:
-        return slice(0, 1)
-    k = shard.shape[1]
-    size = k // num_groups
-    if k % num_groups or shard.columns.start % size or shard.columns.stop % size:
-        raise ValueError(
-            f"the layer {shard.weights.name} has a scale for each {size} of its {k} inputs, and this layout "
-            "cuts through those groups; lower tp_size or set enable_expert_parallel"
-        )
-    return slice(shard.columns.start // size, shard.columns.stop // size)
+def spread(per_run: Tensor, axis: int, wanted: slice, size: int, step: int = 1) -> Tensor:
+    """From a value for each of the `covering` runs to one for each `step` of the wanted values."""
+    per_step = per_run.repeat_interleave(size // step, axis)
+    return per_step.narrow(axis, wanted.start % size // step, (wanted.stop - wanted.start) // step)
 
 
-def read_groups(shard: Shard, name: str) -> Tensor:
+class Packing(NamedTuple):
+    """How the integers of a matrix share words. Each is stored unsigned, with half its range added."""
+
+    bits: int
+    axis: int  # along which neighbours share a word
+    fields: Sequence[int]  # the field that holds each of the neighbours; 0 is a word's lowest bits
+    correction: int = 0  # added to each whole word before it is taken apart
+
+    @classmethod
+    def in_order(cls, bits: int, axis: int) -> "Packing":
+        return cls(bits, axis, range(WORD_BITS // bits))
+
+    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        sizes = list(shape)
+        sizes[self.axis] = ceil(sizes[self.axis] / len(self.fields))
+        return tuple(sizes)
+
+    def read(self, stored: Weights, shape: Sequence[int], *index: slice) -> Tensor:
+        """`matrix[index]` as signed int8, for a matrix that has this shape once unpacked."""
+        axis = self.axis
+        per_word = len(self.fields)
+        wanted = index[axis]
+        word_index = list(index)
+        word_index[axis] = covering(wanted, per_word)
+        words = stored.read(self.stored_shape(shape), *word_index) + self.correction
+
+        mask = 2**self.bits - 1
+        half = 2 ** (self.bits - 1)
+        fields = [(((words >> self.bits * field) & mask) - half).to(torch.int8) for field in self.fields]
+        values = torch.stack(fields, axis + 1).flatten(axis, axis + 1)
+        return values.narrow(axis, wanted.start % per_word, wanted.stop - wanted.start)
+
+
+class Groups:
+    """The groups of inputs that share a scale, as one shard meets them. No `size` means one group."""
+
+    def __init__(self, shard: Shard, size: int | None) -> None:
+        k = shard.shape[1]
+        self.columns = shard.columns
+        self.size = size if size and size > 0 else k
+        self.count = ceil(k / self.size)  # in the whole layer, whose last group may be short
+        self.covered = covering(self.columns, self.size)
+
+        # The operators take only equal groups. Where a shard cuts through one, all are split alike.
+        self.split_size = gcd(self.size, self.columns.start, self.columns.stop)
+        self.is_split = self.split_size < self.size and self.covered.stop - self.covered.start > 1
+        if self.is_split and self.split_size % _GROUP_MULTIPLE:
+            raise ValueError(
+                f"the layer {shard.weights.name} has a scale for each {self.size} of its {k} inputs, and "
+                f"this layout cuts those groups at no multiple of {_GROUP_MULTIPLE}; lower tp_size or set "
+                "enable_expert_parallel"
+            )
+
+    def equalize(self, values: Tensor) -> Tensor:
+        """From [N, covered groups] to [N, G], for equal groups."""
+        if not self.is_split:
+            return values
+        return spread(values, 1, self.columns, self.size, self.split_size)
+
+
+def read_groups(shard: Shard, name: str, group_size: int | None = None) -> Tensor:
     """The shard's [N, G] scales or offsets. They may be stored for the matrix, each row or each group."""
     stored = shard.weights / name
-    n = shard.shape[0]
-    shape = stored.shape or (n,)
-    if shape == (1,):
-        return stored.read([1]).repeat(n)[shard.rows, None]
+    n, k = shard.shape
+    shape = (n,) if stored.shape is None else stored.shape
+    if prod(shape) == 1:
+        return stored.read(shape).reshape(1).repeat(n)[shard.rows, None]
     if len(shape) == 1:
         return stored.read([n], shard.rows)[:, None]
-    num_groups = shape[1]
-    return stored.read([n, num_groups], shard.rows, groups_of(shard, num_groups))
+    groups = Groups(shard, group_size or k // shape[1])
+    return groups.equalize(stored.read([n, groups.count], shard.rows, groups.covered))

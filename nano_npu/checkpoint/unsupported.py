@@ -23,9 +23,7 @@ class Unsupported(Format):
         return info is None or not info.is_float
 
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
-        info = (shard.weights / "weight").info
-        is_fp8 = info is not None and info.is_fp8
-        refuse_scheme(shard.weights.name, "FP8" if is_fp8 else self.name)
+        refuse_scheme(shard.weights.name, self.name)
 
     def declared_scheme(self, layer: str) -> str:
         return FLOAT if layer == "lm_head" else self.name

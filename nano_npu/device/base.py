@@ -104,6 +104,7 @@ class Device:
         self.dtype = options.card_dtype  # of activations
         self.cache_dtype = self.dtype
         self.weight_dtype: torch.dtype | None = self.dtype  # None keeps matrices as they are stored
+        self.converted_dtype = options.card_dtype  # of matrices that are stored in no type that it has
 
         self.table = OperatorTable(kernels, options.fallback_ops, self.known_missing(), self.unpack)
         self.ops: Operators = self.table

@@ -1,9 +1,13 @@
 """`--dry-run`: start one rank of the real engine on `meta`, and print what its memory would hold."""
 
+import io
 from collections import defaultdict
+from contextlib import redirect_stdout
+from dataclasses import replace
 
 import torch
 
+from nano_npu.checkpoint.matrices import find_format
 from nano_npu.config import EngineConfig, check_number
 from nano_npu.device import GIB, DeviceOptions
 from nano_npu.device.exchange import open_exchange
@@ -27,6 +31,22 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     model_config = ModelConfig.of(config, weights=False)
     find_family(model_config)
     check_layout(model_config, config)
+    if _plan(config, model_config, device_memory_gib):
+        return 0
+    if _would_fit_in_int8(config, model_config, device_memory_gib):
+        print("It would fit with --quantization w8a8, which turns the weights into int8 as they load.")
+    return 1
+
+
+def _would_fit_in_int8(config: EngineConfig, model_config: ModelConfig, device_memory_gib: float) -> bool:
+    if config.quantization or not find_format(model_config).gives_floats:
+        return False
+    with redirect_stdout(io.StringIO()):
+        return _plan(replace(config, quantization="w8a8"), model_config, device_memory_gib)
+
+
+def _plan(config: EngineConfig, model_config: ModelConfig, device_memory_gib: float) -> bool:
+    """Print the plan, and say whether it fits."""
     options = DeviceOptions(config.dtype, model_config.dtype, fallback_ops=config.fallback_ops)
     device = Meta(config.device, options, int(device_memory_gib * GIB))
     _print_layout(config, model_config)
@@ -45,11 +65,11 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
             print(f"KV cache: {max(device.room, 0) / GIB:.2f} GiB per device at most")
             share = min(config.gpu_memory_utilization, config.weights_and_cache_share or 1)
             print(f"The model does not fit in {share:.0%} of {device_memory_gib:g} GiB: {error.reason}")
-            return 1
+            return False
         graph_keys = Runner(memory.config, loaded, (), capacity).graphs.wanted_keys()
     _print_cache(memory, capacity)
     _print_graphs(graph_keys)
-    return 0
+    return True
 
 
 def _size_cache(memory: CacheMemory, wanted: Capacity, device: Meta) -> Capacity:

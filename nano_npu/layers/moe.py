@@ -3,15 +3,14 @@
 There are E experts of width I, and each token chooses k.
 """
 
-from collections.abc import Callable, Sequence
-from itertools import groupby
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import ExpertNames, Weights
-from nano_npu.checkpoint.experts import ExpertMatrices, ExpertSizes, read_experts
+from nano_npu.checkpoint.experts import ExpertSizes, ExpertStacks, read_experts
 from nano_npu.device import Device
 from nano_npu.layers.dense import replicated_linear, swiglu
 from nano_npu.layers.token_dispatch import Choices, Layout, LocalExperts, Router, dispatcher_for
@@ -90,13 +89,12 @@ grouped_router = GroupedRouter
 class Experts:
     """The SwiGLU MLPs of consecutive experts that are quantised alike, for rows sorted by expert."""
 
-    def __init__(self, experts: Sequence[ExpertMatrices], device: Device) -> None:
+    def __init__(self, stacks: ExpertStacks, device: Device) -> None:
         self.ops = device.ops
-        self.ids = range(experts[0].id, experts[-1].id + 1)
+        self.ids = stacks.ids
         # One layer for gate and up together, or one for each if they could not be fused.
-        stacks = zip(*(expert.gate_up for expert in experts), strict=True)
-        self.gate_up = [Grouped(matrices, device) for matrices in stacks]
-        self.down = Grouped([expert.down for expert in experts], device)
+        self.gate_up = [Grouped(stack) for stack in stacks.gate_up]
+        self.down = Grouped(stacks.down)
         self.takes_int8 = all(layer.takes_int8 for layer in self.gate_up)
 
     def activate(self, rows: Tensor, layout: Layout) -> Activations:
@@ -139,9 +137,8 @@ class MoE:
             local_ids = local_ids[world.shard(sizes.num_experts)]
         else:
             local_width = world.shard(sizes.width)
-        matrices = read_experts(weights, sizes, expert_names, local_ids, local_width)
-        by_kind = groupby(matrices, key=lambda expert: expert.kind)
-        runs = [Experts(list(run), weights.device) for _, run in by_kind]
+        stacks = read_experts(weights, sizes, expert_names, local_ids, local_width)
+        runs = [Experts(run, weights.device) for run in stacks]
         self.experts = LocalExperts(weights, runs, sizes.num_experts)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:

@@ -393,18 +393,21 @@ def test_a_bias_that_mla_cannot_absorb(tmp_path):
     refused(folder, "layers.1.self_attn.kv_b_proj has a bias")
 
 
-INT4 = {"group_0": {"weights": {"num_bits": 4}, "input_activations": {"num_bits": 8}}}
+def packed_as(**weights):
+    return {"format": "pack-quantized", "config_groups": {"group_0": {"weights": weights}}}
 
 
 @pytest.mark.parametrize(
     "config, role, dtype, name",
     [
-        ({"quant_method": "fp8"}, "weight", torch.float8_e4m3fn, "FP8"),
-        (None, "weight", torch.float8_e5m2, "FP8"),
-        ({"quant_method": "gptq"}, "qweight", torch.int32, "gptq"),
+        (None, "weight", torch.float8_e5m2, "FP8, but config.json has no quantization_config"),
+        ({"quant_method": "gptq", "bits": 3}, "qweight", torch.int32, "gptq with 3 bits"),
+        ({"quant_method": "gptq", "bits": 4, "checkpoint_format": "marlin"}, "B", torch.int32, ".*marlin"),
+        ({"quant_method": "awq", "bits": 4, "version": "GEMV"}, "qweight", torch.int32, "awq .* gemv"),
         ({"quant_method": "bitsandbytes"}, "weight", torch.uint8, "bitsandbytes"),
         ({"quant_method": "compressed-tensors", "format": "int-quantized"}, "weight", torch.int8, ".*int-q"),
-        ({"format": "pack-quantized", "config_groups": INT4}, "weight_packed", torch.int32, ".*pack-q"),
+        (packed_as(num_bits=3), "weight_packed", torch.int32, "int3 in .*pack-q"),
+        (packed_as(num_bits=4, type="float"), "weight_packed", torch.uint8, "float4 in"),
     ],
 )
 def test_other_tools_formats_are_refused(config, role, dtype, name, tmp_path):

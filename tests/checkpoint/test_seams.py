@@ -12,6 +12,7 @@ from nano_npu.device.parallel import Parallel
 from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.layers.dense import ConcatLinear
 from nano_npu.layers.moe import MoE, softmax_router
+from nano_npu.layers.token_dispatch import Layout
 from nano_npu.model_config import ModelConfig
 from tests.support import judge, tiny
 
@@ -88,13 +89,17 @@ def test_a_family_gives_the_names_and_width_of_its_experts(device, tmp_path):
     width = settings.pop("moe_intermediate_size")
     tiny.write_json(renamed / "config.json", settings)
 
-    def moe(folder, **options):
+    x = torch.randn(8, ModelConfig(source).hidden_size)
+    layout = Layout(counts=torch.ones(8, dtype=torch.int64), scale=None)  # a row for each expert
+
+    def outputs(folder, **options):
         config = ModelConfig(folder)
         mlp = Weights(SafetensorsCheckpoint(config, False), device, Parallel()) / "model.layers.0.mlp"
-        return MoE(mlp / "experts", config, softmax_router(mlp / "gate", config, True), **options)
+        moe = MoE(mlp / "experts", config, softmax_router(mlp / "gate", config, True), **options)
+        (experts,) = moe.experts.runs
+        return experts.down(experts.activate(x, layout), layout.counts)
 
-    x = torch.randn(5, ModelConfig(source).hidden_size)
-    assert torch.equal(moe(renamed, expert_names=names, width=width)(x, None), moe(source)(x, None))
+    assert torch.equal(outputs(renamed, expert_names=names, width=width), outputs(source))
 
 
 def test_a_layer_takes_int8_with_its_scale(device):

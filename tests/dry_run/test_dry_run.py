@@ -99,7 +99,7 @@ def test_one_request_of_full_length_must_fit(flags, fits, plan):
         ({"head_dim": 72}, "", "the head size is 72"),
         ({}, "--tp-size 3", "does not divide this model"),
         ({}, "--device-memory -1", "--device-memory must be"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "", "q_proj is quantised as fp8"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "", "q_proj is quantised as hqq"),
     ],
 )
 def test_it_refuses_what_a_card_would(changes, flags, message, plan):

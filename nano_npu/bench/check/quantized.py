@@ -45,7 +45,10 @@ def _norm_before(layer: quant.StaticLinear, size: int, device: Device) -> Static
 
 def experts(shape: tuple[int, int], scheme: str, group_size: int, count: int, device: Device) -> None:
     """Among the rows are some of no expert, as under expert parallelism."""
-    layer = quant.Grouped([_matrix(shape, scheme, group_size) for _ in range(count)], device)
+    stack = quant.Stack(count, device)
+    for _ in range(count):
+        stack.add(_matrix(shape, scheme, group_size))
+    layer = quant.Grouped(stack)
     rows = device.place(torch.randn(64, shape[1]), device.dtype)
     counts = device.place(torch.tensor([9, 0, 40][:count]))
     layer(rows, counts)

@@ -1,0 +1,98 @@
+"""GPTQ, as AutoGPTQ and GPTQModel write it: 4 or 8 bits, with either convention for zero points."""
+
+import re
+from typing import Any
+
+import torch
+
+from nano_npu.checkpoint.base import Format, Shard, TensorInfo, Weights
+from nano_npu.checkpoint.unpacking import WEIGHT_ONLY, Groups, Packing
+from nano_npu.model_config import ModelConfig
+from nano_npu.quant import FLOAT, Matrix, refuse_scheme
+
+Settings = dict[str, Any]
+
+
+class Gptq(Format):
+    """`qweight` [K, N] packed along K, `qzeros` [G, N] packed along N, `scales` [G, N] and `g_idx` [K]."""
+
+    name = "gptq"
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+
+    @classmethod
+    def detect(cls, config: ModelConfig) -> Format | None:
+        settings = config.get("quantization_config", {})
+        return cls(settings) if settings.get("quant_method") == cls.name else None
+
+    def stores(self, layer: Weights) -> bool:
+        return not layer.has("weight")
+
+    def read(self, shard: Shard, static_inputs: bool) -> Matrix:
+        layer = shard.weights
+        n, k = shard.shape
+        settings = self.settings_of(layer.name)
+        weight_packing, zero_packing = self.packings(layer.name, settings)
+        groups = Groups(shard, settings.get("group_size"))
+        _refuse_activation_order(shard, groups, settings)
+
+        weight = weight_packing.read(layer / "qweight", (k, n), shard.columns, shard.rows)
+        scale = (layer / "scales").read((groups.count, n), groups.covered, shard.rows).float()
+        matrix = Matrix(layer.name, WEIGHT_ONLY[settings["bits"]], weight.T, scale=groups.equalize(scale.T))
+        if layer.has("qzeros") or not self.is_symmetric(settings):
+            zeros = zero_packing.read(layer / "qzeros", (groups.count, n), groups.covered, shard.rows)
+            matrix.set_offset(groups.equalize(zeros.T))
+        return matrix
+
+    def settings_of(self, layer: str) -> Settings:
+        """`dynamic` maps patterns to other settings. One that begins with "-:" leaves its layers float."""
+        for pattern, changes in (self.settings.get("dynamic") or {}).items():
+            if re.match(pattern.removeprefix("-:").removeprefix("+:"), layer):
+                return self.settings | changes | {"is_float": pattern.startswith("-:")}
+        return self.settings
+
+    def packings(self, layer: str, settings: Settings) -> tuple[Packing, Packing]:
+        """Of the weights and of the zero points."""
+        bits = settings.get("bits")
+        layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
+        word = settings.get("pack_dtype") or "int32"
+        if bits not in WEIGHT_ONLY or layout not in ("gptq", "gptq_v2") or word != "int32":
+            refuse_scheme(layer, f"gptq with {bits} bits in {word}, in the format {layout}")
+        zeros = Packing.in_order(bits, axis=1)
+        if layout == "gptq":  # it takes one from each zero point, and a 0 borrows from its neighbour
+            zeros = zeros._replace(correction=sum(1 << bits * field for field in zeros.fields))
+        return Packing.in_order(bits, axis=0), zeros
+
+    def is_symmetric(self, settings: Settings) -> bool:
+        return settings.get("sym", True)
+
+    def declared_scheme(self, layer: str) -> str:
+        settings = self.settings_of(layer)
+        is_chosen = ".layers." in layer or (layer == "lm_head" and settings.get("lm_head"))
+        is_spared = any(part in layer for part in settings.get("modules_to_not_convert") or ())
+        if not is_chosen or is_spared or settings.get("is_float"):
+            return FLOAT
+        return f"{settings.get('bits')} bits in groups of {settings.get('group_size')}"
+
+    def expected_tensors(self, layer: str, shape: tuple[int, int]) -> dict[str, TensorInfo]:
+        tensors = {"qweight": TensorInfo(dtype="I32")}
+        if not self.is_symmetric(self.settings_of(layer)):  # otherwise they are all zero, and are dropped
+            tensors["qzeros"] = TensorInfo(dtype="I32")
+        return tensors
+
+
+def _refuse_activation_order(shard: Shard, groups: Groups, settings: Settings) -> None:
+    """`g_idx` gives each input's group, but the operators take only groups of neighbours."""
+    layer = shard.weights
+    k = shard.shape[1]
+    if layer.has("g_idx"):
+        is_reordered = not torch.equal((layer / "g_idx").read([k]).long(), torch.arange(k) // groups.size)
+    else:
+        static_groups = (settings.get("meta") or settings).get("static_groups")
+        is_reordered = settings.get("desc_act", False) and groups.count > 1 and not static_groups
+    if is_reordered:
+        raise ValueError(
+            f"the layer {layer.name} is quantised in activation order (desc_act), which no operator takes; "
+            "use a checkpoint made with desc_act=False or static_groups=True"
+        )
