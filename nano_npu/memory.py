@@ -137,7 +137,7 @@ class CacheMemory:
     def size(self, wanted: Capacity, profile: bool) -> Capacity:
         """What fits beside the weights, the graphs and the largest step, on the rank that has least room."""
         least = self._least(wanted)
-        largest_step = partial(self._profile_run, wanted) if profile else lambda: None
+        largest_step = partial(self._profile_run, self._upper_bound(wanted)) if profile else lambda: None
         budget = self._budget(self.num_bytes(least), largest_step)
         budget = self.loaded.parallel.world.smallest(budget)
         self.device.release_memory()  # the profile run's graphs go before the real cache is made
@@ -168,6 +168,15 @@ class CacheMemory:
         num_slots = num_seqs * (2 + config.num_drafts)  # each request's own, and a snapshot
         return wanted._replace(max_num_seqs=num_seqs, num_blocks=num_blocks, num_state_slots=num_slots)
 
+    def _upper_bound(self, wanted: Capacity) -> Capacity:
+        """Without the requests whose recurrent state could never fit, which would inflate the profile."""
+        if not self.slot_bytes:
+            return wanted
+        least_bytes = self.num_bytes(self._least(wanted))
+        room = self.device.cache_budget(self.config.gpu_memory_utilization, least_bytes, lambda: None)
+        room = self.loaded.parallel.world.smallest(room)
+        return wanted._replace(max_num_seqs=self._num_seqs_with_state(wanted, room // 2))
+
     def _profile_run(self, wanted: Capacity) -> Any:
         """Take as much memory as serving ever will, apart from the cache. Returns what holds that memory."""
         self.allocate_stand_in(wanted)
@@ -188,20 +197,25 @@ class CacheMemory:
 
     def _fit_states(self, wanted: Capacity, budget: int) -> Capacity:
         """Slots for the running requests first, and then for the prefix cache's snapshots."""
-        caching = self.config.enable_prefix_caching
-        affordable = budget // self.slot_bytes - _total_slots(wanted)
-        slots_per_request = 1 + self.config.num_drafts
-        cost_per_request = slots_per_request + 1 if caching else slots_per_request
-
-        num_seqs = wanted.max_num_seqs
-        if not self.config.max_num_seqs and affordable < num_seqs * cost_per_request:
-            num_seqs = max(affordable // cost_per_request, 1)
+        num_seqs = self._num_seqs_with_state(wanted, budget)
+        if num_seqs < wanted.max_num_seqs:
             logger.info("max_num_seqs is cut to the %d requests whose recurrent state fits", num_seqs)
 
-        num_slots = num_seqs * slots_per_request
-        if caching:
+        num_slots = num_seqs * (1 + self.config.num_drafts)
+        if self.config.enable_prefix_caching:
+            affordable = budget // self.slot_bytes - _total_slots(wanted)
             num_slots += max(min(affordable - num_slots, 2 * num_seqs + 8), 1)
         return wanted._replace(max_num_seqs=num_seqs, num_state_slots=num_slots)
+
+    def _num_seqs_with_state(self, wanted: Capacity, budget: int) -> int:
+        """An explicit `max_num_seqs` is never cut."""
+        if self.config.max_num_seqs:
+            return wanted.max_num_seqs
+        slots_per_request = 1 + self.config.num_drafts
+        if self.config.enable_prefix_caching:
+            slots_per_request += 1  # a snapshot
+        affordable = budget // self.slot_bytes - _total_slots(wanted)
+        return min(wanted.max_num_seqs, max(affordable // slots_per_request, 1))
 
     def _fit_blocks(self, capacity: Capacity, budget: int, least_blocks: int) -> Capacity:
         config = self.config

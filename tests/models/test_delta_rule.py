@@ -1,11 +1,12 @@
 """Recurrent state on the stock operators: its dtype, and the slots that a step may touch."""
 
 import logging
+import os
 
 import pytest
 import torch
 
-from nano_npu import cpu, operators
+from nano_npu import cli, cpu, operators
 from nano_npu.device import open_device
 from nano_npu.device.state_dtype import choose_state_dtype
 from nano_npu.layers.gated_delta import GatedDeltaRule
@@ -70,6 +71,14 @@ def test_steady_decoding_copies_no_state(num_drafts, monkeypatch):
     assert 0 < stats["accepted_tokens"] < stats["draft_tokens"]
     # Near `max_tokens` a request has fewer drafts than before, and may need a copy again.
     assert 0 in copies and not set(copies) & set(range(1, first_steps - num_drafts))
+
+
+@pytest.mark.slow
+def test_requests_whose_state_cannot_fit_take_no_memory_from_the_cache(shared, monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    drafts = '{"method": "ngram", "num_speculative_tokens": 7}'
+    flags = ["--model", str(shared / "models/Qwen3.5-27B"), "--tp-size", "2", "--speculative-config", drafts]
+    assert cli.serve([*flags, "--dry-run"]) == 0  # a request of its full length fits
 
 
 def test_the_definitions_never_take_unequal_lengths_for_equal_ones():
