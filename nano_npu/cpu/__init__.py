@@ -4,8 +4,8 @@ Only the first step is needed for right answers. Each later one adds speed.
 
 1. The device, device.py. Its operators start as the definitions: `nano_npu.operators` and extras.py.
 2. Graphs, graphs.py. A capture is kept by recording.py, in buffers from memory.py; streams.py has events.
-3. Kernels, csrc/. build.py compiles them, kernels/ says which calls they cover, native.py makes the
-   calls, and packing.py lays out their weights.
+3. Kernels, csrc/. loader.py chooses a build, which build.py compiles and self_check.py checks. kernels/ says
+   which calls they cover, native.py makes the calls, and packing.py lays out their weights.
 """
 
 import functools
@@ -15,10 +15,11 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from nano_npu import operators
-from nano_npu.cpu import extras, kernels, native
+from nano_npu.cpu import extras, kernels
 from nano_npu.cpu.graphs import NPUGraph, graph, graph_pool_handle, record_operator
+from nano_npu.cpu.loader import has_kernels
 from nano_npu.cpu.memory import empty_cache
-from nano_npu.cpu.packing import PACKED_DTYPES, Packed, pack
+from nano_npu.cpu.packing import PACKED_DTYPES, Packed, can_pack
 from nano_npu.cpu.streams import Event, stream, synchronize, warm_up
 
 if TYPE_CHECKING:
@@ -42,6 +43,13 @@ __all__ += operators.__all__
 _READ_PACKED = (*PACKED_DTYPES, "npu_mla_prolog_v3")  # the prolog borrows npu_quant_matmul's weights
 
 
+def pack(weight: Tensor, operator: str) -> Tensor | Packed:
+    """`weight` as `operator` reads it fastest. The result is opaque, apart from its shape and dtype."""
+    if can_pack(weight, operator) and has_kernels():
+        return Packed(weight.detach(), transposed=operator == "linear")
+    return weight.contiguous()
+
+
 def _operator(
     definition: Callable[..., Any], fallback: Callable[..., Any] | None = None
 ) -> Callable[..., Any]:
@@ -53,7 +61,7 @@ def _operator(
 
     @functools.wraps(definition)
     def operator(*args: Any, **kwargs: Any) -> Any:
-        kernel = own_kernel if own_kernel and native.library() else None
+        kernel = own_kernel if own_kernel and has_kernels() else None
         if stream.capturing:
             return record_operator(stream.capturing, operator, kernel, args, kwargs)
         result = kernel(*args, **kwargs) if kernel else None

@@ -1,5 +1,6 @@
 """Compiles csrc/ on first use, and keeps the result in the user's cache."""
 
+import contextlib
 import ctypes
 import hashlib
 import logging
@@ -8,64 +9,64 @@ import platform
 import shlex
 import subprocess
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("csrc") / "library.c"  # it includes the files beside it
-COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
-# Best first. -fopenmp finds the runtime that torch has loaded already, so both use one pool of threads.
-FLAG_CHOICES = [["-march=native", "-fopenmp"], ["-fopenmp"], ["-march=native"], []]
+COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-pthread", "-w"]
+LIBRARY_FLAGS = ["-shared", "-fPIC"]
 
 
-def load_best() -> ctypes.CDLL | None:
-    """The fastest build that this machine's compiler can make, or None if it can make none."""
-    best_flags = FLAG_CHOICES[0]
-    for flags in FLAG_CHOICES:
-        try:
-            library = load(flags)
-        except (OSError, subprocess.CalledProcessError) as error:
-            reason = getattr(error, "stderr", None) or error
-            continue
-        if flags != best_flags:
-            logger.warning("The CPU kernels are slower than they could be: no %s.", " ".join(best_flags))
-        return library
-    logger.warning(
-        "The CPU kernels could not be built, so everything runs in torch, several times slower. "
-        "Install gcc or clang, or name one in CC. The cause: %s",
-        reason,
-    )
-    return None
-
-
-def load(flags: list[str]) -> ctypes.CDLL:
-    """Loads the build with these flags, making it if the cache has none."""
+def load(flags: list[str], check: Callable[[ctypes.CDLL], None]) -> ctypes.CDLL:
+    """Loads the build with these flags. If the cache has none, it is made, and kept unless `check` raises."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    command = [*compiler, *COMMON_FLAGS, *flags]
-    cached = cache_path(command)
-    try:
-        return ctypes.CDLL(str(cached))
-    except OSError:  # absent or damaged
-        return _compile(command, cached)
+    command = [*compiler, *COMMON_FLAGS, *LIBRARY_FLAGS, *flags]
+    stem = cache_stem(command)
+    for cached in stem.parent.glob(f"{stem.name}-*.so"):
+        with contextlib.suppress(OSError):
+            if cached.name == _file_name(stem, cached):  # loading a damaged library could kill the process
+                return ctypes.CDLL(str(cached))
+            logger.warning("The CPU kernels in %s are damaged, so they are built anew.", cached)
+            cached.unlink()
+    return _compile(command, stem, check)
 
 
-def cache_path(command: list[str]) -> Path:
-    """Where a build is kept. Its name depends on every source file, the command and the processor."""
+def cache_stem(command: list[str]) -> Path:
+    """How a build's path begins. It depends on every source file, the command and the processor."""
     sources = [(path.name, path.read_bytes()) for path in sorted(SOURCE.parent.glob("*.[ch]"))]
-    key = hashlib.sha256(repr((sources, command, _processor())).encode()).hexdigest()[:16]
+    key = _digest(repr((sources, command, _processor())).encode())
     cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(cache_home, "nano-npu", f"kernels-{key}.so")
+    return Path(cache_home, "nano-npu", f"kernels-{key}")
 
 
-def _compile(command: list[str], cached: Path) -> ctypes.CDLL:
-    with _build_folder(cached.parent) as folder:
-        built = Path(folder, cached.name)
-        subprocess.run([*command, SOURCE, "-o", built, "-lm"], check=True, capture_output=True, text=True)
+def _file_name(stem: Path, library: Path) -> str:
+    """A build's name ends in the digest of its bytes."""
+    return f"{stem.name}-{_digest(library.read_bytes())}.so"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _compile(command: list[str], stem: Path, check: Callable[[ctypes.CDLL], None]) -> ctypes.CDLL:
+    # A compiler that lacks a flag says so at once, and then no build is announced.
+    _run_compiler([*command, "-fsyntax-only", "-x", "c", os.devnull])
+    logger.info("Building the CPU kernels, which takes some seconds. They are kept in %s.", stem.parent)
+    with _build_folder(stem.parent) as folder:
+        built = Path(folder, f"{stem.name}.so")
+        _run_compiler([*command, str(SOURCE), "-o", str(built), "-lm"])
         library = ctypes.CDLL(str(built))
-        cache_is_writable = Path(folder).parent == cached.parent
-        if cache_is_writable:
-            built.replace(cached)  # in one step, since other processes may be building it too
+        check(library)
+        cache_is_writable = Path(folder).parent == stem.parent
+        if cache_is_writable:  # in one step, since other processes may be building it too
+            built.replace(stem.with_name(_file_name(stem, built)))
     return library
+
+
+def _run_compiler(command: list[str]) -> None:
+    subprocess.run(command, check=True, capture_output=True, text=True)
 
 
 def _build_folder(cache: Path) -> "tempfile.TemporaryDirectory[str]":

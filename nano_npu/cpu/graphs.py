@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
-from nano_npu.cpu import native
 from nano_npu.cpu.kernels.launch import contiguous
+from nano_npu.cpu.loader import has_kernels
 from nano_npu.cpu.recording import Recording
 from nano_npu.cpu.streams import GraphPool, stream, synchronize
 
@@ -137,7 +137,7 @@ def record_operator(
 
 
 def _contiguous_in_c(x: torch.Tensor) -> torch.Tensor | None:
-    return contiguous(x) if native.library() else None
+    return contiguous(x) if has_kernels() else None
 
 
 def _lengths_as_arrays(kwargs: dict[str, Any]) -> dict[str, Any]:

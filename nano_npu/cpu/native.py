@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from nano_npu.cpu import build
-
 WORD_BYTES = 8
 
 
@@ -70,18 +68,19 @@ class Library:
         return Kernel(address, num_words=self._constant(f"{name}_size") // WORD_BYTES)
 
 
-@functools.cache
-def library() -> Library | None:
-    """The kernels, or None where they cannot be built."""
-    dll = build.load_best()
-    return Library(dll) if dll else None
+_library: Library | None = None
+
+
+def use(dll: ctypes.CDLL) -> None:
+    """Sends all later calls to this build. loader.py chooses it."""
+    global _library
+    _library = Library(dll)
 
 
 def loaded() -> Library:
     """The kernels, for code that only runs where there are some."""
-    kernels = library()
-    assert kernels is not None
-    return kernels
+    assert _library is not None
+    return _library
 
 
 def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) -> bytes:

@@ -84,15 +84,13 @@ def _round_up(n: int, multiple: int) -> int:
     return (n + multiple - 1) // multiple * multiple
 
 
-def pack(weight: Tensor, operator: str) -> Tensor | Packed:
-    """`weight` as `operator` reads it fastest. The result is opaque, apart from its shape and dtype."""
+def can_pack(weight: Tensor, operator: str) -> bool:
+    """Whether the operator's kernel takes such a weight."""
     if operator not in PACKED_DTYPES:
         raise ValueError(f"Weights are packed for one of {', '.join(PACKED_DTYPES)}, not for {operator!r}.")
     num_axes = 3 if operator == "npu_grouped_matmul" else 2
     has_kernel = weight.dtype in PACKED_DTYPES[operator] and weight.dim() == num_axes
-    if has_kernel and weight.is_cpu and weight.numel() > 0 and native.library():
-        return Packed(weight.detach(), transposed=operator == "linear")
-    return weight.contiguous()
+    return has_kernel and weight.is_cpu and weight.numel() > 0
 
 
 class _Arena:

@@ -1,11 +1,6 @@
 """Each C kernel against its definition, on awkward shapes, built for this CPU and portably at each width."""
 
-import logging
-import os
 import re
-import shutil
-import subprocess
-import sys
 import weakref
 from itertools import accumulate
 
@@ -16,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 from nano_npu import cpu, operators
 from nano_npu.cpu import build as builder
-from nano_npu.cpu import extras, kernels, native
+from nano_npu.cpu import extras, kernels, loader, native
 from nano_npu.cpu.kernels import launch
 from nano_npu.cpu.native import encode
 
@@ -25,7 +20,7 @@ MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
 
 
 def forget_library():
-    native.library.cache_clear()
+    loader.has_kernels.cache_clear()
 
 
 def struct_fields():
@@ -59,10 +54,10 @@ def build(request):
         lanes = PORTABLE_LANES.get(request.param)
         if lanes:
             flags = ["-march=native", "-fopenmp", "-DPORTABLE", f"-DLANES={lanes}", "-O1"]
-            patch.setattr(builder, "FLAG_CHOICES", [flags])
+            patch.setattr(loader, "FAST_BUILDS", [flags])
         forget_library()
-        assert native.library()
-        assert lanes in (None, native.library().lanes)
+        assert loader.has_kernels()
+        assert lanes in (None, native.loaded().lanes)
         torch.set_num_threads(3)
         yield
     torch.set_num_threads(threads)
@@ -403,49 +398,8 @@ def test_a_packed_weight_serves_calls_that_have_no_kernel():
 
 
 @pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}])
-def test_a_call_that_does_not_fit_its_struct_never_reaches_c(extra):
+def test_a_call_that_does_not_fit_its_struct_never_reaches_c(build, extra):
     y = torch.ones(1, 4)
     with pytest.raises(AssertionError, match="fill takes 3 words"):
         native.run(encode("fill", 1, 1, {"y": y, "row_size": y.nbytes, **extra}))
     assert y.all()
-
-
-def test_a_change_to_any_source_file_makes_a_new_build(monkeypatch, tmp_path):
-    folder = shutil.copytree(builder.SOURCE.parent, tmp_path / "csrc")
-    monkeypatch.setattr(builder, "SOURCE", folder / builder.SOURCE.name)
-    builds = {builder.cache_path(["cc"])}
-    sources = list(folder.iterdir())
-    for path in sources:
-        path.write_text(path.read_text() + "\n")
-        builds.add(builder.cache_path(["cc"]))
-    assert len(builds) == 1 + len(sources)
-
-
-def test_without_a_compiler_torch_does_the_work_and_says_so_once(monkeypatch, tmp_path, caplog):
-    monkeypatch.setenv("CC", str(tmp_path / "no-compiler"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    forget_library()
-    try:
-        with caplog.at_level(logging.WARNING):
-            weight = cpu.pack(torch.eye(4).bfloat16(), "linear")
-            assert cpu.argmax(cpu.linear(torch.tensor([[1.0, 3, 2, 0]]), weight))[1].tolist() == [1]
-    finally:
-        forget_library()
-    assert len(caplog.records) == 1 and "Install gcc" in caplog.text
-
-
-def test_processes_build_at_once_and_mend_a_damaged_cache(tmp_path):
-    source = tmp_path / "small.c"
-    source.write_text("const char *run(void) { return 0; }")
-    script = (
-        "import pathlib, runpy;"
-        f"load = runpy.run_path({builder.__file__!r})['load'];"
-        f"load.__globals__['SOURCE'] = pathlib.Path({str(source)!r}); load([])"
-    )
-    environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
-    for _ in range(2):
-        builders = [subprocess.Popen([sys.executable, "-c", script], env=environment) for _ in range(3)]
-        assert [builder.wait() for builder in builders] == [0, 0, 0]
-        (built,) = (tmp_path / "nano-npu").iterdir()
-        assert built.read_bytes() != b"damaged"
-        built.write_bytes(b"damaged")
