@@ -64,6 +64,7 @@ class Npu(Device):
         where = torch.device("npu", options.index)
         super().__init__(options, where, kernels=kernels, runtime=npu, graphs=npu)
         self.profiler = torch_npu.profiler
+        self.weight_stream = npu.Stream()
 
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
         logger.info(
@@ -89,13 +90,26 @@ class Npu(Device):
         return missing
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
-        weight = weight.contiguous()
-        if operator in self.table.defined:
-            return weight
+        if operator == "linear":  # it is uploaded as it will stay, and may be the embedding's table too
+            return weight.contiguous()
         # NZ pays for int8 inputs. 16-bit weights gain nothing, and the weight-only matmuls take ND.
-        if int8_inputs and limits.fits_nz(weight.shape, weight.dtype):
-            return self._cast(weight, _NZ)
-        return weight
+        if int8_inputs and operator not in self.table.defined and limits.fits_nz(weight.shape, weight.dtype):
+            weight = weight.contiguous()
+            with self._apart_from_temporaries():
+                return self._cast(weight, _NZ)
+        with self._apart_from_temporaries():
+            return weight.clone(memory_format=torch.contiguous_format)
+
+    @contextmanager
+    def _apart_from_temporaries(self) -> Iterator[None]:
+        """The allocator keeps each stream's memory apart. So weights that are made on a stream of their own
+        lie end to end, and the pages that loading used for other things can all be given back.
+        """
+        npu = self.torch_npu.npu
+        self.weight_stream.wait_stream(npu.current_stream())
+        with npu.stream(self.weight_stream):
+            yield
+        npu.current_stream().wait_stream(self.weight_stream)
 
     def unpack(self, tensor: Tensor) -> Tensor:
         if int(self.torch_npu.get_npu_format(tensor)) == _NZ:
