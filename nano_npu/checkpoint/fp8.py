@@ -23,6 +23,8 @@ class Fp8(Format):
     gives_floats = True
 
     def __init__(self, block: Sequence[int] | None) -> None:
+        if block is not None and not _is_block(block):
+            raise ValueError(f"the FP8 block in config.json must be two positive integers, not {block!r}")
         self.block = block
 
     @classmethod
@@ -80,3 +82,9 @@ class Fp8(Format):
         by_group = spread(by_row, 1, shard.columns, width, group_size)
         floats = Matrix(shard.weights.name, FP8, values, scale=by_group).dequantize()
         return floats.to(shard.weights.device.converted_dtype)
+
+
+def _is_block(sizes: object) -> bool:
+    return (
+        isinstance(sizes, list) and len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)
+    )

@@ -35,10 +35,10 @@ class Gptq(Format):
         settings = self.settings_of(layer.name)
         weight_packing, zero_packing = self.packings(layer.name, settings)
         groups = Groups(shard, settings.get("group_size"))
-        _refuse_activation_order(shard, groups, settings)
 
         weight = weight_packing.read(layer / "qweight", (k, n), shard.columns, shard.rows)
         scale = (layer / "scales").read((groups.count, n), groups.covered, shard.rows).float()
+        _refuse_activation_order(shard, groups, settings)
         matrix = Matrix(layer.name, WEIGHT_ONLY[settings["bits"]], weight.T, scale=groups.equalize(scale.T))
         if layer.has("qzeros") or not self.is_symmetric(settings):
             zeros = zero_packing.read(layer / "qzeros", (groups.count, n), groups.covered, shard.rows)

@@ -4,6 +4,7 @@ import gc
 import os
 import re
 import shutil
+from itertools import product
 
 import pytest
 import torch
@@ -17,7 +18,8 @@ from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.dry_run.meta_device import Meta
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
-from tests.support import tiny
+from tests.support import formats, tiny
+from tests.support.quantized import slow_except
 from tests.tools import rehearsal
 
 
@@ -136,19 +138,65 @@ def loaded_bytes(folder, device):
     return size
 
 
-@pytest.mark.parametrize("name", ["dense-w8a8", "moe-w4a8", "moe-w4a16"])
-def test_a_description_alone_counts_as_the_real_files_do(name, shared, tmp_path, monkeypatch):
+def check_counted_as_loaded(source, json_only, monkeypatch):
     monkeypatch.setattr(os, "environ", os.environ.copy())
-    source = shared / "checkpoints/modelslim" / name
-    for file in ("config.json", "quant_model_description.json"):
-        shutil.copy(source / file, tmp_path)
     meta = Meta("npu", DeviceOptions(), 0)
     with meta.footprint:
-        model = load(EngineConfig(str(tmp_path)), ModelConfig(tmp_path), meta, Parallel(), MetaCheckpoint)
+        model = load(EngineConfig(str(json_only)), ModelConfig(json_only), meta, Parallel(), MetaCheckpoint)
         gc.collect()
         counted = meta.footprint.live
     plain = Device(DeviceOptions(), torch.device("cpu"))  # packs nothing, like a card
     assert model and counted == pytest.approx(loaded_bytes(source, plain), rel=0.005)
+
+
+@pytest.mark.parametrize("name", ["dense-w8a8", "moe-w4a8", "moe-w4a16"])
+def test_a_description_alone_counts_as_the_real_files_do(name, shared, tmp_path, monkeypatch):
+    source = shared / "checkpoints/modelslim" / name
+    for file in ("config.json", "quant_model_description.json"):
+        shutil.copy(source / file, tmp_path)
+    check_counted_as_loaded(source, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize("name", slow_except(product(formats.PUBLISHED), ("dense-awq",), ("moe-fp8",)))
+def test_a_quantization_config_alone_counts_as_the_real_files_do(name, shared, tmp_path, monkeypatch):
+    source = shared / "checkpoints/formats" / name
+    shutil.copy(source / "config.json", tmp_path)
+    check_counted_as_loaded(source, tmp_path, monkeypatch)
+
+
+def test_fp8_is_planned_as_converted_and_w8a8_is_named_if_only_that_fits(capsys, monkeypatch, tmp_path):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = rehearsal.MODEL | {"num_hidden_layers": 1, "quantization_config": fp8}
+    tiny.write_json(tmp_path / "config.json", config)
+    small = "--dry-run --device npu --max-model-len 128 --max-num-seqs 2 --graph-mode none"
+
+    def plan(flags):
+        status = cli.serve([str(tmp_path), *small.split(), "--max-num-batched-tokens", "64", *flags.split()])
+        return status, capsys.readouterr().out
+
+    status, output = plan("--device-memory 6")
+    assert status == 1 and "weights: 6.95 GiB" in output and "would fit with --quantization w8a8" in output
+    status, output = plan("--device-memory 6 --quantization w8a8")
+    assert status == 0 and "weights: 4.64 GiB" in output
+    status, output = plan("--device-memory 4")
+    assert status == 1 and "w8a8" not in output
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, flags",
+    [("Qwen3-32B-FP8", "--tp 2"), ("DeepSeek-V3.2", "--tp 32 --enable-expert-parallel --quantization w8a8")],
+)
+def test_published_fp8_configs(name, flags, shared, plan):
+    status, lines = plan(tiny.read_config(shared / "models" / name), flags)
+    assert status == 0 and figure(lines["tokens that fit"]) > 40960
+
+
+def test_activation_order_is_refused_from_the_config(plan):
+    gptq = {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True}
+    status, lines = plan(tiny.config("qwen3", real_heads=True, quantization_config=gptq))
+    assert status == 1 and "activation order (desc_act)" in lines["nano-npu"]
 
 
 def test_compressed_tensors_experts_count_as_four_bits_and_their_scales(plan):

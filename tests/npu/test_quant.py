@@ -14,9 +14,10 @@ from nano_npu.device import open_device
 from nano_npu.device.parallel import Parallel
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
-from tests.support import quantized, tiny
+from tests.support import formats, quantized, tiny
 from tests.support.quantized import MODELSLIM, assert_near, engine, slow_except
 from tests.support.serving import ROOT
+from tests.tools import rehearsal
 
 ND, NZ = 2, 29
 HALF = ("bfloat16", "float16")
@@ -28,6 +29,19 @@ def test_modelslim_checkpoints(shared, name, dtype, values):
     folder = shared / "checkpoints/modelslim" / name
     with engine(folder, device="npu", dtype=dtype) as llm:
         quantized.check_expected(llm, folder)
+
+
+@pytest.mark.parametrize(
+    "name", slow_except(product(formats.PUBLISHED), ("dense-awq",), ("moe-gptq-asym",), ("deepseek-fp8",))
+)
+def test_published_formats(shared, name, values):
+    formats.check_published(shared / "checkpoints/formats" / name, device="npu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["moe-fp8", "deepseek-fp8", "dense-ct-fp8-channel"])
+def test_fp8_as_w8a8(shared, name, values):
+    formats.check_published(shared / "checkpoints/formats" / name, device="npu", quantization="w8a8")
 
 
 @pytest.mark.parametrize("dtype", slow_except(product(HALF), ("float16",)))
@@ -92,6 +106,22 @@ def test_quantising_at_load_halves_the_memory(quantization, tmp_path):
     assert 0.5 < small / large < 0.52
 
 
+@pytest.mark.parametrize("quantization", slow_except(product(["w8a8", "w8a16", None]), ("w8a16",)))
+def test_loading_leaves_no_gaps_between_the_weights(quantization, tmp_path):
+    """On one of the 235B's 16 devices. Each layer used to leave up to 30 MiB."""
+    tiny.write_json(tmp_path / "config.json", rehearsal.MODEL | {"num_hidden_layers": 8, "num_experts": 8})
+    config = EngineConfig(str(tmp_path), load_format="dummy", quantization=quantization)
+    device = open_device("npu", "auto", "bfloat16", 0, 0)
+
+    def unused_bytes():
+        device.release_memory()
+        return torch.npu.memory_reserved() - torch.npu.memory_allocated()
+
+    before = unused_bytes()
+    model = load(config, ModelConfig(tmp_path), device, Parallel())
+    assert model and unused_bytes() - before < 64 * 2**20
+
+
 TWO_RANKS = """
 import sys
 from pathlib import Path
@@ -108,6 +138,23 @@ with quantized.engine(folder, device="npu", tp_size=2, enable_expert_parallel=wh
 def test_modelslim_checkpoints_on_two_ranks(shared, name, layout):
     with_values = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
     command = [*with_values, sys.executable, "-c", TWO_RANKS, shared / "checkpoints/modelslim" / name, layout]
+    subprocess.run(command, env=os.environ | {"NULL_NPU_COUNT": "2", "NANO_NPU_CHECK": "1"}, check=True)
+
+
+FORMATS_ON_TWO_RANKS = """
+import sys
+from pathlib import Path
+from tests.support import formats
+
+for name in formats.PUBLISHED:
+    formats.check_published(Path(sys.argv[1]) / name, device="npu", tp_size=2)
+"""
+
+
+@pytest.mark.slow
+def test_published_formats_on_two_ranks(shared):
+    with_values = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
+    command = [*with_values, sys.executable, "-c", FORMATS_ON_TWO_RANKS, shared / "checkpoints/formats"]
     subprocess.run(command, env=os.environ | {"NULL_NPU_COUNT": "2", "NANO_NPU_CHECK": "1"}, check=True)
 
 
