@@ -72,7 +72,8 @@ class Groups:
         # The operators take only equal groups. Where a shard cuts through one, all are split alike.
         self.split_size = gcd(self.size, self.columns.start, self.columns.stop)
         self.is_split = self.split_size < self.size and self.covered.stop - self.covered.start > 1
-        if self.is_split and self.split_size % _GROUP_MULTIPLE:
+        is_cut_by_layout = self.is_split and self.split_size < gcd(self.size, k)
+        if is_cut_by_layout and self.split_size % _GROUP_MULTIPLE:
             raise ValueError(
                 f"the layer {shard.weights.name} has a scale for each {self.size} of its {k} inputs, and "
                 f"this layout cuts those groups at no multiple of {_GROUP_MULTIPLE}; lower tp_size or set "
