@@ -144,7 +144,7 @@ def _cat_or_zeros(tensors: list[Tensor | None], row_counts: list[int]) -> Tensor
 
 
 def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
-    """The weight as the quantised and grouped operators want it: [K, N], or [K, N/8] for int4."""
+    """The weight as the quantised and grouped operators want it: [K, N], or [K, N/2] bytes of int4."""
     weight = matrix.weight
     n, k = weight.shape
     is_int4 = matrix.scheme in INT4_SCHEMES
@@ -158,14 +158,19 @@ def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
         weight = (weight[::2] & 15) + weight[1::2] * 16
     dtype = device.weight_dtype if matrix.scheme == FLOAT else None
     weight = device.place(weight, dtype).T  # upload first: the device transposes much faster than the host
-    if is_int4:
-        weight = weight.contiguous().view(torch.int32)
-    return weight
+    return weight.contiguous() if is_int4 else weight
 
 
-def _pack(matrix: Matrix, device: Device, operator: str) -> Any:
-    int8_inputs = operator == "npu_quant_matmul"
-    return device.pack(_upload(matrix, device, operator), operator, int8_inputs)
+def _pack(weight: Tensor, scheme: str, device: Device, operator: str) -> Any:
+    """An uploaded weight, or a stack of them, in the device's own layout."""
+    if scheme in INT4_SCHEMES:  # only now: a card casts to NZ only memory that was allocated as bytes
+        weight = weight.view(torch.int32)
+    int8_inputs = scheme in INT8_INPUT_SCHEMES and operator != "npu_weight_quant_batchmatmul"
+    return device.pack(weight, operator, int8_inputs)
+
+
+def _dense_weight(matrix: Matrix, device: Device, operator: str) -> Any:
+    return _pack(_upload(matrix, device, operator), matrix.scheme, device, operator)
 
 
 def _place_bias(matrix: Matrix, device: Device, dtype: torch.dtype) -> Tensor | None:
@@ -243,7 +248,7 @@ class StaticLinear(Linear):
         assert matrix.scale is not None
         self.ops = device.ops
         self.dtype = device.dtype
-        self.weight = _pack(matrix, device, "npu_quant_matmul")
+        self.weight = _dense_weight(matrix, device, "npu_quant_matmul")
         self.bias = _place_bias(matrix, device, torch.int32)
         scale = matrix.scale[:, 0]
         if self.dtype == torch.float16:  # the operator would convert a float32 scale on every call
@@ -272,7 +277,7 @@ class DynamicLinear(Linear):
         assert matrix.scale is not None
         self.ops = device.ops
         self.dtype = device.dtype
-        self.weight = _pack(matrix, device, "npu_quant_matmul")
+        self.weight = _dense_weight(matrix, device, "npu_quant_matmul")
         self.bias = _place_bias(matrix, device, torch.float32)
         self.scale = device.place(matrix.scale[:, 0])
 
@@ -291,7 +296,7 @@ class WeightOnlyLinear(Linear):
             matrix = replace(matrix, scheme=W8A16)
         assert matrix.scale is not None
         self.ops = device.ops
-        self.weight = _pack(matrix, device, "npu_weight_quant_batchmatmul")
+        self.weight = _dense_weight(matrix, device, "npu_weight_quant_batchmatmul")
         bias_dtype = torch.float16 if device.dtype == torch.float16 else torch.float32
         self.bias = _place_bias(matrix, device, bias_dtype)
 
@@ -370,7 +375,7 @@ class Grouped:
         self.doubles_inputs = stack.doubles_inputs
         self.takes_int8 = stack.scheme in INT8_INPUT_SCHEMES
         self.overwrites_int8 = stack.scheme == W4A8  # its kernel splits them into nibbles, in place
-        self.weight = device.pack(stack.take("weight"), "npu_grouped_matmul", self.takes_int8)
+        self.weight = _pack(stack.take("weight"), stack.scheme, device, "npu_grouped_matmul")
         self.options = {
             # Type 1 says that `group_list` holds counts, and type 0 running totals. The operator refuses
             # type 1 for a single expert, whose count is a running total too.
