@@ -7,7 +7,7 @@ import torch
 
 from nano_npu.checkpoint import Shard, Weights, read_float, read_matrix
 from nano_npu.checkpoint.files import SafetensorsCheckpoint
-from nano_npu.device import open_device
+from nano_npu.device import Device, DeviceOptions
 from nano_npu.device.parallel import Parallel
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import DYNAMIC, FLOAT, STATIC, W4A16, W8A16, make_linear
@@ -64,7 +64,7 @@ VARIANTS = {
 
 def open_weights(folder, dtype="float32", quantization=None):
     checkpoint = SafetensorsCheckpoint(ModelConfig(folder), show_progress=False)
-    return Weights(checkpoint, open_device("cpu", dtype, "bfloat16", 0, 0), Parallel(), quantization)
+    return Weights(checkpoint, Device(DeviceOptions(dtype), torch.device("cpu")), Parallel(), quantization)
 
 
 def one_layer(folder, announcement, write):
@@ -230,7 +230,7 @@ def test_rotations_at_run_time_are_refused(tmp_path):
 def test_a_real_model_packed_by_compressed_tensors(smollm, scheme, tmp_path):
     import transformers
 
-    text = "The river rises in the northern hills, and flows south for two hundred miles before it meets the sea."
+    text = "The river rises in the northern hills, and flows south for many miles before it meets the sea."
     prompt = transformers.AutoTokenizer.from_pretrained(smollm).encode(text)
     folder = formats.packed_by_compressed_tensors(smollm, tmp_path, {"group_0": config_group(scheme)}, prompt)
     with engine(folder, dtype="float32", graph_mode="none") as llm:
