@@ -87,9 +87,10 @@ def open_exchange(
     has_remote_experts = model.num_experts > 0 and config.expert_parallel and config.tp_size > 1
     if not has_remote_experts:
         if asked in (MC2, ALL_TO_ALL):
-            raise ValueError(
-                f"moe_dispatch={asked!r} needs a model with experts, on several devices with dp_size above 1 "
-                "or enable_expert_parallel; leave it unset"
+            logger.warning(
+                "moe_dispatch=%s has no effect: it is for a model with experts, on several devices with "
+                "dp_size above 1 or enable_expert_parallel",
+                asked,
             )
         return Exchange()
 

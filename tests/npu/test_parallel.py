@@ -1,5 +1,6 @@
 """Several ranks on the real torch_npu. Each test starts a program, whose ranks have a null device each."""
 
+import json
 import os
 import pickle
 import subprocess
@@ -10,6 +11,9 @@ import pytest
 from tests.support import tiny
 from tests.support.rounding import assert_close
 from tests.support.serving import ROOT, serve
+
+A2 = "Ascend910B3"
+A3 = "Ascend910_9382"
 
 TWO_RANKS = """
 import pickle, sys
@@ -26,15 +30,20 @@ with LLM(folder, **options) as llm:
 
 
 @pytest.mark.parametrize(
-    ("family", "options"),
+    ("family", "options", "chip"),
     [
-        ("qwen3_moe", {"dp_size": 2}),
-        ("deepseek_v3", {}),
-        pytest.param("qwen3_5_moe", {"enable_expert_parallel": True}, marks=pytest.mark.slow),
+        ("qwen3_moe", {"dp_size": 2}, A2),
+        ("deepseek_v3", {}, A2),
+        pytest.param("qwen3_5_moe", {"enable_expert_parallel": True}, A2, marks=pytest.mark.slow),
+        pytest.param(
+            "qwen3_moe", {"dp_size": 2, "moe_dispatch": "mc2", "max_num_seqs": 4}, A3, marks=pytest.mark.slow
+        ),
     ],
 )
-def test_two_ranks_with_values(family, options, tmp_path):
-    folder, prompts = tiny.build(family, real_heads=True), [tiny.prompt(20), tiny.prompt(3, 1)]
+def test_two_ranks_with_values(family, options, chip, tmp_path):
+    sizes = {"hidden_size": 1024} if chip == A3 else {}  # the least that its MC2 takes
+    folder = tiny.build(family, real_heads=True, **sizes)
+    prompts = [tiny.prompt(20), tiny.prompt(3, 1)]
     subprocess.run(
         [
             sys.executable,
@@ -46,13 +55,43 @@ def test_two_ranks_with_values(family, options, tmp_path):
             TWO_RANKS,
         ],
         input=pickle.dumps((folder, prompts, options, tmp_path / "results")),
-        env=os.environ | {"NULL_NPU_COUNT": "2", "NANO_NPU_CHECK": "1"},
+        env=os.environ | {"NULL_NPU_COUNT": "2", "NULL_NPU_SOC": chip, "NANO_NPU_CHECK": "1"},
         check=True,
     )
     results, stats = pickle.loads((tmp_path / "results").read_bytes())
     assert stats["graph_replays"] >= 10
     for result in results:
         assert_close(folder, result.prompt_token_ids, result.outputs[0].token_ids, result.outputs[0].logprobs)
+
+
+COUNT_COMMUNICATORS = """
+import json, sys
+from null_device import count_calls
+from nano_npu import LLM, SamplingParams
+
+options = dict(device="npu", load_format="dummy", max_model_len=256, max_num_seqs=4, graph_bs_decode=[2])
+with count_calls() as start:
+    llm = LLM(sys.argv[1], **options | json.loads(sys.argv[2]))
+with llm, count_calls() as serving:
+    llm.generate([[1] * 50, [2]], SamplingParams(max_tokens=3, ignore_eos=True, detokenize=False))
+print(*(sum(n for name, n in calls.items() if name.startswith("HcclCommInit")) for calls in (start, serving)))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "options", "count"),
+    [
+        ("qwen3", {"tp_size": 2, "dp_size": 2}, 0),
+        ("qwen3_moe", {"tp_size": 4, "dp_size": 2, "moe_dispatch": "mc2"}, 3),  # none for all-gather
+    ],
+)
+def test_only_communicators_in_use_are_built_and_none_after_the_start(family, options, count, tmp_path):
+    tiny.write_json(tmp_path / "config.json", tiny.config(family, real_heads=True))
+    command = [sys.executable, "-c", COUNT_COMMUNICATORS, tmp_path, json.dumps(options)]
+    env = os.environ | {"NULL_NPU_COUNT": "4", "NULL_NPU_ZEROS": "1"}
+    output = subprocess.check_output(command, env=env, text=True)
+    assert output.split()[-2:] == [str(count), "0"]
 
 
 @pytest.mark.parametrize("flags", [pytest.param("", marks=pytest.mark.slow), "--eagle3"])

@@ -4,6 +4,7 @@ import logging
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from nano_npu import SamplingParams
 from nano_npu.config import EngineConfig
@@ -128,6 +129,18 @@ def test_experts_compute_the_real_tokens_choices_and_no_more(method, monkeypatch
     assert batch_rows == [1, 1, 1, 1]
 
 
+@pytest.mark.parametrize("method", [MC2, slow_unless(False, ALL_TO_ALL), slow_unless(False, ALL_GATHER)])
+def test_a_request_full_of_nans_fails_alone(method, tmp_path):
+    folder = tiny.copy(tiny.build("qwen3_moe"), tmp_path / "model")
+    tensors = load_file(folder / "model.safetensors")
+    tensors["model.embed_tokens.weight"][9] = float("nan")
+    save_file(tensors, folder / "model.safetensors")
+    with engine(folder, method, 2, 2) as llm:
+        bad, *good = judge.generate(llm, [[9, 9], [1, 2, 3], [4]], 6)
+    assert bad.outputs[0].error
+    judge.check(tiny.build("qwen3_moe"), good)
+
+
 def test_a_step_whose_tokens_all_choose_the_same_experts_takes_rounds(monkeypatch):
     folder = tiny.build("qwen3_moe", num_hidden_layers=1)
     received = []
@@ -209,6 +222,7 @@ WITHOUT_MC2 = [ALL_GATHER, ALL_TO_ALL, ALL_GATHER, ALL_TO_ALL]
         ({"fallback_ops": MC2_OPERATORS[:1]}, WITHOUT_MC2, "as its definition"),
         ({"moe_dispatch": ALL_TO_ALL}, WITHOUT_MC2, "by all_to_all in eager steps, all_gather in graphs"),
         ({"moe_dispatch": ALL_GATHER}, [ALL_GATHER] * 4, "by all_gather in every step"),
+        ({"dp_size": 1, "moe_dispatch": MC2}, [ALL_GATHER] * 4, "moe_dispatch=mc2 has no effect"),
         ({"dp_size": 1, "enable_expert_parallel": True}, [ALL_GATHER] * 4, "by all_gather in every step"),
     ],
 )
@@ -233,7 +247,6 @@ def test_the_buffer_holds_what_cann_asks_and_is_capped(choose):
     [
         ({"changes": {"hidden_size": 512}}, "the hidden size is 512.*use another moe_dispatch"),
         ({"fallback_ops": MC2_OPERATORS[1:]}, "both or neither"),
-        ({"dp_size": 1}, "needs a model with experts, on several devices"),
     ],
 )
 def test_mc2_is_refused_where_it_cannot_serve(options, message, choose):
