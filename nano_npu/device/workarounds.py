@@ -5,6 +5,7 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+import torch
 from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
@@ -72,9 +73,8 @@ def _without_equal_heads(attention: Operator, cann: Cann) -> Operator:
         if not goes_wrong(query, options):
             return attention(query, key, value, **options)
         options["num_heads"] *= 2
-        out, log_sum = attention(
-            query.repeat(1, 1, 2).view(len(query), -1, query.shape[-1]), key, value, **options
-        )
+        doubled = torch.stack([query, query], dim=2).flatten(1, 2)  # neighbours share a KV head
+        out, log_sum = attention(doubled, key, value, **options)
         if options.get("softmax_lse_flag"):
             log_sum = log_sum[:, ::2].contiguous()
         return out[:, ::2].contiguous(), log_sum
