@@ -41,7 +41,7 @@ class LogitsProcessor:
 
         Row i belongs to `states[i]` and follows the tokens `outputs[i]`. With speculation a request has
         several rows, and the outputs of the later ones end in drafts that may yet be rejected.
-        The lists are reused in the next step, so copy what you want to keep, and change nothing.
+        Do not change the lists. Keeping one costs a copy of the output in the next step.
         """
         raise NotImplementedError
 
@@ -140,6 +140,7 @@ class Penalties(SparseProcessor):
 class _Biases(NamedTuple):
     """One request's `logit_bias`, as arrays."""
 
+    source: dict[int, float]  # held, so that no other dict can take its `id`
     token_ids: np.ndarray
     values: np.ndarray
 
@@ -147,13 +148,23 @@ class _Biases(NamedTuple):
 class LogitBias(SparseProcessor):
     """Adds a request's `logit_bias` to the tokens that it names."""
 
+    def __init__(self, config: ModelConfig, device: Device) -> None:
+        super().__init__(config, device)
+        self.converted: dict[int, _Biases] = {}  # by the dict's `id`, since a prompt's choices share one
+
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
         return bool(params.logit_bias)
 
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _Biases:
         biases = params.logit_bias or {}
-        return _Biases(np.array(list(biases)), np.array(list(biases.values()), np.float32))
+        if id(biases) not in self.converted:
+            values = np.array(list(biases.values()), np.float32)
+            self.converted[id(biases)] = _Biases(biases, np.array(list(biases), np.int64), values)
+        return self.converted[id(biases)]
+
+    def leave(self, state: _Biases) -> None:
+        self.converted.pop(id(state.source), None)  # a script may change the dict before its next call
 
     def apply_to_rows(
         self, logits: Tensor, rows: list[int], states: list[_Biases], outputs: list[list[int]]
