@@ -23,6 +23,9 @@ MAX_GRAMMAR_LEN = 2**20  # characters
 BREAKDOWN = "the grammar cannot go on; simplify structured_outputs or the schema"
 
 ANY_TEXT = "/(?s:.*)/"
+# The opposite of nothing. Only with this ending does the lexer see at once that barred text stays barred.
+# With ANY_TEXT it tries every length that a `maxLength` allows, and gives up before 500.
+_ANY_BYTES = r"(~/[^\s\S]/)"
 GAP = r"/[ \n]{0,4}/"  # between the parts of a reply
 
 # With no other whitespace allowed in JSON, a weak model cannot loop on it.
@@ -136,7 +139,13 @@ def regex(pattern: str, ascii_classes: bool = False) -> str:
 
 def text_without(marks: list[str]) -> str:
     """The body of a terminal: any text that holds none of `marks`."""
-    return f"({ANY_TEXT} & ~({ANY_TEXT} ({' | '.join(map(literal, marks))}) {ANY_TEXT}))"
+    any_mark = " | ".join(map(literal, marks))
+    return text_not_opening_with(f"{ANY_TEXT} ({any_mark})")
+
+
+def text_not_opening_with(opening: str) -> str:
+    """The body of a terminal: any text that does not begin with `opening`, which is Lark."""
+    return f"({ANY_TEXT} & ~({opening} {_ANY_BYTES}))"
 
 
 def json_value(schema: Schema, compact: bool = False) -> str:

@@ -194,6 +194,10 @@ class _Rewriter:
 
     def _rewrite_keyword(self, keyword: str, value: Any, schema: Schema, depth: int) -> Schema:
         """What stands for one keyword of `schema`, which may be nothing."""
+        if value is None and keyword != "const":  # some tools write null for what they leave unset
+            return {}
+        if keyword in _COUNTS and isinstance(value, float) and value.is_integer():
+            value = int(value)
         if keyword in _TRIED and not _can_enforce(keyword, schema):
             self._give_up(keyword, f"no grammar can follow {value!r:.80}")
             return {}

@@ -173,3 +173,42 @@ def test_a_large_box_of_tools_fits_the_limits(name):
     schema = {"properties": {f"field_{index}": STRING for index in range(12)}}
     tools = [ToolSpec(f"tool_{index}", schema, True) for index in range(128)]
     assert find_problem(ReplyGrammar(call_format=FORMATS[name], tools=tools, must_call=True).lark()) is None
+
+
+TAGGED_CALLS = {
+    "qwen3_xml": "<tool_call><function=f><parameter=v>\n%s\n</parameter></function></tool_call>",
+    "glm45": "<tool_call>f<arg_key>v</arg_key><arg_value>%s</arg_value></tool_call>",
+}
+
+
+def one_argument(schema, name):
+    return forced({"properties": {"v": schema}, "required": ["v"]}, True, FORMATS[name])
+
+
+@pytest.mark.parametrize("name", TAGGED_CALLS)
+@pytest.mark.parametrize("max_len", [500, 65536])
+@pytest.mark.parametrize("types", ["string", ["string", "array"]])
+def test_an_unquoted_string_may_have_a_long_limit(name, max_len, types):
+    grammar = one_argument({"type": types, "maxLength": max_len}, name)
+    matcher = matcher_for(grammar)
+    for byte in (TAGGED_CALLS[name] % " a <b> é</p>").encode():
+        assert matcher.compute_logit_bias()[byte], matcher.get_error()
+        matcher.consume_token(byte)
+    assert matcher.is_accepting()
+    assert allows(grammar, TAGGED_CALLS[name] % ("a" * 501)) == (max_len > 500)
+
+
+@pytest.mark.parametrize("name", TAGGED_CALLS)
+def test_an_unquoted_value_fits_both_its_type_and_its_list(name):
+    grammar = one_argument({"type": "string", "enum": ["a", None, 1]}, name)
+    assert [text for text in ("a", "null", "None", "1") if allows(grammar, TAGGED_CALLS[name] % text)] == [
+        "a"
+    ]
+    with pytest.raises(ValueError, match="no value fits"):
+        one_argument({"type": "string", "enum": []}, name)
+
+
+def test_null_keywords_ask_for_nothing_and_a_count_may_be_a_float():
+    grammar = one_argument({"type": "string", "enum": None, "pattern": None, "maxLength": 2.0}, "hermes")
+    assert allows(grammar, '{"name":"f","arguments":{"v":"ab"}}')
+    assert not allows(grammar, '{"name":"f","arguments":{"v":"abc"}}')

@@ -6,13 +6,13 @@ from typing import NamedTuple
 from nano_npu.server.parsers.calls import CallFormat
 from nano_npu.server.parsers.json_calls import BARE
 from nano_npu.text.grammars import (
-    ANY_TEXT,
     GAP,
     MAX_GRAMMAR_LEN,
     THOUGHT_RULES,
     find_problem,
     literal,
     nested,
+    text_not_opening_with,
     text_without,
 )
 from nano_npu.text.marks import THINK
@@ -80,7 +80,7 @@ class ReplyGrammar:
     def _free_text(self) -> str:
         """Text in which the parser would find no call."""
         if self.call_format is BARE:
-            return rf"{ANY_TEXT} & ~/\s*[\[,;]?\s*\{{(?s:.*)/"
+            return text_not_opening_with(r"/\s*[\[,;]?\s*\{/")
         return text_without(self.call_format.openings)
 
     def _call_rules(self, call_format: CallFormat) -> str:

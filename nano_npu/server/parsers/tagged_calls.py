@@ -9,12 +9,21 @@ from typing import Any
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call, one_of
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.server.parsers.values import Parameter, split_by_type, string_terminal
-from nano_npu.text.grammars import ANY_TEXT, GAP, MAX_GRAMMAR_LEN, json_value, literal, text_without
+from nano_npu.text.grammars import (
+    ANY_TEXT,
+    GAP,
+    MAX_GRAMMAR_LEN,
+    json_value,
+    literal,
+    text_not_opening_with,
+    text_without,
+)
 from nano_npu.text.schemas import Schema, with_definitions
 
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _WORD = re.compile(r'[^<>"\s]+( [^<>"\s]+)*')  # a name or a key that no tag can be confused with
-_NOT_LIKE_JSON = ANY_TEXT + r' & ~/\s*["\[{](?s:.*)/'  # text that opens no string, array or object
+_NOT_LIKE_JSON = text_not_opening_with(r'/\s*["\[{]/')  # no string, array or object
+_NOT_LIKE_BRACKETS = text_not_opening_with(r"/\s*[\[{]/")
 _ANY_KEY = "/[a-zA-Z0-9_.-]+/"
 
 
@@ -201,7 +210,7 @@ def _told_apart(text: str, strings: list[Schema], others: list[Schema]) -> tuple
     """Where no tag says which a value is, narrow strings and JSON so that `Parameter.read` agrees."""
     types = {name for other in others for name in other.get("type", ())}
     if types & {"array", "object"} or any("type" not in other for other in others):
-        text = rf"({text}) & ~/\s*[\[{{](?s:.*)/"
+        text = f"({text}) & {_NOT_LIKE_BRACKETS}"
     if any("enum" not in string and "const" not in string for string in strings):
         # A number or a boolean would be read as a string.
         kept = [name for name in ("array", "object", "null") if name in types]

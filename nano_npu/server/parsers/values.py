@@ -87,9 +87,15 @@ class Parameter:
 
 
 def _stated_types(schema: Schema) -> set[str]:
-    """Those of its listed values, or else those that it names."""
+    """Those that it names, narrowed to those of its listed values."""
+    named = {name for name in type_names(schema) if name in TYPES}
     listed = {_TYPE_OF[type(value)] for value in listed_values(schema)}
-    return listed or {name for name in type_names(schema) if name in TYPES}
+    if not named:
+        return listed
+    fitting = listed & named
+    if "integer" in listed and "number" in named:
+        fitting.add("integer")
+    return fitting or named
 
 
 def _load(text: str) -> Any:
@@ -112,10 +118,10 @@ def split_by_type(schema: Any, tool: Schema) -> tuple[list[Schema], list[Schema]
     num_merged = 0
     while waiting:
         branch = waiting.pop()
-        if branch is False:
-            continue
         if branch is True:
             branch = {}
+        if branch is False or branch.get("enum") == []:
+            continue
         if (inner := _inner_branches(branch, tool)) is not None:
             num_merged += 1
             if num_merged > _MAX_CHOICES_IN_CHOICES:
@@ -153,8 +159,11 @@ def _inner_branches(schema: Schema, tool: Schema) -> list[Any] | None:
 
 
 def _both(schema: Schema, other: Any) -> Any:
-    if isinstance(other, bool):
-        return other and schema
+    """A schema for the values that fit both."""
+    if other is True:
+        return schema
+    if other is False:
+        return False
     for keyword in schema.keys() & other.keys():
         if schema[keyword] != other[keyword]:
             raise ValueError(
