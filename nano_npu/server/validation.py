@@ -12,9 +12,8 @@ from nano_npu.server.errors import ApiError
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Items = Annotated[
-    list[T], Field(fail_fast=True)
-]  # else pydantic describes every wrong item, at 900 bytes each
+# A list that is checked only as far as its first wrong item. pydantic takes 900 bytes to describe each.
+Items = Annotated[list[T], Field(fail_fast=True)]
 
 _MAX_UNKNOWN_FIELDS = 64  # in one object
 _MAX_NAME_LEN = 80  # characters of a client's name that are compared and shown

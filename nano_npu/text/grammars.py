@@ -9,7 +9,8 @@ from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from nano_npu.text.marks import END_THINK
-from nano_npu.text.schemas import Schema, enforceable
+from nano_npu.text.schema_parts import Schema
+from nano_npu.text.schemas import enforceable
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits

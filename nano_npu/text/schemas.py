@@ -2,39 +2,23 @@
 
 import json
 import re
-from collections.abc import Iterator
 from typing import Any
-from urllib.parse import unquote
 
-Schema = dict[str, Any]
+from nano_npu.text.schema_parts import (
+    MAX_PARTS,
+    TYPES,
+    Schema,
+    listed_values,
+    parts,
+    properties_of,
+    required_of,
+    resolve,
+    type_names,
+)
+from nano_npu.text.string_formats import FORMAT_PATTERNS
 
-MAX_PARTS = 10_000  # subschemas, and the values in `enum` and `const`
 MAX_DEPTH = 100  # through references too
 MAX_OPTIONAL_FIELDS = 1000  # of one object: a mask's cost grows with their square
-
-TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
-
-# The formats that are enforced; any other is only a label. llguidance has its own patterns for JSON strings.
-# These are for strings that a call format writes without quotes, and each allows the usual spellings.
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOSTNAME = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HEX = "[0-9a-fA-F]"
-_URI_TEXT = rf"([\w.~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})*"
-FORMAT_PATTERNS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "duration": r"P(\d+W|\d+[YMD]|\d+Y\d+M|(\d+Y)?\d+M\d+D|(\d+D)?T(\d+[HMS]|\d+H\d+M|(\d+H)?\d+M\d+S))",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOSTNAME}",
-    "hostname": _HOSTNAME,
-    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
-    "ipv6": rf"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
-    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
-}
 
 _ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
 _SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
@@ -62,6 +46,7 @@ _UNENFORCEABLE: dict[str, list[Any]] = {
     "$recursiveRef": [],
 }
 _KNOWN = {"type", "required", "enum", "const", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_COUNTS}
+_CONSTRAINING = {"format", *_KNOWN, *_TRIED, *_UNENFORCEABLE}
 _ANYTHING: tuple[Any, ...] = (True, {})
 _DEFINITION_NAME = re.compile(r'"#/\$defs/(d\d+)"')  # as `_Rewriter` names them
 
@@ -88,52 +73,6 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
     return rewritten
 
 
-def resolve(reference: Any, root: Schema) -> Any:
-    """What a `$ref` points to, or None if that is not in `root`."""
-    if not isinstance(reference, str):
-        return None
-    document, _, fragment = reference.partition("#")
-    if document and document != root.get("$id"):
-        return _find_definition(root, "$id", reference)
-    if fragment and not fragment.startswith("/"):
-        return _find_definition(root, "$anchor", fragment)
-
-    target: Any = root
-    for step in unquote(fragment).split("/")[1:]:
-        if isinstance(target, list) and step.isdecimal() and int(step) < len(target):
-            target = target[int(step)]
-        elif isinstance(target, dict):
-            target = target.get(step.replace("~1", "/").replace("~0", "~"))
-        else:
-            return None
-    return target
-
-
-def _find_definition(root: Schema, keyword: str, name: str) -> Schema | None:
-    definitions = root.get("$defs", root.get("definitions"))
-    if isinstance(definitions, dict) and len(definitions) <= MAX_PARTS:
-        for definition in definitions.values():
-            if isinstance(definition, dict) and definition.get(keyword) == name:
-                return definition
-    return None
-
-
-def parts(schema: Any, root: Schema) -> Iterator[Schema]:
-    """`schema`, and all that describe the same value through `$ref`, `anyOf`, `oneOf` and `allOf`."""
-    waiting = [schema]
-    seen: set[int] = set()
-    while waiting and len(seen) < MAX_PARTS:
-        part = waiting.pop()
-        if not isinstance(part, dict) or id(part) in seen:
-            continue
-        seen.add(id(part))
-        yield part
-        waiting.append(resolve(part.get("$ref"), root))
-        for keyword in ("anyOf", "oneOf", "allOf"):
-            if isinstance(part.get(keyword), list):
-                waiting += reversed(part[keyword])
-
-
 def with_definitions(part: Schema, root: Schema) -> Schema:
     """A part of an enforceable schema as a schema of its own, with just the definitions that it needs."""
     definitions = {}
@@ -144,19 +83,6 @@ def with_definitions(part: Schema, root: Schema) -> Schema:
                 definitions[name] = root["$defs"][name]
                 waiting.append(definitions[name])
     return part | {"$defs": definitions}
-
-
-def type_names(schema: Schema) -> list[Any]:
-    names = schema.get("type", [])
-    return names if isinstance(names, list) else [names]
-
-
-def listed_values(schema: Schema) -> list[Any]:
-    """Those of `const` or `enum`."""
-    if "const" in schema:
-        return [schema["const"]]
-    values = schema.get("enum")
-    return values if isinstance(values, list) else []
 
 
 class _Rewriter:
@@ -220,7 +146,7 @@ class _Rewriter:
             case ("const", _) | ("enum", list()):
                 self._count_values(value, depth)
             case "required", list() if all(isinstance(name, str) for name in value):
-                self._check_room(len(set(value) - set(_properties(schema))), take=True)
+                self._add_parts(len(set(value) - set(properties_of(schema))))
             case "type", _ if all(name in TYPES for name in type_names(schema)):
                 pass
             case "format", str() if value in FORMAT_PATTERNS:
@@ -254,7 +180,7 @@ class _Rewriter:
         names = self._followed(schema["propertyNames"])
         values = schema.get("additionalProperties", True)
         keys = listed_values(names)
-        constraints = names.keys() & {"format", *_KNOWN, *_TRIED, *_UNENFORCEABLE} - {"type"}
+        constraints = (names.keys() & _CONSTRAINING) - {"type"}
         if names and not constraints:
             return schema | {"propertyNames": True}
         closed = {"propertyNames": True, "additionalProperties": False}
@@ -271,7 +197,7 @@ class _Rewriter:
             return schema
         self._check_room(len(branches))
         branches = [self._followed(branch) for branch in branches]
-        for tag in _properties(branches[0]):
+        for tag in properties_of(branches[0]):
             if not self._tells_apart(tag, branches):
                 continue
             union = {keyword: value for keyword, value in schema.items() if keyword != "oneOf"}
@@ -283,14 +209,14 @@ class _Rewriter:
     def require_tags(self) -> None:
         """pydantic gives a tag a default, and so leaves it optional, but cannot read a union without it."""
         for original, copy in self.copies:
-            if original in self.tags and self.tags[original] not in _required(copy):
-                copy["required"] = [*_required(copy), self.tags[original]]
+            if original in self.tags and self.tags[original] not in required_of(copy):
+                copy["required"] = [*required_of(copy), self.tags[original]]
 
     def _tells_apart(self, tag: str, branches: list[Schema]) -> bool:
         seen: set[str] = set()
         for branch in branches:
-            values = listed_values(self._followed(_properties(branch).get(tag)))
-            self._check_room(len(values), take=True)
+            values = listed_values(self._followed(properties_of(branch).get(tag)))
+            self._add_parts(len(values))
             spellings = set(map(repr, values))
             if not spellings or spellings & seen:
                 return False
@@ -312,7 +238,7 @@ class _Rewriter:
     def _count(self, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise SchemaTooLarge(f"the schema is more than {MAX_DEPTH} levels deep, references included")
-        self._check_room(1, take=True)
+        self._add_parts(1)
 
     def _count_values(self, value: Any, depth: int) -> None:
         self._count(depth)
@@ -322,27 +248,19 @@ class _Rewriter:
             for item in value:
                 self._count_values(item, depth + 1)
 
-    def _check_room(self, num_parts: int, take: bool = False) -> None:
+    def _add_parts(self, num_parts: int) -> None:
+        self._check_room(num_parts)
+        self.num_parts += num_parts
+
+    def _check_room(self, num_parts: int) -> None:
         if self.num_parts + num_parts > MAX_PARTS:
             raise SchemaTooLarge(f"the schema has more than {MAX_PARTS} subschemas and listed values")
-        if take:
-            self.num_parts += num_parts
 
     def _check_optional_fields(self, schema: Schema) -> None:
-        if len(_properties(schema).keys() - set(_required(schema))) > MAX_OPTIONAL_FIELDS:
+        if len(properties_of(schema).keys() - set(required_of(schema))) > MAX_OPTIONAL_FIELDS:
             raise SchemaTooLarge(
                 f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields"
             )
-
-
-def _properties(schema: Schema) -> Schema:
-    properties = schema.get("properties")
-    return properties if isinstance(properties, dict) else {}
-
-
-def _required(schema: Schema) -> list[Any]:
-    required = schema.get("required")
-    return required if isinstance(required, list) else []
 
 
 def _can_enforce(keyword: str, schema: Schema) -> bool:
@@ -350,9 +268,9 @@ def _can_enforce(keyword: str, schema: Schema) -> bool:
     from llguidance import LLMatcher
 
     trial = {keyword: schema[keyword]}
-    if keyword.endswith("Properties") and len(_properties(schema)) <= MAX_OPTIONAL_FIELDS:
-        trial["properties"] = dict.fromkeys(_properties(schema), True)
-        trial["required"] = _required(schema)[:MAX_PARTS]
+    if keyword.endswith("Properties") and len(properties_of(schema)) <= MAX_OPTIONAL_FIELDS:
+        trial["properties"] = dict.fromkeys(properties_of(schema), True)
+        trial["required"] = required_of(schema)[:MAX_PARTS]
     if keyword == "patternProperties" and isinstance(schema[keyword], dict):
         trial[keyword] = dict.fromkeys(schema[keyword], True)
     failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: %json {json.dumps(trial)}")

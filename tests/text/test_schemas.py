@@ -14,8 +14,8 @@ import jsonschema
 import pydantic
 import pytest
 
-from nano_npu.text import schemas
 from nano_npu.text.grammars import MAX_CHOICES, MAX_GRAMMAR_LEN, regex, to_grammar, translate
+from nano_npu.text.string_formats import FORMAT_PATTERNS
 from tests.support.replies import allows, matcher_for, random_sentence
 
 STRING = {"type": "string"}
@@ -119,7 +119,7 @@ def test_a_decimal():
 
 @pytest.mark.parametrize("name", ["date", "email", "ipv4", "ipv6", "uuid"])
 def test_the_patterns_of_formats(name):
-    matcher = matcher_for(f"start: {regex(schemas.FORMAT_PATTERNS[name], ascii_classes=True)}")
+    matcher = matcher_for(f"start: {regex(FORMAT_PATTERNS[name], ascii_classes=True)}")
     rng = random.Random(0)
     for _ in range(50):
         jsonschema.FormatChecker().check(random_sentence(matcher, rng, ["@", ":", "-02-29"]), name)

@@ -1,9 +1,10 @@
 """The table of call formats. A new one is a class in this folder, and an entry here."""
 
 from nano_npu.server.parsers.calls import CallFormat
-from nano_npu.server.parsers.deepseek_calls import DeepSeekV3, DeepSeekV31
+from nano_npu.server.parsers.deepseek_calls import DeepSeekV3, DeepSeekV31, DeepSeekV32
+from nano_npu.server.parsers.glm_calls import Glm
 from nano_npu.server.parsers.json_calls import BARE, Hermes
-from nano_npu.server.parsers.tagged_calls import DeepSeekV32, Glm, QwenXml
+from nano_npu.server.parsers.qwen_calls import QwenXml
 
 # The first that fits a template is taken: Qwen's XML and GLM's hold Hermes's sign too.
 FORMATS: dict[str, CallFormat] = {

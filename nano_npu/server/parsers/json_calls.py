@@ -5,23 +5,34 @@ from typing import Any
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call, one_of
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.text.grammars import json_value, literal
-from nano_npu.text.schemas import Schema
+from nano_npu.text.schema_parts import Schema
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # the second is Llama's word
+_COLON = "/: ?/"
+_COMMA = "/, ?/"
 
 
 def _as_call(call: Any) -> ToolCall:
     if not isinstance(call, dict):
         raise ValueError("not a call")
-    arguments: Any = next((call[key] for key in _ARGUMENT_KEYS if key in call), {})
-    return make_call(call.get("name"), arguments)
+    for key in _ARGUMENT_KEYS:
+        if key in call:
+            return make_call(call.get("name"), call[key])
+    return make_call(call.get("name"), {})
 
 
 def _object_grammar(name: str, schema: Schema, keys: tuple[str, ...], lead: str = "") -> str:
     """Its terminals end where JSON's do, so that it can stand beside an answer in JSON."""
-    key = " | ".join(literal(literal(key)) for key in keys)
-    head = f'"{{" "\\"name\\"" /: ?/ {literal(literal(name))} /, ?/ ({key}) /: ?/'
-    return f'start: {lead} {head} arguments "}}"\narguments: {json_value(schema)}'
+    any_key = " | ".join(map(_json_string, keys))
+    name_field = f"{_json_string('name')} {_COLON} {_json_string(name)}"
+    arguments_field = f"({any_key}) {_COLON} arguments"
+    call = f'"{{" {name_field} {_COMMA} {arguments_field} "}}"'
+    return f"start: {lead} {call}\narguments: {json_value(schema)}"
+
+
+def _json_string(text: str) -> str:
+    """Lark for `text` as JSON writes it, quotes included."""
+    return literal(literal(text))
 
 
 class Hermes(CallFormat):
@@ -72,7 +83,7 @@ class Bare(CallFormat):
         """Its rule is `bare_calls`, and has no opening."""
         calls = "bare_call"
         if several:
-            calls += ' | "[" bare_call (/, ?/ bare_call)* "]"'
+            calls += f' | "[" bare_call ({_COMMA} bare_call)* "]"'
         return f"bare_calls: {calls}\n{one_of('bare_call', grammars)}"
 
 

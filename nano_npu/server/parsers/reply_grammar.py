@@ -16,7 +16,8 @@ from nano_npu.text.grammars import (
     text_without,
 )
 from nano_npu.text.marks import THINK
-from nano_npu.text.schemas import Schema, SchemaTooLarge, enforceable, resolve
+from nano_npu.text.schema_parts import Schema, resolve
+from nano_npu.text.schemas import SchemaTooLarge, enforceable
 
 _ANY_ARGUMENTS = {"type": "object", "$defs": {}}
 _FIELDS_ELSEWHERE = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "propertyNames"}
@@ -48,8 +49,8 @@ class ReplyGrammar:
         rules = []
         if self.tools and self.call_format is not BARE:
             bodies.append("OPENING calls GAP?")
-            rules += [f"OPENING: {self._before_calls()} {literal(self.call_format.openings[0])}"]
-            rules += [self._call_rules(self.call_format)]
+            rules.append(f"OPENING: {self._before_calls()} {literal(self.call_format.openings[0])}")
+            rules.append(self._call_rules(self.call_format))
         # A model that is made to call may never have learnt its template's format.
         if self.tools and (self.call_format is BARE or self.must_call):
             bodies.append("bare_calls")

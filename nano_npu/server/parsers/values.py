@@ -6,15 +6,8 @@ from typing import Any
 
 from nano_npu.server.parsers.calls import load_json
 from nano_npu.text.grammars import ANY_TEXT, literal, regex
-from nano_npu.text.schemas import (
-    FORMAT_PATTERNS,
-    TYPES,
-    Schema,
-    listed_values,
-    parts,
-    resolve,
-    type_names,
-)
+from nano_npu.text.schema_parts import TYPES, Schema, listed_values, parts, resolve, type_names
+from nano_npu.text.string_formats import FORMAT_PATTERNS
 
 _TYPE_OF = {
     str: "string",
