@@ -1,11 +1,7 @@
 """Finding a model's folder: on the disk, or on a hub, of which only the files that we read are fetched."""
 
-import logging
-import os
 import re
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from nano_npu.hub.download import download_files
 

@@ -43,6 +43,5 @@ def translate(options: dict[str, Any], *, as_flags: bool = False, serving: bool 
 def _refuse_what_we_lack(translation: Translation) -> None:
     for row in REFUSED:
         for name in row.names:
-            value = translation.take(name)
-            if value is not None and value is not False and value not in row.harmless:
+            if row.is_asked_for_by(translation.take(name)):
                 translation.refuse(name, row.meaning.replace("`", ""))

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from nano_npu.other_engines.table import JSON_OPTIONS, ROWS, SHORT_FLAGS
+from nano_npu.other_engines.table import JSON_OPTIONS, RIVALS, ROWS, SHORT_FLAGS
 
 _FLAG = re.compile(r"(?P<flag>--?[a-zA-Z][\w-]*)(?P<keys>(?:\.[\w-]+)*)(?P<equals>=.*)?", re.DOTALL)
 _BAD_USAGE = 2  # argparse's exit status
@@ -49,6 +49,7 @@ class Parser(argparse.ArgumentParser):
         args, unknown = self.parse_known_args(plain)
         if unknown:
             self._refuse_unknown(unknown)
+        self._drop_earlier_rivals(args, plain)
         for flag, keys, text in dotted:
             self._set_key(args, flag, keys, text)
         return args
@@ -62,6 +63,16 @@ class Parser(argparse.ArgumentParser):
         close = difflib.get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.8)
         hint = f"did you mean {close[0]}?" if close else "--help lists the flags"
         self.error(f"unrecognized arguments: {' '.join(flags)}; {hint}")
+
+    def _drop_earlier_rivals(self, args: argparse.Namespace, words: list[str]) -> None:
+        actions = self._option_string_actions
+        flags = [word.partition("=")[0] for word in words]
+        given = [actions[flag].dest for flag in flags if flag in actions]
+        for rivals in RIVALS:
+            in_order = [name for name in given if name in rivals]
+            for name in in_order:
+                if name != in_order[-1]:
+                    setattr(args, name, None)
 
     def _set_key(self, args: argparse.Namespace, flag: str, keys: str, text: str) -> None:
         """`--option.a.b 1` adds {"a": {"b": 1}} to the option's object."""

@@ -1,6 +1,7 @@
 """What their options mean here. Each rule takes a few of theirs, and sets ours."""
 
 import json
+import math
 import os
 import re
 
@@ -122,7 +123,7 @@ def _check_nodes(options: Translation) -> None:
         num_replicas = options.theirs.get("data_parallel_size", num_local)
         check_number(options.spell("data_parallel_size"), num_replicas, num_local, whole=True)
         source = "data_parallel_size_local"
-        num_nodes = -(-num_replicas // num_local)
+        num_nodes = math.ceil(num_replicas / num_local)
     if num_nodes and str(num_nodes) != os.environ.get("GROUP_WORLD_SIZE", "1"):  # torchrun's count of nodes
         options.refuse(
             source,
@@ -174,7 +175,7 @@ def cache_size(options: Translation) -> None:
         options.ours.setdefault("gpu_memory_utilization", _NEARLY_ALL_MEMORY)
     if num_tokens := options.take_count("max_total_tokens"):
         block_size = _our_count(options, "block_size") or EngineConfig.block_size
-        options.set("num_blocks", -(-num_tokens // block_size), "max_total_tokens")
+        options.set("num_blocks", math.ceil(num_tokens / block_size), "max_total_tokens")
 
 
 def _our_count(options: Translation, name: str) -> int | None:
@@ -202,7 +203,7 @@ def graphs(options: Translation) -> None:
 
     if sizes := _sizes_in_tokens(options):
         tokens_per_request = 1 + drafts.num_drafts(options)
-        in_requests = sorted({-(-size // tokens_per_request) for size in sizes})
+        in_requests = sorted({math.ceil(size / tokens_per_request) for size in sizes})
         options.set("graph_bs_decode", in_requests, "cudagraph_capture_sizes")
         options.set("graph_bs_prefill", sizes, "cudagraph_capture_sizes")
     if "graph_bs_decode" in options.ours:  # a list of sizes overrides a ceiling

@@ -20,6 +20,11 @@ class Row(NamedTuple):
     def names(self) -> list[str]:
         return f"{self.switches} {self.values} {self.lists}".split()
 
+    def is_asked_for_by(self, value: Any) -> bool:
+        if isinstance(value, bool):  # a switch, which must not pass for a harmless 1
+            return value
+        return value is not None and value not in self.harmless
+
 
 SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
@@ -30,6 +35,7 @@ SHORT_FLAGS = {
     "-q": "--quantization",
     "-cc": "--compilation-config",
     "-sc": "--speculative-config",
+    **{f"-O{level}": f"--optimization-level={level}" for level in range(4)},
 }
 
 ALIASES = {  # our option: theirs of the same meaning
@@ -63,7 +69,14 @@ VALUES: dict[str, dict[str, str | None]] = {  # our option: their value, and our
     "max_model_len": dict.fromkeys(["auto", "-1"]),
 }
 
-JSON_OPTIONS = ("speculative_config", "hf_overrides")  # ours that take vLLM's dotted keys
+RIVALS = (  # two ways to give one option. On a command line the later wins, as with any repeated flag
+    ("tp_size", "tensor_parallel_size"),
+    ("max_num_batched_tokens", "chunked_prefill_size"),
+    ("enable_prefix_caching", "disable_radix_cache"),
+    ("overlap", "disable_overlap_schedule"),
+)
+
+JSON_OPTIONS = ("speculative_config", "hf_overrides", "default_chat_template_kwargs")  # with dotted keys
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")  # vLLM takes 32k for 32,000 and 32K for 32,768
 
 TRANSLATED = [  # by rules.py and drafts.py
@@ -127,12 +140,15 @@ IGNORED = [
         switches="""enable_torch_compile disable_cascade_attn disable_cuda_graph_padding
         disable_piecewise_cuda_graph disable_prefill_cuda_graph enable_profile_cuda_graph enable_cudagraph_gc
         disable_shared_experts_fusion enable_fused_qk_norm_rope enable_flashinfer_autotune
-        enable_nan_detection""",
+        enable_nan_detection
+        enable_flashinfer_allreduce_fusion enable_flashinfer_cutlass_moe enable_flashinfer_trtllm_moe
+        enable_triton_kernel_moe flashinfer_mla_disable_ragged triton_attention_reduce_in_fp32""",
         values="""additional_config attention_backend attention_config prefill_attention_backend
         decode_attention_backend mm_attention_backend mm_encoder_attn_backend sampling_backend
         moe_runner_backend moe_backend mamba_backend linear_attn_backend gdn_prefill_backend
         nsa_prefill_backend nsa_decode_backend torch_compile_max_bs piecewise_cuda_graph_max_tokens
-        cuda_graph_max_bs_prefill max_seq_len_to_capture optimization_level performance_mode model_impl""",
+        cuda_graph_max_bs_prefill max_seq_len_to_capture optimization_level performance_mode model_impl
+        triton_attention_num_kv_splits kernel_config""",
     ),
     Row(
         "Scheduling",
@@ -142,24 +158,28 @@ IGNORED = [
         prefill_max_requests prefill_delayer_max_delay_passes prefill_delayer_token_usage_low_watermark
         prefill_delayer_queue_min_ratio prefill_delayer_max_delay_ms scheduler_delay_factor
         max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold num_scheduler_steps
-        num_continuous_decode_steps preemption_mode stream_interval""",
+        num_continuous_decode_steps preemption_mode stream_interval
+        max_micro_batch_size num_lookahead_slots""",
     ),
     Row(
         "The cache",
         switches="disable_chunked_prefix_cache disable_hybrid_kv_cache_manager disable_hybrid_swa_memory",
         values="""swap_space prefix_caching_hash_algo radix_eviction_policy max_mamba_cache_size
         mamba_full_memory_ratio mamba_cache_mode mamba_block_size mamba_scheduler_strategy
-        mamba_radix_cache_strategy mamba_track_interval mamba_cache_dtype""",
+        mamba_radix_cache_strategy mamba_track_interval mamba_cache_dtype
+        hybrid_kvcache_ratio swa_full_tokens_ratio""",
     ),
     Row(
         "Processes and communication",
         switches="""disable_custom_all_reduce enable_dp_lm_head enable_attn_tp_input_scattered
         enable_two_batch_overlap enable_single_batch_overlap enable_dbo enable_p2p_check enable_symm_mem
-        enable_nccl_nvls disable_frontend_multiprocessing""",
+        enable_nccl_nvls disable_frontend_multiprocessing enable_mscclpp enable_tokenizer_batch_encode
+        disable_nccl_for_dp_synchronization ray_workers_use_nsight""",
         values="""distributed_executor_backend data_parallel_backend data_parallel_address
         data_parallel_rpc_port node_rank master_addr master_port dist_init_addr nccl_init_addr nccl_port
         dist_timeout moe_dense_tp_size deepep_config fuseep_mode api_server_count
-        tokenizer_worker_num detokenizer_worker_num""",
+        tokenizer_worker_num detokenizer_worker_num
+        tbo_token_distribution_threshold dbo_decode_token_threshold dbo_prefill_token_threshold""",
         lists="numa_node",
     ),
     Row(
@@ -167,7 +187,8 @@ IGNORED = [
         switches="enable_eplb enable_expert_distribution_metrics",
         values="""eplb_config eplb_algorithm eplb_rebalance_num_iterations eplb_rebalance_layers_per_chunk
         ep_num_redundant_experts ep_dispatch_algorithm init_expert_location expert_placement_strategy
-        expert_distribution_recorder_mode expert_distribution_recorder_buffer_size""",
+        expert_distribution_recorder_mode expert_distribution_recorder_buffer_size
+        eplb_min_rebalancing_utilization_threshold num_redundant_experts""",
     ),
     Row(
         "Drafts",
@@ -179,7 +200,7 @@ IGNORED = [
         "Loading",
         switches="trust_remote_code weight_loader_disable_mmap use_tqdm_on_load skip_server_warmup",
         values="""safetensors_load_strategy model_loader_extra_config max_parallel_loading_workers
-        tokenizer_mode config_format""",
+        tokenizer_mode config_format warmups weight_version""",
     ),
     Row(
         "Images",
@@ -192,17 +213,22 @@ IGNORED = [
     Row(
         "Replies",
         switches="""enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details enable_cache_report
-        enable_request_id_headers""",
+        enable_request_id_headers stream_output disable_outlines_disk_cache""",
         values="""chat_template_content_format grammar_backend guided_decoding_backend
-        structured_outputs_config allowed_methods allowed_headers""",
+        structured_outputs_config allowed_methods allowed_headers constrained_json_whitespace_pattern""",
     ),
     Row(
         "Logs and metrics",
         switches="""enable_metrics disable_log_stats disable_log_requests enable_log_requests log_requests
         disable_uvicorn_access_log disable_fastapi_docs show_time_cost collect_tokens_histogram
-        enable_request_time_stats_logging aggregate_engine_logging""",
+        enable_request_time_stats_logging aggregate_engine_logging
+        enable_metrics_for_all_schedulers enable_log_outputs enable_server_load_tracking
+        enable_mfu_metrics log_error_stack""",
         values="""log_level log_level_http log_requests_level uvicorn_log_level max_log_len
-        decode_log_interval profiler_config""",
+        decode_log_interval profiler_config crash_dump_folder gc_warning_threshold_secs
+        disable_access_log_for_endpoints""",
+        lists="""bucket_time_to_first_token bucket_inter_token_latency bucket_e2e_request_latency
+        prompt_tokens_buckets generation_tokens_buckets""",
     ),
 ]
 
@@ -230,7 +256,8 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         switches="enable_pdmux encoder_only language_only",
         values="""kv_transfer_config ec_transfer_config disaggregation_mode disaggregation_transfer_backend
         disaggregation_bootstrap_port disaggregation_ib_device disaggregation_decode_tp
-        disaggregation_decode_dp disaggregation_decode_polling_interval num_reserved_decode_tokens""",
+        disaggregation_decode_dp disaggregation_decode_polling_interval num_reserved_decode_tokens
+        disaggregation_prefill_pp kv_events_config""",
         harmless=["null"],
     ),
     Row(
@@ -243,20 +270,27 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         switches="headless data_parallel_hybrid_lb data_parallel_external_lb",
         values="data_parallel_rank",
     ),
+    Row(
+        "a draft is accepted only as the model itself would have sampled it",
+        values="speculative_accept_threshold_single speculative_accept_threshold_acc",
+        harmless=[1],
+    ),
     Row("several nodes start with torchrun", values="data_parallel_start_rank", harmless=[0]),
     Row("choose the cards with ASCEND_RT_VISIBLE_DEVICES", values="gpu_id_step", harmless=[1]),
     Row(
         "a quantised cache is not supported; it has the model's dtype",
         switches="calculate_kv_scales",
-        values="kv_cache_dtype",
+        values="kv_cache_dtype quantization_param_path",
         harmless=["auto", "bfloat16", "bf16", "float16"],
     ),
-    Row("size the cache with `--num-blocks`", values="kv_cache_memory_bytes"),
+    Row("size the cache with `--num-blocks`", values="kv_cache_memory_bytes kv_cache_memory"),
     Row(
         "offloading weights or cache to the host is not supported",
         switches="enable_hierarchical_cache enable_lmcache enable_sleep_mode enable_memory_saver",
         values="""cpu_offload_gb kv_offloading_size kv_offloading_backend hicache_ratio hicache_size
-        hicache_write_policy hicache_io_backend hicache_mem_layout hicache_storage_backend""",
+        hicache_write_policy hicache_io_backend hicache_mem_layout hicache_storage_backend
+        hicache_storage_backend_extra_config hicache_storage_prefetch_policy offload_group_size
+        offload_num_in_group offload_prefetch_step offload_mode""",
         harmless=[0],
     ),
     Row(
@@ -267,8 +301,7 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
     ),
     Row(
         "the defaults are the model's; send other values with each request",
-        values="""generation_config override_generation_config sampling_defaults preferred_sampling_params
-        default_chat_template_kwargs""",
+        values="generation_config override_generation_config sampling_defaults preferred_sampling_params",
         harmless=["auto", "model"],
     ),
     Row(
@@ -276,6 +309,10 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         switches="enable_deterministic_inference enable_fp32_lm_head",
     ),
     Row("load processors with `--logits-processors`", switches="enable_custom_logit_processor"),
+    Row("this server runs no tools; give the model a function", values="tool_server"),
+    Row("the tokenizer is always loaded; requests may still send token ids", switches="skip_tokenizer_init"),
+    Row("each event of `/generate` repeats all that came before", switches="incremental_streaming_output"),
+    Row("choose the quantisation with `--quantization`", values="torchao_config"),
     Row("a prompt that is too long is refused, and never cut", switches="allow_auto_truncate"),
     Row(
         "requests have no priorities",

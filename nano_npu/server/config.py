@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from nano_npu.config import check_number, flag
 
@@ -16,6 +17,9 @@ class ServerConfig:
     api_key: str | None = flag(None, "the key that clients must send; default: $NANO_NPU_API_KEY")
     allowed_origins: Sequence[str] = flag((), "origins whose pages may call the API from a browser, or *")
     chat_template: str | None = flag(None, "a Jinja file or text, in place of the model's own")
+    default_chat_template_kwargs: dict[str, Any] | None = flag(  # noqa: RUF009
+        None, "variables of the chat template, which a request may override"
+    )
     tool_call_format: str | None = flag(None, "how the model writes calls; default: from its chat template")
     reasoning: bool = flag(False, "read <think> tags as reasoning, even if the chat template has none")
     allowed_media_domains: Sequence[str] = flag((), "hosts that image URLs may be fetched from")

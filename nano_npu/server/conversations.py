@@ -1,5 +1,7 @@
 """From a conversation to its text, and to the parser that will read the reply: tools and thinking."""
 
+from typing import Any
+
 from nano_npu.config import check_choice
 from nano_npu.request import SamplingParams
 from nano_npu.server.config import ServerConfig
@@ -8,12 +10,15 @@ from nano_npu.server.protocol import AllowedTools, ChatBody, Conversation, Tool
 from nano_npu.text.marks import END_THINK, THINK, is_mark
 from nano_npu.text.prompts import Chat, PromptBuilder
 
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}  # the second is the name in DeepSeek's templates
+
 
 class Conversations:
     """Knows from a model's chat template whether it thinks, and how it calls tools."""
 
     def __init__(self, prompt_builder: PromptBuilder, config: ServerConfig) -> None:
         self.prompt_builder = prompt_builder
+        self.default_variables = config.default_chat_template_kwargs or {}
         tokenizer = prompt_builder.tokenizer
         template = "".join(tokenizer.templates.values())
         self.model_thinks = config.reasoning or THINK in template or END_THINK in template
@@ -21,6 +26,7 @@ class Conversations:
         if config.tool_call_format is not None:
             check_choice("tool_call_format", config.tool_call_format, tuple(FORMATS))
             self.call_format = FORMATS[config.tool_call_format]
+        # The parsers must see their marks, even where a tokenizer calls them special.
         tokenizer.special_ids -= {key for key, token in tokenizer.added.items() if is_mark(token.content)}
 
     def prepare(self, body: ChatBody, params: SamplingParams) -> tuple[Chat, Parser]:
@@ -36,7 +42,7 @@ class Conversations:
             )
         chat = self._render_for_reply(body)
         grammar = ReplyGrammar(
-            may_think=self.model_thinks and _may_open_thought(body, chat),
+            may_think=self.model_thinks and self._may_open_thought(body, chat),
             thinking=self.model_thinks and (_opens_thought(chat) or _continues_thought(body)),
             call_format=self.call_format or BARE,
             tools=tools,
@@ -62,22 +68,38 @@ class Conversations:
         add_generation_prompt = body.add_generation_prompt
         if add_generation_prompt is None:
             add_generation_prompt = not body.continue_final_message
-        variables = body.chat_template_kwargs
-        if "enable_thinking" in variables:  # DeepSeek's templates have another name for it
-            variables = {"thinking": variables["enable_thinking"]} | variables
         return self.prompt_builder.render(
             body.messages,
             [tool.model_dump(exclude_none=True) for tool in body.tools],
             add_generation_prompt,
-            variables,
+            self._variables(body),
             continue_final_message=body.continue_final_message,
         )
 
     def _render_for_reply(self, body: ChatBody) -> Chat:
         chat = self.render(body)
-        if _declines_thought(body) and _opens_thought(chat):  # some templates open one whatever they are told
+        # Some templates open a thought whatever they are told.
+        if self._declines_thought(body) and _opens_thought(chat):
             return chat._replace(text=f"{chat.text}\n{END_THINK}\n\n")
         return chat
+
+    def _variables(self, body: Conversation) -> dict[str, Any]:
+        """The template's: the request's own, over the server's defaults."""
+        defaults = self.default_variables
+        if _THINKING_SWITCHES & body.chat_template_kwargs.keys():  # either name overrides both
+            defaults = {name: value for name, value in defaults.items() if name not in _THINKING_SWITCHES}
+        variables = defaults | body.chat_template_kwargs
+        if "enable_thinking" in variables:
+            variables.setdefault("thinking", variables["enable_thinking"])
+        return variables
+
+    def _declines_thought(self, body: Conversation) -> bool:
+        variables = self._variables(body)
+        return variables.get("enable_thinking", variables.get("thinking")) is False
+
+    def _may_open_thought(self, body: Conversation, chat: Chat) -> bool:
+        has_thought = chat.text.rstrip().endswith(END_THINK)
+        return not (has_thought or self._declines_thought(body) or body.continue_final_message)
 
 
 def _callable_tools(body: ChatBody) -> tuple[list[ToolSpec], bool]:
@@ -111,16 +133,6 @@ def _allows_several_calls(body: ChatBody, must_call: bool) -> bool:
     if body.parallel_tool_calls is None:
         return not must_call
     return body.parallel_tool_calls
-
-
-def _declines_thought(body: Conversation) -> bool:
-    variables = body.chat_template_kwargs
-    return variables.get("enable_thinking", variables.get("thinking")) is False
-
-
-def _may_open_thought(body: Conversation, chat: Chat) -> bool:
-    has_thought = chat.text.rstrip().endswith(END_THINK)
-    return not (has_thought or _declines_thought(body) or body.continue_final_message)
 
 
 def _opens_thought(chat: Chat) -> bool:

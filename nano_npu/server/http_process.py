@@ -20,7 +20,7 @@ from nano_npu.server.connections import ACCEPTS_AT_ONCE, Connection, cut_quiet_c
 from nano_npu.server.engine_client import EngineClient
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.service import Service
-from nano_npu.text.prompts import PromptBuilder
+from nano_npu.text.prompts import PromptBuilder, template_variables
 from nano_npu.workers.process import portable, start_logging
 
 logger = logging.getLogger(__name__)
@@ -73,6 +73,7 @@ def _load_prompt_builder(setup: Setup) -> PromptBuilder:
     _ = builder.tokenizer  # a corrupt one fails now, before the weights load
     if setup.server.chat_template is not None:
         builder.tokenizer.use_chat_template(setup.server.chat_template)
+    template_variables(setup.server.default_chat_template_kwargs)  # or every chat would be refused
     return builder
 
 

@@ -4,9 +4,10 @@ Only types are checked here. `validation` says what becomes of a field that is n
 """
 
 import codecs
+import re
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import AliasChoices, Field, ValidationError, model_validator
+from pydantic import AfterValidator, AliasChoices, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from nano_npu.server.errors import ApiError
@@ -14,8 +15,18 @@ from nano_npu.server.unsupported_fields import UNSUPPORTED_FIELDS
 from nano_npu.server.validation import Items, Strict, Unsupported, explain
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
-_TokenIdText = Annotated[str, Field(pattern=r"^-?[0-9]{1,18}$")]
-LogitBias = Annotated[dict[_TokenIdText, float], Field(fail_fast=True)]
+_TOKEN_ID = re.compile("-?[0-9]{1,18}")
+
+
+def _check_biases(biases: dict[str, Any]) -> dict[str, float]:
+    """Stops at the first wrong entry, which pydantic can do for a dict only since 2.14."""
+    for token, bias in biases.items():
+        if not _TOKEN_ID.fullmatch(token) or type(bias) not in (int, float):
+            raise ValueError(f"it must map token ids to numbers, not {token!r:.80} to {bias!r:.80}")
+    return biases
+
+
+LogitBias = Annotated[dict[str, Any], AfterValidator(_check_biases)]
 
 
 class Body(Strict):
@@ -35,6 +46,7 @@ class Labels(Strict):
 
     user: str | None = None
     metadata: dict[str, Any] | None = None
+    store: bool | None = None  # nothing is stored here, and the reply is the same either way
     safety_identifier: str | None = None
     service_tier: str | None = None
     prompt_cache_key: str | None = None
@@ -146,9 +158,7 @@ class GenerationBody(Body, SamplingFields, Labels):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    # The values of other features that ask for nothing.
-    store: Literal[False] = False
-    best_of: Literal[1] = 1
+    best_of: Literal[1] = 1  # the value with which it asks for nothing
 
 
 class Conversation(Body):

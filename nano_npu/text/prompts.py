@@ -120,7 +120,7 @@ class PromptBuilder:
         continue_final_message: bool = False,
     ) -> Chat:
         """Apply the chat template to messages in OpenAI's format."""
-        variables = _template_variables(chat_template_kwargs)
+        variables = template_variables(chat_template_kwargs)
         _check_chat_types(messages, tools, chat_template)
         source = self.tokenizer.choose_template(tools, chat_template)
 
@@ -150,7 +150,7 @@ class PromptBuilder:
             raise ValueError("this model takes only text; remove the images, or use a vision model")
 
 
-def _template_variables(given: Any) -> dict[str, Any]:
+def template_variables(given: Any) -> dict[str, Any]:
     """`chat_template_kwargs`, checked."""
     if given is None:
         return {}

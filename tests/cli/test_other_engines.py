@@ -45,6 +45,13 @@ MEANINGS = {
     "--tp 4 --moe-a2a-backend deepep": {"tp_size": 4, "enable_expert_parallel": True},
     "--deepep-mode normal --base-gpu-id 4": {"moe_dispatch": "all_to_all", "first_device": 4},
     "--all2all-backend allgather_reducescatter --deepep-mode auto": {"moe_dispatch": "all_gather"},
+    # Of two ways to give one option, the later wins
+    "--tensor-parallel-size 2 --tp-size 4": {"tp_size": 4},
+    "--tp 4 -tp=2": {"tp_size": 2},
+    "--chunked-prefill-size 64 --max-num-batched-tokens 32 -O3": {"max_num_batched_tokens": 32},
+    "--enable-prefix-caching --disable-radix-cache --disable-overlap-schedule --overlap": {
+        "enable_prefix_caching": False
+    },
     # Sizes
     "--tp 4 --dp 4 --chunked-prefill-size 512": {"tp_size": 4, "dp_size": 4, "max_num_batched_tokens": 512},
     "--tp 4 --dp 4 --chunked-prefill-size 512 --enable-dp-attention": {
@@ -105,7 +112,8 @@ def test_meanings_carry_over(line):
         ("--tp 4 --ep 2", "must equal tp_size"),
         ("--tokenizer other", "read from the model's folder"),
         ("--kv-cache-dtype fp8", "quantised cache"),
-        ("-tp 2 --tp-size 4", "give only one"),
+        ("--enable-prefill-context-parallel", "context parallelism"),
+        ("--speculative-accept-threshold-acc 0.5", "only as the model itself"),
         ("--enforce-eager --graph-mode full", "give only one"),
         ("-tp two", "--tensor-parallel-size must be an integer"),
         ("-dp 0", "--data-parallel-size must be an integer"),
@@ -135,6 +143,8 @@ def test_keywords_go_through_the_same_table(caplog):
     theirs = {"tensor_parallel_size": 2, "data_parallel_size": 2, "context_length": 64, "swap_space": 4}
     assert translate(theirs | {"enable_lora": False}) == {"tp_size": 4, "dp_size": 2, "max_model_len": 64}
     assert caplog.messages[0].endswith(": swap_space")
+    with pytest.raises(ValueError, match="give only one"):  # keywords have no order
+        translate({"tensor_parallel_size": 2, "tp_size": 4})
 
 
 def test_llm_opens_the_device_that_base_gpu_id_names(monkeypatch):
@@ -149,9 +159,11 @@ def test_llm_opens_the_device_that_base_gpu_id_names(monkeypatch):
 def test_the_servers_options(monkeypatch):
     monkeypatch.setattr("nano_npu.server.launch.run_server", lambda config, server: server)
     line = "m --tool-call-parser qwen25 --reasoning-parser deepseek-r1 --max-queued-requests 9"
+    line += " --default-chat-template-kwargs.enable_thinking false"
     server = cli.serve([*line.split(), "--allowed-origins", '["http://a", "http://b"]'])
     assert (server.tool_call_format, server.reasoning, server.max_queue) == ("hermes", True, 9)
     assert server.allowed_origins == ["http://a", "http://b"]
+    assert server.default_chat_template_kwargs == {"enable_thinking": False}
 
 
 def test_no_option_has_two_rows():

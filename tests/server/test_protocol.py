@@ -9,10 +9,16 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from openai.types.responses.response_create_params import ResponseCreateParamsStreaming as ResponsesParams
 from pydantic import ValidationError
 
+from nano_npu import SamplingParams
+from nano_npu.model_config import ModelConfig
 from nano_npu.server import validation
+from nano_npu.server.config import ServerConfig
+from nano_npu.server.conversations import Conversations
 from nano_npu.server.errors import ApiError
 from nano_npu.server.protocol import ChatBody, CompletionBody, parse
 from nano_npu.server.routes.responses_input import ResponsesBody
+from nano_npu.text.prompts import PromptBuilder
+from tests.support import tiny
 
 HI = [{"role": "user", "content": "Hi"}]
 FUNCTION = {"type": "function", "function": {"name": "f"}}
@@ -34,6 +40,7 @@ def nothing_logged_yet(monkeypatch):
     [
         {"service_tier": "flex", "prompt_cache_key": "k", "prompt_cache_retention": "24h", "user": "u"},
         {"safety_identifier": "s", "metadata": {"turn": 1}, "store": False},
+        {"store": True},
         {"modalities": ["text"], "verbosity": "medium", "audio": None, "functions": []},
         {"use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "echo": False, "tools": []},
     ],
@@ -154,3 +161,20 @@ def test_a_turns_items_become_one_message():
     assert tool == {"role": "tool", "tool_call_id": "id_a", "content": "1"}
     assert body.has_images and chat.has_images
     assert not read().has_images and not read(ResponsesBody, input=items[1:]).has_images
+
+
+@pytest.mark.parametrize(
+    "fields, text",
+    [
+        ({}, "False False calm<think>\n</think>\n\n"),
+        ({"reasoning_effort": "low"}, "True True calm<think>"),
+        ({"chat_template_kwargs": {"thinking": True, "tone": "loud"}}, " True loud<think>"),
+    ],
+)
+def test_a_request_overrides_the_servers_template_variables(fields, text):
+    builder = PromptBuilder(ModelConfig(tiny.build("llama")), max_image_tokens=1)
+    builder.tokenizer.use_chat_template("{{ enable_thinking }} {{ thinking }} {{ tone }}<think>")
+    config = ServerConfig(default_chat_template_kwargs={"enable_thinking": False, "tone": "calm"})
+    chat, parser = Conversations(builder, config).prepare(read(**fields), SamplingParams())
+    assert chat.text == text
+    assert parser.thinking == bool(fields)

@@ -116,7 +116,6 @@ class ResponsesBody(Body, SamplingFields, Labels):
     stream: bool = False
     stream_options: StreamOptions | None = None  # usage always comes
     include: Items[str] = Field(default_factory=list)  # mostly the results of tools that never run here
-    store: bool | None = None  # true is OpenAI's default, so it is taken; the reply says false
 
     @property
     def has_images(self) -> bool:
