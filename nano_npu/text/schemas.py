@@ -110,7 +110,7 @@ class _Rewriter:
 
         rewritten: Schema = {}
         self.copies.append((id(schema), rewritten))
-        schema = self._with_tagged_union(self._with_property_names(schema))
+        schema = self._with_tagged_union(self._with_property_names(_without_nulls(schema)))
         for keyword, value in schema.items():
             rewritten |= self._rewrite_keyword(keyword, value, schema, depth + 1)
         if "patternProperties" in schema and "patternProperties" not in rewritten:
@@ -120,8 +120,6 @@ class _Rewriter:
 
     def _rewrite_keyword(self, keyword: str, value: Any, schema: Schema, depth: int) -> Schema:
         """What stands for one keyword of `schema`, which may be nothing."""
-        if value is None and keyword != "const":  # some tools write null for what they leave unset
-            return {}
         if keyword in _COUNTS and isinstance(value, float) and value.is_integer():
             value = int(value)
         if keyword in _TRIED and not _can_enforce(keyword, schema):
@@ -261,6 +259,11 @@ class _Rewriter:
             raise SchemaTooLarge(
                 f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields"
             )
+
+
+def _without_nulls(schema: Schema) -> Schema:
+    """Some tools write null for a keyword that they leave unset."""
+    return {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
 
 
 def _can_enforce(keyword: str, schema: Schema) -> bool:
