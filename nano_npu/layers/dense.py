@@ -41,6 +41,20 @@ def linear(*shards: Shard) -> Linear:
     return ConcatLinear(layers)
 
 
+def stored_fused(weights: Weights, shards: Sequence[Shard]) -> list[Shard]:
+    """The same shards, in a checkpoint that has their layers as one, `weights`: each one's rows in turn."""
+    num_rows = sum(shard.shape[0] for shard in shards)
+    moved = []
+    first_row = 0
+    for shard in shards:
+        num_outputs, num_inputs = shard.shape
+        start, stop, _ = shard.rows.indices(num_outputs)
+        rows = slice(first_row + start, first_row + stop)
+        moved.append(shard._replace(weights=weights, shape=(num_rows, num_inputs), rows=rows))
+        first_row += num_outputs
+    return moved
+
+
 def replicated_linear(weights: Weights, shape: tuple[int, int], bias: bool = False) -> Linear:
     """A layer that every rank holds whole. `shape` is [outputs, inputs]; `bias` insists on a stored one."""
     return linear(Shard(weights, shape, needs_bias=bias))
@@ -130,20 +144,29 @@ class MLP:
     def __init__(self, weights: Weights, hidden_size: int, width: int, biased: bool = False) -> None:
         self.ops = weights.device.ops
         self.attn_tp = weights.parallel.attn_tp
-        local_width = self.attn_tp.shard(width)
-        self.gate_up = linear(
-            Shard(weights / "gate_proj", (width, hidden_size), rows=local_width, needs_bias=biased),
-            Shard(weights / "up_proj", (width, hidden_size), rows=local_width, needs_bias=biased),
-        )
-        self.down = row_parallel_linear(weights / "down_proj", (hidden_size, width), local_width, biased)
+        self.gate_up = linear(*self.gate_up_shards(weights, hidden_size, width, biased))
         self.sole_reader = self.gate_up  # of the input, so the norm before may quantise for it
+        local_width = self.attn_tp.shard(width)
+        self.down = row_parallel_linear(weights / "down_proj", (hidden_size, width), local_width, biased)
+
+    def gate_up_shards(self, weights: Weights, hidden_size: int, width: int, biased: bool) -> list[Shard]:
+        """Where the checkpoint has this rank's rows of gate and up. They are fused into one matmul."""
+        rows = self.attn_tp.shard(width)
+        return [
+            Shard(weights / "gate_proj", (width, hidden_size), rows, needs_bias=biased),
+            Shard(weights / "up_proj", (width, hidden_size), rows, needs_bias=biased),
+        ]
 
     def __call__(self, x: Activations, batch: Batch) -> Tensor:
         return self.attn_tp.all_reduce(self.partial_sum(x))
 
     def partial_sum(self, x: Activations) -> Tensor:
         """This rank's term of the output's sum."""
-        return self.down(swiglu(self.ops, self.gate_up(x), as_int8=self.down.takes_int8))
+        return self.down(self.activate(self.gate_up(x)))
+
+    def activate(self, gate_up: Tensor) -> Activations:
+        """From gate and up side by side, [T, 2 * width], to the input of down_proj."""
+        return swiglu(self.ops, gate_up, as_int8=self.down.takes_int8)
 
 
 def _local_tokens(attn_tp: Group, vocab_size: int) -> slice:

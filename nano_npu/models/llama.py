@@ -119,10 +119,7 @@ class Llama(Model):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)
         body = weights / self.prefix
-        table = body / "embed_tokens"
-        if config.get("tie_word_embeddings") and weights.has("lm_head.weight") and not table.has("weight"):
-            table = weights / "lm_head"  # some tools keep the other name of a shared tensor
-        self.embed = Embedding(table, (config.vocab_size, config.hidden_size))
+        self.embed = self.make_embedding(weights)
         self.lm_head = self.make_lm_head(weights / "lm_head")
         self.rope = self.make_rope(weights)
         self.layers = [
@@ -156,6 +153,14 @@ class Llama(Model):
         return x
 
     # Hooks that build the parts
+
+    def make_embedding(self, checkpoint: Weights) -> Embedding:
+        config = self.config
+        table = checkpoint / self.prefix / "embed_tokens"
+        head = checkpoint / "lm_head"
+        if config.get("tie_word_embeddings") and head.has("weight") and not table.has("weight"):
+            table = head  # some tools keep the other name of a shared tensor
+        return Embedding(table, (config.vocab_size, config.hidden_size))
 
     def make_layer(self, weights: Weights, index: int) -> Layer:
         mixer = self.make_mixer(weights, index)

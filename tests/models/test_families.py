@@ -21,6 +21,19 @@ def test_a_starved_pool_small_chunks_hits_graphs_and_the_mtp_layer(name):
     judge.check(folder, results)
 
 
+@pytest.mark.parametrize("family", tiny.DERIVED_FAMILIES)
+def test_copied_drafts_and_piecewise_graphs(family):
+    folder = tiny.build(family)
+    copying = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    every_byte = list(range(256))  # so whatever the model says, there is something to copy
+    options = {"graph_mode": "piecewise", "graph_bs_prefill": [8]}
+    with judge.engine(folder, speculative_config=copying, **options) as llm:
+        results = judge.generate(llm, [every_byte, tiny.prompt(5)], 8)
+        stats = llm.stats()
+    assert stats["draft_tokens"] and stats["graph_replays"]
+    judge.check(folder, results)
+
+
 @pytest.mark.parametrize(
     "family, overrides",
     [

@@ -5,8 +5,9 @@ import torch
 import transformers
 
 from nano_npu import LLM
+from nano_npu.checkpoint import Shard
 from nano_npu.config import EngineConfig
-from nano_npu.layers.dense import MLP, RMSNorm
+from nano_npu.layers.dense import MLP, RMSNorm, stored_fused
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import ARCHITECTURES, check_layout, find_family
 from nano_npu.models.llama import Llama
@@ -14,9 +15,9 @@ from tests.support import judge, tiny
 
 
 class GeGLU(MLP):
-    def partial_sum(self, x):
-        gate, up = self.gate_up(x).chunk(2, dim=1)
-        return self.down(self.ops.npu_gelu(gate.contiguous(), approximate="tanh") * up)
+    def activate(self, gate_up):
+        gate, up = gate_up.chunk(2, dim=1)
+        return self.ops.npu_gelu(gate.contiguous(), approximate="tanh") * up
 
 
 class Gemma(Llama):
@@ -55,6 +56,16 @@ def test_a_family_made_of_hooks_gives_transformers_tokens(tmp_path, monkeypatch)
         logits = reference(torch.tensor([prompt + output.token_ids])).logits[0, len(prompt) - 1 : -1]
     assert output.token_ids == logits.argmax(1).tolist()
     judge.check_logprobs(output.logprobs, logits.log_softmax(1))
+
+
+def test_a_shard_has_the_same_rows_in_a_fused_layer():
+    """As on the second of two ranks, with k split and v whole."""
+    layers = {"q": torch.randn(8, 3), "k": torch.randn(4, 3), "v": torch.randn(2, 3)}
+    apart = [Shard("q", (8, 3), slice(4, 8)), Shard("k", (4, 3), slice(2, 4)), Shard("v", (2, 3))]
+    fused = torch.cat(list(layers.values()))
+    for before, after in zip(apart, stored_fused("qkv", apart), strict=True):
+        assert (after.weights, after.shape) == ("qkv", fused.shape)
+        assert torch.equal(fused[after.rows], layers[before.weights][before.rows])
 
 
 def test_the_family_says_which_activations_it_refuses(tmp_path, monkeypatch):
