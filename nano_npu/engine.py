@@ -155,34 +155,23 @@ class Engine:
         processors = enumerate(self.executor.processors)
         return tuple(index for index, processor in processors if processor.applies_to(params))
 
-    def add(self, request_id: int, prompt: Prompt, params: SamplingParams, choice: int = 0) -> None:
-        """Queue one of a prompt's `n` choices. Its last `Update` has a finish reason, unless aborted."""
-        self._add(request_id, prompt, params, choice, self.check([prompt], params))
+    def add(self, request_id: int, prompt: Prompt, params: SamplingParams) -> None:
+        """Queue a request. Its last `Update` has a finish reason, unless it is aborted."""
+        self.add_choices(request_id, [prompt], params)
 
     def add_choices(self, first_id: int, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         """Queue the `n` choices of each prompt, under consecutive ids. One bad prompt refuses them all."""
         processors = self.check(prompts, params)
-        for request_id, (prompt, choice) in enumerate(product(prompts, range(params.n)), first_id):
-            self._add(request_id, prompt, params, choice, processors)
-
-    def _add(
-        self,
-        request_id: int,
-        prompt: Prompt,
-        params: SamplingParams,
-        choice: int,
-        processors: tuple[int, ...],
-    ) -> None:
-        max_len = self.capacity.max_model_len
-        if params.max_tokens:
-            max_len = min(max_len, len(prompt.token_ids) + params.max_tokens)
         stop_ids = params.stop_ids(self.eos_token_ids)
-        request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
-
-        scheduler = self.balancer.group_for(request)
         with self.guard:
-            scheduler.add(request)
-            self.requests[request_id] = request, scheduler
+            for request_id, (prompt, choice) in enumerate(product(prompts, range(params.n)), first_id):
+                max_len = self.capacity.max_model_len
+                if params.max_tokens:
+                    max_len = min(max_len, len(prompt.token_ids) + params.max_tokens)
+                request = Request(request_id, prompt, params, choice, max_len, stop_ids, processors)
+                scheduler = self.balancer.group_for(request)
+                scheduler.add(request)
+                self.requests[request_id] = request, scheduler
 
     def abort(self, request_id: int) -> None:
         """Drop a request, if it has not ended already."""

@@ -242,7 +242,8 @@ class KVCache:
             len(hashes) * self.block_size,  # for a repeat of the whole prompt
             hit.num_with_kv,  # where it parts from the earlier prompts
         }
-        for other in queued_behind[:_MAX_COMPARED]:  # and from the next ones
+        alike = [other for other in queued_behind if self._reusable_hashes(other)[:1] == hashes[:1]]
+        for other in alike[:_MAX_COMPARED]:  # and from the next ones that begin as it does
             num_shared = len(set(hashes).intersection(self._reusable_hashes(other)))
             edges.add(num_shared * self.block_size)
         return sorted(edge for edge in edges if edge > hit.num_tokens)

@@ -27,7 +27,7 @@ class PendingStep(NamedTuple):
     """A step's result, on its way to the host."""
 
     plan: Plan
-    row_sums: Download | None  # of the hidden states, if some rows are not sampled
+    row_sums: Download | None  # of the hidden states, unless the samples show that they are finite
     samples: PendingSamples | None
     prompt_logprobs: list[tuple[int, PendingLogprobs]]  # with the request's id
 
@@ -160,9 +160,10 @@ class Runner:
             token_ids, samples = self.sampler.sample(self._logits(plan, batch, outputs), sampling)
             self.inputs.keep_samples(token_ids)
 
-        # A sample shows whether its row is finite. The other rows must show it too before they are shared.
+        # Rows must be finite to be shared. A sample shows that of its own row, unless a processor hides it.
+        all_are_sampled = samples and len(plan.logits_indices) == len(plan.token_ids)
         row_sums = None
-        if len(plan.logits_indices) < len(plan.token_ids) or not samples:  # an idle group must wait as well
+        if not all_are_sampled or sampling.processor_inputs:  # an idle group waits for this too
             sums = outputs["hidden"].sum(1, dtype=torch.float32)
             row_sums = self.device.download([sums[: len(plan.token_ids)]])
         return PendingStep(plan, row_sums, samples, list(self._score_prompts(plan, outputs["hidden"])))

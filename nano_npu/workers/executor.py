@@ -180,6 +180,7 @@ class RankExecutor:
                     group_size = self.config.attn_tp_size
                     results += map(self._receive, self.channels[group_size - 1 :: group_size])
         except BaseException as error:
+            self.watchdog.call = None  # in case a signal handler has raised just as the call ended
             if self.channels:  # the ranks are out of step now
                 self._fail(error)
             raise

@@ -377,6 +377,15 @@ def test_a_model_that_overflows_fails_only_that_request(folder, tmp_path):
             assert tokens([first, *others]) == expected
 
 
+def test_a_processor_cannot_hide_an_overflow(folder, tmp_path):
+    weights = tiny.read_weights(tiny.copy(folder, tmp_path))
+    weights["model.embed_tokens.weight"][:2] = math.inf  # the two sides of the coin
+    tiny.write_weights(tmp_path, weights)
+    with LLM(tmp_path, dtype="float32", num_blocks=2, enforce_eager=True, logits_processors=[Meddler]) as llm:
+        (output,) = run(llm, [[5, 6]], meddle("coin"))
+    assert (output.finish_reason, len(output.token_ids)) == ("error", 1)
+
+
 # Structured output.
 
 

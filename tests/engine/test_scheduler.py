@@ -427,6 +427,15 @@ def test_a_shared_prompt_is_computed_once(ending, expected, num_snapshots, overl
     assert loop.model.num_computed == expected
 
 
+@pytest.mark.parametrize("num_snapshots", [None, 32])
+def test_prompts_share_their_stem_though_others_queue_between_them(num_snapshots):
+    loop = Loop(num_snapshots=num_snapshots, max_num_seqs=12, max_num_tokens=256, num_blocks=96)
+    for index in range(12):
+        loop.add([index % 6] * 16 + [6 + index] * 6, max_tokens=1)
+    loop.drain()
+    assert loop.model.num_computed == 6 * 16 + 12 * 6
+
+
 def test_a_short_prompt_overtakes_a_long_one_that_keeps_at_least_half_of_the_budget():
     loop = Loop(max_num_tokens=8)
     long, second_long = loop.add([1] * 21), loop.add([2] * 20)
