@@ -50,7 +50,7 @@ def test_python_examples(page, tmp_path, monkeypatch, request):
             super().__init__(model, **{"max_num_seqs": 2} | options)  # fewer graphs to capture
 
     monkeypatch.setattr(nano_npu, "LLM", LLM)
-    monkeypatch.setitem(ARCHITECTURES, "MistralForCausalLM", None)  # so that the example's entry is removed
+    monkeypatch.setitem(ARCHITECTURES, "GemmaForCausalLM", None)  # so that the example's entry is removed
     monkeypatch.chdir(tmp_path)
     names = {}
     for block in blocks(page, "python"):
