@@ -1,5 +1,6 @@
 """An Atlas A2 or A3 card, through torch_npu."""
 
+import gc
 import glob
 import importlib.util
 import logging
@@ -129,6 +130,9 @@ class Npu(Device):
 
     @contextmanager
     def capture(self, graph: Graph, pool: Any, updatable: bool) -> Iterator[None]:
+        # A dead graph that is collected in the middle of a capture ends that capture.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             with super().capture(graph, pool, updatable):
                 yield
@@ -139,6 +143,9 @@ class Npu(Device):
                 "the card ran out of streams for graphs; list fewer sizes in graph_bs_decode and "
                 "graph_bs_prefill, or use graph_mode='full_decode_only'"
             ) from error
+        finally:
+            if was_collecting:
+                gc.enable()
 
     def versions(self) -> dict[str, str]:
         version_of = self.torch_npu.npu.utils.get_cann_version

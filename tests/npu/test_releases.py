@@ -1,5 +1,6 @@
 """Older releases of CANN and torch_npu, with their faults planted on the device, give right answers."""
 
+import gc
 import logging
 
 import null_values
@@ -110,3 +111,17 @@ def test_start_up_names_cann_and_warns_of_an_old_one(release, warns, as_cann, ca
         open_device("npu", "auto", "bfloat16", 0, 0)
     assert f"CANN {release}, torch_npu" in caplog.text
     assert ("is older than 8.5" in caplog.text) == warns
+
+
+def test_a_dead_graph_does_not_end_a_later_capture():
+    device = open_device("npu", "auto", "bfloat16", 0, 0)
+    x = torch.ones(1, device="npu")
+    gc.collect()
+    for _ in range(2):
+        cycle = [torch.npu.NPUGraph()]
+        cycle.append(cycle)  # only the collector can free it, as with a runner's graphs
+        with device.capture(cycle[0], torch.npu.graph_pool_handle(), updatable=False):
+            x.add_(1)
+            assert [[] for _ in range(200_000)]  # enough allocations to start a collection
+    cycle[0].replay()
+    assert x.item() == 2 and gc.isenabled()
