@@ -6,7 +6,7 @@ Each is refused only where the body does not have it, and only with a value that
 from nano_npu.server.validation import Unsupported
 
 _USE_STRUCTURED_OUTPUTS = Unsupported("use structured_outputs")
-_USE_REASONING_EFFORT = Unsupported("use reasoning_effort, or reasoning.effort in /v1/responses")
+_USE_REASONING_EFFORT = Unsupported("use reasoning_effort, or reasoning.effort in /v1/responses", neutral={})
 _USE_MAX_TOKENS = Unsupported("use max_tokens")
 _NO_BUDGET = Unsupported("a thought has no limit of its own; limit the whole output")
 _NO_TRUNCATION = "shorten the input yourself"
@@ -80,6 +80,7 @@ _OTHER_SERVERS = {
     "thinking": _USE_REASONING_EFFORT,
     "think": _USE_REASONING_EFFORT,
     "thinking_budget": _NO_BUDGET,
+    "reasoning_format": Unsupported("a thought always comes apart from the content", neutral="auto"),
     "stop_sequences": Unsupported("use stop", neutral=[]),
     "n_predict": _USE_MAX_TOKENS,
     "grammar": _USE_STRUCTURED_OUTPUTS,

@@ -99,6 +99,8 @@ def explain(failure: ValidationError) -> ApiError:
         message = f"{path}: {cause}"
     elif error["type"] == "missing":
         message = f"{path} is required"
+    elif error["type"] == "model_type":  # pydantic would name our class
+        message = f"{path} must be a JSON object, not {error['input']!r:.80}"
     elif error["type"] == "too_long":
         message = f"{path} has more items than the limit of {error['ctx']['max_length']}"
     else:

@@ -16,6 +16,7 @@ from nano_npu.server.config import ServerConfig
 from nano_npu.server.conversations import Conversations
 from nano_npu.server.errors import ApiError
 from nano_npu.server.protocol import ChatBody, CompletionBody, parse
+from nano_npu.server.routes.generate import GenerateBody
 from nano_npu.server.routes.responses_input import ResponsesBody
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
@@ -40,7 +41,7 @@ def nothing_logged_yet(monkeypatch):
     [
         {"service_tier": "flex", "prompt_cache_key": "k", "prompt_cache_retention": "24h", "user": "u"},
         {"safety_identifier": "s", "metadata": {"turn": 1}, "store": False},
-        {"store": True},
+        {"store": True, "reasoning": {}, "reasoning_format": "auto"},
         {"modalities": ["text"], "verbosity": "medium", "audio": None, "functions": []},
         {"use_beam_search": False, "length_penalty": 1.0, "bad_words": [], "echo": False, "tools": []},
     ],
@@ -62,6 +63,10 @@ def test_openais_fields_that_change_a_result_are_honoured_or_refused(body_class,
     hosting = {"access_programs", "background_options", "image", "storage_routing"}
     decided = body_class.model_fields.keys() | body_class.unsupported.keys()
     assert params.__annotations__.keys() - decided - hosting == harmless
+
+
+def test_sglangs_modalities_are_not_openais():
+    assert parse(GenerateBody, b'{"text": "Hi", "modalities": ["image"]}').text == "Hi"
 
 
 def test_an_unknown_field_is_ignored_and_logged_once(caplog):
@@ -95,6 +100,8 @@ def test_unknown_fields_cannot_fill_the_log(caplog):
         ({"echo": True}, "/v1/completions"),
         ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools is required"),
+        ({"response_format": "json"}, "response_format must be a JSON object"),
+        ({"logit_bias": {"5": True}}, "token ids to numbers"),
         ({"stop": ["a"] * 257}, "limit of 256"),
         ({f"unknown {index}": 1 for index in range(65)}, "limit of 64"),
     ],

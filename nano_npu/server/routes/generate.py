@@ -72,6 +72,7 @@ class GenerateBody(Body):
     text: str | Items[str] | None = None
     input_ids: list[Any] | None = None
     image_data: str | Items[str] | None = None
+    modalities: Items[str] | None = None  # in SGLang, a hint at what image_data holds
     sampling_params: SamplingBody = Field(default_factory=SamplingBody.model_construct)
     stream: bool = False
     rid: str | None = Field(None, max_length=256)
