@@ -34,6 +34,9 @@ class CachedLayer:
         """The operator's arguments that are host lists, by name. A graph must be updated with them."""
         return {}
 
+    def before_step(self, batch: Batch) -> None:
+        """For a layer with `state_shapes`: work that few steps need, and that so stays outside the graphs."""
+
 
 @dataclass(frozen=True)
 class AttentionSpec:

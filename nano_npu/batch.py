@@ -22,21 +22,22 @@ from nano_npu.plan import FULL, BatchShape, GraphKey, Plan
 class Indices(NamedTuple):
     """Views of one int32 buffer. A graph keeps their addresses, and each step refills them."""
 
-    # Those with a row for each token come first, so that their addresses do not depend on B.
+    # Those that do not depend on B come first, so that their addresses do not either.
     token_ids: Annotated[Tensor, "T"]  # as in the plan
     token_sources: Annotated[Tensor, "T"]  # where in the buffer each token's id really is
     positions: Annotated[Tensor, "T A"]  # for rope
     slot_mapping: Annotated[Tensor, "T 1"]  # where a token's KV goes: block * block_size + offset
-    wide_slots: Annotated[Tensor, "T 2"]  # each slot again and a zero, which together read as an int64
-    state_writes: Annotated[Tensor, "T"]  # the slot for the recurrent state after it
     logits_indices: Annotated[Tensor, "T"]  # the rows to sample from, followed by zeros
-    num_tokens: Annotated[Tensor, "1"]  # the rows before the padding
-    query_ends: Annotated[Tensor, "B"]  # the running total of the requests' rows
-    query_lens: Annotated[Tensor, "B"]  # and each one's number of rows
-    kv_lens: Annotated[Tensor, "B"]  # their lengths, these rows included
-    state_reads: Annotated[Tensor, "B"]  # the slot that a request's recurrent state comes from
-    state_starts: Annotated[Tensor, "B"]  # which of its rows, from 1, writes that slot; or else its last
+    wide_slots: Annotated[Tensor, "T 2"]  # for MLA; see `int64_slots`
+    num_tokens: Annotated[Tensor, "1"]  # for experts: the rows before the padding
+    state_writes: Annotated[Tensor, "T"]  # for recurrent layers: the slot for the state after each token
+
+    query_lens: Annotated[Tensor, "B"]  # each request's rows
+    query_ends: Annotated[Tensor, "B"]  # their running total
+    kv_lens: Annotated[Tensor, "B"]  # each request's length, these rows included
     block_table: Annotated[Tensor, "B W"]
+    state_reads: Annotated[Tensor, "B"]  # for recurrent layers: the slot that its state comes from
+    state_starts: Annotated[Tensor, "B"]  # and which of its rows, from 1, writes that slot; or else its last
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Batch:
 
     @property
     def int64_slots(self) -> Tensor:
-        """`slot_mapping` as [T], for the operators that refuse int32. A cast would cost a kernel."""
+        """`slot_mapping` as int64 [T]. A cast would cost a kernel, so each slot is uploaded with a zero."""
         return self.on_device.wide_slots.view(torch.int64)[:, 0]
 
     def between_graphs(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -87,10 +88,13 @@ class InputBuffer:
              samples          token_ids     token_sources
     """
 
-    def __init__(self, config: EngineConfig, capacity: Capacity, device: Device, rope_axes: int) -> None:
+    def __init__(
+        self, config: EngineConfig, capacity: Capacity, device: Device, rope_axes: int, is_recurrent: bool
+    ) -> None:
         self.device = device
         self.block_size = config.block_size
         self.rope_axes = rope_axes
+        self.is_recurrent = is_recurrent
         # Padding is a request too, and may be as long as the step.
         self.full_width = -(-max(capacity.max_model_len, capacity.max_num_tokens) // self.block_size)
 
@@ -147,18 +151,18 @@ class InputBuffer:
         num_requests = len(plan.query_lens)
 
         # Every row must belong to a request. In a mixed batch, the last one takes all the padding.
-        query_lens = np.full(len(host.kv_lens), shape.query_len)
-        query_lens[:num_requests] = plan.query_lens
-        query_lens[-1] += shape.num_tokens - query_lens.sum()
-        host.query_lens[:] = query_lens
-        host.query_ends[:] = query_lens.cumsum()
+        host.query_lens[:] = shape.query_len
+        host.query_lens[:num_requests] = plan.query_lens
+        if not shape.is_uniform:
+            host.query_lens[-1] += shape.num_tokens - num_tokens
+        host.query_lens.cumsum(out=host.query_ends)
         host.kv_lens[:num_requests] = plan.context_lens
-        host.kv_lens[:] += query_lens
+        host.kv_lens[:] += host.query_lens
         host.block_table[:num_requests, : plan.block_table.shape[1]] = plan.block_table
 
         # With query_ends [1, 4] and kv_lens [9, 3], the rows 0, 1, 2, 3 are at the positions 8, 0, 1, 2.
         rows = np.arange(shape.num_tokens)
-        request_of_row = np.arange(len(query_lens)).repeat(query_lens)
+        request_of_row = np.arange(len(host.query_lens)).repeat(host.query_lens)
         positions = rows + (host.kv_lens - host.query_ends)[request_of_row]
         block_indices, offsets = np.divmod(positions, self.block_size)
         host.slot_mapping[:, 0] = host.block_table[request_of_row, block_indices] * self.block_size + offsets
@@ -173,15 +177,20 @@ class InputBuffer:
         host.token_sources[:] = np.where(is_pending, ~host.token_ids, address + rows)
         host.logits_indices[: len(plan.logits_indices)] = plan.logits_indices
         host.num_tokens[0] = num_tokens
+        if self.is_recurrent:
+            _fill_states(host, plan, request_of_row)
 
-        host.state_reads[:] = ZERO_STATE
-        host.state_starts[:] = query_lens
-        if plan.state_reads:
-            host.state_reads[:num_requests] = plan.state_reads
-            host.state_writes[:num_tokens] = plan.state_writes
-            (rewrites,) = np.nonzero(host.state_writes == host.state_reads[request_of_row])
-            requests = request_of_row[rewrites]
-            host.state_starts[requests] -= host.query_ends[requests] - 1 - rewrites  # the rows after it
+
+def _fill_states(host: Any, plan: Plan, request_of_row: np.ndarray) -> None:
+    host.state_reads[:] = ZERO_STATE
+    host.state_reads[: len(plan.state_reads)] = plan.state_reads
+    host.state_writes[: len(plan.state_writes)] = plan.state_writes
+
+    host.state_starts[:] = host.query_lens
+    (rows,) = np.nonzero(host.state_writes == host.state_reads[request_of_row])
+    requests = request_of_row[rows]
+    num_rows_after = host.query_ends[requests] - 1 - rows
+    host.state_starts[requests] -= num_rows_after
 
 
 def _local_key(plan: Plan, key: GraphKey) -> GraphKey:
@@ -224,5 +233,8 @@ def _aligned(count: int) -> int:
 
 def _carve(buffer: Any, offset: int, layout: _Layout) -> Indices:
     """Views of a tensor or an array, from `offset` on."""
-    buffer = buffer[offset:]
-    return Indices(*[buffer[start:end].reshape(shape) for start, end, shape in layout.fields])
+    views = []
+    for start, end, shape in layout.fields:
+        flat = buffer[offset + start : offset + end]
+        views.append(flat.reshape(shape) if len(shape) > 1 else flat)
+    return Indices(*views)

@@ -53,7 +53,7 @@ class Executor(Protocol):
     def draft(self, passes: list[list[Plan]]) -> None: ...
     def collect_drafts(self) -> list[list[int]]: ...
     def forget(self, request_id: int) -> None: ...
-    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]: ...
+    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]: ...  # for a server
     def close(self) -> None: ...
 
 
@@ -110,7 +110,7 @@ class Engine:
 
     def _launch(self) -> Step | None:
         """Schedule a step, if any request can run, and start its forward pass."""
-        chunks_by_group = self.balancer.schedule()
+        chunks_by_group = self.balancer.schedule()  # with one group, just `Scheduler.schedule`
         if not any(chunks_by_group):
             return None
         caches = [scheduler.cache for scheduler in self.schedulers]

@@ -18,7 +18,6 @@ from nano_npu.batch import Batch, InputBuffer
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device import CannotCapture, Device
 from nano_npu.kv_cache import ZERO_STATE, Capacity
-from nano_npu.layers.gated_delta import GatedDeltaRule, bring_states
 from nano_npu.models.loader import LoadedModel
 from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey, Plan
 
@@ -56,7 +55,7 @@ class GraphRunner:
         self.loaded = loaded
         self.inputs = inputs
         self.forward = forward
-        self.recurrent_layers = [layer for layer in loaded.layers if isinstance(layer, GatedDeltaRule)]
+        self.recurrent_layers = [layer for layer in loaded.layers if layer.state_shapes]
         self.mode = config.graph_mode if loaded.device.graphs else "none"
         self.graphs: dict[GraphKey, FullGraph | PiecewiseGraph] = {}  # the best come first
 
@@ -66,8 +65,8 @@ class GraphRunner:
         return choose_graph(shape, self.graphs, self.capacity.max_num_seqs)
 
     def run(self, key: GraphKey, batch: Batch) -> Outputs:
-        if self.recurrent_layers:
-            bring_states(self.recurrent_layers, batch)
+        for layer in self.recurrent_layers:
+            layer.before_step(batch)
         if key.mode == EAGER:
             return self.forward(batch)
         if key.mode == PIECEWISE:

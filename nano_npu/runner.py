@@ -68,7 +68,8 @@ class Runner:
         self.model = loaded.model
         self.cached_layers = loaded.layers + loaded.draft_layers
 
-        self.inputs = InputBuffer(config, capacity, self.device, self.model.rope.num_axes)
+        is_recurrent = any(layer.state_shapes for layer in self.cached_layers)
+        self.inputs = InputBuffer(config, capacity, self.device, self.model.rope.num_axes, is_recurrent)
         self.graphs = GraphRunner(config, capacity, loaded, self.inputs, self._forward)
         self.sampler = Sampler(self.device, processors)
         # Each of these holds one step at most.

@@ -4,7 +4,6 @@ B requests have L tokens each. N heads have keys of size K and values of size V,
 C channels in all.
 """
 
-from collections.abc import Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -101,7 +100,7 @@ class GatedDeltaRule(CachedLayer):
     def _token_by_token(
         self, batch: Batch, run: _Run, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]
     ) -> Tensor:
-        """It works in the pool itself, so `bring_states` must have run before the step."""
+        """It works in the pool itself, where `before_step` has put each request's state."""
         _, states = self.cache
         ops: Any = self.device.ops
         if self.device.limited and run.length > limits.MAX_RECURRENT_TOKENS:
@@ -131,26 +130,29 @@ class GatedDeltaRule(CachedLayer):
             pool.flatten(1), slots[:, None].contiguous(), states.flatten(1)
         )
 
-    def copy_states(self, sources: Tensor, destinations: Tensor) -> None:
-        _, states = self.cache
-        self._save(states, destinations, states.index_select(0, sources))
+    def before_step(self, batch: Batch) -> None:
+        """The recurrent operator can start only from a slot that it writes. Copy any other state there.
+
+        That is for a request that starts from zeros or a snapshot, leaves a snapshot, or has fewer drafts
+        than before. Most steps have none, so the copies stay out of the graph.
+        """
+        if "state_moves" not in batch.shared:
+            batch.shared["state_moves"] = _state_moves(batch, self.device)
+        if batch.shared["state_moves"] is not None:
+            sources, destinations = batch.shared["state_moves"]
+            _, states = self.cache
+            self._save(states, destinations, states.index_select(0, sources))
 
 
-def bring_states(layers: Sequence[GatedDeltaRule], batch: Batch) -> None:
-    """The recurrent operator can start only from a slot that it writes. Copy any other state there first.
-
-    That is for a request that starts from zeros or a snapshot, leaves a snapshot, or has fewer drafts than
-    before. Most steps have none, so the copies stay out of the graph.
-    """
+def _state_moves(batch: Batch, device: Device) -> Tensor | None:
+    """[2, moves]: the slots to copy from and to, if there are any."""
     host: Any = batch.on_host
     first_rows = host.query_ends - host.query_lens
     destinations = host.state_writes[first_rows + host.state_starts - 1]
     is_elsewhere = (host.state_reads != destinations) & (destinations != SCRATCH)
     if not is_elsewhere.any():
-        return
-    slots = layers[0].device.upload(np.stack([host.state_reads[is_elsewhere], destinations[is_elsewhere]]))
-    for layer in layers:
-        layer.copy_states(slots[0], slots[1])
+        return None
+    return device.upload(np.stack([host.state_reads[is_elsewhere], destinations[is_elsewhere]]))
 
 
 def _runs(batch: Batch) -> list[_Run]:
