@@ -40,7 +40,7 @@ class ConfigGroup:
         self.is_symmetric = weights.get("symmetric", True)
         self.group_size = max(weights.get("group_size") or 0, 0)  # 0 is a scale for each row
         self.fp8 = Fp8([1, self.group_size] if self.group_size else weights.get("block_structure"))
-        inputs = settings.get("input_activations")
+        inputs = settings.get("input_activations") or {}
         self.has_int8_inputs = bool(inputs) and inputs.get("type", "int") == "int"
         self.has_static_inputs = bool(inputs) and not inputs.get("dynamic")
 
@@ -84,7 +84,8 @@ class CompressedTensors(Format):
             refuse_scheme(layer.name, f"{group.type}{group.bits} in compressed-tensors' {self.layout} format")
         matrix = _read_integers(shard, group)
         # The operators for int8 inputs take neither offsets nor groups. Such layers keep their inputs float.
-        if not (group.has_int8_inputs and matrix.scheme == W8A16 and group.is_symmetric) or group.group_size:
+        is_plain_int8 = matrix.scheme == W8A16 and group.is_symmetric and not group.group_size
+        if not (group.has_int8_inputs and is_plain_int8):
             return matrix
         if group.has_static_inputs and static_inputs:
             return _with_static_inputs(matrix, shard)

@@ -44,6 +44,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 "weights, and that all their files are there"
             )
         stored_shape = self.tensors[name].shape
+        assert stored_shape is not None
         if stored_shape != tuple(shape):
             raise ValueError(
                 f"the tensor {name} is {list(stored_shape)}, but config.json implies {list(shape)}; "
