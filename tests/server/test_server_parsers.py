@@ -257,3 +257,10 @@ def test_the_operator_can_name_the_format(shared, tmp_path):
     assert read("<think>Hm</think><tool_call>now</tool_call>", parser) == ("Hm", "", [("now", {})])
     with pytest.raises(ValueError, match="tool_call_format"):
         job_maker(shared, "Qwen2.5-7B-Instruct", tmp_path / "b", tool_call_format="morse")
+
+
+@pytest.mark.parametrize("rest", ['"args": {"town": "Oslo"}', '"town": "Oslo"'])
+def test_a_call_never_loses_misplaced_arguments(rest):
+    text = f'<tool_call>{{"name": "ship", {rest}}}</tool_call>'
+    later = '<tool_call>{"type": "function", "name": "rest"}</tool_call>'
+    assert read(text + later, Parser(call_format=HERMES)) == ("", text, [("rest", {})])

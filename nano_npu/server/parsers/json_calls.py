@@ -8,6 +8,7 @@ from nano_npu.text.grammars import json_value, literal
 from nano_npu.text.schema_parts import Schema
 
 _ARGUMENT_KEYS = ("arguments", "parameters")  # the second is Llama's word
+_LABEL_KEYS = {"name", "type", "id"}
 _COLON = "/: ?/"
 _COMMA = "/, ?/"
 
@@ -18,6 +19,8 @@ def _as_call(call: Any) -> ToolCall:
     for key in _ARGUMENT_KEYS:
         if key in call:
             return make_call(call.get("name"), call[key])
+    if call.keys() - _LABEL_KEYS:
+        raise ValueError("its arguments stand under other keys, and would be lost")
     return make_call(call.get("name"), {})
 
 
