@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nano_npu import cpu
+from nano_npu.cpu.packing import INT4
 from nano_npu.device import Device, DeviceOptions
 from nano_npu.device.protocols import Runtime
 
@@ -32,7 +33,8 @@ class Cpu(Device):
             self.weight_dtype = None  # the kernels widen weights as they read them
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
-        if operator in self.table.defined:
+        is_w4a8 = int8_inputs and weight.dtype is INT4  # which has no kernel
+        if operator in self.table.defined or is_w4a8:
             return weight.contiguous()
         return cpu.pack(weight, operator)
 

@@ -43,9 +43,9 @@ def has_kernels() -> bool:
 
 
 def _load(flags: list[str]) -> None:
-    native.use(build.load(flags, _check))
+    native.use(build.load(flags, check_build))
 
 
-def _check(dll: ctypes.CDLL) -> None:
+def check_build(dll: ctypes.CDLL) -> None:
     native.use(dll)
     check_kernels()

@@ -48,15 +48,17 @@ class Library:
         self.dll = dll
         dll.run.argtypes = [ctypes.c_char_p, ctypes.c_int64, ctypes.c_int]
         dll.run.restype = ctypes.c_char_p
-        dll.integer_row_size.argtypes = [ctypes.c_int64]
+        dll.integer_row_size.argtypes = [ctypes.c_int64, ctypes.c_int64]
         dll.integer_row_size.restype = ctypes.c_int64
 
+        self.instructions = (ctypes.c_char_p.in_dll(dll, "instructions").value or b"").decode()
         self.lanes = self._constant("lanes")  # float32 values in a vector
         self.panel_columns = self._constant("panel_columns")  # of a packed weight
-        self.whole_tile_rows = self._constant(
-            "whole_tile_rows"
-        )  # so many rows leave no tile of a matmul short
-        self.integer_row_size = functools.cache(dll.integer_row_size)  # bytes, for a row of k values
+        self.k_multiple = self._constant("k_multiple")  # to which a packed weight's K is padded
+        self.dot_depth = self._constant("dot_depth")  # the integers that an instruction sums in a lane
+        self.has_bfloat16_dot = bool(self._constant("has_bfloat16_dot"))
+        self.whole_tile_rows = self._constant("whole_tile_rows")  # so many rows leave no tile short
+        self.integer_row_size = functools.cache(dll.integer_row_size)  # bytes, for k values in so many groups
         self.kernel = functools.cache(self._find_kernel)
 
     def _constant(self, name: str) -> int:
@@ -107,7 +109,7 @@ def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) ->
 
 
 def run(calls: bytes) -> None:
-    """Runs encoded calls in order, on torch's threads."""
+    """Runs encoded calls in order, on as many threads as torch uses."""
     error = loaded().dll.run(calls, len(calls), torch.get_num_threads())
     if error is None:
         return

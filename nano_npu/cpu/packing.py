@@ -17,49 +17,57 @@ from nano_npu.device.host_memory import free_host_memory
 
 PANELS_PER_ITEM = 2  # a kernel takes this many at once
 COLUMNS_PER_COPY = 4096  # weights are packed in parts, so that padding never copies a whole vocabulary
-# These dtypes keep the values of two consecutive k side by side. Each pair is as wide as the dtype given.
-PAIR_DTYPES = {torch.bfloat16: torch.int32, torch.int8: torch.int16}
+INT4 = torch.int32  # Ascend's int4 weights come eight to an int32, along N
+WORD_DTYPES = {2: torch.int16, 4: torch.int32}  # by their bytes
 PACKED_DTYPES = {  # the weights that each operator has a kernel for
     "linear": (torch.bfloat16, torch.float16, torch.float32),
-    "npu_weight_quant_batchmatmul": (torch.int8,),
+    "npu_weight_quant_batchmatmul": (torch.int8, INT4),
     "npu_quant_matmul": (torch.int8,),
-    "npu_grouped_matmul": (torch.bfloat16, torch.float16, torch.float32, torch.int8),
+    "npu_grouped_matmul": (torch.bfloat16, torch.float16, torch.float32, torch.int8, INT4),
 }
 
 
 class Packed:
     """Stands for a weight [K, N], a stack of experts [E, K, N], or with `transposed` a weight [N, K].
 
-    `panels` is [experts, panels, steps along K, a panel's columns, values in a step]. Zeros make K even,
-    and N a whole number of the kernel's items.
+    `panels` is [experts, panels, steps along K, a panel's columns, elements in a step]. For int4, an element
+    is a byte of two values. Zeros pad K, and make N a whole number of the kernel's items.
     """
 
     def __init__(self, weight: Tensor, transposed: bool) -> None:
+        library = native.loaded()
         self.shape = weight.shape
         self.dtype = weight.dtype
         self.transposed = transposed
-        self.panel_columns = native.loaded().panel_columns
+        self.panel_columns = library.panel_columns
 
         stack = weight if weight.dim() == 3 else weight[None]
         columns = stack if transposed else stack.mT  # [experts, N, K]
-        num_experts, self.n, self.k = columns.shape
-        step = 2 if self.dtype in PAIR_DTYPES else 1
-        num_steps = _round_up(self.k, 2) // step
-        num_panels = _round_up(self.n, PANELS_PER_ITEM * self.panel_columns) // self.panel_columns
-        shape = torch.Size((num_experts, num_panels, num_steps, self.panel_columns, step))
-        self.panels = _arena.take(shape.numel() * self.dtype.itemsize).view(self.dtype).view(shape)
+        is_int4 = self.dtype is INT4
+        columns_per_element = 8 if is_int4 else 1
+        self.n = columns.shape[1] * columns_per_element
+        self.k = columns.shape[2]
 
-        panels_per_copy = COLUMNS_PER_COPY // self.panel_columns
-        for expert in range(num_experts):
-            targets = self.panels[expert].split(panels_per_copy)
-            sources = columns[expert].split(COLUMNS_PER_COPY)
+        depth = {torch.bfloat16: 2, torch.int8: library.dot_depth, INT4: 8}.get(self.dtype, 1)  # k in a step
+        num_steps = _round_up(self.k, library.k_multiple) // depth
+        num_panels = _round_up(self.n, PANELS_PER_ITEM * self.panel_columns) // self.panel_columns
+        dtype = torch.uint8 if is_int4 else self.dtype
+        step = depth // 2 if is_int4 else depth
+        shape = torch.Size((len(stack), num_panels, num_steps, self.panel_columns, step))
+        self.panels = _arena.take(shape.numel() * dtype.itemsize).view(dtype).view(shape)
+
+        for expert in range(len(stack)):
+            targets = self.panels[expert].split(COLUMNS_PER_COPY // self.panel_columns)
+            sources = columns[expert].split(COLUMNS_PER_COPY // columns_per_element)
             for target, source in zip(targets, sources, strict=True):
-                _fill(target, source)
+                _fill(target, _int4_along_k(source.T).T if is_int4 else source)
 
     def unpack(self) -> Tensor:
         """The weight that this was made from, for calls that go to a definition."""
-        padded = self.panels.transpose(2, 3).flatten(3).flatten(1, 2)
-        columns = padded[:, : self.n, : self.k]  # [experts, N, K]
+        columns = self.panels.transpose(2, 3).flatten(3).flatten(1, 2)[:, : self.n]  # [experts, N, padded K]
+        if self.dtype is INT4:
+            columns = _int4_along_n(columns.mT).mT
+        columns = columns[..., : self.k]
         stack = columns if self.transposed else columns.mT
         return stack.reshape(self.shape).contiguous()
 
@@ -71,13 +79,34 @@ def _fill(panels: Tensor, columns: Tensor) -> None:
     missing_k = num_steps * step - columns.shape[1]
     if missing_n or missing_k:
         columns = F.pad(columns, (0, missing_k, 0, missing_n))
-    pair_dtype = PAIR_DTYPES.get(columns.dtype)
-    if pair_dtype and columns.is_contiguous() and columns.storage_offset() % 2 == 0:
-        # Pairs copy far faster as single elements.
-        panels = panels.view(pair_dtype)
-        columns = columns.view(pair_dtype)
+    if step > 1 and columns.is_contiguous() and columns.storage_offset() % step == 0:
+        word_dtype = WORD_DTYPES[step * columns.itemsize]  # a step copies far faster as one element
+        panels = panels.view(word_dtype)
+        columns = columns.view(word_dtype)
     columns = columns.unflatten(0, (num_panels, panel_columns)).unflatten(2, (num_steps, -1))
     panels.copy_(columns.transpose(1, 2))
+
+
+def _int4_order() -> Tensor:
+    """Which of eight k is in each nibble of a column's word. One shift and mask then yield `dot_depth` k."""
+    return torch.arange(8, device="cpu").view(-1, native.loaded().dot_depth).T.flatten()
+
+
+def _int4_along_k(weight: Tensor) -> Tensor:
+    """From Ascend's [K, N / 8] to bytes [K / 2, N], which hold each value plus 8."""
+    pairs = weight.contiguous().view(torch.uint8) ^ 0x88
+    values = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
+    values = F.pad(values, (0, 0, 0, -len(values) % 8))
+    nibbles = values.unflatten(0, (-1, 8)).index_select(1, _int4_order()).flatten(0, 1)
+    return nibbles[0::2] | nibbles[1::2] << 4
+
+
+def _int4_along_n(pairs: Tensor) -> Tensor:
+    """The reverse, for a stack: from [E, K / 2, N] to [E, K, N / 8]."""
+    nibbles = torch.stack((pairs & 15, pairs >> 4), 2).flatten(1, 2)
+    places = _int4_order().argsort()
+    values = nibbles.unflatten(1, (-1, 8)).index_select(2, places).flatten(1, 2)
+    return ((values[..., 0::2] | values[..., 1::2] << 4) ^ 0x88).contiguous().view(INT4)
 
 
 def _round_up(n: int, multiple: int) -> int:
@@ -90,6 +119,8 @@ def can_pack(weight: Tensor, operator: str) -> bool:
         raise ValueError(f"Weights are packed for one of {', '.join(PACKED_DTYPES)}, not for {operator!r}.")
     num_axes = 3 if operator == "npu_grouped_matmul" else 2
     has_kernel = weight.dtype in PACKED_DTYPES[operator] and weight.dim() == num_axes
+    if weight.dtype is INT4 and not weight.is_contiguous():  # a transposed view has its eights along K
+        return False
     return has_kernel and weight.is_cpu and weight.numel() > 0
 
 

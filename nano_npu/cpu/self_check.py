@@ -12,10 +12,11 @@ from torch import Tensor
 
 from nano_npu import operators
 from nano_npu.cpu import extras, kernels
-from nano_npu.cpu.packing import PACKED_DTYPES, Packed
+from nano_npu.cpu.packing import INT4, PACKED_DTYPES, Packed
 
 K = 96
 N = 72  # more than one item of a matmul, and no whole number of them
+GROUP_SIZE = 32
 ROW_COUNTS = (1, 2, 11)  # each has tiles of its own
 TOLERANCE = 1e-3  # as a share of a result's largest value
 
@@ -81,6 +82,9 @@ def _matmuls(inputs: _Inputs) -> Iterator[Call]:
         scale = inputs.floats(N)
         yield operators.npu_quant_matmul, (inputs.bytes(m, K), int8, scale), {"output_dtype": torch.float32}
         yield operators.npu_weight_quant_batchmatmul, (x, int8, scale), {}
+        for weight in (int8, inputs.bytes(K, N // 2).view(INT4)):
+            args = (x, weight, inputs.floats(K // GROUP_SIZE, N), inputs.floats(K // GROUP_SIZE, N))
+            yield operators.npu_weight_quant_batchmatmul, args, {"antiquant_group_size": GROUP_SIZE}
 
 
 def _attention(inputs: _Inputs) -> Iterator[Call]:

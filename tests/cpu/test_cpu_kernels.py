@@ -1,4 +1,4 @@
-"""Each C kernel against its definition, on awkward shapes, built for this CPU and portably at each width."""
+"""Each C kernel against its definition, on awkward shapes, in the build for this CPU and in the others."""
 
 import re
 import weakref
@@ -14,13 +14,10 @@ from nano_npu.cpu import build as builder
 from nano_npu.cpu import extras, kernels, loader, native
 from nano_npu.cpu.kernels import launch
 from nano_npu.cpu.native import encode
+from tests.support import kernel_builds
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
 MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
-
-
-def forget_library():
-    loader.has_kernels.cache_clear()
 
 
 def struct_fields():
@@ -32,36 +29,32 @@ def struct_fields():
     return {kernel: re.findall(r"(\w+)\)?[,;]", structs[struct]) for kernel, struct in exported}
 
 
-PORTABLE_LANES = {"portable": 8, "narrow": 4, "wide": 16}
-OTHER_WIDTHS = [pytest.param(name, marks=pytest.mark.slow) for name in ("narrow", "wide")]
+OTHER_BUILDS = [pytest.param(name, marks=pytest.mark.slow) for name in kernel_builds.OTHERS]
 
 
-@pytest.fixture(scope="module", params=["native", "portable", *OTHER_WIDTHS])
-def build(request):
+@pytest.fixture(scope="module", params=["native", "portable", *OTHER_BUILDS])
+def build(request, tmp_path_factory):
     """Three threads, so that shares are uneven. The kernels are called directly: None would fail.
 
     Every call must also name the fields of its kernel's struct, in order.
     """
     names = struct_fields()
 
-    def checked_encode(kernel, items, items_per_job, fields):
-        assert list(fields) == names[kernel]
-        return encode(kernel, items, items_per_job, fields)
-
     threads = torch.get_num_threads()
-    with pytest.MonkeyPatch.context() as patch:
+    with (
+        kernel_builds.using(request.param, tmp_path_factory.mktemp("build")),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        unchecked_encode = native.encode
+
+        def checked_encode(kernel, items, items_per_job, fields):
+            assert list(fields) == names[kernel]
+            return unchecked_encode(kernel, items, items_per_job, fields)
+
         patch.setattr(native, "encode", checked_encode)
-        lanes = PORTABLE_LANES.get(request.param)
-        if lanes:
-            flags = ["-march=native", "-fopenmp", "-DPORTABLE", f"-DLANES={lanes}", "-O1"]
-            patch.setattr(loader, "FAST_BUILDS", [flags])
-        forget_library()
-        assert loader.has_kernels()
-        assert lanes in (None, native.loaded().lanes)
         torch.set_num_threads(3)
         yield
     torch.set_num_threads(threads)
-    forget_library()
 
 
 @pytest.fixture(autouse=True)
@@ -163,6 +156,58 @@ def test_int8_matmuls(build, m, k, n):
     x, options = int8(m, k), {"output_dtype": torch.float32}
     same("npu_quant_matmul", x, weight, scale, bias=int8(n).int() * 99, **options)
     same("npu_quant_matmul", x, weight, scale, pertoken_scale=torch.rand(m), bias=bias, **options)
+
+
+def int4(*shape):
+    """Eight to an int32, along the last axis."""
+    return int8(*shape[:-1], shape[-1] // 2).view(torch.int32)
+
+
+@pytest.mark.parametrize("weights", [int4, int8])
+@pytest.mark.parametrize(
+    ("m", "k", "n", "group_size"),
+    [(1, 1, 8, 8), (2, 37, 40, 16), (3, 64, 16, 32), (5, 300, 72, 128), (203, 96, 136, 24), (1, 16, 4104, 8)],
+)
+def test_scales_per_group(build, weights, m, k, n, group_size):
+    name, x, weight = "npu_weight_quant_batchmatmul", torch.randn(m, k), weights(k, n)
+    shape = (-(-k // group_size), n)
+    scale, offset = torch.rand(shape) / (6 if weights is int4 else 100) / k**0.5, torch.randn(shape) * 3
+    call = {"antiquant_group_size": group_size, "tolerance": 2e-4}
+    same(name, x, weight, scale, **call)
+    same(name, x, weight, scale, offset, bias=torch.randn(n), **call)
+    for dtype in launch.HALVES:
+        same(name, x.to(dtype), weight, scale.to(dtype), offset.to(dtype), **call)
+    same(name, x, weight, scale[0], offset[0], tolerance=2e-4)
+
+    packed = cpu.pack(weight, name)
+    assert torch.equal(packed.unpack(), weight)
+    whole = kernels.npu_weight_quant_batchmatmul(x, packed, scale, offset, antiquant_group_size=group_size)
+    for rows in range(1, 6):
+        part = kernels.npu_weight_quant_batchmatmul(
+            x[-rows:], packed, scale, offset, None, None, None, group_size
+        )
+        assert torch.equal(part, whole[-rows:])
+
+
+@pytest.mark.parametrize("groups", [(), (3,)])
+def test_experts_in_int4(build, groups):
+    x, weight, shape = torch.randn(15, 48), int4(5, 48, 40), (5, *groups, 40)
+    call = {
+        "group_list": torch.tensor([0, 1, 9, 0, 2]),
+        "group_list_type": 1,
+        "group_type": 0,
+        "split_item": 2,
+    }
+    terms = {"antiquant_scale": [torch.rand(shape) / 40], "antiquant_offset": [torch.randn(shape)]}
+    same("npu_grouped_matmul", [x], [weight], **terms, **call, tolerance=2e-4)
+    assert torch.equal(cpu.pack(weight, "npu_grouped_matmul").unpack(), weight)
+
+
+def test_int4_packed_along_k_goes_to_the_definition():
+    x, weight, scale = torch.randn(3, 16), int4(5, 16).T, torch.rand(5)
+    packed = cpu.pack(weight, "npu_weight_quant_batchmatmul")
+    expected = operators.npu_weight_quant_batchmatmul(x, weight, scale)
+    assert_close(cpu.npu_weight_quant_batchmatmul(x, packed, scale), expected)
 
 
 def test_int8_sums_do_not_overflow_and_bad_rows_stay_apart(build):
@@ -300,6 +345,26 @@ def test_fused_operators(build, dtype, tokens, width):
         assert_close(actual[1:], expected[1:])
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("key_dim", "value_dim", "accepted"), [(5, 3, [2, 3]), (32, 21, [1] * 6), (128, 8, [4])]
+)
+def test_recurrent_delta_rule(build, dtype, key_dim, value_dim, accepted):
+    q, k = (heads_of(6, 2, key_dim, dtype).div_(key_dim**0.5) for _ in range(2))
+    v, state = heads_of(6, 4, value_dim, dtype), torch.randn(8, 4, value_dim, key_dim)
+    call = {"beta": torch.rand(6, 4, dtype=dtype), "g": -torch.rand(6, 4), "scale": 0.3}
+    call["actual_seq_lengths"] = torch.full([len(accepted)], 6 // len(accepted)).int()
+    call["num_accepted_tokens"] = torch.tensor(accepted).int()
+    call["ssm_state_indices"] = torch.tensor([7, 0, 1, 2, 5, 4]).int()
+    expected_state = state.clone()
+    expected = operators.npu_recurrent_gated_delta_rule(q, k, v, expected_state, **call)
+    assert_close(kernels.npu_recurrent_gated_delta_rule(q, k, v, state, **call), expected)
+    assert_close(state, expected_state)
+    call["ssm_state_indices"][0] = 8
+    with pytest.raises(IndexError):
+        kernels.npu_recurrent_gated_delta_rule(q, k, v, state, **call)
+
+
 def test_attention_without_pages(build):
     q, (k, v) = torch.randn(50, 4, 20), torch.randn(2, 61, 2, 20)
     call = {"input_layout": "TND", "num_heads": 4, "num_key_value_heads": 2, "scale": 0.3}
@@ -398,7 +463,8 @@ def test_a_packed_weight_serves_calls_that_have_no_kernel():
 
 
 @pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}])
-def test_a_call_that_does_not_fit_its_struct_never_reaches_c(build, extra):
+def test_a_call_that_does_not_fit_its_struct_never_reaches_c(extra):
+    assert loader.has_kernels()
     y = torch.ones(1, 4)
     with pytest.raises(AssertionError, match="fill takes 3 words"):
         native.run(encode("fill", 1, 1, {"y": y, "row_size": y.nbytes, **extra}))

@@ -9,7 +9,7 @@ enum {
     CHUNK = 32,                  // keys
     STRIP = 3 * LANES,           // rows that a prefill takes together
     BAND = 4 * STRIP,            // rows in one item of work
-    DECODE_ROWS = LANES / 2,     // rows that a decode takes together
+    DECODE_ROWS = LANES / 2,     // rows that a decode has room for
     FEW_ROWS = 3 * DECODE_ROWS,  // a band of no more is run as a decode
 };
 static const float NO_SCORE = -1e30f;  // finite, so that a row that sees no key makes no NaN
@@ -146,13 +146,12 @@ INLINE void attend_rows(enum Format format, int rows, const Band *b) {
 }
 
 INLINE void attend_few_as(enum Format format, Band b) {
-    for (; b.rows > 0; b.rows -= DECODE_ROWS, b.first_row += DECODE_ROWS) {
-        int rows = MIN(b.rows, DECODE_ROWS);  // each usual count gets code of its own
-        if (rows == 1) attend_rows(format, 1, &b);
-        else if (rows == 2) attend_rows(format, 2, &b);
-        else if (rows == 3) attend_rows(format, 3, &b);
-        else if (rows == DECODE_ROWS) attend_rows(format, DECODE_ROWS, &b);
-        else if (DECODE_ROWS > 4) attend_rows(format, rows, &b);
+    enum { AT_ONCE = MIN(DECODE_ROWS, 4) };  // each count gets code of its own, which takes time to compile
+    for (; b.rows > 0; b.rows -= AT_ONCE, b.first_row += AT_ONCE) {
+        if (b.rows >= AT_ONCE) attend_rows(format, AT_ONCE, &b);
+        else if (b.rows == 1) attend_rows(format, 1, &b);
+        else if (b.rows == 2) attend_rows(format, 2, &b);
+        else attend_rows(format, 3, &b);
     }
 }
 

@@ -15,8 +15,12 @@
 #include "run.c"
 
 // What Python must know to lay out weights and to cut work into items.
+const char *const instructions = INSTRUCTIONS;
 const i64 lanes = LANES;
 const i64 panel_columns = PANEL;
+const i64 k_multiple = K_MULTIPLE;
+const i64 dot_depth = DOT_DEPTH;
+const i64 has_bfloat16_dot = HAS_BFLOAT16_DOT;
 const i64 whole_tile_rows = WHOLE_TILES;
 
 // Exports the size of a kernel's struct, which Python checks on every call.
@@ -37,7 +41,10 @@ KERNEL(to_integers, ToIntegers);
 KERNEL(matmul_float32, Matmul);
 KERNEL(matmul_float16, Matmul);
 KERNEL(matmul_bfloat16, Matmul);
+KERNEL(matmul_bfloat16_dot, Matmul);
 KERNEL(matmul_int8, Matmul);
+KERNEL(matmul_int8_groups, Matmul);
+KERNEL(matmul_int4_groups, Matmul);
 KERNEL(find_groups, FindGroups);
 KERNEL(gating, Gating);
 KERNEL(sort_choices, SortChoices);

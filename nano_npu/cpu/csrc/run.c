@@ -3,13 +3,7 @@
 // thread has arrived, so a thread that has lost its core to another process holds up one job at most.
 // Jobs are numbered on through the whole list, which is why no counter is ever reset.
 
-#include <sched.h>
-#include <stdatomic.h>
-#ifdef _OPENMP
-#include <omp.h>
-#endif
-
-#include "vector.h"
+#include "threads.c"
 
 typedef struct {
     Error (*kernel)(const void *arguments, i64 item);
@@ -29,9 +23,19 @@ INLINE i64 claim(Counter *next, i64 first, i64 end) {
     return -1;
 }
 
-static void work(const Call *call, const Call *end, int me, int threads, Counter *next, Counter *done,
-                 _Atomic Error *error) {
-    for (i64 base = 0; call < end; call = (Call *)(call->arguments + call->words)) {
+typedef struct {
+    const Call *first, *end;
+    int threads;
+    Counter *next;  // in each thread's share
+    _Atomic Error error;
+    Counter done;
+} Run;
+
+static void work(void *argument, int me) {
+    Run *run = argument;
+    const Call *call = run->first;
+    int threads = run->threads;
+    for (i64 base = 0; call < run->end; call = (Call *)(call->arguments + call->words)) {
         i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job;
         i64 mine = 0;
         // A lone job is always the first thread's, which keeps a run of small calls in one core's cache.
@@ -39,19 +43,16 @@ static void work(const Call *call, const Call *end, int me, int threads, Counter
             int share = (me + i) % threads;
             i64 first = base + (jobs * share + threads - 1) / threads;
             i64 last = base + (jobs * (share + 1) + threads - 1) / threads;
-            for (i64 job; (job = claim(next + share, first, last)) >= 0; mine++) {
+            for (i64 job; (job = claim(run->next + share, first, last)) >= 0; mine++) {
                 i64 item = (job - base) * call->items_per_job;
                 i64 stop = MIN(item + call->items_per_job, call->items);
-                for (Error failure; item < stop && !*error; item++)
-                    if ((failure = call->kernel(call->arguments, item))) *error = failure;
+                for (Error failure; item < stop && !run->error; item++)
+                    if ((failure = call->kernel(call->arguments, item))) run->error = failure;
             }
         }
-        if (mine) atomic_fetch_add(&done->value, mine);
+        if (mine) atomic_fetch_add(&run->done.value, mine);
         base += jobs;
-        for (int spins = 0; atomic_load(&done->value) < base; spins++) {
-            if (spins < 2000) relax();
-            else sched_yield();
-        }
+        for (int turn = 0; atomic_load(&run->done.value) < base; turn++) wait_a_moment(turn);
     }
 }
 
@@ -60,14 +61,9 @@ Error run(const char *calls, i64 size, int threads) {
     const Call *end = (Call *)(calls + size);
     if ((Call *)(first->arguments + first->words) == end && first->items <= first->items_per_job) threads = 1;
     Counter next[threads];
-    Counter done = {0};
-    _Atomic Error error = NULL;
     memset(next, 0, sizeof next);
-#ifdef _OPENMP
-#pragma omp parallel num_threads(threads) if (threads > 1)
-    work(first, end, omp_get_thread_num(), threads, next, &done, &error);
-#else
-    work(first, end, 0, 1, next, &done, &error);
-#endif
-    return error;
+    Run run = {first, end, threads, next};
+    if (threads > 1) on_threads(threads, work, &run);
+    else work(&run, 0);
+    return run.error;
 }

@@ -1,4 +1,4 @@
-"""Products with packed weights: floats or int8, one matrix or a stack of experts."""
+"""Products with packed weights: floats, int8 or int4, one matrix or a stack of experts."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ from nano_npu.cpu.kernels.launch import (
     uninitialised,
     widened,
 )
-from nano_npu.cpu.packing import PANELS_PER_ITEM, Packed
+from nano_npu.cpu.packing import INT4, PANELS_PER_ITEM, Packed
 
 KERNELS = {
     torch.float32: "matmul_float32",
@@ -27,6 +27,7 @@ KERNELS = {
     torch.bfloat16: "matmul_bfloat16",
     torch.int8: "matmul_int8",
 }
+GROUP_KERNELS = {torch.int8: "matmul_int8_groups", INT4: "matmul_int4_groups"}  # for scales per group of k
 MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
 BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights pass
 MIN_BLOCK_ROWS = 24
@@ -56,11 +57,12 @@ def npu_weight_quant_batchmatmul(
     *more: Any,
     **others: Any,
 ) -> Any:
-    if more or others or antiquant_group_size or quant_scale is not None or quant_offset is not None:
+    if more or others or quant_scale is not None or quant_offset is not None:
         return None
-    if not isinstance(weight, Packed) or weight.dtype != torch.int8:
+    if not isinstance(weight, Packed) or weight.dtype not in GROUP_KERNELS:
         return None
-    return _matmul(x, weight, x.dtype, bias=bias, scale=antiquant_scale, offset=antiquant_offset)
+    terms: dict[str, Any] = {"bias": bias, "scale": antiquant_scale, "offset": antiquant_offset}
+    return _matmul(x, weight, x.dtype, group_size=antiquant_group_size, **terms)
 
 
 def npu_quant_matmul(
@@ -96,13 +98,15 @@ def npu_grouped_matmul(
     if not isinstance(group_list, Tensor):
         return None
     known_terms = INT8_INPUT_TERMS if x[0].dtype == torch.int8 else FLOAT_INPUT_TERMS
-    terms = {}
+    terms: dict[str, Any] = {}
     for name, tensors in lists.items():
         if tensors is None:
             continue
         if name not in known_terms or len(tensors) != 1:
             return None
         terms[known_terms[name]] = tensors[0]
+    if "scale" in terms and terms["scale"].dim() == 3:  # [E, G, N]
+        terms["group_size"] = weight[0].k // terms["scale"].shape[1]
     dtype = output_dtype or x[0].dtype
     y = _matmul(x[0], weight[0], dtype, group_list=group_list, are_counts=group_list_type == 1, **terms)
     return None if y is None else [y]
@@ -118,28 +122,29 @@ def _matmul(
     token_scale: Tensor | None = None,
     group_list: Tensor | None = None,
     are_counts: bool = True,
+    group_size: int = 0,
 ) -> Tensor | None:
     """(x [M, K] @ (weight [K, N] + offset)) * scale * token_scale + bias, rounded to `dtype`.
 
     An int32 bias is added before the scales. With a stack of experts, `group_list` shares out the rows.
+    With a `group_size`, scale and offset have a row for each so many k.
     """
     if x.dim() != 2 or x.shape[0] == 0 or dtype not in FLOATS:
         return None
     m = x.shape[0]
     k = weight.k
     n = weight.n
-    x = widened(x)
-    bias = widened(bias)
-    scale = widened(scale)
-    offset = widened(offset)
-
-    is_int8_weight = weight.dtype is torch.int8
-    is_int8_input = is_int8_weight and x.dtype is torch.int8
-    if not is_dense(x, (m, k), torch.int8 if is_int8_input else torch.float32):
+    is_integer_weight = weight.dtype in GROUP_KERNELS
+    if is_integer_weight and (scale is None or k > MAX_INTEGER_K):
         return None
-    if is_int8_weight and (scale is None or k > MAX_INTEGER_K):
+    if not is_integer_weight and (scale is not None or offset is not None):
         return None
-    if not is_int8_weight and (scale is not None or offset is not None):
+    if group_size < 0 or group_size % native.loaded().k_multiple:
+        return None
+    kernel, x_dtype = _choose_kernel(x, weight, group_size)
+    if x_dtype is torch.float32:
+        x = widened(x)
+    if not is_dense(x, (m, k), x_dtype):
         return None
 
     stack_shape = weight.shape[:-2]  # (num_experts,), or () for one matrix
@@ -150,18 +155,29 @@ def _matmul(
         return None
 
     per_column = (*stack_shape, n)
+    bias = widened(bias)
     integer_bias = None
-    if is_int8_input and bias is not None and is_dense(bias, per_column, torch.int32):
+    if x_dtype is torch.int8 and bias is not None and is_dense(bias, per_column, torch.int32):
         integer_bias = bias
         bias = None
-    for term in (bias, scale, offset):
-        if not is_dense_or_none(term, per_column):
-            return None
-    if not is_dense_or_none(token_scale, (m,)):
+    if not is_dense_or_none(bias, per_column) or not is_dense_or_none(token_scale, (m,)):
         return None
 
-    if is_int8_weight:
-        x = _to_integer_rows(x, token_scale)
+    if scale is not None and group_size and scale.dtype in FLOATS:  # too many to widen on each call
+        scale_shape = (*stack_shape, _ceil_div(k, group_size), n)
+        scale_dtype = scale.dtype
+    else:
+        scale_shape = per_column
+        scale_dtype = torch.float32
+        scale = widened(scale)
+        offset = widened(offset)
+    if not all(is_dense_or_none(term, scale_shape, scale_dtype) for term in (scale, offset)):
+        return None
+
+    if weight.dtype is INT4 and not group_size:
+        group_size = k  # a scale for each column is a single group
+    if is_integer_weight:
+        x = _to_integer_rows(x, token_scale, group_size)
     row_size = x.nbytes // m
     if group_list is None:
         y = empty((m, n))
@@ -177,7 +193,7 @@ def _matmul(
     item_columns = PANELS_PER_ITEM * weight.panel_columns
     items = num_groups * _ceil_div(n, item_columns)
     launch(
-        KERNELS[weight.dtype],
+        kernel,
         items,
         item_columns * k,
         x=x,
@@ -193,14 +209,29 @@ def _matmul(
         scale=scale,
         offset=offset,
         integer_bias=integer_bias,
+        group_size=group_size,
+        scale_format=FORMATS[scale_dtype],
     )
     return converted(y, dtype)
 
 
-def _to_integer_rows(x: Tensor, token_scale: Tensor | None) -> Tensor:
+def _choose_kernel(x: Tensor, weight: Packed, group_size: int) -> tuple[str, torch.dtype]:
+    """The kernel, and the dtype in which it takes x."""
+    if weight.dtype is INT4 or group_size:
+        return GROUP_KERNELS[weight.dtype], torch.float32
+    if x.dtype is weight.dtype is torch.int8:
+        return "matmul_int8", torch.int8
+    has_bfloat16_pairs = x.dtype is weight.dtype is torch.bfloat16 and weight.k % 2 == 0 and x.is_contiguous()
+    if has_bfloat16_pairs and native.loaded().has_bfloat16_dot:
+        return "matmul_bfloat16_dot", torch.bfloat16
+    return KERNELS[weight.dtype], torch.float32
+
+
+def _to_integer_rows(x: Tensor, token_scale: Tensor | None, group_size: int) -> Tensor:
     """Each row of x as the bytes of an IntegerRow: int16 values and their scale."""
     m, k = x.shape
-    row_size = native.loaded().integer_row_size(k)
+    num_groups = _ceil_div(k, group_size) if group_size else 0
+    row_size = native.loaded().integer_row_size(k, num_groups)
     rows = empty((m, row_size), torch.uint8)
     launch(
         "to_integers",
@@ -212,6 +243,7 @@ def _to_integer_rows(x: Tensor, token_scale: Tensor | None) -> Tensor:
         scales=token_scale,
         rows=rows,
         row_size=row_size,
+        group_size=group_size,
     )
     return rows
 

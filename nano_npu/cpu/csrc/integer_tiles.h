@@ -1,0 +1,134 @@
+// Tiles for weights of int8 and int4. x is IntegerRows, and the sums are exact.
+// A step is the DOT_DEPTH values of k that one `integer_dot` takes.
+
+#pragma once
+
+#include "tile.h"
+
+enum { INT4_ZERO = 8 };  // int4 is packed without a sign, as its value plus this
+
+typedef struct {
+    Bits planes[PLANES];
+} Sums;
+
+INLINE const IntegerRow *integer_row(const Matmul *a, i64 row) { return (IntegerRow *)(a->x + row * a->row_size); }
+
+INLINE Factors inputs_of(const IntegerRow *x, i64 step, int plane) {
+    return (Factors)splat_word(x->values, step * PLANES + plane);
+}
+
+// Half of a panel's columns, so many steps on. A factor of int4 holds a nibble for each of several steps.
+INLINE Factors weights_of(enum Format format, const char *panel, int step, int half) {
+    if (format == INT8) return load_int8(panel + (2 * step + half) * DOT_DEPTH * LANES);
+    return (Factors)((Bits *)panel)[half] >> 4 * step & 15;
+}
+
+INLINE void add_products(Sums *sums, const IntegerRow *x, i64 step, Factors w) {
+    UNROLL for (int plane = 0; plane < PLANES; plane++)
+        sums->planes[plane] = integer_dot(inputs_of(x, step, plane), w, sums->planes[plane]);
+}
+
+INLINE Ints total_of(Sums sums) {
+    Bits total = {0};
+    UNROLL for (int plane = 0; plane < PLANES; plane++) total += sums.planes[plane] << 8 * plane;
+    return (Ints)total;
+}
+
+// Many cores add integers faster than they multiply them. There, tiles of several rows use Winograd's identity,
+//     a u + b v = (a + v)(b + u) - a b - u v,
+// for inputs a, b and weights u, v. The products a b are summed once per row, and u v once per column.
+// The sums may wrap around meanwhile, and the result is still exact.
+INLINE Bits own_products(const char *panel, i64 k, int half) {
+    Bits sums = {0};
+    for (i64 i = 0; i < k / 4; i++, panel += size_of(INT8, 4))
+        sums = integer_dot(weights_of(INT8, panel, 0, half), weights_of(INT8, panel, 1, half), sums);
+    return sums;
+}
+
+// int8, with a scale for each column.
+INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
+    i64 step = 0;
+    i64 n = a->n;
+    const IntegerRow *x[MAX_TILE_ROWS];
+    EACH_ROW(r) x[r] = integer_row(a, t.row + r);
+    Sums sums[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
+    if (SLOW_INTEGER_DOT && panels == 1) {
+        EACH_ROW(r) EACH_VECTOR(j) sums[r][j].planes[0] = -t.own_products[j] - x[r]->own_products;
+        for (i64 end = a->k / 4 * 2; step < end; step += 2, advance(INT8, panels, &t, 4)) {
+            Factors u[2], v[2];
+            EACH_VECTOR(j) u[j] = weights_of(INT8, t.panel, 0, j);
+            EACH_VECTOR(j) v[j] = weights_of(INT8, t.panel, 1, j);
+            EACH_ROW(r) EACH_VECTOR(j) {
+                Bits *sum = sums[r][j].planes;
+                *sum = integer_dot(inputs_of(x[r], step, 0) + v[j], inputs_of(x[r], step + 1, 0) + u[j], *sum);
+            }
+        }
+    }
+    for (i64 end = (a->k + DOT_DEPTH - 1) / DOT_DEPTH; step < end; step++, advance(INT8, panels, &t, DOT_DEPTH)) {
+        Factors w[MAX_TILE_VECTORS];
+        EACH_VECTOR(j) w[j] = weights_of(INT8, panel_of(&t, j), 0, j % 2);
+        EACH_ROW(r) EACH_VECTOR(j) add_products(&sums[r][j], x[r], step, w[j]);
+    }
+    Ints totals[MAX_TILE_ROWS][MAX_TILE_VECTORS];
+    EACH_ROW(r) EACH_VECTOR(j) totals[r][j] = total_of(sums[r][j]);
+    for (i64 j = 0, column = t.column, first = t.expert * n; j < 2 * panels; j++, column += LANES) {
+        Floats scale = load(a->scale + first, column, n);
+        Floats bias = a->bias ? load(a->bias + first, column, n) : splat(0);
+        Ints integer_bias = a->integer_bias ? (Ints)load((float *)a->integer_bias + first, column, n) : (Ints){0};
+        for (int r = 0; r < rows; r++) {
+            Floats y = __builtin_convertvector(totals[r][j] + integer_bias, Floats) * x[r]->scale;
+            if (a->offset) y = multiply_add(load(a->offset + first, column, n), splat(x[r]->sum), y);
+            store(a->y + (t.row + r) * n, column, n, multiply_add(y, scale, bias));
+        }
+    }
+}
+
+// A row of the scales, or of the offsets.
+INLINE const char *group_row(const Matmul *a, const void *terms, i64 row) {
+    return (char *)terms + row * a->n * width_of(a->scale_format);
+}
+
+// Each group's scales lie far from the last's, where the processor would not look. This fetches the next item's.
+INLINE void prefetch_terms(int panels, const Matmul *a, const char *row, i64 column) {
+    const char *next = row + (column + 2 * PANEL) * width_of(a->scale_format);
+    UNROLL for (int i = 0; i < panels * PANEL * sizeof(float); i += CACHE_LINE) __builtin_prefetch(next + i);
+}
+
+// int8 or int4, with a scale for each group of k. The integer sums begin anew in each group.
+INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
+    enum { STEPS = K_MULTIPLE / DOT_DEPTH };
+    i64 k = a->k;
+    i64 groups = (k + a->group_size - 1) / a->group_size;
+    const IntegerRow *x[MAX_TILE_ROWS];
+    EACH_ROW(r) x[r] = integer_row(a, t.row + r);
+    Floats results[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
+    for (i64 group = 0, step = 0; group < groups; group++) {
+        Sums sums[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
+        i64 end = (MIN((group + 1) * a->group_size, k) + DOT_DEPTH - 1) / DOT_DEPTH;
+        for (; step < end; step += STEPS, advance(format, panels, &t, K_MULTIPLE)) {
+            UNROLL for (int i = 0; i < STEPS; i++) {
+                Factors w[MAX_TILE_VECTORS];
+                EACH_VECTOR(j) w[j] = weights_of(format, panel_of(&t, j), i, j % 2);
+                EACH_ROW(r) EACH_VECTOR(j) add_products(&sums[r][j], x[r], step + i, w[j]);
+            }
+        }
+        Ints totals[MAX_TILE_ROWS][MAX_TILE_VECTORS];
+        EACH_ROW(r) EACH_VECTOR(j) totals[r][j] = total_of(sums[r][j]);
+
+        const char *scales = group_row(a, a->scale, t.expert * groups + group);
+        const char *offsets = a->offset ? group_row(a, a->offset, t.expert * groups + group) : NULL;
+        prefetch_terms(panels, a, scales, t.column);
+        if (offsets) prefetch_terms(panels, a, offsets, t.column);
+        for (i64 j = 0, column = t.column; j < 2 * panels; j++, column += LANES) {
+            Floats scale = load_as(a->scale_format, scales, column, a->n);
+            Floats offset = splat(format == INT4 ? -INT4_ZERO : 0);
+            if (offsets) offset += load_as(a->scale_format, offsets, column, a->n);
+            EACH_ROW(r) {
+                Floats y = __builtin_convertvector(totals[r][j], Floats);
+                y = multiply_add(offset, splat(group_sums(x[r], k)[group]), y);
+                results[r][j] = multiply_add(y * x[r]->scale, scale, results[r][j]);
+            }
+        }
+    }
+    store_tile(rows, panels, a, &t, results);
+}

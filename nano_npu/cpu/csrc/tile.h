@@ -1,0 +1,44 @@
+// A tile of a matrix product: some rows by one or two panels, whose sums stay in registers.
+// Each sum runs over k in order, whatever the tile, so a row's result never depends on the rest of the batch.
+
+#pragma once
+
+#include "matmul.h"
+#include "rows.h"
+
+enum { MAX_TILE_ROWS = 6, MAX_TILE_VECTORS = 4 };
+
+typedef struct {
+    i64 row, column, expert;
+    Bits own_products[2];  // of an int8 panel's columns; see `integer_tile`
+    const char *panel;
+    i64 panel_size;
+    const char *ahead;  // what to prefetch meanwhile,
+    i64 ahead_step;     // and how many bytes of it for each pair of k
+} Tile;
+
+// Loops that the compiler unrolls, so that each sum is a register. A panel is two vectors wide.
+#define EACH_ROW(r) UNROLL for (int r = 0; r < rows; r++)
+#define EACH_VECTOR(j) UNROLL for (int j = 0; j < 2 * panels; j++)
+
+// Where vector j's panel has got to.
+INLINE const char *panel_of(const Tile *t, int j) { return t->panel + j / 2 * t->panel_size; }
+
+// Moves on by so many k, and prefetches as many.
+INLINE void advance(enum Format format, int panels, Tile *t, int k) {
+    UNROLL for (int panel = 0; panel < panels; panel++) UNROLL for (int i = 0; i < size_of(format, k); i += CACHE_LINE)
+        __builtin_prefetch(t->ahead + panel * t->panel_size + i);
+    t->ahead += k / 2 * t->ahead_step;
+    t->panel += size_of(format, k);
+}
+
+// Adds the bias to a tile's results, and writes them to y.
+INLINE void store_tile(int rows, int panels, const Matmul *a, const Tile *t, Floats sums[][MAX_TILE_VECTORS]) {
+    i64 n = a->n;
+    Floats results[MAX_TILE_ROWS][MAX_TILE_VECTORS];  // a copy, since indexing `sums` would take it out of registers
+    EACH_ROW(r) EACH_VECTOR(j) results[r][j] = sums[r][j];
+    for (i64 j = 0, column = t->column; j < 2 * panels; j++, column += LANES) {
+        Floats bias = a->bias ? load(a->bias + t->expert * n, column, n) : splat(0);
+        for (int r = 0; r < rows; r++) store(a->y + (t->row + r) * n, column, n, results[r][j] + bias);
+    }
+}

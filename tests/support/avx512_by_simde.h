@@ -1,0 +1,30 @@
+// Included first, this lets a processor with only AVX2 run the kernels' AVX-512 and VNNI, in SIMDe's plain C.
+
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+
+// The kernels' empty assembly asks for a register of 512 bits.
+#define __asm__(...)
+
+// Older versions of SIMDe lack these two.
+#ifndef _mm512_cvtph_ps
+typedef _Float16 SixteenHalves __attribute__((vector_size(32)));
+#define _mm512_cvtph_ps(halves) __builtin_convertvector((SixteenHalves)(halves), __m512)
+#endif
+#ifndef _mm512_cvtps_ph
+#define _mm512_cvtps_ph(floats, rounding) ((__m256i)__builtin_convertvector(floats, _Float16 __attribute__((vector_size(32)))))
+#endif
+
+// AVX-VNNI is AVX-512's instruction under another name.
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
+
+#if defined(PRETEND_AVX_VNNI)
+#define __AVXVNNI__
+#else
+#define __AVX512F__
+#define __AVX512BW__
+#endif
+#ifdef PRETEND_EXTENSIONS
+#define __AVX512VNNI__
+#define __AVX512BF16__
+#endif
