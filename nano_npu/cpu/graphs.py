@@ -1,7 +1,7 @@
 """`torch.npu`'s graphs on a CPU, with the card's hazards.
 
 A graph replays its calls on the same buffers and with the same host arguments. Where a card would hang
-or race, this raises. A capture's results mean nothing: it runs torch's calls, for their shapes, but no C.
+or race, this raises. A capture's results mean nothing: it runs no C, and torch only for shapes.
 """
 
 from array import array
@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from nano_npu.cpu.kernels.launch import contiguous
+from nano_npu.cpu.kernels import aten
 from nano_npu.cpu.loader import has_kernels
 from nano_npu.cpu.recording import Recording
 from nano_npu.cpu.streams import GraphPool, stream, synchronize
@@ -41,7 +41,7 @@ class NPUGraph:
         self.pool = pool or self.pool
         self._recording = Recording(self.pool, is_updatable=self.auto_dispatch_capture)
         self._watching = ExitStack()
-        self._watching.enter_context(self._recording.watching_torch(_contiguous_in_c))
+        self._watching.enter_context(self._recording.watching_torch(_torch_in_c))
         stream.capturing = self._recording
 
     def capture_end(self) -> None:
@@ -136,8 +136,8 @@ def record_operator(
             stream.capturing = recording
 
 
-def _contiguous_in_c(x: torch.Tensor) -> torch.Tensor | None:
-    return contiguous(x) if has_kernels() else None
+def _torch_in_c(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    return aten.launch_for(func, args, kwargs) if has_kernels() else None
 
 
 def _lengths_as_arrays(kwargs: dict[str, Any]) -> dict[str, Any]:

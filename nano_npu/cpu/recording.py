@@ -19,6 +19,9 @@ from nano_npu.cpu import native
 from nano_npu.cpu.memory import Allocator
 
 aten = torch.ops.aten
+InC = Callable[
+    [Any, Any, dict[str, Any]], Tensor | None
+]  # launches kernels for a torch call, if any cover it
 
 
 class NativeCalls:
@@ -60,13 +63,12 @@ class Recording:
         self._held: list[torch.UntypedStorage | array[int]] = []  # what the C calls point to
 
     @contextmanager
-    def watching_torch(self, contiguous: Callable[[Tensor], Tensor | None]) -> Iterator[None]:
+    def watching_torch(self, in_c: InC) -> Iterator[None]:
         """Records torch's calls, and refuses those that a card could not capture.
 
-        `contiguous` is tried in place of torch's. The card's operators want many such copies, and each would
-        otherwise bring a replay back to Python.
+        `in_c` is tried in place of each call, which would otherwise bring a replay back to Python.
         """
-        with _RefuseHostReads(), _RecordTorch(self, contiguous):
+        with _RefuseHostReads(), _RecordTorch(self, in_c):
             yield
 
     def record_native(self, call: bytes, arguments: Iterable[Any]) -> None:
@@ -166,17 +168,17 @@ class _RefuseHostReads(TorchFunctionMode):
 class _RecordTorch(TorchDispatchMode):
     """Runs each call that reaches torch's dispatcher, and records those that compute something."""
 
-    def __init__(self, recording: Recording, contiguous: Callable[[Tensor], Tensor | None]) -> None:
+    def __init__(self, recording: Recording, in_c: InC) -> None:
         super().__init__()
         self.recording = recording
-        self.contiguous = contiguous
+        self.in_c = in_c
 
     def record(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if _reads_values(func, args, kwargs):
             _refuse_host_read(str(func))
-        if _copies_densely(func, kwargs) and (copy := self.contiguous(args[0])) is not None:
-            return copy
+        if (result := self.in_c(func, args, kwargs)) is not None:
+            return result
         if func is aten.lift_fresh.default:  # a constant, which later calls may write into
             func = aten.clone.default
         elif func.namespace == "c10d":
@@ -191,13 +193,6 @@ class _RecordTorch(TorchDispatchMode):
 
 # Set afterwards: torch wraps a method of this name in a guard that imports its compiler, which takes seconds.
 _RecordTorch.__torch_dispatch__ = _RecordTorch.record  # type: ignore[method-assign, assignment]
-
-
-def _copies_densely(func: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether this is `contiguous()` of a strided tensor. Outside inference mode it arrives as a clone."""
-    if func is aten.contiguous.default:
-        return not kwargs
-    return func is aten.clone.default and kwargs.get("memory_format") is torch.contiguous_format
 
 
 def _reads_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -1,5 +1,6 @@
 """Each C kernel against its definition, on awkward shapes, in the build for this CPU and in the others."""
 
+import copy
 import re
 import weakref
 from itertools import accumulate
@@ -13,10 +14,12 @@ from nano_npu import cpu, operators
 from nano_npu.cpu import build as builder
 from nano_npu.cpu import extras, kernels, loader, native
 from nano_npu.cpu.kernels import launch
+from nano_npu.cpu.kernels.aten import launch_for
 from nano_npu.cpu.native import encode
 from tests.support import kernel_builds
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
+INDICES = [torch.int32, torch.int64]
 MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
 
 
@@ -116,7 +119,7 @@ def test_quantizing(build, dtype, width):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("index_dtype", INDICES)
 def test_scatter_writes_only_its_slots_and_saturates(build, dtype, index_dtype):
     cache, updates = torch.randn(9, 2, 11).to(dtype), heads_of(3, 2, 11)
     updates[0, 0, :3] = torch.tensor([1e6, -1e6, torch.nan])
@@ -363,6 +366,27 @@ def test_recurrent_delta_rule(build, dtype, key_dim, value_dim, accepted):
     call["ssm_state_indices"][0] = 8
     with pytest.raises(IndexError):
         kernels.npu_recurrent_gated_delta_rule(q, k, v, state, **call)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (3, 21), (70, 64)])
+def test_plain_torch_calls(build, dtype, tokens, width):
+    aten = torch.ops.aten
+    x, matrix = heads_of(tokens, 4, width, dtype).mul_(15), torch.randn(tokens, width, dtype=dtype)
+    windows = torch.randn(tokens, 4, width).unfold(1, 4, 1).mT
+    calls = [(func.default, (x,)) for func in (aten.sigmoid, aten.silu, aten.softplus, aten.contiguous)]
+    for func in (aten.add.Tensor, aten.mul.Tensor):
+        calls += [(func, (x, x[0])), (func, (torch.randn(width), matrix)), (func, (matrix[:, :1], matrix))]
+    calls += [(aten.index_select.default, (x, 0, torch.randint(tokens, (9,)).to(index))) for index in INDICES]
+    calls += [(aten.cat.default, ([x, matrix[:, None]], 1)), (aten.arange.default, (tokens,))]
+    calls += [(aten.silu_.default, (torch.randn(tokens, 1, width),))]
+    calls += [(aten.sum.dim_IntList, (windows.contiguous(), [2])), (aten.mul.Tensor, (windows, x[0]))]
+    for func, args in calls:
+        expected = func(*copy.deepcopy(args))
+        assert_close(launch_for(func, args, {}), expected, msg=lambda text, func=func: f"{func}: {text}")
+    with pytest.raises(IndexError):
+        launch_for(aten.index_select.default, (x, 0, torch.tensor([tokens])), {})
+    assert launch_for(aten.add.Tensor, (x, x), {"alpha": 2}) is None
 
 
 def test_attention_without_pages(build):

@@ -4,7 +4,9 @@ import pytest
 
 from nano_npu import LLM
 from nano_npu.cpu.recording import NativeCalls
-from tests.support import tiny
+from tests.support import quantized, tiny
+
+ENDS = ("embedding.default", "copy_.default")
 
 
 @pytest.mark.parametrize(
@@ -13,14 +15,29 @@ from tests.support import tiny
         ("llama", {}),
         ("llama", {"quantization": "w8a8", "dtype": "bfloat16"}),
         ("qwen3_moe", {"quantization": "w8a8"}),
+        ("qwen3_5_moe", {}),
+        pytest.param("qwen3_5", {"dtype": "bfloat16"}, marks=pytest.mark.slow),
+        pytest.param("glm4_moe", {}, marks=pytest.mark.slow),
     ],
 )
 def test_the_layers_are_one_native_call(family, options):
-    folder = tiny.build(family, real_heads=True)
+    assert_native(tiny.build(family, real_heads=True), **options)
+
+
+def test_int4_layers_and_experts_are_one_native_call(tmp_path):
+    folder, _ = quantized.modelslim(quantized.biased_moe(), tmp_path, {"_proj": "W4A16/32"})
+    assert_native(folder)
+
+
+def assert_native(folder, **options):
     with LLM(folder, device="cpu", max_model_len=64, num_blocks=8, graph_bs_decode=[1, 4], **options) as llm:
         for graph in llm.engine.executor.runner.graphs.graphs.values():
             recording = graph.graph._recording
-            native = [
-                index for index, entry in enumerate(recording.entries) if isinstance(entry, NativeCalls)
+            names = [
+                "C" if isinstance(entry, NativeCalls) else entry.call.func.__name__
+                for entry in recording.entries
             ]
-            assert native == [recording.pause - 1, recording.pause]  # before the update, and after it
+            assert names[recording.pause - 1 : recording.pause + 1] == ["C", "C"]  # around the update
+            # Only the embedding and rope's table come before, and the copies of the results after.
+            after_embedding = names[names.index("embedding.default") :]
+            assert [name for name in after_embedding if name not in ENDS] == ["C", "C"], names

@@ -6,14 +6,14 @@
 // The kernels' empty assembly asks for a register of 512 bits.
 #define __asm__(...)
 
-// Older versions of SIMDe lack these two.
-#ifndef _mm512_cvtph_ps
+// SIMDe 0.7 lacks the first two, and gives the third the wrong arguments.
+#undef _mm512_cvtph_ps
+#undef _mm512_cvtps_ph
+#undef _mm512_madd_epi16
 typedef _Float16 SixteenHalves __attribute__((vector_size(32)));
 #define _mm512_cvtph_ps(halves) __builtin_convertvector((SixteenHalves)(halves), __m512)
-#endif
-#ifndef _mm512_cvtps_ph
-#define _mm512_cvtps_ph(floats, rounding) ((__m256i)__builtin_convertvector(floats, _Float16 __attribute__((vector_size(32)))))
-#endif
+#define _mm512_cvtps_ph(floats, rounding) ((__m256i)__builtin_convertvector(floats, SixteenHalves))
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 
 // AVX-VNNI is AVX-512's instruction under another name.
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32

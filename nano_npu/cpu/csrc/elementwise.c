@@ -141,7 +141,7 @@ typedef struct {
 } Scatter;
 
 Error scatter(const Scatter *a, i64 token) {
-    i64 slot = a->index_width == 4 ? ((int32_t *)a->indices)[token] : ((i64 *)a->indices)[token];
+    i64 slot = index_at(a->indices, a->index_width, token);
     if (slot < 0 || slot >= a->slots) return "npu_scatter_nd_update_: an index is out of range.";
     i64 n = a->updates.width;
     i64 format = a->format;

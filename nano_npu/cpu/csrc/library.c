@@ -12,6 +12,7 @@
 #include "attention.c"
 #include "delta.c"
 #include "sampling.c"
+#include "aten.c"
 #include "run.c"
 
 // What Python must know to lay out weights and to cut work into items.
@@ -56,3 +57,6 @@ KERNEL(delta_rule, DeltaRule);
 KERNEL(gumbel, Gumbel);
 KERNEL(top_k_top_p, TopKTopP);
 KERNEL(argmax, ArgMax);
+KERNEL(pointwise, Pointwise);
+KERNEL(sum_heads, SumHeads);
+KERNEL(gather_rows, Gather);

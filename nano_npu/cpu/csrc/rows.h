@@ -16,6 +16,11 @@ INLINE i64 place_of(const Rows *rows, i64 token, i64 head) {
 
 INLINE const float *row_of(const Rows *rows, i64 token, i64 head) { return rows->data + place_of(rows, token, head); }
 
+// Element i of an array of int32 or int64.
+INLINE i64 index_at(const void *indices, i64 width, i64 i) {
+    return width == 4 ? ((int32_t *)indices)[i] : ((i64 *)indices)[i];
+}
+
 // The ends of rows are rare, so they take one slow copy, out of line.
 static __attribute__((noinline, cold)) Floats load_bytes(const void *from, i64 size) {
     Floats v = {0};
