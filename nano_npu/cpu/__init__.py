@@ -43,10 +43,10 @@ __all__ += operators.__all__
 _READ_PACKED = (*PACKED_DTYPES, "npu_mla_prolog_v3")  # the prolog borrows npu_quant_matmul's weights
 
 
-def pack(weight: Tensor, operator: str) -> Tensor | Packed:
+def pack(weight: Tensor, operator: str, exact: bool = False) -> Tensor | Packed:
     """`weight` as `operator` reads it fastest. The result is opaque, apart from its shape and dtype."""
     if can_pack(weight, operator) and has_kernels():
-        return Packed(weight.detach(), transposed=operator == "linear")
+        return Packed(weight.detach(), transposed=operator == "linear", exact=exact)
     return weight.contiguous()
 
 

@@ -27,6 +27,7 @@ class Cpu(Device):
         runtime = cast(Runtime, cpu)  # in host memory, which needs no `mem_get_info`
         super().__init__(options, torch.device("cpu"), kernels=cpu, runtime=runtime, graphs=cpu)
         self.random = random.Random(options.seed)
+        self.is_exact = options.dtype == "float32"
         if options.dtype in ("auto", "float32"):
             self.dtype = torch.float32
             self.cache_dtype = torch.float16 if options.dtype == "auto" else torch.float32
@@ -36,7 +37,7 @@ class Cpu(Device):
         is_w4a8 = int8_inputs and weight.dtype is INT4  # which has no kernel
         if operator in self.table.defined or is_w4a8:
             return weight.contiguous()
-        return cpu.pack(weight, operator)
+        return cpu.pack(weight, operator, exact=self.is_exact)
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         return cpu.linear(x, weight, bias)

@@ -34,11 +34,12 @@ class Packed:
     is a byte of two values. Zeros pad K, and make N a whole number of the kernel's items.
     """
 
-    def __init__(self, weight: Tensor, transposed: bool) -> None:
+    def __init__(self, weight: Tensor, transposed: bool, exact: bool = False) -> None:
         library = native.loaded()
         self.shape = weight.shape
         self.dtype = weight.dtype
         self.transposed = transposed
+        self.exact = exact  # whether products with scales per group must be as good as float32's
         self.panel_columns = library.panel_columns
 
         stack = weight if weight.dim() == 3 else weight[None]

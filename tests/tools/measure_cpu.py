@@ -8,6 +8,7 @@ Each engine gets a process of its own, so that its peak memory is its own. This 
 import json
 import multiprocessing
 import random
+import re
 import resource
 import subprocess
 import sys
@@ -65,6 +66,20 @@ def seconds(llm, requests, num_in, num_out, repeats=1, **params):
         llm.generate(prompts, params, use_tqdm=False)
         times.append(time.perf_counter() - begin)
     return min(times)
+
+
+def ceilings():
+    """The memory's bandwidth bounds a decode, and the arithmetic a prefill."""
+    source = Path(__file__).with_name("ceilings.c")
+    headers = Path(nano_npu.__file__).parent / "cpu" / "csrc"
+    with tempfile.TemporaryDirectory() as folder:
+        program = Path(folder, "ceilings")
+        flags = ["-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing", f"-I{headers}"]
+        subprocess.run(["cc", *flags, source, "-o", program, "-lm"], check=True)
+        figures = subprocess.check_output([program], text=True).strip()
+    info = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
+    names = re.findall(r"^(model name|cpu family|model|CPU part)\s*: (.*)", info, re.MULTILINE)
+    print(f"Ceilings, {figures} ({', '.join(' '.join(name) for name in names)})")
 
 
 def divergences(texts, settings):
@@ -194,7 +209,7 @@ def experts():
 
 
 if __name__ == "__main__":
-    measures = {f.__name__: f for f in (accuracy, launch, memory, scaling, sampling, experts)}
+    measures = {f.__name__: f for f in (ceilings, accuracy, launch, memory, scaling, sampling, experts)}
     if unknown := set(sys.argv[1:]) - set(measures):
         sys.exit(f"unknown: {', '.join(unknown)}; choose from {', '.join(measures)}")
     for name in sys.argv[1:] or measures:

@@ -15,6 +15,7 @@ typedef struct {
     const float *scales;  // per row, for int8 input; may be NULL
     char *rows;
     i64 row_size, group_size;  // 0 if the weight has no groups
+    float *lost;               // if not NULL, it gets what rounding took from x
 } ToIntegers;
 
 INLINE void round_row(IntegerRow *row, const float *x, i64 n) {
@@ -92,6 +93,8 @@ Error to_integers(const ToIntegers *a, i64 token) {
         row->scale = a->scales ? a->scales[token] : 1;
     } else {
         round_row(row, (float *)a->x + token * n, n);
+        for (i64 i = 0; a->lost && i < n; i++)
+            a->lost[token * n + i] = ((float *)a->x)[token * n + i] - row->values[i] * row->scale;
     }
     memset(row->values + n, 0, K_MULTIPLE * sizeof(int16_t));
     if (a->group_size) sum_groups(row, n, a->group_size);

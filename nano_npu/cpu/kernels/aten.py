@@ -1,4 +1,4 @@
-"""Kernels for the plain torch calls between Ascend's operators, which only a graph's capture uses.
+"""Kernels for the plain torch calls between Ascend's operators, which a graph's capture launches.
 
 None of these is faster than torch. But each such call would bring a replay back to Python, and a gated delta
 layer makes a dozen.
@@ -53,7 +53,7 @@ def _rows(x: Tensor) -> Rows | None:
     return as_rows(x.squeeze(1) if x.dim() == 4 else x)
 
 
-def _pointwise(operation: Operation, a: Tensor, b: Tensor, y: Tensor | None = None) -> Tensor | None:
+def pointwise(operation: Operation, a: Tensor, b: Tensor, y: Tensor | None = None) -> Tensor | None:
     a_rows = _rows(a)
     b_rows = _rows(b)
     if a_rows is None or b_rows is None:
@@ -76,14 +76,14 @@ def _unary(operation: Operation, x: Tensor, *more: Any, **others: Any) -> Tensor
     if more or others or not _is_floats(x):
         return None
     wide = widened(x)
-    y = _pointwise(operation, wide, wide)
+    y = pointwise(operation, wide, wide)
     return None if y is None else converted(y, x.dtype)
 
 
 def _silu_(x: Tensor) -> Tensor | None:
     if not is_dense(x, x.shape):
         return None
-    return _pointwise(Operation.SILU, x, x, y=x)
+    return pointwise(Operation.SILU, x, x, y=x)
 
 
 def _binary(operation: Operation, a: Any, b: Any, **others: Any) -> Tensor | None:
@@ -96,7 +96,7 @@ def _binary(operation: Operation, a: Any, b: Any, **others: Any) -> Tensor | Non
     a, b = torch.broadcast_tensors(widened(a), widened(b))
     if is_one_wide:
         b = b[..., 0].unsqueeze(-1)
-    y = _pointwise(operation, a, b)
+    y = pointwise(operation, a, b)
     return None if y is None else converted(y, dtype)
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from nano_npu.cpu import native
+from nano_npu.cpu.kernels.aten import Operation, pointwise
 from nano_npu.cpu.kernels.launch import (
     FLOATS,
     FORMATS,
@@ -176,8 +177,9 @@ def _matmul(
 
     if weight.dtype is INT4 and not group_size:
         group_size = k  # a scale for each column is a single group
+    lost = empty((m, k)) if group_size and weight.exact else None
     if is_integer_weight:
-        x = _to_integer_rows(x, token_scale, group_size)
+        x = _to_integer_rows(x, token_scale, group_size, lost)
     row_size = x.nbytes // m
     if group_list is None:
         y = empty((m, n))
@@ -192,26 +194,29 @@ def _matmul(
 
     item_columns = PANELS_PER_ITEM * weight.panel_columns
     items = num_groups * _ceil_div(n, item_columns)
-    launch(
-        kernel,
-        items,
-        item_columns * k,
-        x=x,
-        weight=weight.panels,
-        y=y,
-        row_size=row_size,
-        m=m,
-        k=k,
-        n=n,
-        groups=groups,
-        block_rows=block_rows,
-        bias=bias,
-        scale=scale,
-        offset=offset,
-        integer_bias=integer_bias,
-        group_size=group_size,
-        scale_format=FORMATS[scale_dtype],
-    )
+    fields = {
+        "x": x,
+        "weight": weight.panels,
+        "y": y,
+        "row_size": row_size,
+        "m": m,
+        "k": k,
+        "n": n,
+        "groups": groups,
+        "block_rows": block_rows,
+        "bias": bias,
+        "scale": scale,
+        "offset": offset,
+        "integer_bias": integer_bias,
+        "group_size": group_size,
+        "scale_format": FORMATS[scale_dtype],
+    }
+    launch(kernel, items, item_columns * k, **fields)
+    if lost is not None:  # a second product makes up for rounding x to int16
+        rest = empty((m, n))
+        fields |= {"x": _to_integer_rows(lost, None, group_size), "y": rest, "bias": None}
+        launch(kernel, items, item_columns * k, **fields)
+        pointwise(Operation.ADD, y, rest, y=y)
     return converted(y, dtype)
 
 
@@ -227,8 +232,10 @@ def _choose_kernel(x: Tensor, weight: Packed, group_size: int) -> tuple[str, tor
     return KERNELS[weight.dtype], torch.float32
 
 
-def _to_integer_rows(x: Tensor, token_scale: Tensor | None, group_size: int) -> Tensor:
-    """Each row of x as the bytes of an IntegerRow: int16 values and their scale."""
+def _to_integer_rows(
+    x: Tensor, token_scale: Tensor | None, group_size: int, lost: Tensor | None = None
+) -> Tensor:
+    """Each row of x as the bytes of an IntegerRow: int16 values and their scale. `lost` gets the remainders."""
     m, k = x.shape
     num_groups = _ceil_div(k, group_size) if group_size else 0
     row_size = native.loaded().integer_row_size(k, num_groups)
@@ -244,6 +251,7 @@ def _to_integer_rows(x: Tensor, token_scale: Tensor | None, group_size: int) -> 
         rows=rows,
         row_size=row_size,
         group_size=group_size,
+        lost=lost,
     )
     return rows
 
