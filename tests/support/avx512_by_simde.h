@@ -13,7 +13,17 @@
 typedef _Float16 SixteenHalves __attribute__((vector_size(32)));
 #define _mm512_cvtph_ps(halves) __builtin_convertvector((SixteenHalves)(halves), __m512)
 #define _mm512_cvtps_ph(floats, rounding) ((__m256i)__builtin_convertvector(floats, SixteenHalves))
-#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+// Inlined in every tile, these would take minutes to compile.
+#undef _mm512_dpwssd_epi32
+#undef _mm512_dpbf16_ps
+#define APART static __attribute__((noinline))
+APART __m512i _mm512_madd_apart(__m512i a, __m512i b) { return simde_mm512_madd_epi16(a, b); }
+APART __m512i _mm512_dpwssd_apart(__m512i c, __m512i a, __m512i b) { return simde_mm512_dpwssd_epi32(c, a, b); }
+APART __m512 _mm512_dpbf16_apart(__m512 c, __m512bh a, __m512bh b) { return simde_mm512_dpbf16_ps(c, a, b); }
+#define _mm512_madd_epi16 _mm512_madd_apart
+#define _mm512_dpwssd_epi32 _mm512_dpwssd_apart
+#define _mm512_dpbf16_ps _mm512_dpbf16_apart
 
 // AVX-VNNI is AVX-512's instruction under another name.
 #define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32

@@ -235,7 +235,7 @@ def _choose_kernel(x: Tensor, weight: Packed, group_size: int) -> tuple[str, tor
 def _to_integer_rows(
     x: Tensor, token_scale: Tensor | None, group_size: int, lost: Tensor | None = None
 ) -> Tensor:
-    """Each row of x as the bytes of an IntegerRow: int16 values and their scale. `lost` gets the remainders."""
+    """Each row of x as the bytes of an IntegerRow: int16 values and a scale. `lost` gets the remainders."""
     m, k = x.shape
     num_groups = _ceil_div(k, group_size) if group_size else 0
     row_size = native.loaded().integer_row_size(k, num_groups)
