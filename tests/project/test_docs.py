@@ -17,6 +17,11 @@ PAGES = {
     path.name: path.read_text(encoding="utf-8")
     for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 }
+# test_course.py runs the Python of these.
+COURSE = {
+    f"course/{path.name}": path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("docs/course/*.md"))
+}
+PAGES |= COURSE
 SMOLLM, URL = "HuggingFaceTB/SmolLM2-135M-Instruct", "http://127.0.0.1:8000"
 STAND_INS = {"Qwen/Qwen3-VL-30B-A3B-Instruct": "qwen3_vl_moe"}  # for models too large to download
 
@@ -41,7 +46,9 @@ def server():
         yield server
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(blocks(page, "python"))])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page not in COURSE and any(blocks(page, "python"))]
+)
 def test_python_examples(page, tmp_path, monkeypatch, request):
     class LLM(nano_npu.LLM):
         def __init__(self, model, **options):
@@ -105,11 +112,15 @@ def test_bench_commands(line, tmp_path, monkeypatch, request):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_links_lead_somewhere(page):
-    folder = ROOT if page == "README.md" else ROOT / "docs"
+    path = ROOT / page if page == "README.md" else ROOT / "docs" / page
     for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", PAGES[page]):
-        text = (folder / (target or page)).read_text(encoding="utf-8")
+        linked = path.parent / (target or path.name)
+        assert linked.is_file()
+        if not anchor:
+            continue
+        text = linked.read_text(encoding="utf-8")
         headings = [
             re.sub(r"[^\w -]", "", title).lower().replace(" ", "-")
             for title in re.findall(r"^#+ (.*)", text, re.M)
         ]
-        assert not anchor or anchor in headings
+        assert anchor in headings
