@@ -214,7 +214,7 @@ class LatentAttention(CachedLayer):
         return batch.between_graphs(self._attend, queries.q, queries.q_rope).flatten(1)
 
     def absorbs_all(self, batch: Batch) -> bool:
-        """Whether the queries may come absorbed. Piecewise graphs are captured on a mixed batch, so never."""
+        """Whether all queries may come absorbed. A piecewise graph must serve any batch, so not in one."""
         return batch.is_uniform and batch.query_len <= self.MAX_ABSORBED
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
@@ -223,18 +223,19 @@ class LatentAttention(CachedLayer):
     def _attend(self, batch: Batch, q: Tensor, q_rope: Tensor) -> Tensor:
         # Running requests come first in a batch, so the short ones are at its head.
         num_short = 0
-        cut = 0  # the first row of the other requests
+        short_rows = 0
         for query_len in batch.query_lens:
             if query_len > self.MAX_ABSORBED:
                 break
             num_short += 1
-            cut += query_len
+            short_rows += query_len
 
         outputs = []
-        if cut > 0:
-            outputs.append(self._absorbed(batch, LatentQueries(q[:cut], q_rope[:cut]), num_short))
-        if cut < len(q):
-            outputs.append(self._expanded(batch, q[cut:].contiguous(), q_rope[cut:], num_short))
+        if short_rows > 0:
+            short = LatentQueries(q[:short_rows], q_rope[:short_rows])
+            outputs.append(self._absorbed(batch, short, num_short))
+        if short_rows < len(q):
+            outputs.append(self._expanded(batch, q[short_rows:].contiguous(), q_rope[short_rows:], num_short))
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _absorbed(self, batch: Batch, queries: LatentQueries, num_requests: int) -> Tensor:
@@ -373,8 +374,9 @@ class SparseAttention(CachedLayer):
 
     def __call__(self, queries: LatentQueries, index: IndexInputs, batch: Batch) -> Tensor:
         """Returns [T, N * D]."""
-        index_keys = self.cache[2].flatten(0, 1)
-        self.device.ops.npu_scatter_nd_update_(index_keys, batch.on_device.slot_mapping, index.k)
+        _, _, index_keys = self.cache
+        slots = batch.on_device.slot_mapping
+        self.device.ops.npu_scatter_nd_update_(index_keys.flatten(0, 1), slots, index.k)
         q, q_rope = self.up.absorb(queries)
         out = batch.between_graphs(self._attend, q, q_rope, index.q, index.head_weights)
         return self.up.values(out.transpose(0, 1)).flatten(1)
@@ -422,7 +424,7 @@ class SparseAttention(CachedLayer):
 # Vision towers
 
 
-def full_attention(ops: Any, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def full_attention(ops: Operators, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Every token sees every other, and nothing is cached. All three are [T, N, D]."""
     num_tokens, num_heads, head_dim = q.shape
     padding = (0, -head_dim % 64)  # zeros change nothing, and some kernels refuse sizes such as 72

@@ -11,56 +11,6 @@ import numpy as np
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
 
 
-class EngineError(RuntimeError):
-    """A failure whose message names the cause and the remedy, so that it needs no traceback."""
-
-
-def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
-    """Refuse anything but a finite number from `low` to `high`."""
-    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
-    if not (is_number and low <= value <= high and abs(value) < 2**64):
-        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} must be {'an integer' if whole else 'a number'} {bounds}, not {value!r}")
-
-
-def check_optional_count(name: str, value: Any, low: int) -> None:
-    if value is not None:
-        check_number(name, value, low, whole=True)
-
-
-def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
-    """Scripts often draw their numbers from numpy, whose scalars are not Python's."""
-    return {name: _with_python_numbers(value) for name, value in values.items()}
-
-
-def _with_python_numbers(value: Any) -> Any:
-    """A number, or a list or dict of them. One without numpy's stays the same object."""
-    if isinstance(value, np.ndarray):
-        return value.tolist()
-    if isinstance(value, list | tuple) and any(isinstance(item, np.generic) for item in value):
-        return [_python_scalar(item) for item in value]
-    if isinstance(value, dict) and any(isinstance(item, np.generic) for item in (*value, *value.values())):
-        return {_python_scalar(key): _python_scalar(item) for key, item in value.items()}
-    return _python_scalar(value)
-
-
-def _python_scalar(value: Any) -> Any:
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
-    if not any(value == choice and isinstance(value, type(choice)) for choice in choices):
-        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
-
-
-def _check_names(options: dict[str, Any], owner: type, what: str) -> None:
-    known = [option.name for option in fields(owner)]
-    for name in options.keys() - known:
-        close = difflib.get_close_matches(str(name), known, n=1)
-        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
-        raise ValueError(f"unknown {what} {name!r}; {hint}")
-
-
 @dataclass(frozen=True)
 class SpeculativeConfig:
     """Where drafts come from, and how many a step verifies."""
@@ -87,6 +37,7 @@ class SpeculativeConfig:
 
 
 def flag(default: Any, help: str, choices: Sequence[Any] = ()) -> Any:
+    """An option, with what `--help` says of it."""
     return field(default=default, metadata={"help": help, "choices": choices})
 
 
@@ -140,6 +91,24 @@ class EngineConfig:
     step_timeout: float = flag(600.0, "seconds after which a step counts as hung")
     trace: bool = flag(False, "log a line for each step", (True, False))
 
+    @property
+    def attn_tp_size(self) -> int:
+        """The ranks of one attention group."""
+        return self.tp_size // self.dp_size
+
+    @property
+    def expert_parallel(self) -> bool:
+        return self.enable_expert_parallel or self.dp_size > 1
+
+    @property
+    def num_drafts(self) -> int:
+        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+
+    @property
+    def has_draft_head(self) -> bool:
+        """Whether drafts come from a model, which has a cache of its own."""
+        return self.speculative_config is not None and self.speculative_config.method != "ngram"
+
     @classmethod
     def from_options(cls, model: Any, **options: Any) -> "EngineConfig":
         """Take options by our own names, with `speculative_config` perhaps as a dict."""
@@ -155,6 +124,14 @@ class EngineConfig:
         for option in fields(self):
             if choices := option.metadata["choices"]:
                 check_choice(option.name, getattr(self, option.name), choices)
+        self._check_numbers()
+        self._check_types()
+        if self.tp_size % self.dp_size:
+            raise ValueError(
+                f"dp_size={self.dp_size} must divide tp_size={self.tp_size}, which counts all the devices"
+            )
+
+    def _check_numbers(self) -> None:
         for name in ("block_size", "max_image_tokens", "tp_size", "dp_size"):
             check_number(name, getattr(self, name), 1, whole=True)
         check_number("first_device", self.first_device, 0, whole=True)
@@ -173,6 +150,8 @@ class EngineConfig:
                 raise ValueError(f"{name} must be a list of sizes, not {sizes!r}")
             for size in sizes or ():
                 check_number(f"each of {name}", size, 1, whole=True)
+
+    def _check_types(self) -> None:
         for name in ("logits_processors", "fallback_ops"):
             if not isinstance(getattr(self, name), list | tuple):
                 raise ValueError(f"{name} must be a list, not {getattr(self, name)!r}")
@@ -184,25 +163,56 @@ class EngineConfig:
             raise ValueError(f"hf_overrides must be a dict of config.json's keys, not {self.hf_overrides!r}")
         if not isinstance(self.speculative_config, SpeculativeConfig | None):
             raise ValueError(f"speculative_config must be a dict, not {self.speculative_config!r}")
-        if self.tp_size % self.dp_size:
-            raise ValueError(
-                f"dp_size={self.dp_size} must divide tp_size={self.tp_size}, which counts all the devices"
-            )
 
-    @property
-    def attn_tp_size(self) -> int:
-        """The ranks of one attention group."""
-        return self.tp_size // self.dp_size
 
-    @property
-    def expert_parallel(self) -> bool:
-        return self.enable_expert_parallel or self.dp_size > 1
+class EngineError(RuntimeError):
+    """A failure whose message names the cause and the remedy, so that it needs no traceback."""
 
-    @property
-    def num_drafts(self) -> int:
-        return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
-    @property
-    def has_draft_head(self) -> bool:
-        """Whether drafts come from a model, which has a cache of its own."""
-        return self.speculative_config is not None and self.speculative_config.method != "ngram"
+# Checks of a user's values, which requests and the server share
+
+
+def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
+    """Refuse anything but a finite number from `low` to `high`."""
+    is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
+    if not (is_number and low <= value <= high and abs(value) < 2**64):
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise ValueError(f"{name} must be {'an integer' if whole else 'a number'} {bounds}, not {value!r}")
+
+
+def check_optional_count(name: str, value: Any, low: int) -> None:
+    if value is not None:
+        check_number(name, value, low, whole=True)
+
+
+def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
+    if not any(value == choice and isinstance(value, type(choice)) for choice in choices):
+        raise ValueError(f"{name} must be one of {', '.join(map(str, choices))}, not {value!r}")
+
+
+def _check_names(options: dict[str, Any], owner: type, what: str) -> None:
+    known = [option.name for option in fields(owner)]
+    for name in options.keys() - known:
+        close = difflib.get_close_matches(str(name), known, n=1)
+        hint = f"did you mean {close[0]!r}?" if close else f"the options are {', '.join(known)}"
+        raise ValueError(f"unknown {what} {name!r}; {hint}")
+
+
+def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
+    """Scripts often draw their numbers from numpy, whose scalars are not Python's."""
+    return {name: _with_python_numbers(value) for name, value in values.items()}
+
+
+def _with_python_numbers(value: Any) -> Any:
+    """A number, or a list or dict of them. One without numpy's stays the same object."""
+    if isinstance(value, np.ndarray):
+        return value.tolist()
+    if isinstance(value, list | tuple) and any(isinstance(item, np.generic) for item in value):
+        return [_python_scalar(item) for item in value]
+    if isinstance(value, dict) and any(isinstance(item, np.generic) for item in (*value, *value.values())):
+        return {_python_scalar(key): _python_scalar(item) for key, item in value.items()}
+    return _python_scalar(value)
+
+
+def _python_scalar(value: Any) -> Any:
+    return value.item() if isinstance(value, np.generic) else value

@@ -2,7 +2,6 @@
 
 import itertools
 import logging
-import signal
 import threading
 import weakref
 from collections.abc import Sequence
@@ -24,6 +23,7 @@ from nano_npu.text.outputs import Completion, RequestOutput
 from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
 from nano_npu.workers.executor import RankExecutor
+from nano_npu.workers.interrupt import DeferredInterrupt
 from nano_npu.workers.process import start_logging
 
 logger = logging.getLogger(__name__)
@@ -36,29 +36,6 @@ class _Input(NamedTuple):
 
     text: str | None  # None if it was given as token ids
     prompt: Prompt
-
-
-def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
-    """Load a model on all its ranks. A server prepares for structured output at once, a script on demand."""
-    return _start(config, _find_model(config), serving)
-
-
-def _find_model(config: EngineConfig) -> ModelConfig:
-    model_config = ModelConfig.of(config)
-    find_family(model_config)  # first, since an unknown model also lacks the keys that we read
-    return model_config
-
-
-def _start(config: EngineConfig, model_config: ModelConfig, serving: bool) -> Engine:
-    start_logging()
-    config = replace(config, model=str(model_config.folder))
-    processors = find_processors(config.logits_processors)
-    processors.append(PreparedGrammar if serving else Grammar)  # last, so that nothing undoes its mask
-    with ExitStack() as on_failure:
-        executor = on_failure.enter_context(closing(RankExecutor(config, model_config, processors)))
-        engine = Engine(config, model_config, executor)
-        on_failure.pop_all()
-    return engine
 
 
 class LLM:
@@ -189,7 +166,7 @@ class LLM:
 
             all_choices: list[dict[int, Completion]] = []  # for each prompt, by request id
             running: dict[int, Completion] = {}
-            with _DeferredInterrupt() as interrupt:
+            with DeferredInterrupt() as interrupt:
                 try:
                     for prompt, params in zip(prompts, all_params, strict=True):
                         all_choices.append(self._add_choices(prompt, params, running))
@@ -207,11 +184,12 @@ class LLM:
         for request_id in itertools.islice(self._request_ids, params.n):
             choices[request_id] = Completion(self.tokenizer, params, prompt.token_ids)
         running.update(choices)
-        self.engine.add_choices(min(choices), [prompt], params)
+        first_id = min(choices)
+        self.engine.add_choices(first_id, [prompt], params)
         return choices
 
     def _step_until_idle(
-        self, running: dict[int, Completion], interrupt: "_DeferredInterrupt", use_tqdm: bool
+        self, running: dict[int, Completion], interrupt: DeferredInterrupt, use_tqdm: bool
     ) -> None:
         """Requests leave `running` as they end."""
         with tqdm(total=len(running), desc="Generating", unit="request", disable=not use_tqdm) as progress:
@@ -228,6 +206,35 @@ class LLM:
                     progress.update()
                     if completion.error:
                         logger.warning("request %d failed: %s", update.request_id, completion.error)
+
+
+# Starting an engine
+
+
+def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
+    """Load a model on all its ranks. A server prepares for structured output at once, a script on demand."""
+    return _start(config, _find_model(config), serving)
+
+
+def _find_model(config: EngineConfig) -> ModelConfig:
+    model_config = ModelConfig.of(config)
+    find_family(model_config)  # first, since an unknown model also lacks the keys that we read
+    return model_config
+
+
+def _start(config: EngineConfig, model_config: ModelConfig, serving: bool) -> Engine:
+    start_logging()
+    config = replace(config, model=str(model_config.folder))
+    processors = find_processors(config.logits_processors)
+    processors.append(PreparedGrammar if serving else Grammar)  # last, so that nothing undoes its mask
+    with ExitStack() as on_failure:
+        executor = on_failure.enter_context(closing(RankExecutor(config, model_config, processors)))
+        engine = Engine(config, model_config, executor)
+        on_failure.pop_all()
+    return engine
+
+
+# From a script's arguments to prompts, and from completions to its results
 
 
 def _as_list(one_or_many: Any) -> Sequence[Any]:
@@ -275,30 +282,3 @@ def _result(text: str | None, choices: dict[int, Completion]) -> RequestOutput:
         outputs=[completion.output(index) for index, completion in enumerate(choices.values())],
         num_cached_tokens=first.num_cached_tokens,
     )
-
-
-class _DeferredInterrupt:
-    """Notes a Ctrl-C, and raises it on leaving: a step cut in half would corrupt the engine.
-
-    A second Ctrl-C is raised at once. A handler that the program has set is left alone.
-    """
-
-    def __init__(self) -> None:
-        self.is_pending = False
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        self._defers = on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
-
-    def __enter__(self) -> "_DeferredInterrupt":
-        if self._defers:
-            signal.signal(signal.SIGINT, self._note)
-        return self
-
-    def __exit__(self, error_type: type | None, *_: object) -> None:
-        if self._defers:
-            signal.signal(signal.SIGINT, signal.default_int_handler)
-        if self.is_pending and error_type is None:
-            raise KeyboardInterrupt
-
-    def _note(self, *_: object) -> None:
-        self.is_pending = True
-        signal.signal(signal.SIGINT, signal.default_int_handler)

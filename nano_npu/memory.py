@@ -26,36 +26,8 @@ logger = logging.getLogger(__name__)
 
 _EXPERT_PARALLEL_TOKENS = 2048  # one group's step holds up all, and all-gather's memory grows with it
 _AMPLE_BLOCKS = 2**16  # a tiny model would otherwise get millions
-
-
-class DoesNotFit(ValueError):
-    """The memory is too small for the model with these options."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(f"the model does not fit: {reason}")
-        self.reason = reason
-
-
-def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) -> Capacity:
-    """What the options ask for. It needs no weights, so bad options are refused before those load."""
-    longest = min(model.context_len, limits.MAX_KV_LEN) if device.limited else model.context_len
-    max_model_len = config.max_model_len or longest
-    if max_model_len > longest:
-        raise ValueError(
-            f"max_model_len={max_model_len} is above the {longest} that this model allows; lower it"
-        )
-
-    max_num_seqs = device.default_max_num_seqs
-    if config.max_num_seqs:
-        max_num_seqs = config.max_num_seqs // config.dp_size
-    if device.limited:
-        limits.check_engine(device.dtype, config.block_size, max_num_seqs, config.num_drafts)
-
-    default_tokens = device.default_max_num_tokens
-    if config.expert_parallel and model.num_experts:
-        default_tokens = min(default_tokens, _EXPERT_PARALLEL_TOKENS)
-    max_num_tokens = min(config.max_num_batched_tokens or default_tokens, max_num_seqs * max_model_len)
-    return Capacity(max_model_len, max_num_seqs, max_num_tokens)
+_SNAPSHOTS_PER_REQUEST = 2  # of recurrent state, that the prefix cache gets if they fit
+_EXTRA_SNAPSHOTS = 8
 
 
 @torch.inference_mode()
@@ -77,6 +49,38 @@ def start_runner(
     return runner
 
 
+def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) -> Capacity:
+    """What the options ask for. It needs no weights, so bad options are refused before those load."""
+    longest = model.context_len
+    if device.limited:
+        longest = min(longest, limits.MAX_KV_LEN)
+    max_model_len = config.max_model_len or longest
+    if max_model_len > longest:
+        raise ValueError(
+            f"max_model_len={max_model_len} is above the {longest} that this model allows; lower it"
+        )
+
+    max_num_seqs = device.default_max_num_seqs
+    if config.max_num_seqs:
+        max_num_seqs = config.max_num_seqs // config.dp_size
+    if device.limited:
+        limits.check_engine(device.dtype, config.block_size, max_num_seqs, config.num_drafts)
+
+    default_tokens = device.default_max_num_tokens
+    if config.expert_parallel and model.num_experts:
+        default_tokens = min(default_tokens, _EXPERT_PARALLEL_TOKENS)
+    max_num_tokens = min(config.max_num_batched_tokens or default_tokens, max_num_seqs * max_model_len)
+    return Capacity(max_model_len, max_num_seqs, max_num_tokens)
+
+
+class DoesNotFit(ValueError):
+    """The memory is too small for the model with these options."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(f"the model does not fit: {reason}")
+        self.reason = reason
+
+
 class CacheMemory:
     """The cache of all the layers: blocks of KV, and slots of recurrent state."""
 
@@ -88,15 +92,18 @@ class CacheMemory:
 
         widths = [math.prod(shape) for layer in self.layers for shape in layer.token_shapes]
         self.block_bytes = config.block_size * sum(widths) * self.device.cache_dtype.itemsize
+        self.max_blocks = math.inf
+        if self.device.limited:
+            largest_block = config.block_size * max(widths, default=1)
+            self.max_blocks = limits.MAX_CACHE_ELEMENTS // largest_block - 1  # one is the scratch block
+
         state_sizes = [math.prod(shape) for layer in self.layers for shape in layer.state_shapes]
         self.state_dtype = torch.float32
         if state_sizes:
             self.state_dtype = choose_state_dtype(self.device, config.mamba_ssm_dtype, config.num_drafts)
         self.slot_bytes = sum(state_sizes) * self.state_dtype.itemsize
-        self.memory_option = "gpu_memory_utilization"  # the one that limits the cache
-        self.max_blocks = math.inf
-        if self.device.limited:
-            self.max_blocks = limits.MAX_CACHE_ELEMENTS // (config.block_size * max(widths, default=1)) - 1
+
+        self.memory_option = "gpu_memory_utilization"  # the one that limits the cache, for errors to name
 
     def num_bytes(self, capacity: Capacity) -> int:
         return _total_blocks(capacity) * self.block_bytes + _total_slots(capacity) * self.slot_bytes
@@ -115,15 +122,17 @@ class CacheMemory:
         Attention may refuse a batch that names more blocks than its cache has, so the layers share a few.
         They share one pool of states too, which must have a slot for each token of a uniform batch.
         """
-        num_named = wanted.max_num_seqs + 2 * (wanted.max_num_tokens // self.config.block_size + 1)
-        all_shapes = {layer.token_shapes for layer in self.layers}
-        shared = {shapes: self._blocks(shapes, num_named) for shapes in all_shapes}
+        num_blocks = wanted.max_num_seqs + 2 * (wanted.max_num_tokens // self.config.block_size + 1)
+        token_shapes = {layer.token_shapes for layer in self.layers}
+        blocks = {shapes: self._blocks(shapes, num_blocks) for shapes in token_shapes}
+
         num_tokens = min(wanted.max_num_seqs * (1 + self.config.num_drafts), wanted.max_num_tokens)
         num_slots = max(num_tokens, _total_slots(wanted))
         state_shapes = {layer.state_shapes for layer in self.layers}
         states = {shapes: self._states(shapes, num_slots) for shapes in state_shapes}
+
         for layer in self.layers:
-            layer.cache = shared[layer.token_shapes] + states[layer.state_shapes]
+            layer.cache = blocks[layer.token_shapes] + states[layer.state_shapes]
 
     def _blocks(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
         size = self.config.block_size
@@ -137,43 +146,45 @@ class CacheMemory:
     def size(self, wanted: Capacity, profile: bool) -> Capacity:
         """What fits beside the weights, the graphs and the largest step, on the rank that has least room."""
         least = self._least(wanted)
-        largest_step = partial(self._profile_run, self._upper_bound(wanted)) if profile else lambda: None
+        largest_step: Callable[[], Any] = _no_step
+        if profile:
+            largest_step = partial(self._profile_run, self._upper_bound(wanted))
         budget = self._budget(self.num_bytes(least), largest_step)
         budget = self.loaded.parallel.world.smallest(budget)
         self.device.release_memory()  # the profile run's graphs go before the real cache is made
 
         capacity = wanted
-        if self.slot_bytes:
-            capacity = self._fit_states(
-                wanted, min(budget // 2, budget - _total_blocks(least) * self.block_bytes)
-            )
+        if self.slot_bytes:  # states take half at most, and leave the blocks that the options call for
+            beside_blocks = budget - _total_blocks(least) * self.block_bytes
+            capacity = self._fit_states(wanted, min(budget // 2, beside_blocks))
         return self._fit_blocks(capacity, budget, least.num_blocks)
 
     def _budget(self, wanted_bytes: int, largest_step: Callable[[], Any]) -> int:
-        """This rank's bytes for the cache."""
-        budgets = []
+        """This rank's bytes for the cache, by the tighter of two options."""
+        by_share = None
         if share := self.config.weights_and_cache_share:  # measured first, while only the weights are there
-            budgets.append(self.device.cache_budget(share, wanted_bytes, lambda: None))
+            by_share = self.device.cache_budget(share, wanted_bytes, _no_step)
         utilization = self.config.gpu_memory_utilization
-        budgets.append(self.device.cache_budget(utilization, wanted_bytes, largest_step))
-        if min(budgets) < budgets[-1]:
+        by_utilization = self.device.cache_budget(utilization, wanted_bytes, largest_step)
+        if by_share is not None and by_share < by_utilization:
             self.memory_option = "weights_and_cache_share"
-        return min(budgets)
+            return by_share
+        return by_utilization
 
     def _least(self, wanted: Capacity) -> Capacity:
         """The cache that the user's explicit options call for."""
         config = self.config
-        num_blocks = config.num_blocks or -(-(config.max_model_len or 1) // config.block_size)
+        num_blocks = config.num_blocks or math.ceil((config.max_model_len or 1) / config.block_size)
         num_seqs = wanted.max_num_seqs if config.max_num_seqs else 1
         num_slots = num_seqs * (2 + config.num_drafts)  # each request's own, and a snapshot
         return wanted._replace(max_num_seqs=num_seqs, num_blocks=num_blocks, num_state_slots=num_slots)
 
     def _upper_bound(self, wanted: Capacity) -> Capacity:
-        """Without the requests whose recurrent state could never fit, which would inflate the profile."""
+        """`wanted`, less the requests whose recurrent state could never fit. They would inflate the peak."""
         if not self.slot_bytes:
             return wanted
         least_bytes = self.num_bytes(self._least(wanted))
-        room = self.device.cache_budget(self.config.gpu_memory_utilization, least_bytes, lambda: None)
+        room = self.device.cache_budget(self.config.gpu_memory_utilization, least_bytes, _no_step)
         room = self.loaded.parallel.world.smallest(room)
         return wanted._replace(max_num_seqs=self._num_seqs_with_state(wanted, room // 2))
 
@@ -190,7 +201,7 @@ class CacheMemory:
         key = GraphKey(EAGER, BatchShape.mixed(len(plan.token_ids), len(plan.query_lens)))
         exchange = self.loaded.parallel.exchange
         with exchange.profiling():
-            runner.run_sampler(_dearest_sampling(len(plan.logits_indices)), plan, *runner.run(plan, key))
+            runner.run_sampler(_largest_sampling(len(plan.logits_indices)), plan, *runner.run(plan, key))
         if exchange.mc2:  # it keeps room for the worst routing, so its largest step may take more
             runner.run(Plan.empty(), GraphKey(EAGER, BatchShape.mixed(exchange.mc2.max_tokens, 1)))
         return runner, image_features
@@ -204,7 +215,9 @@ class CacheMemory:
         num_slots = num_seqs * (1 + self.config.num_drafts)
         if self.config.enable_prefix_caching:
             affordable = budget // self.slot_bytes - _total_slots(wanted)
-            num_slots += max(min(affordable - num_slots, 2 * num_seqs + 8), 1)
+            wanted_snapshots = _SNAPSHOTS_PER_REQUEST * num_seqs + _EXTRA_SNAPSHOTS
+            num_snapshots = min(wanted_snapshots, affordable - num_slots)
+            num_slots += max(num_snapshots, 1)
         return wanted._replace(max_num_seqs=num_seqs, num_state_slots=num_slots)
 
     def _num_seqs_with_state(self, wanted: Capacity, budget: int) -> int:
@@ -218,6 +231,7 @@ class CacheMemory:
         return min(wanted.max_num_seqs, max(affordable // slots_per_request, 1))
 
     def _fit_blocks(self, capacity: Capacity, budget: int, least_blocks: int) -> Capacity:
+        """Blocks take what the states have left. A `max_model_len` that nobody set is cut to fit them."""
         config = self.config
         spare_bytes = max(budget - self.num_bytes(capacity), 0)
         affordable = int(min(spare_bytes // max(self.block_bytes, 1), self.max_blocks))
@@ -246,11 +260,17 @@ class CacheMemory:
         return capacity._replace(num_blocks=num_blocks, max_model_len=num_tokens)
 
 
+def _no_step() -> None:
+    """In place of a profile run, for a budget that leaves out the activations."""
+
+
 def _total_blocks(capacity: Capacity) -> int:
+    """With the scratch block, which padding writes to."""
     return SCRATCH + 1 + capacity.num_blocks
 
 
 def _total_slots(capacity: Capacity) -> int:
+    """With the scratch slot, and the one that stays zero."""
     return ZERO_STATE + 1 + capacity.num_state_slots
 
 
@@ -269,11 +289,11 @@ def _largest_plan(capacity: Capacity, num_drafts: int, table_width: int) -> Plan
     )
 
 
-def _dearest_sampling(num_samples: int) -> SamplingBatch:
+def _largest_sampling(num_samples: int) -> SamplingBatch:
     """Every row has logprobs, a logits processor, and filters that sort the whole vocabulary."""
     samples = range(num_samples)
     return SamplingBatch(
-        filters=[(1.0, 0, 0.9, 0.1)] * num_samples,
+        filters=[(1.0, 0, 0.9, 0.1)] * num_samples,  # temperature, top_k, top_p and min_p
         num_logprobs=dict.fromkeys(samples, 1),
         processor_inputs=[
             ProcessorInput(sample, sample, (0,), SamplingParams(), [], []) for sample in samples

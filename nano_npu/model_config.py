@@ -17,110 +17,8 @@ _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
-_AMOUNTS = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "factor")
+_REAL_NUMBERS = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "factor")
 _LFS_POINTER = b"version https://git-lfs"
-
-
-def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
-    with path.open("rb") as file:
-        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        raise ValueError(f"{path.parent} has no {path.name}; give a model's complete folder") from None
-    except OSError as error:
-        raise ValueError(f"cannot read {path} ({error.strerror})") from None
-    try:
-        content = json.loads(data)
-    except ValueError as error:
-        refuse_lfs_pointer(path)
-        raise ValueError(f"{path} is not valid JSON ({error}); mend it, or restore the original") from None
-    if not isinstance(content, dict):
-        raise ValueError(f"{path} must hold a JSON object; use the model's own file")
-    return content
-
-
-def read_json_if_present(path: Path) -> dict[str, Any]:
-    return read_json(path) if path.exists() else {}
-
-
-def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, over the older special_tokens_map.json."""
-    older = read_json_if_present(folder / "special_tokens_map.json")
-    return older | read_json_if_present(folder / "tokenizer_config.json")
-
-
-def _with_numbers(value: Any) -> Any:
-    """Some tools write 4096 as 4096.0 or "4096", which could not be a tensor's size."""
-    if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", value):
-        value = float(value)
-    if isinstance(value, float) and value.is_integer() and abs(value) < 2**31:
-        return int(value)
-    return value
-
-
-def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if value is not None}
-
-
-def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
-    section = values.get(key) or {}
-    if not isinstance(section, dict):
-        raise ValueError(f"{key} in config.json or hf_overrides must be a JSON object, not {section!r:.80}")
-    return section
-
-
-def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """An override replaces its key's value, except that a nested config takes it key by key."""
-    changed = values | overrides
-    for key in ("text_config", "vision_config"):
-        if overrides.get(key):
-            changed[key] = _section(values, key) | _section(overrides, key)
-    return _without_nulls(changed)
-
-
-def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
-    """`rope`, changed by what `values` says. As in transformers, the older `rope_scaling` wins."""
-    beside = _without_nulls({key: values.get(key) for key in _UNSCALED_ROPE})
-    rope = rope | beside
-    for name in ("rope_parameters", "rope_scaling"):
-        if values.get(name, {}) != {}:  # an override of null removes the scaling
-            kept = {key: rope[key] for key in _UNSCALED_ROPE if key in rope}
-            rope = kept | beside | _without_nulls(_section(values, name))
-    return rope
-
-
-def _tokenizer_eos(folder: Path) -> int | None:
-    """The id of the tokenizer's `eos_token`. The small files are asked first."""
-    config = read_tokenizer_config(folder)
-    eos = config.get("eos_token")
-    if isinstance(eos, dict):  # older files describe the token, and newer ones give just its text
-        eos = eos.get("content")
-    if not isinstance(eos, str):
-        return None
-    for token_id, token in (config.get("added_tokens_decoder") or {}).items():
-        if token.get("content") == eos:
-            return int(token_id)
-
-    saved = read_json_if_present(folder / "tokenizer.json")  # transformers 5 lists added tokens only here
-    for token in saved.get("added_tokens") or ():
-        if token.get("content") == eos:
-            return int(token["id"])
-    added = read_json_if_present(folder / "added_tokens.json")
-    return (read_json_if_present(folder / "vocab.json") | added).get(eos)
-
-
-class MissingKey(ValueError, AttributeError):
-    """Bad input to the user, and an absent attribute to `getattr` and `hasattr`."""
 
 
 class ModelConfig:
@@ -137,7 +35,8 @@ class ModelConfig:
         changes = _section(changes, "text_config") | changes
         self.values = _with_overrides(saved, changes)
         self.generation = _with_numbers(read_json_if_present(folder / "generation_config.json"))
-        self._rope = _with_rope_of(changes, _with_rope_of(saved, {}))
+        saved_rope = _with_rope_of(saved, rope={})
+        self._rope = _with_rope_of(changes, saved_rope)
 
     @classmethod
     def of(cls, config: EngineConfig, *, weights: bool = True) -> "ModelConfig":
@@ -148,7 +47,8 @@ class ModelConfig:
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):  # pickle and copy probe for such names
             raise AttributeError(key)
-        if derived := vars(ModelConfig).get(key):  # a property missed a key: let it say which
+        # Python also comes here when a property raises `MissingKey`. Run it again, to name the right key.
+        if derived := vars(ModelConfig).get(key):
             return derived.__get__(self)
         if key not in self.values:
             raise MissingKey(f"{self.folder / 'config.json'} has no {key!r}; use the model's own file")
@@ -160,7 +60,7 @@ class ModelConfig:
     def check_numbers(self) -> None:
         """Refuse a slip of the hand, such as NaN or a word, in the numbers that every family reads."""
         for key, value in (self.values | self._rope).items():
-            if key in _SIZES or key in _AMOUNTS:
+            if key in _SIZES or key in _REAL_NUMBERS:
                 check_number(f"{key} in config.json or hf_overrides", value, 0, whole=key in _SIZES)
 
     @property
@@ -228,3 +128,111 @@ class ModelConfig:
         except ValueError as error:
             raise ValueError(f"mend {self.folder / 'generation_config.json'}: {error}") from None
         return given
+
+
+class MissingKey(ValueError, AttributeError):
+    """Bad input to the user, and an absent attribute to `getattr` and `hasattr`."""
+
+
+# Spellings and overrides
+
+
+def _with_numbers(value: Any) -> Any:
+    """Some tools write 4096 as 4096.0 or "4096", which could not be a tensor's size."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    if isinstance(value, str) and re.fullmatch(r"-?\d+(\.\d+)?(e[-+]?\d+)?", value):
+        value = float(value)
+    if isinstance(value, float) and value.is_integer() and abs(value) < 2**31:
+        return int(value)
+    return value
+
+
+def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
+    section = values.get(key) or {}
+    if not isinstance(section, dict):
+        raise ValueError(f"{key} in config.json or hf_overrides must be a JSON object, not {section!r:.80}")
+    return section
+
+
+def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """An override replaces its key's value, except that a nested config takes it key by key."""
+    changed = values | overrides
+    for key in ("text_config", "vision_config"):
+        if overrides.get(key):
+            changed[key] = _section(values, key) | _section(overrides, key)
+    return _without_nulls(changed)
+
+
+def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
+    """`rope`, changed by what `values` says. As in transformers, the older `rope_scaling` wins."""
+    beside = _without_nulls({key: values.get(key) for key in _UNSCALED_ROPE})
+    rope = rope | beside
+    for name in ("rope_parameters", "rope_scaling"):
+        if values.get(name, {}) != {}:  # an override of null removes the scaling
+            kept = {key: rope[key] for key in _UNSCALED_ROPE if key in rope}
+            rope = kept | beside | _without_nulls(_section(values, name))
+    return rope
+
+
+# Files
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    with path.open("rb") as file:
+        if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        data = path.read_bytes()
+    except FileNotFoundError:
+        raise ValueError(f"{path.parent} has no {path.name}; give a model's complete folder") from None
+    except OSError as error:
+        raise ValueError(f"cannot read {path} ({error.strerror})") from None
+    try:
+        content = json.loads(data)
+    except ValueError as error:
+        refuse_lfs_pointer(path)
+        raise ValueError(f"{path} is not valid JSON ({error}); mend it, or restore the original") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object; use the model's own file")
+    return content
+
+
+def read_json_if_present(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
+def read_tokenizer_config(folder: Path) -> dict[str, Any]:
+    """tokenizer_config.json, over the older special_tokens_map.json."""
+    older = read_json_if_present(folder / "special_tokens_map.json")
+    return older | read_json_if_present(folder / "tokenizer_config.json")
+
+
+def _tokenizer_eos(folder: Path) -> int | None:
+    """The id of the tokenizer's `eos_token`. The small files are asked first."""
+    config = read_tokenizer_config(folder)
+    eos = config.get("eos_token")
+    if isinstance(eos, dict):  # older files describe the token, and newer ones give just its text
+        eos = eos.get("content")
+    if not isinstance(eos, str):
+        return None
+    for token_id, token in (config.get("added_tokens_decoder") or {}).items():
+        if token.get("content") == eos:
+            return int(token_id)
+
+    saved = read_json_if_present(folder / "tokenizer.json")  # transformers 5 lists added tokens only here
+    for token in saved.get("added_tokens") or ():
+        if token.get("content") == eos:
+            return int(token["id"])
+    added = read_json_if_present(folder / "added_tokens.json")
+    return (read_json_if_present(folder / "vocab.json") | added).get(eos)

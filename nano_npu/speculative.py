@@ -16,7 +16,7 @@ from nano_npu.config import EngineConfig, SpeculativeConfig
 from nano_npu.device import CannotCapture, Device
 from nano_npu.graph_runner import FullGraph, GraphRunner, Outputs
 from nano_npu.kv_cache import SCRATCH, Capacity
-from nano_npu.models.draft_heads import DraftHead
+from nano_npu.models.base import DraftHead
 from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step, pending_token
 from nano_npu.request import Request
 

@@ -8,6 +8,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from math import ceil
 from typing import Any, NamedTuple
 
 from nano_npu import operators
@@ -96,18 +97,19 @@ def open_exchange(
 
     exchange = Exchange()
     # With one attention group every rank has all the tokens already, and all-gather moves none.
-    if asked in (MC2, ALL_TO_ALL) or (asked == "auto" and config.dp_size > 1):
+    is_our_choice = asked == "auto" and config.dp_size > 1
+    if asked in (MC2, ALL_TO_ALL) or is_our_choice:  # all-to-all also takes the steps too large for MC2
         exchange.round_rows = _round_rows(config, model, capacity)
-        if asked == MC2:
-            _check_mc2(config, model, device)
-        if asked == MC2 or (asked == "auto" and _prefers_mc2(config, model, device)):
-            exchange.mc2 = _open_mc2(config, model, device, capacity, connected)
+    if asked == MC2:
+        _check_mc2(config, model, device)
+    if asked == MC2 or (is_our_choice and _prefers_mc2(config, model, device)):
+        exchange.mc2 = _open_mc2(config, model, device, capacity, connected)
     logger.info("tokens reach their experts by %s", exchange)
     return exchange
 
 
 def _round_rows(config: EngineConfig, model: ModelConfig, capacity: Capacity) -> int:
-    tokens_per_rank = -(-capacity.max_num_tokens // config.attn_tp_size)
+    tokens_per_rank = ceil(capacity.max_num_tokens / config.attn_tp_size)
     return _HEADROOM * tokens_per_rank * model.num_experts_per_tok
 
 
@@ -146,7 +148,7 @@ def _open_mc2(
         return limits.mc2_buffer_mib(device.chip, config.tp_size, tokens, *sizes)
 
     decode_tokens = min(capacity.max_num_seqs * (1 + config.num_drafts), capacity.max_num_tokens)
-    tokens_per_rank = min(-(-decode_tokens // config.attn_tp_size), limits.MC2[device.chip].max_tokens)
+    tokens_per_rank = min(ceil(decode_tokens / config.attn_tp_size), limits.MC2[device.chip].max_tokens)
     while tokens_per_rank > 1 and buffer_mib(tokens_per_rank) > _MAX_BUFFER_MIB:
         tokens_per_rank -= 1
 

@@ -90,7 +90,7 @@ class Parallel:
     def of(cls, config: EngineConfig, rank: int, connected: bool, exchange: Exchange) -> "Parallel":
         """`connected` says that torch.distributed is up; every rank must then make this call."""
         world_size = config.tp_size
-        group_size = config.tp_size // config.dp_size
+        group_size = config.attn_tp_size
         attention_groups = [range(first, first + group_size) for first in range(0, world_size, group_size)]
         across_groups = [range(first, world_size, group_size) for first in range(group_size)]
         return cls(

@@ -24,7 +24,7 @@ class Rise:
     size: int = 0
 
 
-class _Layout(NamedTuple):
+class _TensorLayout(NamedTuple):
     """All that there is to a meta tensor."""
 
     shape: torch.Size
@@ -51,7 +51,7 @@ class Footprint(TorchDispatchMode):
         self.sizes: dict[int, int] = {}  # by storage
         self.in_operator = False
         # torch infers many shapes slowly, in Python, and a model asks the same thousands of times.
-        self.layouts: dict[Any, _Layout] = {}  # of the results, by call
+        self.layouts: dict[Any, _TensorLayout] = {}  # of the results, by call
         self.in_place: set[Any] = set()  # the calls that return their first argument
 
     @contextmanager
@@ -108,7 +108,7 @@ class Footprint(TorchDispatchMode):
             if args and result is args[0] and _signature(result) == arguments[0]:
                 self.in_place.add(call)
             elif id(result.untyped_storage()) not in self.sizes:  # not a view
-                self.layouts[call] = _Layout(result.shape, result.stride(), result.dtype)
+                self.layouts[call] = _TensorLayout(result.shape, result.stride(), result.dtype)
         return result
 
     def _count(self, storage: torch.UntypedStorage) -> None:

@@ -73,8 +73,7 @@ class Meta(Device):
         weights = self.footprint.live
         with self.footprint.rise() as rise:
             profile_run()
-        self.activations = (
-            rise.size + self.graph_pool + self.buffers
-        )  # graphs keep their memory to themselves
+        # Graphs keep their memory to themselves, so it adds to that of the largest step.
+        self.activations = rise.size + self.graph_pool + self.buffers
         self.room = min(self.room, int(utilization * self.memory) - weights - self.activations)
         return self.room if self.limited else modest_cache(wanted, self.room)

@@ -4,6 +4,7 @@ import io
 from collections import defaultdict
 from contextlib import redirect_stdout
 from dataclasses import replace
+from math import ceil
 
 import torch
 
@@ -31,7 +32,7 @@ def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     model_config = ModelConfig.of(config, weights=False)
     find_family(model_config)
     check_layout(model_config, config)
-    if _plan(config, model_config, device_memory_gib):
+    if _print_plan(config, model_config, device_memory_gib):
         return 0
     if _would_fit_in_int8(config, model_config, device_memory_gib):
         print("It would fit with --quantization w8a8, which turns the weights into int8 as they load.")
@@ -42,11 +43,11 @@ def _would_fit_in_int8(config: EngineConfig, model_config: ModelConfig, device_m
     if config.quantization or not find_format(model_config).gives_floats:
         return False
     with redirect_stdout(io.StringIO()):
-        return _plan(replace(config, quantization="w8a8"), model_config, device_memory_gib)
+        return _print_plan(replace(config, quantization="w8a8"), model_config, device_memory_gib)
 
 
-def _plan(config: EngineConfig, model_config: ModelConfig, device_memory_gib: float) -> bool:
-    """Print the plan, and say whether it fits."""
+def _print_plan(config: EngineConfig, model_config: ModelConfig, device_memory_gib: float) -> bool:
+    """Returns whether the model fits."""
     options = DeviceOptions(config.dtype, model_config.dtype, fallback_ops=config.fallback_ops)
     device = Meta(config.device, options, int(device_memory_gib * GIB))
     _print_layout(config, model_config)
@@ -108,7 +109,7 @@ def _print_cache(memory: CacheMemory, capacity: Capacity) -> None:
         groups = config.dp_size
         return f"{count} per attention group, {count * groups} in all" if groups > 1 else str(count)
 
-    blocks_per_request = -(-capacity.max_model_len // config.block_size)
+    blocks_per_request = ceil(capacity.max_model_len / config.block_size)
     print(f"tokens that fit: {each_and_all(capacity.num_blocks * config.block_size)}")
     print(
         f"full-length requests that fit: {each_and_all(capacity.num_blocks // blocks_per_request)} "

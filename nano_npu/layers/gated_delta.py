@@ -165,8 +165,10 @@ def _runs(batch: Batch) -> list[_Run]:
         rows = slice(rows.stop, rows.stop + count * length)
         # Any draft may be the last one accepted, so each keeps the state that follows it. A uniform
         # batch always does so, since its graph cannot ask the host whether there are drafts.
-        has_drafts = bool(batch.on_host.state_writes[rows].reshape(count, length)[:, :-1].any())
-        runs.append(_Run(requests, rows, length, batch.is_uniform or has_drafts or length == 1))
+        slots = batch.on_host.state_writes[rows].reshape(count, length)
+        has_drafts = bool((slots[:, :-1] != SCRATCH).any())
+        keeps_every_state = batch.is_uniform or has_drafts or length == 1
+        runs.append(_Run(requests, rows, length, keeps_every_state))
     return runs
 
 

@@ -84,7 +84,7 @@ class LatentInputs:
 
 
 class Prolog:
-    """The same as one operator, which also absorbs the queries. It reads the layers' own packed weights."""
+    """`LatentInputs` as one operator, which also absorbs the queries. It shares the layers' weights."""
 
     def __init__(self, inputs: LatentInputs) -> None:
         assert inputs.q_down
@@ -98,9 +98,11 @@ class Prolog:
         """It takes no bias, and only NZ weights, which are those of int8 layers on a card."""
         device = inputs.core.device
         layers = _int8_layers(inputs)
-        if not (inputs.q_down and inputs.is_interleaved and len(layers) == 3):
+        all_are_int8 = len(layers) == 3
+        if not (inputs.q_down and inputs.is_interleaved and all_are_int8):
             return False
-        if not device.limited or device.table.defined & {"npu_mla_prolog_v3", "npu_quant_matmul"}:
+        lacks_a_kernel = device.table.defined & {"npu_mla_prolog_v3", "npu_quant_matmul"}
+        if not device.limited or lacks_a_kernel:
             return False
         parts: list[DynamicLinear | RMSNorm] = [*layers, inputs.q_down.norm, inputs.kv_down.norm]
         if any(part.bias is not None for part in parts):

@@ -13,7 +13,7 @@ from nano_npu.checkpoint import ExpertNames, Weights
 from nano_npu.checkpoint.experts import ExpertSizes, ExpertStacks, read_experts
 from nano_npu.device import Device
 from nano_npu.layers.dense import replicated_linear, swiglu
-from nano_npu.layers.token_dispatch import Choices, Layout, LocalExperts, Router, dispatcher_for
+from nano_npu.layers.token_dispatch import Choices, ExpertGroups, LocalExperts, Router, dispatcher_for
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import Activations, Grouped, Quantized
 
@@ -81,7 +81,7 @@ class GroupedRouter:
         return Choices(topk_weights, topk_ids)
 
 
-# A family builds its router by these names, as it builds a linear layer by a function.
+# The names by which the porting guide, and so each family, builds a router.
 softmax_router = SoftmaxRouter
 grouped_router = GroupedRouter
 
@@ -97,17 +97,17 @@ class Experts:
         self.down = Grouped(stacks.down)
         self.takes_int8 = all(layer.takes_int8 for layer in self.gate_up)
 
-    def activate(self, rows: Tensor, layout: Layout) -> Activations:
+    def activate(self, rows: Tensor, groups: ExpertGroups) -> Activations:
         """The first half of the MLPs: from [rows, H] to [rows, I]. It may overwrite int8 `rows`."""
         outputs = []
         for layer in self.gate_up:
             x: Activations = rows
-            if layout.scale is not None:
+            if groups.scale is not None:
                 needs_copy = layer.overwrites_int8 and layer is not self.gate_up[-1]
-                x = Quantized(rows.clone() if needs_copy else rows, layout.scale)
-            outputs.append(layer(x, layout.counts))
+                x = Quantized(rows.clone() if needs_copy else rows, groups.scale)
+            outputs.append(layer(x, groups.counts))
         gate_up = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-        return swiglu(self.ops, gate_up, self.down.takes_int8, layout.counts)
+        return swiglu(self.ops, gate_up, self.down.takes_int8, groups.counts)
 
 
 class MoE:

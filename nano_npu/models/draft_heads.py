@@ -13,8 +13,6 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Layer, Mixer, Model
 from nano_npu.models.llama import Llama, SelfAttention
 
-__all__ = ["DraftHead", "Eagle3", "Mtp"]
-
 
 class Mtp(DraftHead):
     """Multi-token prediction: a layer of the model's own kind, trained with it.

@@ -11,7 +11,7 @@ class Glm4Moe(DeepseekV3):
     """Grouped-query attention in place of MLA, with a bias on q, k and v but never on the output."""
 
     def rope_size(self) -> int:
-        return Llama.rope_size(self)
+        return Llama.rope_size(self)  # a share of the head, where MLA has a key for it
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         config = self.config

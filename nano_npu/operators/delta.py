@@ -18,7 +18,7 @@ from nano_npu.operators.common import Unsupported, refuses_unsupported, rounded,
 _CHUNK = 64  # tokens whose corrections are solved for together; a power of two
 
 
-class _Inputs(NamedTuple):
+class _RuleInputs(NamedTuple):
     """What the rule reads for each head of each token, in float32."""
 
     q: Tensor  # [B, L, N, K]
@@ -85,7 +85,7 @@ def npu_chunk_gated_delta_rule(
 
 def _by_request(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, scale: float, lengths: Tensor
-) -> _Inputs:
+) -> _RuleInputs:
     """From [T, ...] to [B, L, ...], with q and k repeated for the heads that share them."""
     if len(v) % len(lengths):
         raise NotImplementedError("the gated delta rule is defined only for requests of equal length")
@@ -95,7 +95,7 @@ def _by_request(
 
     log_decay = torch.zeros_like(beta) if g is None else g
     flat = (for_each_head(q.float() * scale), for_each_head(k), v, log_decay, beta)
-    return _Inputs(*(x.float().unflatten(0, (len(lengths), -1)) for x in flat))
+    return _RuleInputs(*(x.float().unflatten(0, (len(lengths), -1)) for x in flat))
 
 
 def _flat(out: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
@@ -105,7 +105,7 @@ def _flat(out: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
     return rounded(out.flatten(0, 1), dtype)
 
 
-def _step(state: Tensor, inputs: _Inputs, token: int) -> Tensor:
+def _step(state: Tensor, inputs: _RuleInputs, token: int) -> Tensor:
     """One token, in place: forget a little, then move what the state recalls for k towards v."""
     q, k, v, log_decay, beta = (x[:, token, :, None] for x in inputs)  # a row for each head
     state *= log_decay.exp()[..., None]
@@ -115,7 +115,7 @@ def _step(state: Tensor, inputs: _Inputs, token: int) -> Tensor:
     return (q @ state.mT)[:, :, 0]
 
 
-def _chunkwise(state: Tensor, inputs: _Inputs) -> tuple[Tensor, Tensor]:
+def _chunkwise(state: Tensor, inputs: _RuleInputs) -> tuple[Tensor, Tensor]:
     """The outputs that `_step` would give for all the tokens, and the state after the last.
 
     In a chunk each correction is linear in those before it, so one triangular system gives them all.

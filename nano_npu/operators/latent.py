@@ -70,11 +70,8 @@ def npu_transpose_batchmatmul(
 def _project(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None) -> Tensor:
     """x @ weight in float32. If they are int8, both come with their scales."""
     if x_scale is None or weight_scale is None:
-        only(
-            "without scales, floating-point inputs",
-            x.is_floating_point() and weight.is_floating_point(),
-            True,
-        )
+        are_floats = x.is_floating_point() and weight.is_floating_point()
+        only("without scales, floating-point inputs", are_floats, True)
         return x.float() @ weight.float()
     return npu_quant_matmul(
         x, weight, weight_scale.flatten(), pertoken_scale=x_scale.flatten(), output_dtype=torch.float32

@@ -129,8 +129,9 @@ def npu_moe_distribute_combine_v2(
 
     # Each row goes to its pair's place, and those past the counts to a spare place at the end.
     is_counted = torch.arange(num_rows, device=expand_x.device) < ep_send_counts[moe_expert_num - 1]
-    places = assist_info_for_combine[:num_rows].long().where(is_counted, num_pairs)
-    by_pair = expand_x.new_zeros(num_pairs + 1, hidden_size).index_copy_(0, places, expand_x)[:num_pairs]
+    destinations = assist_info_for_combine[:num_rows].long().where(is_counted, num_pairs)
+    by_pair = expand_x.new_zeros(num_pairs + 1, hidden_size)
+    by_pair = by_pair.index_copy_(0, destinations, expand_x)[:num_pairs]
     if not by_pair.is_meta:
         dist.all_reduce(by_pair, group=COMMUNICATORS[group_ep])
 

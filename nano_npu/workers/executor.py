@@ -5,7 +5,6 @@ import pickle
 import random
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -26,14 +25,14 @@ from nano_npu.models import check_layout
 from nano_npu.plan import GraphKey, Plan, Result, SamplingBatch
 from nano_npu.runner import Runner
 from nano_npu.workers import channel as channels
-from nano_npu.workers.process import torchrun_rank
+from nano_npu.workers.process import ONE_NODE_DEFAULTS, torchrun_rank
 from nano_npu.workers.watchdog import Watchdog
 from nano_npu.workers.worker import LINGER, Call, Worker, serve
 
 T = TypeVar("T")
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _EXIT_TIMEOUT = 10.0  # seconds that the other ranks get to leave by themselves
+_DEATH_TIMEOUT = LINGER / 5  # for a death to show; well before the deaths that it causes
 
 
 class RankExecutor:
@@ -108,7 +107,7 @@ class RankExecutor:
         store_path = None
         if self.config.tp_size > 1:
             if under_torchrun:
-                self._meet()
+                self._join_torchrun()
             else:
                 store_path = self._spawn()
         self.descriptors = [channel.fileno() for channel in self.channels]
@@ -131,8 +130,8 @@ class RankExecutor:
         """Start the other ranks on this node. They meet through a file, whose path is returned."""
         names = [_importable_name(processor) for processor in self.worker.processor_types]
         config = replace(self.config, device=importable_name(self.config.device), logits_processors=())
-        for name in {"GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"} - os.environ.keys():
-            os.environ[name] = _LOOPBACK
+        for name in ONE_NODE_DEFAULTS.keys() - os.environ.keys():
+            os.environ[name] = ONE_NODE_DEFAULTS[name]
             self.cleanup.callback(os.environ.pop, name, None)
         self.cleanup.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(max(torch.get_num_threads() // self.config.tp_size, 1))
@@ -145,7 +144,7 @@ class RankExecutor:
         folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="nano-npu-"))
         return os.path.join(folder, "store")
 
-    def _meet(self) -> None:
+    def _join_torchrun(self) -> None:
         """Find the ranks that torchrun started. This returns on rank 0 alone."""
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun's store outlives a restart, with the keys of the attempt before.
@@ -178,7 +177,8 @@ class RankExecutor:
                     results += map(self._receive, self.channels)
                 elif call.wants_results:
                     group_size = self.config.attn_tp_size
-                    results += map(self._receive, self.channels[group_size - 1 :: group_size])
+                    to_group_leaders = self.channels[group_size - 1 :: group_size]  # rank 0 has no channel
+                    results += map(self._receive, to_group_leaders)
         except BaseException as error:
             self.watchdog.call = None  # in case a signal handler has raised just as the call ended
             if self.channels:  # the ranks are out of step now
@@ -212,7 +212,7 @@ class RankExecutor:
         status = 0
         if self.processes:
             with suppress(subprocess.TimeoutExpired):
-                status = self.processes[index].wait(LINGER / 5)
+                status = self.processes[index].wait(_DEATH_TIMEOUT)
         how = f" ({signal.strsignal(-status)})" if status < 0 else ""
         return f"rank {index + 1} died{how}"
 
@@ -233,13 +233,14 @@ class RankExecutor:
         """A broken collective or channel may be just the echo of another rank's death."""
         if not isinstance(error, RuntimeError | OSError | EOFError):
             return error
-        death = self.watchdog.failure or self._find_death(LINGER / 5 if self.channels else 0)
+        death = self.watchdog.failure or self._find_death(_DEATH_TIMEOUT if self.channels else 0)
         death = self.watchdog.failure or death  # the watchdog kills the ranks, so its finding comes first
         if not death:
             return error
-        return self._last_words() or EngineError(f"{death}, so the engine has stopped")
+        return self._error_of_first_dead() or EngineError(f"{death}, so the engine has stopped")
 
-    def _last_words(self) -> Exception | None:
+    def _error_of_first_dead(self) -> Exception | None:
+        """The error that the first rank to die had sent, if it sent one."""
         if self.first_dead is None:
             return None
         with suppress(EOFError, OSError, ValueError, RuntimeError):

@@ -6,6 +6,10 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+# The environment of ranks that are all on one node, unless the user has set these.
+ONE_NODE_DEFAULTS = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "HCCL_SOCKET_IFNAME": _LOOPBACK}
+
 
 def start_process(
     module: str, *arguments: object, descriptors: Sequence[int] = (), env: Mapping[str, str] | None = None

@@ -40,7 +40,7 @@ class Call(NamedTuple):
     method: Callable[..., Any]
     arguments: tuple[Any, ...]
     wants_results: bool = False  # from the first rank of each attention group
-    is_for_worker: bool = False  # even after the start; every rank answers
+    is_for_worker: bool = False  # a method of `Worker` although the start is over; every rank answers
 
 
 class Worker:
@@ -112,7 +112,7 @@ class Worker:
 
 
 def serve(worker: Worker, channel: Connection, parent: int | None = None) -> NoReturn:
-    """Follow rank 0 until it says None, and then end the process."""
+    """Follow rank 0 until it sends None, and then end the process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("nano_npu").setLevel(logging.WARNING)
     descriptors = [channel.fileno()]
@@ -122,7 +122,8 @@ def serve(worker: Worker, channel: Connection, parent: int | None = None) -> NoR
         is_orphan = parent not in (None, os.getppid())  # a child that rank 0 forked keeps the channel open
         return "rank 0 has gone" if is_closed or is_orphan else None
 
-    watchdog = Watchdog(worker.config.step_timeout + GRACE, find_death, lambda: None)  # rank 0 speaks first
+    timeout = worker.config.step_timeout + GRACE  # so that rank 0 is the one to report a hang
+    watchdog = Watchdog(timeout, find_death, lambda: None)
     try:
         _follow_start(worker, channel)
         _follow_calls(worker, channel, watchdog)
@@ -144,9 +145,8 @@ def _follow_start(worker: Worker, channel: Connection) -> None:
         try:
             call.method(worker, *call.arguments)
         except Exception as error:
-            if (
-                call.method is Worker.prepare
-            ):  # rank 0 may be waiting in a collective, which only a death ends
+            # In this stage rank 0 may be waiting in a collective, which only a death ends.
+            if call.method is Worker.prepare:
                 raise
             channel.send(portable(error, f"rank {worker.rank} failed"))
         else:

@@ -12,7 +12,7 @@ from nano_npu.device.parallel import Parallel
 from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
 from nano_npu.layers.dense import ConcatLinear
 from nano_npu.layers.moe import MoE, softmax_router
-from nano_npu.layers.token_dispatch import Layout
+from nano_npu.layers.token_dispatch import ExpertGroups
 from nano_npu.model_config import ModelConfig
 from tests.support import judge, tiny
 
@@ -90,7 +90,7 @@ def test_a_family_gives_the_names_and_width_of_its_experts(device, tmp_path):
     tiny.write_json(renamed / "config.json", settings)
 
     x = torch.randn(8, ModelConfig(source).hidden_size)
-    layout = Layout(counts=torch.ones(8, dtype=torch.int64), scale=None)  # a row for each expert
+    layout = ExpertGroups(counts=torch.ones(8, dtype=torch.int64), scale=None)  # a row for each expert
 
     def outputs(folder, **options):
         config = ModelConfig(folder)

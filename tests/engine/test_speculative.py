@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nano_npu import SamplingParams
-from nano_npu.models.draft_heads import DraftHead
+from nano_npu.models.base import DraftHead
 from nano_npu.request import Prompt
 from tests.support import heads, judge, tiny
 

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -23,7 +22,7 @@ from nano_npu.device.exchange import Mc2Communicator, connect_mc2
 from nano_npu.device.parallel import Group
 from nano_npu.device.registry import importable_name
 from nano_npu.layers.token_dispatch.mc2 import mc2_options
-from nano_npu.workers.process import start_process
+from nano_npu.workers.process import ONE_NODE_DEFAULTS, start_process
 
 TIMEOUT = 300  # seconds; the first collective builds the communicator
 
@@ -76,8 +75,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
 @torch.inference_mode()
 def run_rank(device_name: str, folder: str, rank: int, size: int) -> None:
     device = open_device(device_name, "auto", "bfloat16", rank, seed=0)
-    for name in ("GLOO_SOCKET_IFNAME", "HCCL_SOCKET_IFNAME"):  # as the engine does on one node
-        os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    for name, value in ONE_NODE_DEFAULTS.items():
+        os.environ.setdefault(name, value)
     dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
     group = Group(rank, size, dist.group.WORLD)
     with open(f"{folder}/{rank}.json", "w", buffering=1) as report:  # by the line, so that a hang loses none
@@ -108,12 +107,12 @@ def _compare(
 
 
 def _check_collectives(device: Device, group: Group) -> Iterator[Finding]:
-    # Two draws of every rank's input. They are small whole numbers, whose sums are exact in any order.
+    # Two sets of every rank's input. They are small whole numbers, whose sums are exact in any order.
     shape = (2, group.size, 8 * group.size, _HIDDEN_SIZE)
-    draws = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)
+    input_sets = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)
 
     def cases(definition: Callable[[Tensor], Tensor]) -> list[Case]:
-        return [Case([inputs[group.rank]], definition(inputs)) for inputs in draws]
+        return [Case([inputs[group.rank]], definition(inputs)) for inputs in input_sets]
 
     sums = cases(lambda inputs: inputs.sum(0))
     yield from _compare(device, "all_reduce", lambda x: group.all_reduce(x.clone()), *sums)
@@ -131,10 +130,10 @@ def _check_collectives(device: Device, group: Group) -> Iterator[Finding]:
 
     def rows_from(source: int) -> Tensor:
         start = sum((source + other) % 3 for other in range(group.rank))
-        return draws[0, source, start : start + sizes[source]]
+        return input_sets[0, source, start : start + sizes[source]]
 
     arriving = torch.cat([rows_from(source) for source in range(group.size)])
-    yield from _compare(device, "all_to_all", all_to_all, Case([draws[0, group.rank]], arriving))
+    yield from _compare(device, "all_to_all", all_to_all, Case([input_sets[0, group.rank]], arriving))
 
 
 def _check_mc2(device: Device, group: Group) -> Iterator[Finding]:

@@ -93,7 +93,10 @@ def all_recipes(tiny: bool) -> Iterator[Recipe]:
 
 
 def _runner(sample: Sample, device: Device, num_blocks: int, max_num_seqs: int = MAX_NUM_SEQS) -> Runner:
-    """Its cache is full of noise, so a step can begin anywhere. Its collectives move nothing."""
+    """Its cache is full of noise, so a step can begin anywhere. Its collectives move nothing.
+
+    With `num_blocks` of 0 it has the small stand-in cache of a profile run.
+    """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(sample.config))
         model_config = ModelConfig(Path(folder))
@@ -133,7 +136,8 @@ def _plan(context_lens: Sequence[int], query_lens: Sequence[int]) -> Plan:
     last_tokens = np.cumsum(query_lens) - 1
     state_writes[last_tokens] = np.add(state_reads, MAX_NUM_SEQS)
 
-    token_ids = [(37 * row + context_lens[0]) % 251 for row in range(num_tokens)]  # the first rank has these
+    # Tokens that differ, and are small enough to be in the first rank's shard of any vocabulary.
+    token_ids = [(37 * row + context_lens[0]) % 251 for row in range(num_tokens)]
     return Plan(
         token_ids,
         list(context_lens),
@@ -161,7 +165,7 @@ def _shared_blocks(sample: Sample, device: Device) -> None:
     """The tables name more blocks than the cache has, which some releases of CANN refuse."""
     runner = _runner(sample, device, num_blocks=0)
     for plan in (_plan([300, 0], [20, 40]), _plan([300] * MAX_NUM_SEQS, [1] * MAX_NUM_SEQS)):
-        _run_eagerly(runner, replace(plan, block_table=plan.block_table * SCRATCH))
+        _run_eagerly(runner, replace(plan, block_table=np.full_like(plan.block_table, SCRATCH)))
 
 
 def _many_requests(sample: Sample, device: Device) -> None:

@@ -12,10 +12,10 @@ from nano_npu.device.exchange import ALL_GATHER, ALL_TO_ALL, MC2
 from nano_npu.device.parallel import Parallel
 from nano_npu.layers.token_dispatch.all_gather import AllGatherDispatcher
 from nano_npu.layers.token_dispatch.all_to_all import AllToAllDispatcher
-from nano_npu.layers.token_dispatch.base import Choices, Layout, LocalExperts, Router, TokenDispatcher
+from nano_npu.layers.token_dispatch.base import Choices, ExpertGroups, LocalExperts, Router, TokenDispatcher
 from nano_npu.layers.token_dispatch.mc2 import Mc2Dispatcher
 
-__all__ = ["Choices", "Layout", "LocalExperts", "Router", "dispatcher_for"]
+__all__ = ["Choices", "ExpertGroups", "LocalExperts", "Router", "dispatcher_for"]
 
 _DISPATCHERS: dict[str, Callable[[Device, Parallel, Batch], TokenDispatcher]] = {
     ALL_GATHER: AllGatherDispatcher,

@@ -31,7 +31,7 @@ class AllGatherDispatcher:
         x = self.dp.all_gather(padded(x, self.longest))
         topk_weights, topk_ids = router(x)
         if self.is_padding is not None:
-            topk_ids.masked_fill_(self.is_padding, experts.nobody)
+            topk_ids.masked_fill_(self.is_padding, experts.padding_id)
         y = experts(x, Choices(topk_weights, topk_ids))
         return self.dp.reduce_scatter(y)[: self.batch_rows]
 

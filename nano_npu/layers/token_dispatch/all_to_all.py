@@ -24,16 +24,17 @@ class AllToAllDispatcher(SlicedDispatcher):
     def routed(self, x: Tensor, router: Router, experts: LocalExperts) -> Tensor:
         x = self.local_slice(x)
         topk_weights, topk_ids = router(x)
-        topk_ids.masked_fill_(self.is_padding, experts.nobody)
-        rows, layout, row_indices = experts.sort(x, topk_ids, range(experts.num_experts), experts.take_int8)
+        topk_ids.masked_fill_(self.is_padding, experts.padding_id)
+        all_experts = range(experts.num_experts)
+        rows, groups, row_indices = experts.sort(x, topk_ids, all_experts, experts.allows_int8_rows)
 
         # This is the layer's one wait for the device. Every rank gets the same table.
-        (counts,) = self.device.download([self.world.all_gather(layout.counts)]).wait()
+        (counts,) = self.device.download([self.world.all_gather(groups.counts)]).wait()
         counts = np.reshape(counts, (self.world.size, self.world.size, -1))  # [source, destination, expert]
 
         results = x.new_empty(rows.shape)
         for round_counts in rounds(counts, self.exchange.round_rows):
-            self._run_round(rows, layout.scale, round_counts, experts, results)
+            self._run_round(rows, groups.scale, round_counts, experts, results)
         return experts.unsort(results, row_indices, topk_weights)
 
     def _run_round(
@@ -53,7 +54,7 @@ class AllToAllDispatcher(SlicedDispatcher):
             return received
 
         # Here each row is a token with a single choice, whose weight its own rank will apply.
-        ids = np.full((num_rows, 1), experts.nobody, np.int32)
+        ids = np.full((num_rows, 1), experts.padding_id, np.int32)
         ids[: arriving.sum(), 0] = np.tile(experts.ids, self.world.size).repeat(arriving.flatten())
         choices = Choices(rows.new_ones(ids.shape, dtype=torch.float32), self.device.upload(ids))
         y = experts(send(rows), choices, None if scale is None else send(scale))

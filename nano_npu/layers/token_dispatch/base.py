@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Sequence
 from functools import cached_property
+from math import ceil
 from typing import NamedTuple, Protocol
 
 import torch
@@ -30,8 +31,8 @@ class Router(Protocol):
     def __call__(self, x: Tensor) -> Choices: ...
 
 
-class Layout(NamedTuple):
-    """How rows that are sorted by expert lie."""
+class ExpertGroups(NamedTuple):
+    """What a grouped matmul needs besides its rows, which are sorted by expert."""
 
     counts: Tensor  # the rows of each expert. Any rows after those are unwritten
     scale: Tensor | None  # of each row, if the rows are int8
@@ -44,7 +45,7 @@ class ExpertRun(Protocol):
     takes_int8: bool
     down: Grouped
 
-    def activate(self, rows: Tensor, layout: Layout) -> Activations: ...
+    def activate(self, rows: Tensor, groups: ExpertGroups) -> Activations: ...
 
 
 class LocalExperts:
@@ -58,7 +59,7 @@ class LocalExperts:
         self.num_experts = num_experts
         self.ids = range(runs[0].ids.start, runs[-1].ids.stop)
         # Padding is given the id after the last expert's, which no rank holds.
-        self.nobody = num_experts
+        self.padding_id = num_experts
 
     @cached_property
     def are_alike(self) -> bool:
@@ -68,14 +69,14 @@ class LocalExperts:
         """
         world = self.parallel.world
         takes_int8 = self.runs[0].takes_int8
-        differs = world.any(takes_int8) != takes_int8 or len(self.runs) > 1
-        if world.any(differs):
+        some_rank_takes_int8 = world.any(takes_int8)
+        if world.any(takes_int8 != some_rank_takes_int8 or len(self.runs) > 1):
             logger.info("%s are quantised in several ways, so they get float rows and no MC2", self.name)
             return False
         return True
 
     @property
-    def take_int8(self) -> bool:
+    def allows_int8_rows(self) -> bool:
         """Whether rows may be quantised before they travel."""
         return self.are_alike and self.runs[0].takes_int8
 
@@ -84,10 +85,10 @@ class LocalExperts:
         outputs = []
         for run in self.runs:
             # Each of these can take a GiB, so it goes as soon as it has been read.
-            rows, layout, row_indices = self.sort(x, choices.topk_ids, run.ids, run.takes_int8, scale)
-            hidden = run.activate(rows, layout)
+            rows, groups, row_indices = self.sort(x, choices.topk_ids, run.ids, run.takes_int8, scale)
+            hidden = run.activate(rows, groups)
             del rows
-            rows = run.down(hidden, layout.counts)
+            rows = run.down(hidden, groups.counts)
             del hidden
             rows = self.unsort(rows, row_indices, choices.topk_weights)
             outputs.append(rows)
@@ -95,20 +96,20 @@ class LocalExperts:
 
     def sort(
         self, x: Tensor, topk_ids: Tensor, experts: range, as_int8: bool, scale: Tensor | None = None
-    ) -> tuple[Tensor, Layout, Tensor]:
+    ) -> tuple[Tensor, ExpertGroups, Tensor]:
         """A row for each choice of one of `experts`, sorted by expert; and where each choice went."""
         rows, row_indices, counts, row_scale = self.device.ops.npu_moe_init_routing_v2(
             x,
             topk_ids,
             scale=scale,
             active_num=topk_ids.numel(),
-            expert_num=self.nobody + 1 if self._are_spread else self.num_experts,
+            expert_num=self.padding_id + 1 if self._are_spread else self.num_experts,
             expert_tokens_num_type=1,  # counts, not running totals
             expert_tokens_num_flag=True,
             active_expert_range=[experts.start, experts.stop],
             quant_mode=1 if as_int8 and scale is None else -1,  # a scale for each row, or no quantising
         )
-        return rows, Layout(counts, row_scale if as_int8 else None), row_indices
+        return rows, ExpertGroups(counts, row_scale if as_int8 else None), row_indices
 
     def unsort(self, rows: Tensor, row_indices: Tensor, topk_weights: Tensor) -> Tensor:
         """For each token, the weighted sum of its rows."""
@@ -140,14 +141,14 @@ class SlicedDispatcher:
     def __init__(self, attn_tp: Group, batch: Batch, group_rows: int) -> None:
         self.attn_tp = attn_tp
         self.batch_rows = len(batch.on_device.token_ids)
-        self.num_rows = -(-group_rows // attn_tp.size)
-        self.first = attn_tp.rank * self.num_rows
+        self.num_rows = ceil(group_rows / attn_tp.size)  # of each rank's slice
+        self.first_row = attn_tp.rank * self.num_rows
         num_tokens = batch.on_device.num_tokens
-        rows = row_numbers(self.first, self.first + self.num_rows, like=num_tokens)
+        rows = row_numbers(self.first_row, self.first_row + self.num_rows, like=num_tokens)
         self.is_padding = (rows >= num_tokens)[:, None]
 
     def local_slice(self, x: Tensor) -> Tensor:
-        return padded(x[self.first : self.first + self.num_rows], self.num_rows)
+        return padded(x[self.first_row : self.first_row + self.num_rows], self.num_rows)
 
     def finalize(self, routed: Tensor, shared: Tensor | None) -> Tensor:
         y = self.attn_tp.all_gather(routed)[: self.batch_rows]  # whole already, and not a term of a sum

@@ -7,7 +7,7 @@ from torch import Tensor
 from nano_npu.batch import Batch
 from nano_npu.device import Device, limits
 from nano_npu.device.parallel import Parallel
-from nano_npu.layers.token_dispatch.base import Layout, LocalExperts, Router, SlicedDispatcher
+from nano_npu.layers.token_dispatch.base import ExpertGroups, LocalExperts, Router, SlicedDispatcher
 
 
 class Mc2Dispatcher(SlicedDispatcher):
@@ -37,7 +37,7 @@ class Mc2Dispatcher(SlicedDispatcher):
                 **self.options,
             )
         )
-        hidden = run.activate(rows, Layout(counts, scale if run.takes_int8 else None))
+        hidden = run.activate(rows, ExpertGroups(counts, scale if run.takes_int8 else None))
         y = self.ops.npu_moe_distribute_combine_v2(
             run.down(hidden, counts),
             topk_ids,
