@@ -328,6 +328,9 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
     return _LINEARS[matrix.scheme](matrix, device)
 
 
+# Experts
+
+
 class Stack:
     """Gathers up to `room` experts' matrices of one kind on the device, so the host holds only one."""
 
@@ -336,7 +339,7 @@ class Stack:
         self.device = device
         self.count = 0
         self.scheme = FLOAT
-        self.doubles_inputs = False
+        self.doubles_inputs = False  # see `_as_int4`
         self.tensors: dict[str, Tensor] = {}  # [room, ...], by the operator's names for them
 
     def add(self, matrix: Matrix, copies: int = 1) -> None:

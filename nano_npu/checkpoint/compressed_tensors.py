@@ -11,12 +11,12 @@ from torch import Tensor
 
 from nano_npu.checkpoint.base import Format, Shard, TensorInfo, Weights
 from nano_npu.checkpoint.fp8 import Fp8
-from nano_npu.checkpoint.unpacking import WEIGHT_ONLY, Groups, Packing, read_groups
+from nano_npu.checkpoint.unpacking import WEIGHT_ONLY, Packing, ScaleGroups, read_groups
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import DYNAMIC, FLOAT, STATIC, W8A16, Matrix, refuse_layer, refuse_scheme
 
 
-class Names:
+class LayerNames:
     """A list of layers: each entry is a name, or "re:" and a pattern."""
 
     def __init__(self, entries: Iterable[str]) -> None:
@@ -33,7 +33,7 @@ class ConfigGroup:
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         weights = settings["weights"]
         self.name = name
-        self.targets = Names(settings.get("targets") or ["Linear"])
+        self.targets = LayerNames(settings.get("targets") or ["Linear"])
         self.bits = weights.get("num_bits", 8)
         self.type = weights.get("type", "int")
         self.is_fp8 = (self.type, self.bits) == ("float", 8)
@@ -55,7 +55,7 @@ class CompressedTensors(Format):
         self.layout = settings.get("format")
         groups = settings["config_groups"].items()
         self.groups = [ConfigGroup(name, group) for name, group in groups if group.get("weights")]
-        self.ignored = Names(settings.get("ignore") or ())
+        self.ignored = LayerNames(settings.get("ignore") or ())
         self.gives_floats = all(group.is_fp8 for group in self.groups)
 
     @classmethod
@@ -132,7 +132,7 @@ def _read_zero_points(shard: Shard, group: ConfigGroup) -> Tensor:
     stored = shard.weights / "weight_zero_point"
     if stored.info is None or stored.info.dtype != "I32":
         return read_groups(shard, "weight_zero_point", group.group_size)
-    groups = Groups(shard, group.group_size)
+    groups = ScaleGroups(shard, group.group_size)
     packing = Packing.in_order(group.bits, axis=0)
     return groups.equalize(packing.read(stored, (shard.shape[0], groups.count), shard.rows, groups.covered))
 

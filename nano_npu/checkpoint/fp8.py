@@ -66,12 +66,14 @@ class Fp8(Format):
             refuse_layer(shard.weights.name, "is quantised as MXFP8")
         n, k = shard.shape
         shape = (scales.shape or ())[len(stack) :]
-        if prod(shape) == 1:
-            height, width = n, k
-        elif shape in ((n,), (n, 1)) or not self.block:
-            height, width = 1, k
-            shape = (n, 1)[: len(shape)]
-        else:  # the last blocks can be partial, so the two shapes would not tell their size
+        if prod(shape) == 1:  # a scale for the matrix
+            height = n
+            width = k
+        elif shape in ((n,), (n, 1)) or not self.block:  # for each row
+            height = 1
+            width = k
+            shape = (n, 1)[: len(shape)]  # so that reading refuses any other
+        else:  # for each block. The last ones can be partial, so the two shapes would not tell their size
             height, width = self.block
             shape = (ceil(n / height), ceil(k / width))
         by_block = scales.read((*stack, *shape), *at).float().reshape(ceil(n / height), -1)
@@ -85,6 +87,6 @@ class Fp8(Format):
 
 
 def _is_block(sizes: object) -> bool:
-    return (
-        isinstance(sizes, list) and len(sizes) == 2 and all(type(size) is int and size > 0 for size in sizes)
-    )
+    if not isinstance(sizes, list) or len(sizes) != 2:
+        return False
+    return all(type(size) is int and size > 0 for size in sizes)

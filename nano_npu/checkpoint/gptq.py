@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from nano_npu.checkpoint.base import Format, Shard, TensorInfo, Weights
-from nano_npu.checkpoint.unpacking import WEIGHT_ONLY, Groups, Packing
+from nano_npu.checkpoint.unpacking import WEIGHT_ONLY, Packing, ScaleGroups
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import FLOAT, Matrix, refuse_scheme
 
@@ -34,7 +34,7 @@ class Gptq(Format):
         n, k = shard.shape
         settings = self.settings_of(layer.name)
         weight_packing, zero_packing = self.packings(layer.name, settings)
-        groups = Groups(shard, settings.get("group_size"))
+        groups = ScaleGroups(shard, settings.get("group_size"))
 
         weight = weight_packing.read(layer / "qweight", (k, n), shard.columns, shard.rows)
         scale = (layer / "scales").read((groups.count, n), groups.covered, shard.rows).float()
@@ -61,7 +61,8 @@ class Gptq(Format):
             refuse_scheme(layer, f"gptq with {bits} bits in {word}, in the format {layout}")
         zeros = Packing.in_order(bits, axis=1)
         if layout == "gptq":  # it takes one from each zero point, and a 0 borrows from its neighbour
-            zeros = zeros._replace(correction=sum(1 << bits * field for field in zeros.fields))
+            one_in_each_field = sum(1 << (bits * field) for field in zeros.fields)
+            zeros = zeros._replace(correction=one_in_each_field)
         return Packing.in_order(bits, axis=0), zeros
 
     def is_symmetric(self, settings: Settings) -> bool:
@@ -82,7 +83,7 @@ class Gptq(Format):
         return tensors
 
 
-def _refuse_activation_order(shard: Shard, groups: Groups, settings: Settings) -> None:
+def _refuse_activation_order(shard: Shard, groups: ScaleGroups, settings: Settings) -> None:
     """`g_idx` gives each input's group, but the operators take only groups of neighbours."""
     layer = shard.weights
     k = shard.shape[1]

@@ -9,7 +9,7 @@ from nano_npu.checkpoint.fp8 import Fp8
 from nano_npu.checkpoint.gptq import Gptq
 from nano_npu.checkpoint.modelslim import ModelSlim
 from nano_npu.checkpoint.plain import PlainFloat
-from nano_npu.checkpoint.unsupported import Unsupported
+from nano_npu.checkpoint.unsupported import UnsupportedFormat
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import DYNAMIC, FLOAT, STATIC, W8A16, Matrix, quantize
 
@@ -20,7 +20,7 @@ FORMATS: tuple[type[Format], ...] = (
     Awq,
     Gptq,
     CompressedTensors,
-    Unsupported,  # any other quantization_config, so it stays last
+    UnsupportedFormat,  # any other quantization_config, so it stays last
 )
 
 # The values of the `quantization` option that quantise float weights as they load.

@@ -59,7 +59,7 @@ class Packing(NamedTuple):
         return values.narrow(axis, wanted.start % per_word, wanted.stop - wanted.start)
 
 
-class Groups:
+class ScaleGroups:
     """The groups of inputs that share a scale, as one shard meets them. No `size` means one group."""
 
     def __init__(self, shard: Shard, size: int | None) -> None:
@@ -96,5 +96,5 @@ def read_groups(shard: Shard, name: str, group_size: int | None = None) -> Tenso
         return stored.read(shape).reshape(1).repeat(n)[shard.rows, None]
     if len(shape) == 1:
         return stored.read([n], shard.rows)[:, None]
-    groups = Groups(shard, group_size or k // shape[1])
+    groups = ScaleGroups(shard, group_size or k // shape[1])
     return groups.equalize(stored.read([n, groups.count], shard.rows, groups.covered))

@@ -7,7 +7,7 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.quant import FLOAT, Matrix, refuse_scheme
 
 
-class Unsupported(Format):
+class UnsupportedFormat(Format):
     """Claims each layer that has no float `weight`, in order to refuse it."""
 
     def __init__(self, settings: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import torch
 from nano_npu import cli, cpu, operators
 from nano_npu.device import open_device
 from nano_npu.device.state_dtype import choose_state_dtype
-from nano_npu.layers.gated_delta import GatedDeltaRule
+from nano_npu.layers import gated_delta
 from tests.support import delta_cases, heads, judge, tiny
 from tests.support.rounding import assert_close
 
@@ -54,14 +54,20 @@ def test_bfloat16_state_halves_the_pool_and_changes_little():
 
 @pytest.mark.parametrize("num_drafts", [2, pytest.param(11, marks=pytest.mark.slow)])
 def test_steady_decoding_copies_no_state(num_drafts, monkeypatch):
-    copies, copy = [], GatedDeltaRule.copy_states
+    copies = []  # the steps that had any
+    find_moves = gated_delta._state_moves
+
+    def noting_copies(batch, device):
+        moves = find_moves(batch, device)
+        if moves is not None:
+            copies.append(len(steps))
+        return moves
+
     folder = heads.target("qwen3_5")
     speculation = {"method": "mtp", "num_speculative_tokens": num_drafts}
     with judge.engine(folder, speculative_config=speculation, enable_prefix_caching=False) as llm:
         steps = judge.traced(llm)
-        monkeypatch.setattr(
-            GatedDeltaRule, "copy_states", lambda *args: (copies.append(len(steps)), copy(*args))
-        )
+        monkeypatch.setattr(gated_delta, "_state_moves", noting_copies)
         # The second prompt has the shape of a verification.
         results = judge.generate(llm, [tiny.prompt(9, 4)], 30)
         first_steps = len(steps)
