@@ -1,7 +1,7 @@
 """Products with packed weights: floats, int8 or int4, one matrix or a stack of experts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -29,6 +29,7 @@ KERNELS = {
     torch.int8: "matmul_int8",
 }
 GROUP_KERNELS = {torch.int8: "matmul_int8_groups", INT4: "matmul_int4_groups"}  # for scales per group of k
+INTEGERS = (torch.int8, INT4)
 MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
 BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights pass
 MIN_BLOCK_ROWS = 24
@@ -38,6 +39,17 @@ GROUP_WORDS = 3  # in the struct Group: an expert, its first row and its number 
 # The optional lists of npu_grouped_matmul that the kernel covers, and what _matmul calls each.
 INT8_INPUT_TERMS = {"bias": "bias", "scale": "scale", "per_token_scale": "token_scale"}
 FLOAT_INPUT_TERMS = {"bias": "bias", "antiquant_scale": "scale", "antiquant_offset": "offset"}
+
+
+class _Terms(NamedTuple):
+    """What a product does to each column: the last fields of C's `Matmul`, in order."""
+
+    bias: Tensor | None
+    scale: Tensor | None
+    offset: Tensor | None
+    integer_bias: Tensor | None
+    group_size: int
+    scale_format: int
 
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
@@ -60,7 +72,7 @@ def npu_weight_quant_batchmatmul(
 ) -> Any:
     if more or others or quant_scale is not None or quant_offset is not None:
         return None
-    if not isinstance(weight, Packed) or weight.dtype not in GROUP_KERNELS:
+    if not isinstance(weight, Packed) or weight.dtype not in INTEGERS:
         return None
     terms: dict[str, Any] = {"bias": bias, "scale": antiquant_scale, "offset": antiquant_offset}
     return _matmul(x, weight, x.dtype, group_size=antiquant_group_size, **terms)
@@ -133,19 +145,13 @@ def _matmul(
     if x.dim() != 2 or x.shape[0] == 0 or dtype not in FLOATS:
         return None
     m = x.shape[0]
-    k = weight.k
-    n = weight.n
-    is_integer_weight = weight.dtype in GROUP_KERNELS
-    if is_integer_weight and (scale is None or k > MAX_INTEGER_K):
+    terms = _checked_terms(weight, x.dtype, bias, scale, offset, group_size)
+    if terms is None or not is_dense_or_none(token_scale, (m,)):
         return None
-    if not is_integer_weight and (scale is not None or offset is not None):
-        return None
-    if group_size < 0 or group_size % native.loaded().k_multiple:
-        return None
-    kernel, x_dtype = _choose_kernel(x, weight, group_size)
+    kernel, x_dtype = _choose_kernel(x, weight, terms.group_size)
     if x_dtype is torch.float32:
         x = widened(x)
-    if not is_dense(x, (m, k), x_dtype):
+    if not is_dense(x, (m, weight.k), x_dtype):
         return None
 
     stack_shape = weight.shape[:-2]  # (num_experts,), or () for one matrix
@@ -154,75 +160,97 @@ def _matmul(
         return None
     if not is_dense_or_none(group_list, stack_shape, torch.int64):
         return None
+    groups = None if group_list is None else _find_groups(group_list, are_counts, m)
 
-    per_column = (*stack_shape, n)
+    lost = empty(x.shape) if terms.group_size and weight.exact else None
+    if weight.dtype in INTEGERS:
+        x = _to_integer_rows(x, token_scale, terms.group_size, lost)
+    y = _launch_product(kernel, x, weight, terms, groups)
+    if lost is not None:  # a second product makes up for rounding x to int16
+        x = _to_integer_rows(lost, None, terms.group_size)
+        rest = _launch_product(kernel, x, weight, terms._replace(bias=None), groups)
+        pointwise(Operation.ADD, y, rest, y=y)
+    return converted(y, dtype)
+
+
+def _checked_terms(
+    weight: Packed,
+    x_dtype: torch.dtype,
+    bias: Tensor | None,
+    scale: Tensor | None,
+    offset: Tensor | None,
+    group_size: int,
+) -> _Terms | None:
+    """The terms as C reads them, or None if no kernel takes them."""
+    if weight.dtype in INTEGERS and (scale is None or weight.k > MAX_INTEGER_K):
+        return None
+    if weight.dtype not in INTEGERS and (scale is not None or offset is not None):
+        return None
+    if group_size < 0 or group_size % native.loaded().k_multiple:
+        return None
+
+    stack_shape = weight.shape[:-2]
+    per_column = (*stack_shape, weight.n)
     bias = widened(bias)
     integer_bias = None
     if x_dtype is torch.int8 and bias is not None and is_dense(bias, per_column, torch.int32):
         integer_bias = bias
         bias = None
-    if not is_dense_or_none(bias, per_column) or not is_dense_or_none(token_scale, (m,)):
+    if not is_dense_or_none(bias, per_column):
         return None
 
     if scale is not None and group_size and scale.dtype in FLOATS:  # too many to widen on each call
-        scale_shape = (*stack_shape, _ceil_div(k, group_size), n)
+        scale_shape = (*stack_shape, _ceil_div(weight.k, group_size), weight.n)
         scale_dtype = scale.dtype
     else:
         scale_shape = per_column
         scale_dtype = torch.float32
         scale = widened(scale)
         offset = widened(offset)
-    if not all(is_dense_or_none(term, scale_shape, scale_dtype) for term in (scale, offset)):
+    if not is_dense_or_none(scale, scale_shape, scale_dtype):
+        return None
+    if not is_dense_or_none(offset, scale_shape, scale_dtype):
         return None
 
     if weight.dtype is INT4 and not group_size:
-        group_size = k  # a scale for each column is a single group
-    lost = empty((m, k)) if group_size and weight.exact else None
-    if is_integer_weight:
-        x = _to_integer_rows(x, token_scale, group_size, lost)
+        group_size = weight.k  # a scale for each column is a single group
+    return _Terms(bias, scale, offset, integer_bias, group_size, FORMATS[scale_dtype])
+
+
+def _launch_product(kernel: str, x: Tensor, weight: Packed, terms: _Terms, groups: Tensor | None) -> Tensor:
+    m = len(x)
     row_size = x.nbytes // m
-    if group_list is None:
-        y = empty((m, n))
-        groups = None
+    if groups is None:
+        y = empty((m, weight.n))
         block_rows = _block_rows(m, row_size)
         num_groups = _ceil_div(m, block_rows)
     else:
-        y = uninitialised((m, n), torch.float32)  # rows past the last group belong to no expert
-        groups = _find_groups(group_list, are_counts, m)
+        y = uninitialised((m, weight.n), torch.float32)  # rows past the last group belong to no expert
         block_rows = 0
         num_groups = len(groups)
 
     item_columns = PANELS_PER_ITEM * weight.panel_columns
-    items = num_groups * _ceil_div(n, item_columns)
-    fields = {
-        "x": x,
-        "weight": weight.panels,
-        "y": y,
-        "row_size": row_size,
-        "m": m,
-        "k": k,
-        "n": n,
-        "groups": groups,
-        "block_rows": block_rows,
-        "bias": bias,
-        "scale": scale,
-        "offset": offset,
-        "integer_bias": integer_bias,
-        "group_size": group_size,
-        "scale_format": FORMATS[scale_dtype],
-    }
-    launch(kernel, items, item_columns * k, **fields)
-    if lost is not None:  # a second product makes up for rounding x to int16
-        rest = empty((m, n))
-        fields |= {"x": _to_integer_rows(lost, None, group_size), "y": rest, "bias": None}
-        launch(kernel, items, item_columns * k, **fields)
-        pointwise(Operation.ADD, y, rest, y=y)
-    return converted(y, dtype)
+    launch(
+        kernel,
+        num_groups * _ceil_div(weight.n, item_columns),
+        item_columns * weight.k,
+        x=x,
+        weight=weight.panels,
+        y=y,
+        row_size=row_size,
+        m=m,
+        k=weight.k,
+        n=weight.n,
+        groups=groups,
+        block_rows=block_rows,
+        **terms._asdict(),
+    )
+    return y
 
 
 def _choose_kernel(x: Tensor, weight: Packed, group_size: int) -> tuple[str, torch.dtype]:
     """The kernel, and the dtype in which it takes x."""
-    if weight.dtype is INT4 or group_size:
+    if group_size:
         return GROUP_KERNELS[weight.dtype], torch.float32
     if x.dtype is weight.dtype is torch.int8:
         return "matmul_int8", torch.int8
