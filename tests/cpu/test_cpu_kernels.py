@@ -182,9 +182,10 @@ def test_scales_per_group(build, weights, m, k, n, group_size):
         same(name, x.to(dtype), weight, scale.to(dtype), offset.to(dtype), **call)
     same(name, x, weight, scale[0], offset[0], tolerance=2e-4)
 
-    rest = (scale, offset, None, None, torch.randn(n), group_size)
-    exact = kernels.npu_weight_quant_batchmatmul(x, cpu.pack(weight, name, exact=True), *rest)
-    assert_close(exact, operators.npu_weight_quant_batchmatmul(x, weight, *rest), atol=5e-6, rtol=1e-6)
+    for terms, size in (((scale, offset), group_size), ((scale[0], offset[0]), 0)):
+        rest = (*terms, None, None, torch.randn(n), size)
+        exact = kernels.npu_weight_quant_batchmatmul(x, cpu.pack(weight, name, exact=True), *rest)
+        assert_close(exact, operators.npu_weight_quant_batchmatmul(x, weight, *rest), atol=5e-6, rtol=1e-6)
 
     packed = cpu.pack(weight, name)
     assert torch.equal(packed.unpack(), weight)

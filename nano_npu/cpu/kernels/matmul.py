@@ -162,13 +162,15 @@ def _matmul(
         return None
     groups = None if group_list is None else _find_groups(group_list, are_counts, m)
 
-    lost = empty(x.shape) if terms.group_size and weight.exact else None
+    rounds_x = weight.dtype in INTEGERS and x_dtype is torch.float32
+    lost = empty(x.shape) if rounds_x and weight.exact else None
     if weight.dtype in INTEGERS:
         x = _to_integer_rows(x, token_scale, terms.group_size, lost)
     y = _launch_product(kernel, x, weight, terms, groups)
     if lost is not None:  # a second product makes up for rounding x to int16
         x = _to_integer_rows(lost, None, terms.group_size)
-        rest = _launch_product(kernel, x, weight, terms._replace(bias=None), groups)
+        offset = terms.offset if terms.group_size else None  # without groups, it has met all of x already
+        rest = _launch_product(kernel, x, weight, terms._replace(bias=None, offset=offset), groups)
         pointwise(Operation.ADD, y, rest, y=y)
     return converted(y, dtype)
 
