@@ -8,7 +8,7 @@
 INLINE Floats load_weights(enum Format format, const char *pair, int second, int half) {
     if (format == FLOAT32) return AT(pair + 4 * PANEL * second + 4 * LANES * half);
     if (format == FLOAT16) return load_halves(pair + 2 * PANEL * second + 2 * LANES * half);
-    Bits both = ((Bits *)pair)[half];
+    Bits both = ((volatile Bits *)pair)[half];  // read twice, since a tall tile has no register to keep it in
     return (Floats)(second ? both & 0xffff0000 : both << 16);
 }
 

@@ -7,7 +7,7 @@ enum Kind { FLOAT_TILE, BFLOAT16_TILE, INTEGER_TILE, GROUP_TILE };
 enum {
     TILE_PANELS = REGISTERS / 16,  // the tallest tile's sums then take three quarters of the registers
     WHOLE_TILES = 12,              // so many rows make whole tiles of every kind
-    AHEAD = 8 * CACHE_LINE,        // how far a decode prefetches
+    AHEAD = 16 * CACHE_LINE,       // how far a decode prefetches
 };
 
 INLINE int tallest_tile(enum Kind kind) {
@@ -46,6 +46,8 @@ INLINE Error multiply(enum Kind kind, enum Format format, const Matmul *a, i64 i
     if (rows <= 2) {  // Memory sets the pace. Both panels go at once, to have enough sums under way.
         t.ahead = t.panel + AHEAD;
         t.ahead_step = size_of(format, 2);
+        // Prefetching runs on into the next item's first panel, but nothing leads to the start of its second.
+        for (int i = 0; i < AHEAD; i += CACHE_LINE) __builtin_prefetch(t.panel + 3 * size + i, 0, 2);
         if (rows == 1) tile(kind, format, 1, 2, a, t);
         if (rows == 2) tile(kind, format, 2, 2, a, t);
         return NULL;
