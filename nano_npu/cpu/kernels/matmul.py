@@ -32,7 +32,7 @@ GROUP_KERNELS = {torch.int8: "matmul_int8_groups", INT4: "matmul_int4_groups"}  
 INTEGERS = (torch.int8, INT4)
 MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
 BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights pass
-MIN_BLOCK_ROWS = 24
+MIN_BLOCK_ROWS = 48  # with fewer, the weights are read from memory too often
 MAX_BLOCK_ROWS = 192
 GROUP_WORDS = 3  # in the struct Group: an expert, its first row and its number of rows
 
