@@ -104,8 +104,7 @@ def divergences(texts, settings):
             model.lm_head = lambda x: logits.append(head(x)) or logits[-1]
             for ids in prompts:
                 llm.generate([ids], SamplingParams(max_tokens=1, prompt_logprobs=0), use_tqdm=False)
-                logits.pop()  # the sampled token's
-        return kl(torch.cat(logits))
+        return kl(torch.cat([rows for rows in logits if len(rows) > 1]))  # a lone row is a sampled token's
 
     def q8_0(x):
         """llama.cpp's rounding of both sides of a matmul: a float16 scale for each 32 values."""
