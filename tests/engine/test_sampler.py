@@ -273,6 +273,19 @@ def test_min_tokens_and_stop_tokens(engines, setup):
     assert [(output.token_ids, output.finish_reason) for output in outputs] == [case[1:] for case in cases]
 
 
+@pytest.mark.parametrize(
+    "steering",
+    [{"frequency_penalty": 0.5}, {"logit_bias": NARROW}, {"structured_outputs": {"regex": "[ab]{60}"}}],
+    ids=["penalty", "bias", "grammar"],
+)
+def test_every_step_but_the_first_overlaps_with_processors(engines, steering):
+    llm = engines("overlapped")
+    before = Counter(llm.stats())
+    run(llm, PROMPTS, SamplingParams(max_tokens=40, ignore_eos=True, **steering))
+    change = Counter(llm.stats()) - before
+    assert change["overlapped_steps"] == change["steps"] - 1 >= 39
+
+
 # Log-probabilities.
 
 
