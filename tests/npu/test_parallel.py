@@ -74,7 +74,7 @@ with count_calls() as start:
     llm = LLM(sys.argv[1], **options | json.loads(sys.argv[2]))
 with llm, count_calls() as serving:
     llm.generate([[1] * 50, [2]], SamplingParams(max_tokens=3, ignore_eos=True, detokenize=False))
-print(*(sum(n for name, n in calls.items() if name.startswith("HcclCommInit")) for calls in (start, serving)))
+print(start["new_communicator"], serving["new_communicator"])
 """
 
 
