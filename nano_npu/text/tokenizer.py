@@ -172,7 +172,7 @@ class Tokenizer:
             return self.templates["tool_use"]
         if not self.chat_template:
             raise ValueError(
-                f"{self.folder} has no default chat template; give one as chat_template or "
+                f"{self.folder} has no chat template to use by default; give one as chat_template or "
                 "--chat-template, or send a plain prompt"
             )
         return self.chat_template
