@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nano_npu import cpu
+from nano_npu.cpu.loader import has_kernels
 from nano_npu.cpu.packing import INT4
 from nano_npu.device import Device, DeviceOptions
 from nano_npu.device.protocols import Runtime
@@ -26,6 +27,7 @@ class Cpu(Device):
         self.limited = options.checks_calls  # it then stands in for a card
         runtime = cast(Runtime, cpu)  # in host memory, which needs no `mem_get_info`
         super().__init__(options, torch.device("cpu"), kernels=cpu, runtime=runtime, graphs=cpu)
+        has_kernels()  # a first build says so now, and not in the midst of a progress bar
         self.random = random.Random(options.seed)
         self.is_exact = options.dtype == "float32"
         if options.dtype in ("auto", "float32"):
