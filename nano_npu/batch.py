@@ -45,7 +45,7 @@ class Batch:
     """A step's inputs, as the model sees them."""
 
     on_device: Indices
-    on_host: Indices  # the same, as numpy arrays
+    on_host: Indices  # the same, as numpy arrays, until the next upload
     query_len: int  # of each request in a uniform batch; 0 in a mixed one
     step: GraphKey  # what all attention groups share. An eager batch may be smaller than its shape
     images: Sequence[tuple[int, Tensor]] = ()  # each image's first row, and its features [depth, rows, H]
@@ -102,7 +102,9 @@ class InputBuffer:
         largest = _layout(capacity.max_num_tokens, capacity.max_num_seqs + 1, self.full_width, rope_axes)
         max_batches = max(config.num_drafts, 1)  # a draft head's passes are uploaded together
         self.buffer = device.zeros([self.batches_start + max_batches * largest.size], torch.int32)
+        self.host_buffer = np.zeros(len(self.buffer), np.int32)  # where the batches are put together
         self.device_views = lru_cache(256)(partial(_carve, self.buffer))
+        self.host_views = lru_cache(256)(partial(_carve, self.host_buffer))
 
     def keep_samples(self, token_ids: Tensor) -> None:
         """Leave a step's samples where the next step's pending tokens point."""
@@ -114,21 +116,22 @@ class InputBuffer:
 
     def upload(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
         """Pad each plan to its graph's shape, and start one copy of them all to the device."""
-        local_keys = list(map(_local_key, plans, keys))
-        layouts = list(map(self._layout_for, plans, local_keys))
-        staging = self.device.staging([sum(layout.size for layout in layouts)], torch.int32)
-        values = staging.numpy()
-        values.fill(0)  # so padding is token 0, and writes to the scratch block and the scratch slot
-
         batches = []
-        offset = 0
-        for plan, key, local_key, layout in zip(plans, keys, local_keys, layouts, strict=True):
-            address = self.batches_start + offset
-            on_host = _carve(values, offset, layout)
+        address = self.batches_start
+        for plan, key in zip(plans, keys, strict=True):
+            local_key = _local_key(plan, key)
+            layout = self._layout_for(plan, local_key)
+            # With zeros, padding is token 0, and writes to the scratch block and the scratch slot.
+            self.host_buffer[address : address + layout.size] = 0
+            on_host = self.host_views(address, layout)
             self._fill(on_host, plan, local_key.shape, address)
             batches.append(Batch(self.device_views(address, layout), on_host, key.shape.query_len, key))
-            offset += layout.size
-        self.buffer[self.batches_start : self.batches_start + offset].copy_(staging, non_blocking=True)
+            address += layout.size
+
+        filled = slice(self.batches_start, address)
+        staging = self.device.staging([address - self.batches_start], torch.int32)
+        staging.numpy()[:] = self.host_buffer[filled]
+        self.buffer[filled].copy_(staging, non_blocking=True)
         return batches
 
     def _layout_for(self, plan: Plan, key: GraphKey) -> "_Layout":
@@ -208,7 +211,8 @@ def _local_key(plan: Plan, key: GraphKey) -> GraphKey:
 _AXES = [hint.__metadata__[0].split() for hint in get_type_hints(Indices, include_extras=True).values()]
 
 
-class _Layout(NamedTuple):
+@dataclass(frozen=True, eq=False)  # there is one object for each size, so it hashes quickly
+class _Layout:
     fields: tuple[tuple[int, int, tuple[int, ...]], ...]  # the start, end and shape of each
     size: int
 
