@@ -81,7 +81,7 @@ def bare_loop(num_requests, context):
     heads, kv_heads, size = (
         QWEN3_0_6B[key] for key in ("num_attention_heads", "num_key_value_heads", "head_dim")
     )
-    query = torch.empty(num_requests, heads, size, dtype=torch.bfloat16, device="npu")
+    query = torch.empty(num_requests, 1, heads * size, dtype=torch.bfloat16, device="npu")
     cache = query.new_empty(64, 128, kv_heads * size)
     table = torch.zeros(num_requests, QWEN3_0_6B["max_position_embeddings"] // 128, dtype=torch.int32).npu()
     graph, lengths = torch.npu.NPUGraph(), [context] * num_requests
@@ -89,11 +89,10 @@ def bare_loop(num_requests, context):
         outputs = [
             torch_npu.npu_fused_infer_attention_score(
                 *(query, cache, cache),
-                input_layout="TND",
+                input_layout="BSH",
                 num_heads=heads,
                 num_key_value_heads=kv_heads,
                 scale=size**-0.5,
-                actual_seq_lengths=list(range(1, num_requests + 1)),
                 actual_seq_lengths_kv=lengths,
                 block_table=table,
                 block_size=128,
