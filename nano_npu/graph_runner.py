@@ -6,7 +6,7 @@ each attention call, which runs eagerly. On a first reading, follow the eager br
 
 import logging
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -195,8 +195,13 @@ class FullGraph:
         self.pool.fence.synchronize()
         # The replay stops before each attention call until that call has its update. So it goes first, and
         # the device runs the early layers while the host patches the late ones. A sync in between would hang.
-        self.graph.replay()
-        self.graph.update(cpu_update_input=lengths)
+        try:
+            self.graph.replay()
+            self.graph.update(cpu_update_input=lengths)
+        except BaseException:  # such as a signal handler's. Without its update the device would wait for ever
+            with suppress(RuntimeError):
+                self.graph.update(cpu_update_input=lengths)
+            raise
         self.pool.fence.record()
         return self.outputs
 

@@ -102,6 +102,8 @@ class Worker:
 
     def close(self) -> None:
         """Let go of whatever the start has made. Graphs go before the communicators that they use."""
+        if hasattr(self, "runner"):
+            del self.runner.graphs  # it refers back to the runner, which would keep the weights alive
         for name in ("runner", "loaded"):
             vars(self).pop(name, None)
         if hasattr(self, "device"):

@@ -1,6 +1,7 @@
 """The dispatcher, every graph mode, and the order of replay, update and fence, on the CPU's graph."""
 
 import random
+import weakref
 
 import pytest
 import torch
@@ -163,6 +164,28 @@ def test_a_wrong_order_is_caught(fault, message, monkeypatch):
         monkeypatch.setattr(FullGraph, "replay", replay)
         with pytest.raises(RuntimeError, match=message):
             llm.generate({"prompt_token_ids": [1, 2, 3]}, SamplingParams(max_tokens=8, ignore_eos=True))
+
+
+def test_an_interrupt_between_replay_and_update_leaves_the_device_usable(monkeypatch):
+    def interrupted_replay(graph):
+        replay(graph)
+        raise KeyboardInterrupt
+
+    replay, params = cpu.NPUGraph.replay, SamplingParams(temperature=0, max_tokens=4)
+    with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as stopped:
+        expected = stopped.generate([[1, 2, 3]], params)[0].outputs
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(cpu.NPUGraph, "replay", interrupted_replay)
+            stopped.generate([[1, 2, 3]], params)
+        with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as llm:
+            assert llm.generate([[1, 2, 3]], params)[0].outputs == expected
+
+
+def test_closing_frees_the_model_without_the_garbage_collector():
+    with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as llm:
+        llm.generate([[1, 2, 3]])
+        model = weakref.ref(llm.engine.executor.runner.model)
+    assert model() is None
 
 
 def test_the_next_step_is_launched_before_the_last_one_is_read():
