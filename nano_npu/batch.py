@@ -129,9 +129,7 @@ class InputBuffer:
             address += layout.size
 
         filled = slice(self.batches_start, address)
-        staging = self.device.staging([address - self.batches_start], torch.int32)
-        staging.numpy()[:] = self.host_buffer[filled]
-        self.buffer[filled].copy_(staging, non_blocking=True)
+        self.device.upload_into(self.buffer[filled], self.host_buffer[filled])
         return batches
 
     def _layout_for(self, plan: Plan, key: GraphKey) -> "_Layout":
@@ -154,21 +152,20 @@ class InputBuffer:
         num_requests = len(plan.query_lens)
 
         # Every row must belong to a request. In a mixed batch, the last one takes all the padding.
-        host.query_lens[:] = shape.query_len
-        host.query_lens[:num_requests] = plan.query_lens
+        query_lens = plan.query_lens + [shape.query_len] * (len(host.query_lens) - num_requests)
         if not shape.is_uniform:
-            host.query_lens[-1] += shape.num_tokens - num_tokens
-        host.query_lens.cumsum(out=host.query_ends)
-        host.kv_lens[:num_requests] = plan.context_lens
-        host.kv_lens[:] += host.query_lens
+            query_lens[-1] += shape.num_tokens - num_tokens
+        rows = _index_rows(tuple(query_lens))
+        host.query_lens[:] = query_lens
+        host.query_ends[:] = rows.query_ends
         host.block_table[:num_requests, : plan.block_table.shape[1]] = plan.block_table
 
-        # With query_ends [1, 4] and kv_lens [9, 3], the rows 0, 1, 2, 3 are at the positions 8, 0, 1, 2.
-        rows = np.arange(shape.num_tokens)
-        request_of_row = np.arange(len(host.query_lens)).repeat(host.query_lens)
-        positions = rows + (host.kv_lens - host.query_ends)[request_of_row]
+        # A request's rows follow the tokens that it has in the cache.
+        host.kv_lens[:num_requests] = plan.context_lens
+        positions = host.kv_lens[rows.request] + rows.in_request
+        host.kv_lens[:] += host.query_lens
         block_indices, offsets = np.divmod(positions, self.block_size)
-        host.slot_mapping[:, 0] = host.block_table[request_of_row, block_indices] * self.block_size + offsets
+        host.slot_mapping[:, 0] = host.block_table[rows.request, block_indices] * self.block_size + offsets
         host.wide_slots[:, :1] = host.slot_mapping
         host.positions[:] = positions[:, None]
         if plan.rope_offsets is not None:
@@ -177,11 +174,29 @@ class InputBuffer:
         # A pending token is among the samples. A known one is in `token_ids`, which starts the batch.
         host.token_ids[:num_tokens] = plan.token_ids
         is_pending = host.token_ids < 0
-        host.token_sources[:] = np.where(is_pending, ~host.token_ids, address + rows)
+        host.token_sources[:] = np.where(is_pending, ~host.token_ids, address + rows.in_batch)
         host.logits_indices[: len(plan.logits_indices)] = plan.logits_indices
         host.num_tokens[0] = num_tokens
         if self.is_recurrent:
-            _fill_states(host, plan, request_of_row)
+            _fill_states(host, plan, rows.request)
+
+
+class _RowIndex(NamedTuple):
+    """What follows from the query lengths alone. The examples are for the lengths 1 and 3."""
+
+    query_ends: np.ndarray  # [B]  1 4
+    in_batch: np.ndarray  # [T]    0 1 2 3
+    request: np.ndarray  # [T]     0 1 1 1
+    in_request: np.ndarray  # [T]  0 0 1 2
+
+
+@lru_cache(4)  # step after step, they are the same
+def _index_rows(query_lens: tuple[int, ...]) -> _RowIndex:
+    query_ends = np.cumsum(query_lens)
+    in_batch = np.arange(query_ends[-1], dtype=np.int32)
+    request = np.arange(len(query_lens)).repeat(query_lens)
+    in_request = in_batch - (query_ends - query_lens)[request]
+    return _RowIndex(query_ends, in_batch, request, in_request.astype(np.int32))
 
 
 def _fill_states(host: Any, plan: Plan, request_of_row: np.ndarray) -> None:

@@ -156,7 +156,7 @@ class GraphPool:
         self.device = device
         self.new_graph = device.graphs.NPUGraph
         self.handle = device.graphs.graph_pool_handle()
-        self.fence = device.runtime.Event()
+        self.fence = device.new_event()
         self.buffers: dict[Any, Tensor] = {}
 
     def keep(self, name: Any, x: Tensor) -> Tensor:

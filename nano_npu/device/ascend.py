@@ -7,8 +7,10 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from packaging.version import Version
@@ -16,6 +18,7 @@ from torch import Tensor
 
 from nano_npu.config import EngineError
 from nano_npu.device import limits
+from nano_npu.device.ascend_stream import NpuEvent, Upload
 from nano_npu.device.base import Device, DeviceOptions
 from nano_npu.device.protocols import Graph
 from nano_npu.device.workarounds import Cann, mended_kernels
@@ -66,6 +69,7 @@ class Npu(Device):
         super().__init__(options, where, kernels=kernels, runtime=npu, graphs=npu)
         self.profiler = torch_npu.profiler
         self.weight_stream = npu.Stream()
+        self.uploads = lru_cache(4)(self._new_upload)  # step after step, the sizes repeat
 
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
         logger.info(
@@ -120,6 +124,19 @@ class Npu(Device):
     def _cast(self, weight: Tensor, layout: int) -> Tensor:
         # Tiles are 32 bytes wide, so packed int4 is cast as the bytes that it is.
         return self.torch_npu.npu_format_cast(weight.view(torch.int8), layout).view(weight.dtype)
+
+    def new_event(self) -> NpuEvent:
+        return NpuEvent(self.torch_npu.npu, self.where.index)
+
+    def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        upload = self.uploads(array.shape, target.dtype)
+        if upload.done.query():
+            upload.start(target, array)
+        else:  # the device has yet to read that buffer, which is rare, and the host should not wait
+            super().upload_into(target, array)
+
+    def _new_upload(self, shape: tuple[int, ...], dtype: torch.dtype) -> Upload:
+        return Upload(self.staging(shape, dtype), self.new_event())
 
     def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
         options = self.torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()

@@ -1,6 +1,7 @@
 """`Device`: all that differs from one chip to another. Its defaults work wherever torch does."""
 
 import gc
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -20,6 +21,8 @@ from nano_npu.device.protocols import Event, Graph, Graphs, Operators, Runtime
 
 GIB = 2**30
 _MODEST_CACHE = 2 * GIB
+_NOISE_SIZE = 2**21  # about the most values that are made ahead,
+_NOISE_STEPS = 16  # and the most steps that they are for
 
 
 @dataclass(frozen=True)
@@ -113,6 +116,7 @@ class Device:
 
         self.generator = self.seeded(options.seed)
         self.row_generator = self.seeded(0)  # seeded anew for each row that brings a seed
+        self.spare_noise: list[Tensor] = []
         # Fused attention indexes this one template by the causal diagonal, whatever the lengths. 1 hides.
         self.causal_mask = torch.ones(2048, 2048, dtype=torch.int8).triu_(1).to(where)
 
@@ -161,6 +165,15 @@ class Device:
 
     def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
         """Gumbel noise. A row with an entry in `seeds` depends on that alone."""
+        if seeds:
+            return self._new_gumbel(shape, seeds)
+        # Noise takes five launches, whatever its size. So a small batch's is made for several steps at once.
+        if not self.spare_noise or self.spare_noise[-1].shape != tuple(shape):
+            num_steps = min(math.ceil(_NOISE_SIZE / math.prod(shape)), _NOISE_STEPS)
+            self.spare_noise = list(self._new_gumbel((num_steps, *shape), {}))
+        return self.spare_noise.pop()
+
+    def _new_gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
         assert self.row_generator
         bounds = (2.0**-30, 1 - 2.0**-24)  # 0 and 1 would give infinite noise
         uniform = torch.empty(shape, device=self.where).uniform_(*bounds, generator=self.generator)
@@ -186,17 +199,26 @@ class Device:
         # The allocator reuses a pinned buffer only once the copies queued on it are done.
         return torch.empty(shape, dtype=dtype, pin_memory=self.has_own_memory)
 
+    def new_event(self) -> Event:
+        return self.runtime.Event()
+
     def upload(self, array: np.ndarray) -> Tensor:
         values = torch.from_numpy(array)
         staged = self.staging(values.shape, values.dtype).copy_(values)
         return staged.to(self.where, non_blocking=True)
+
+    def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        """Start copying `array`, which may be changed as soon as this returns."""
+        staged = self.staging(array.shape, target.dtype)
+        staged.numpy()[:] = array
+        target.copy_(staged, non_blocking=True)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
         """Start copying to the host. Step after step the shapes repeat, so the last buffers are reused."""
         kinds = [(x.shape, x.dtype) for x in tensors]
         download = self.last_download
         if not (download and download.is_read and kinds == [(x.shape, x.dtype) for x in download.copies]):
-            download = Download([self.staging(*kind) for kind in kinds], self.runtime.Event())
+            download = Download([self.staging(*kind) for kind in kinds], self.new_event())
         download.start(tensors)
         self.last_download = download
         return download

@@ -6,9 +6,11 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
+import torch
 
-from nano_npu.device import ascend, open_device
+from nano_npu.device import Device, DeviceOptions, ascend, open_device
 from nano_npu.device.ascend import ASCEND_DEFAULTS, check_versions
 
 
@@ -57,3 +59,17 @@ def test_without_cann_the_remedy_is_given_and_the_users_settings_stand(tmp_path)
     result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert result.stdout.split() == ["auto", "AIV", "expandable_segments:True", "0"]
     assert "libhccl.so" in result.stderr.splitlines()[-1] and "set_env.sh" in result.stderr.splitlines()[-1]
+
+
+def test_noise_that_is_made_ahead_is_used_once_and_never_for_a_seed():
+    device = Device(DeviceOptions(), torch.device("cpu"))
+    shapes = [(1, 500)] * 40 + [(2, 500), (1, 500), (1, 7), (1, 2**21 + 1)]
+    drawn = [device.gumbel(shape, {}) for shape in shapes]
+    assert [noise.shape for noise in drawn] == shapes
+    assert len({noise[0, 0].item() for noise in drawn}) == len(drawn)
+    assert not device.spare_noise  # a large batch's is not kept
+    assert torch.cat(drawn[:40]).mean() == pytest.approx(np.euler_gamma, abs=0.04)
+
+    seeded = device.gumbel((1, 500), {0: 7})
+    device.gumbel((1, 500), {})
+    assert torch.equal(device.gumbel((1, 500), {0: 7}), seeded)

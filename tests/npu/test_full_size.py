@@ -29,9 +29,12 @@ def test_the_host_cost_of_a_decode_step(graph_mode, max_launches):
         counts = []
         for case in ((1, 512), (32, 512), (32, 1500)):
             with decoding(llm.engine, *case):
-                counts.append(per_step(llm.engine))
-    if graph_mode == "none":  # a lone token's values are contiguous already, which saves a copy a layer
-        counts[0]["launches"] += 28
+                counts.append(per_step(llm.engine, steps=14))
+    saved = 5 * 13 / 14  # a lone request's noise takes its five launches once in 14 steps
+    if graph_mode == "none":
+        saved += 28  # and its values are contiguous already, which saves a copy a layer
+    assert counts[0]["launches"] == pytest.approx(counts[1]["launches"] - saved)
+    counts[0]["launches"] = counts[1]["launches"]
     assert counts[0] == counts[1] == counts[2]
     assert 28 < counts[0]["launches"] <= max_launches
     assert 1 <= counts[0]["syncs"] <= 2 and 1 <= counts[0]["uploads"] <= 2
