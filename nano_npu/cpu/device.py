@@ -60,6 +60,9 @@ class Cpu(Device):
         as_bytes = np.zeros((*shape[:-1], shape[-1] * dtype.itemsize), np.uint8)
         return torch.from_numpy(as_bytes).view(dtype)
 
+    def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        target.numpy()[:] = array
+
     def release_memory(self) -> None:
         cpu.empty_cache()
 

@@ -78,9 +78,9 @@ class NPUGraph:
             )
 
         calls = self._recording.attention_kwargs
-        updates = [_lengths_as_arrays(update) for update in cpu_update_input]
+        updates = cpu_update_input
         if len(updates) == 1:  # one dict serves every call
-            updates *= len(calls)
+            updates = updates * len(calls)
         if len(updates) != len(calls):
             raise RuntimeError(f"update() takes 1 or {len(calls)} dicts, not {len(updates)}.")
         for kwargs, update in zip(calls, updates, strict=True):
@@ -157,4 +157,4 @@ def _patch(kwargs: dict[str, Any], update: dict[str, Any]) -> None:
             raise RuntimeError(
                 f"{key} had {len(old)} entries at capture, but has {len(value)} in the update."
             )
-        old[:] = value
+        old[:] = array("q", value)

@@ -58,6 +58,7 @@ class Library:
         self.dot_depth = self._constant("dot_depth")  # the integers that an instruction sums in a lane
         self.has_bfloat16_dot = bool(self._constant("has_bfloat16_dot"))
         self.whole_tile_rows = self._constant("whole_tile_rows")  # so many rows leave no tile short
+        self.decode_parts = self._constant("decode_parts")  # the most that a request's keys are cut into
         self.integer_row_size = functools.cache(dll.integer_row_size)  # bytes, for k values in so many groups
         self.kernel = functools.cache(self._find_kernel)
 

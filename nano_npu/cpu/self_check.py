@@ -88,13 +88,21 @@ def _matmuls(inputs: _Inputs) -> Iterator[Call]:
 
 
 def _attention(inputs: _Inputs) -> Iterator[Call]:
-    """A decode and a prefill."""
+    """A decode with a prefill, and a decode alone."""
     query = inputs.floats(20, 3, 32)
     key = inputs.floats(80, 1, 32, dtype=torch.float16)
     value = inputs.floats(80, 1, 32, dtype=torch.float16)
     heads = {"input_layout": "TND", "num_heads": 3, "num_key_value_heads": 1, "scale": 0.2}
     lengths = {"actual_seq_lengths": [1, 20], "actual_seq_lengths_kv": [41, 80]}
     yield operators.npu_fused_infer_attention_score, (query, key, value), heads | lengths
+
+    pages = {
+        "input_layout": "BSH",
+        "block_table": torch.tensor([[1, 0]], dtype=torch.int32),
+        "block_size": 40,
+    }
+    args = (query[:1].view(1, 1, -1), key.view(2, 40, -1), value.view(2, 40, -1))
+    yield operators.npu_fused_infer_attention_score, args, heads | pages | {"actual_seq_lengths_kv": [70]}
 
 
 def _others(inputs: _Inputs) -> Iterator[Call]:

@@ -266,3 +266,19 @@ def test_collectives_on_two_ranks(tmp_path):
     finally:
         for rank in ranks:
             rank.kill()
+
+
+def test_torch_calls_in_a_capture_see_the_integers_that_kernels_will_make():
+    x = torch.arange(5.0)
+    source = torch.tensor([[1], [2]], dtype=torch.int32)
+    stale = torch.full_like(source, -99)
+    graph = cpu.NPUGraph()
+    with cpu.graph(graph):
+        copied = x[stale.copy_(source)]
+        joined = x.index_select(0, torch.cat([source, source], 1).flatten() - 1)
+        divided = 8 // source.index_select(0, source[:, 0] - 1)
+        quotients = source // source.index_select(0, source[:, 0] - 1)
+    source.copy_(torch.tensor([[2], [1]]))
+    graph.replay()
+    assert (copied.tolist(), joined.tolist()) == ([[2], [1]], [1, 1, 0, 0])
+    assert (divided.tolist(), quotients.tolist()) == ([[8], [4]], [[2], [0]])

@@ -197,6 +197,15 @@ def test_scales_per_group(build, weights, m, k, n, group_size):
         assert torch.equal(part, whole[-rows:])
 
 
+@pytest.mark.parametrize("group_size", [512, 560, 4096])
+def test_the_largest_sums_of_int4_do_not_overflow(build, group_size):
+    x = torch.zeros(1, 4096)
+    x[0, 1 : 2 * 510 : 2] = 1  # all meets upper nibbles, and is as much as still gets the finest rounding
+    sevens = torch.full((4096, 4), 0x77777777, dtype=torch.int32)
+    scale = torch.ones(-(-4096 // group_size), 32)
+    same("npu_weight_quant_batchmatmul", x, sevens, scale, antiquant_group_size=group_size, tolerance=2e-4)
+
+
 @pytest.mark.parametrize("groups", [(), (3,)])
 def test_experts_in_int4(build, groups):
     x, weight, shape = torch.randn(15, 48), int4(5, 48, 40), (5, *groups, 40)
@@ -325,6 +334,25 @@ def test_paged_attention(build, dtype, heads, kv_heads, width, block):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "width", "block"), [(9, 3, 64, 128), (6, 6, 32, 4), (7, 1, 75, 5), (4, 4, 6, 16)]
+)
+def test_a_decode_is_cut_into_parts_that_do_not_depend_on_the_batch(
+    build, dtype, heads, kv_heads, width, block
+):
+    requests = [(1, length) for length in (1, 0, 32, 33, 255, 256, 700, 1100)]
+    (q, k, v), call = paged(requests, heads, kv_heads, width, block, dtype, causal=False)
+    q = q.flatten(1)[:, None]
+    call |= {"input_layout": "BSH", "actual_seq_lengths": None}
+    same("npu_fused_infer_attention_score", q, k, v, **call)
+
+    whole, _ = kernels.npu_fused_infer_attention_score(q, k, v, **call)
+    call |= {"block_table": call["block_table"][-1:], "actual_seq_lengths_kv": [1100]}
+    alone, _ = kernels.npu_fused_infer_attention_score(q[-1:], k, v, **call)
+    assert torch.equal(alone, whole[-1:])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
 def test_a_decode_without_query_lengths(build, dtype):
     q, (k, v) = torch.randn(3, 1, 4 * 20, dtype=dtype), torch.randn(2, 5, 4, 2 * 20, dtype=dtype)
     call = {"input_layout": "BSH", "num_heads": 4, "num_key_value_heads": 2, "block_size": 4}
@@ -384,6 +412,12 @@ def test_plain_torch_calls(build, dtype, tokens, width):
         calls += [(func, (x, x[0])), (func, (torch.randn(width), matrix)), (func, (matrix[:, :1], matrix))]
     calls += [(aten.index_select.default, (x, 0, torch.randint(tokens, (9,)).to(index))) for index in INDICES]
     calls += [(aten.cat.default, ([x, matrix[:, None]], 1)), (aten.arange.default, (tokens,))]
+    calls += [(func.default, (matrix * 999,)) for func in (aten.cos, aten.sin)]
+    positions = torch.randint(2**20, (tokens, 1), dtype=torch.int32)
+    calls += [(aten.mul.Tensor, (positions, torch.rand(width)))]
+    calls += [(aten.index_select.default, (positions[:, 0], 0, torch.randint(tokens, (9,))))]
+    calls += [(aten.embedding.default, (matrix, torch.randint(tokens, (9,)).int()))]
+    calls += [(aten.copy_.default, (torch.zeros_like(matrix), x[:, 0]))]
     calls += [(aten.silu_.default, (torch.randn(tokens, 1, width),))]
     calls += [(aten.sum.dim_IntList, (windows.contiguous(), [2])), (aten.mul.Tensor, (windows, x[0]))]
     for func, args in calls:
@@ -392,6 +426,8 @@ def test_plain_torch_calls(build, dtype, tokens, width):
     with pytest.raises(IndexError):
         launch_for(aten.index_select.default, (x, 0, torch.tensor([tokens])), {})
     assert launch_for(aten.add.Tensor, (x, x), {"alpha": 2}) is None
+    assert launch_for(aten.mul.Tensor, (2, x), {}) is None
+    assert launch_for(aten.copy_.default, (matrix[1:], matrix[:-1]), {}) is None
 
 
 def test_attention_without_pages(build):

@@ -1,12 +1,10 @@
-"""On a CPU, a decode step's replay stays in C from the first layer to the logits, but to get its update."""
+"""On a CPU, a decode step's replay stays in C from the token ids to the logits, but to get its update."""
 
 import pytest
 
 from nano_npu import LLM
 from nano_npu.cpu.recording import NativeCalls
 from tests.support import quantized, tiny
-
-ENDS = ("embedding.default", "copy_.default")
 
 
 @pytest.mark.parametrize(
@@ -31,13 +29,13 @@ def test_int4_layers_and_experts_are_one_native_call(tmp_path):
 
 def assert_native(folder, **options):
     with LLM(folder, device="cpu", max_model_len=64, num_blocks=8, graph_bs_decode=[1, 4], **options) as llm:
+        num_axes = llm.engine.executor.runner.model.rope.num_axes
         for graph in llm.engine.executor.runner.graphs.graphs.values():
             recording = graph.graph._recording
             names = [
                 "C" if isinstance(entry, NativeCalls) else entry.call.func.__name__
                 for entry in recording.entries
             ]
-            assert names[recording.pause - 1 : recording.pause + 1] == ["C", "C"]  # around the update
-            # Only the embedding and rope's table come before, and the copies of the results after.
-            after_embedding = names[names.index("embedding.default") :]
-            assert [name for name in after_embedding if name not in ENDS] == ["C", "C"], names
+            assert names[recording.pause :] == ["C"]
+            # A rope with several axes picks each frequency's position in torch.
+            assert names[: recording.pause] == (["C", "index_select.default", "C"] if num_axes > 1 else ["C"])

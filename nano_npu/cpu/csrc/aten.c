@@ -3,7 +3,7 @@
 #include "functions.h"
 #include "rows.h"
 
-enum Operation { ADD, MULTIPLY, SIGMOID, SILU, SOFTPLUS };  // as in kernels/aten.py
+enum Operation { ADD, MULTIPLY, SIGMOID, SILU, SOFTPLUS, COSINE, SINE, FROM_INT32 };  // as in kernels/aten.py
 
 typedef struct {
     Rows a, b;  // b may be one value wide, and only ADD and MULTIPLY use it
@@ -11,9 +11,11 @@ typedef struct {
     float *y;  // may be a itself, if that is dense
 } Pointwise;
 
-// ln(1 + e^x). It is taken of a few values for each token, so it need not be fast.
-static Floats softplus(Floats x) {
-    for (int i = 0; i < LANES; i++) x[i] = x[i] > 20 ? x[i] : log1pf(expf(x[i]));
+static float softplus(float x) { return x > 20 ? x : log1pf(expf(x)); }
+
+// For functions that are taken of a few values for each token, and so need not be fast.
+static Floats lane_by_lane(float (*function)(float), Floats x) {
+    for (int i = 0; i < LANES; i++) x[i] = function(x[i]);
     return x;
 }
 
@@ -22,7 +24,10 @@ INLINE Floats apply(enum Operation operation, Floats a, Floats b) {
     if (operation == MULTIPLY) return a * b;
     if (operation == SIGMOID) return 1 / (1 + exponential(-a));
     if (operation == SILU) return a / (1 + exponential(-a));
-    return softplus(a);
+    if (operation == SOFTPLUS) return lane_by_lane(softplus, a);
+    if (operation == COSINE) return lane_by_lane(cosf, a);
+    if (operation == SINE) return lane_by_lane(sinf, a);
+    return __builtin_convertvector((Ints)a, Floats);
 }
 
 Error pointwise(const Pointwise *p, i64 token) {

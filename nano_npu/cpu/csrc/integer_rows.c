@@ -18,7 +18,11 @@ typedef struct {
     float *lost;               // if not NULL, it gets what rounding took from x
 } ToIntegers;
 
-INLINE void round_row(IntegerRow *row, const float *x, i64 n) {
+// With weights of up to 128, int32 holds the products of values whose sizes add up to 2^24. `add_nibbles` has
+// weights of up to 240, which halves that. It does not matter in a small group: 512 / 2 * 240 * 2^15 < 2^31.
+enum { SMALL_GROUP = 512 };
+
+INLINE void round_row(IntegerRow *row, const float *x, i64 n, float largest_sum) {
     Floats top = {0};
     Floats sizes = {0};
     Floats sum = {0};
@@ -31,7 +35,7 @@ INLINE void round_row(IntegerRow *row, const float *x, i64 n) {
     }
     // The finest step at which a value plus a weight fits int16, and no sum of products can overflow int32.
     float for_values = fmaxf(max_lane(top) / (INT16_MAX - 128), 1e-30f);
-    float for_sums = sum_lanes(sizes) / (0x1p24f - n - 1024);
+    float for_sums = sum_lanes(sizes) / (largest_sum - n - 1024);
     row->scale = MAX(for_values, for_sums);  // NaN if x holds one
     row->sum = sum_lanes(sum);
     float inverse = 1 / row->scale;
@@ -92,7 +96,7 @@ Error to_integers(const ToIntegers *a, i64 token) {
         widen_row(row, (int8_t *)a->x + token * n, n);
         row->scale = a->scales ? a->scales[token] : 1;
     } else {
-        round_row(row, (float *)a->x + token * n, n);
+        round_row(row, (float *)a->x + token * n, n, a->group_size > SMALL_GROUP ? 0x1p23f : 0x1p24f);
         for (i64 i = 0; a->lost && i < n; i++)
             a->lost[token * n + i] = ((float *)a->x)[token * n + i] - row->values[i] * row->scale;
     }

@@ -17,10 +17,12 @@ INLINE Factors inputs_of(const IntegerRow *x, i64 step, int plane) {
     return (Factors)splat_word(x->values, step * PLANES + plane);
 }
 
+INLINE Factors factors_of(const char *panel, int half) { return (Factors)((Bits *)panel)[half]; }
+
 // Half of a panel's columns, so many steps on. A factor of int4 holds a nibble for each of several steps.
 INLINE Factors weights_of(enum Format format, const char *panel, int step, int half) {
     if (format == INT8) return load_int8(panel + (2 * step + half) * DOT_DEPTH * LANES);
-    return (Factors)((Bits *)panel)[half] >> 4 * step & 15;
+    return factors_of(panel, half) >> 4 * step & 15;
 }
 
 INLINE void add_products(Sums *sums, const IntegerRow *x, i64 step, Factors w) {
@@ -83,20 +85,46 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
     }
 }
 
-// A row of the scales, or of the offsets.
-INLINE const char *group_row(const Matmul *a, const void *terms, i64 row) {
-    return (char *)terms + row * a->n * width_of(a->scale_format);
+static __attribute__((noinline, cold)) void load_last_terms(Floats *terms, int count, const Matmul *a,
+                                                            const char *row, i64 column) {
+    for (int j = 0; j < count; j++) terms[j] = load_as(a->scale_format, row, column + j * LANES, a->n);
 }
 
-// Each group's scales lie far from the last's, where the processor would not look. This fetches the next item's.
-INLINE void prefetch_terms(int panels, const Matmul *a, const char *row, i64 column) {
-    const char *next = row + (column + 2 * PANEL) * width_of(a->scale_format);
-    UNROLL for (int i = 0; i < panels * PANEL * sizeof(float); i += CACHE_LINE) __builtin_prefetch(next + i);
+// A tile's part of one row of the scales, or of the offsets.
+INLINE void load_terms(Floats *terms, int panels, const Matmul *a, const void *table, i64 row, i64 column) {
+    enum Format format = a->scale_format;
+    const char *start = (char *)table + row * a->n * width_of(format);
+    // The rows lie far apart, where the processor would not look. This fetches what a later item needs.
+    const char *later = start + (column + 6 * PANEL) * width_of(format);
+    UNROLL for (int i = 0; i < panels * PANEL * sizeof(float); i += CACHE_LINE) __builtin_prefetch(later + i);
+
+    if (column + panels * PANEL > a->n) {
+        Floats last[MAX_TILE_VECTORS];
+        load_last_terms(last, 2 * panels, a, start, column);
+        EACH_VECTOR(j) terms[j] = last[j];
+    } else if (format == BFLOAT16) {
+        EACH_VECTOR(j) terms[j] = load_as(BFLOAT16, start, column + j * LANES, NO_END);
+    } else if (format == FLOAT16) {
+        EACH_VECTOR(j) terms[j] = load_as(FLOAT16, start, column + j * LANES, NO_END);
+    } else {
+        EACH_VECTOR(j) terms[j] = load_as(FLOAT32, start, column + j * LANES, NO_END);
+    }
+}
+
+// For a lone row, taking the nibbles apart is half of the work. So the upper one of each byte stays where it is,
+// and its products, which are 16 times too large, get sums of their own.
+INLINE void add_nibbles(Sums *lower, Sums *upper, const IntegerRow *x, i64 step, Factors nibbles) {
+    UNROLL for (int byte = 0; byte < sizeof nibbles[0]; byte++, step += 2) {
+        add_products(lower, x, step, nibbles >> 8 * byte & 0x0f);
+        add_products(upper, x, step + 1, nibbles >> 8 * byte & 0xf0);
+    }
 }
 
 // int8 or int4, with a scale for each group of k. The integer sums begin anew in each group.
 INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
     enum { STEPS = K_MULTIPLE / DOT_DEPTH };
+    const int keeps_upper = format == INT4 && rows == 1 && DOT_DEPTH == 2;  // 0xf0 is no int8
+    const float zero = format == INT4 ? INT4_ZERO : 0;
     i64 k = a->k;
     i64 groups = (k + a->group_size - 1) / a->group_size;
     const IntegerRow *x[MAX_TILE_ROWS];
@@ -104,8 +132,13 @@ INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a
     Floats results[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
     for (i64 group = 0, step = 0; group < groups; group++) {
         Sums sums[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
+        Sums upper[MAX_TILE_VECTORS] = {0};
         i64 end = (MIN((group + 1) * a->group_size, k) + DOT_DEPTH - 1) / DOT_DEPTH;
         for (; step < end; step += STEPS, advance(format, panels, &t, K_MULTIPLE)) {
+            if (keeps_upper) {
+                EACH_VECTOR(j) add_nibbles(&sums[0][j], &upper[j], x[0], step, factors_of(panel_of(&t, j), j % 2));
+                continue;
+            }
             UNROLL for (int i = 0; i < STEPS; i++) {
                 Factors w[MAX_TILE_VECTORS];
                 EACH_VECTOR(j) w[j] = weights_of(format, panel_of(&t, j), i, j % 2);
@@ -113,21 +146,16 @@ INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a
             }
         }
         Ints totals[MAX_TILE_ROWS][MAX_TILE_VECTORS];
-        EACH_ROW(r) EACH_VECTOR(j) totals[r][j] = total_of(sums[r][j]);
+        EACH_ROW(r) EACH_VECTOR(j) totals[r][j] = total_of(sums[r][j]) + (total_of(upper[j]) >> 4);
 
-        const char *scales = group_row(a, a->scale, t.expert * groups + group);
-        const char *offsets = a->offset ? group_row(a, a->offset, t.expert * groups + group) : NULL;
-        prefetch_terms(panels, a, scales, t.column);
-        if (offsets) prefetch_terms(panels, a, offsets, t.column);
-        for (i64 j = 0, column = t.column; j < 2 * panels; j++, column += LANES) {
-            Floats scale = load_as(a->scale_format, scales, column, a->n);
-            Floats offset = splat(format == INT4 ? -INT4_ZERO : 0);
-            if (offsets) offset += load_as(a->scale_format, offsets, column, a->n);
-            EACH_ROW(r) {
-                Floats y = __builtin_convertvector(totals[r][j], Floats);
-                y = multiply_add(offset, splat(group_sums(x[r], k)[group]), y);
-                results[r][j] = multiply_add(y * x[r]->scale, scale, results[r][j]);
-            }
+        Floats scales[MAX_TILE_VECTORS];
+        Floats offsets[MAX_TILE_VECTORS] = {0};
+        load_terms(scales, panels, a, a->scale, t.expert * groups + group, t.column);
+        if (a->offset) load_terms(offsets, panels, a, a->offset, t.expert * groups + group, t.column);
+        EACH_VECTOR(j) EACH_ROW(r) {
+            Floats y = __builtin_convertvector(totals[r][j], Floats);
+            y = multiply_add(offsets[j] - zero, splat(group_sums(x[r], k)[group]), y);
+            results[r][j] = multiply_add(y * x[r]->scale, scales[j], results[r][j]);
         }
     }
     store_tile(rows, panels, a, &t, results);

@@ -10,6 +10,7 @@
 #include "matmul.c"
 #include "moe.c"
 #include "attention.c"
+#include "decode.c"
 #include "delta.c"
 #include "sampling.c"
 #include "aten.c"
@@ -23,6 +24,7 @@ const i64 k_multiple = K_MULTIPLE;
 const i64 dot_depth = DOT_DEPTH;
 const i64 has_bfloat16_dot = HAS_BFLOAT16_DOT;
 const i64 whole_tile_rows = WHOLE_TILES;
+const i64 decode_parts = MAX_PARTS;
 
 // Exports the size of a kernel's struct, which Python checks on every call.
 // Declaring the kernel again makes the compiler check that it is the right struct.
@@ -53,6 +55,8 @@ KERNEL(permute, Permute);
 KERNEL(unpermute, Unpermute);
 KERNEL(check_attention, Attention);
 KERNEL(attention, Attention);
+KERNEL(decode_part, Attention);
+KERNEL(decode_merge, Attention);
 KERNEL(delta_rule, DeltaRule);
 KERNEL(gumbel, Gumbel);
 KERNEL(top_k_top_p, TopKTopP);

@@ -32,6 +32,8 @@ static __attribute__((noinline, cold)) void store_bytes(void *to, Floats v, i64 
     memcpy(to, &v, MAX(size, 0));
 }
 
+static const i64 NO_END = INT64_MAX;  // as a row's length, it spares the checks where they cannot fail
+
 // Elements i onwards of a row of n, with zeros past its end.
 INLINE Floats load(const float *row, i64 i, i64 n) {
     return i + LANES <= n ? AT(row + i) : load_bytes(row + i, 4 * (n - i));
@@ -48,7 +50,7 @@ INLINE Floats load_as(enum Format format, const char *row, i64 i, i64 n) {
     Floats last;
     const void *from = i + LANES <= n ? row + 2 * i : (last = load_bytes(row + 2 * i, 2 * (n - i)), (char *)&last);
     if (format == FLOAT16) return load_halves(from);
-    return (Floats)(__builtin_convertvector(*(HalfBits *)from, Bits) << 16);  // bfloat16 is the top of a float32
+    return (Floats)(load_uint16(from) << 16);  // bfloat16 is the top of a float32
 }
 
 INLINE void store_as(enum Format format, char *row, i64 i, i64 n, Floats v) {

@@ -15,6 +15,7 @@ INLINE Floats larger(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 INLINE Floats smaller(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, Floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, 0)); }
+INLINE Bits load_uint16(const void *from) { return (Bits)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)); }
 INLINE Factors load_int8(const void *from) { return (Factors)_mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE void relax(void) { _mm_pause(); }
 INLINE int any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }

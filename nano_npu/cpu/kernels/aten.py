@@ -20,10 +20,12 @@ from nano_npu.cpu.kernels.launch import (
     converted,
     empty,
     is_dense,
+    is_matrix,
     launch,
     widened,
 )
 from nano_npu.cpu.native import Rows
+from nano_npu.cpu.streams import stream
 
 aten = torch.ops.aten
 
@@ -36,6 +38,9 @@ class Operation(IntEnum):
     SIGMOID = 2
     SILU = 3
     SOFTPLUS = 4
+    COSINE = 5
+    SINE = 6
+    FROM_INT32 = 7  # the input's bits are integers
 
 
 def launch_for(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
@@ -100,6 +105,15 @@ def _binary(operation: Operation, a: Any, b: Any, **others: Any) -> Tensor | Non
     return None if y is None else converted(y, dtype)
 
 
+def _multiply(a: Any, b: Any) -> Tensor | None:
+    """Also rope's positions, which are int32, by its frequencies."""
+    are_positions = isinstance(a, Tensor) and is_matrix(a, torch.int32)
+    if are_positions and _is_floats(b) and b.dtype is torch.float32:
+        bits = a.view(torch.float32)
+        a = pointwise(Operation.FROM_INT32, bits, bits)
+    return _binary(Operation.MULTIPLY, a, b)
+
+
 def _sum(x: Tensor, dim: Sequence[int] | None, *more: Any, **others: Any) -> Tensor | None:
     """Over the last axis but one."""
     if more or others or x.dim() < 3 or dim != [x.dim() - 2]:
@@ -113,11 +127,15 @@ def _sum(x: Tensor, dim: Sequence[int] | None, *more: Any, **others: Any) -> Ten
 
 
 def _has_dense_rows(x: Tensor) -> bool:
-    return _is_floats(x) and x[0].is_contiguous()
+    if not isinstance(x, Tensor) or x.dtype not in (*FLOATS, torch.int32) or x.is_neg():
+        return False
+    return x.is_cpu and x.dim() > 0 and x.numel() > 0 and x[0].is_contiguous()
 
 
 def _gather(x: Tensor, y: Tensor, indices: Tensor | None = None) -> Tensor:
     """y[i] = x[indices[i]], or x[i]."""
+    if stream.capturing and not x.is_floating_point():  # no C runs, and later torch calls may index by these
+        y.copy_(x if indices is None else x[indices])
     row_elements = math.prod(x.shape[1:])
     launch(
         "gather_rows",
@@ -141,6 +159,18 @@ def _index_select(x: Tensor, dim: int, indices: Tensor) -> Tensor | None:
     if indices.numel() == 0 or not is_dense(indices, (indices.numel(),), indices.dtype):
         return None
     return _gather(x, empty((len(indices), *x.shape[1:]), x.dtype), indices)
+
+
+def _embedding(table: Tensor, indices: Tensor, *for_training: Any) -> Tensor | None:
+    return _index_select(table, 0, indices)
+
+
+def _copy_(y: Tensor, x: Tensor, non_blocking: bool = False) -> Tensor | None:
+    if not _has_dense_rows(x) or not is_dense(y, x.shape, x.dtype):
+        return None
+    if y.untyped_storage().data_ptr() == x.untyped_storage().data_ptr():  # they may overlap
+        return None
+    return _gather(x, y)
 
 
 def _cat(parts: Sequence[Tensor], dim: int = 0) -> Tensor | None:
@@ -185,13 +215,17 @@ def _clone(x: Tensor, memory_format: Any = None) -> Tensor | None:
 
 _KERNELS: dict[Any, Callable[..., Tensor | None]] = {
     aten.add.Tensor: partial(_binary, Operation.ADD),
-    aten.mul.Tensor: partial(_binary, Operation.MULTIPLY),
+    aten.mul.Tensor: _multiply,
     aten.sigmoid.default: partial(_unary, Operation.SIGMOID),
     aten.silu.default: partial(_unary, Operation.SILU),
     aten.silu_.default: _silu_,
     aten.softplus.default: partial(_unary, Operation.SOFTPLUS),
+    aten.cos.default: partial(_unary, Operation.COSINE),
+    aten.sin.default: partial(_unary, Operation.SINE),
     aten.sum.dim_IntList: _sum,
     aten.index_select.default: _index_select,
+    aten.embedding.default: _embedding,
+    aten.copy_.default: _copy_,
     aten.cat.default: _cat,
     aten.arange.default: _arange,
     aten.to.dtype: _to,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nano_npu.cpu import native
 from nano_npu.cpu.kernels.launch import (
     FLOATS,
     FORMATS,
@@ -20,6 +21,7 @@ from nano_npu.cpu.kernels.launch import (
 )
 
 MAX_HEAD_SIZE = 512  # the kernel works on the stack
+PARTIAL_SCALARS = 2  # in the struct Partial, before its sum
 SPARSE_MODE_DEFAULT = 0  # without a mask, every query sees every key
 SPARSE_MODE_CAUSAL = 3  # aligned to the last key
 CAUSAL_TEMPLATE_SHAPE = (2048, 2048)
@@ -45,7 +47,10 @@ def npu_fused_infer_attention_score(
     if others or query.dim() != 3:
         return None
     out_shape = query.shape
-    if input_layout == "BSH" and query.shape[1] == 1 and block_table is not None and atten_mask is None:
+    is_decode = (
+        input_layout == "BSH" and query.shape[1] == 1 and block_table is not None and atten_mask is None
+    )
+    if is_decode:
         query = query[:, 0].unflatten(1, (num_heads, -1))  # a decode is TND with one token a request
         actual_seq_lengths = array("q", range(1, len(query) + 1))
     elif input_layout != "TND":
@@ -86,6 +91,7 @@ def npu_fused_infer_attention_score(
         return None
 
     out = empty(query.shape)
+    num_parts = num_requests * native.loaded().decode_parts
     fields = {
         "query": rows,
         "keys": key,
@@ -103,9 +109,14 @@ def npu_fused_infer_attention_score(
         "block_size": block_size,
         "causal": is_causal,
         "scale": float(scale),
+        "partials": empty((num_parts, num_heads, PARTIAL_SCALARS + rows.width)) if is_decode else None,
     }
     launch_once("check_attention", **fields)
-    launch("attention", rows.num_tokens * num_kv_heads, JOB_ELEMENTS, **fields)  # each item is a job
+    if is_decode:
+        launch("decode_part", num_parts, JOB_ELEMENTS, **fields)  # each item is a job
+        launch("decode_merge", num_requests, rows.token_elements, **fields)
+    else:
+        launch("attention", rows.num_tokens * num_kv_heads, JOB_ELEMENTS, **fields)
     softmax_lse = empty((0,))  # not asked for
     return converted(out, query.dtype).view(out_shape), softmax_lse
 

@@ -1,0 +1,78 @@
+// What the attention kernels share.
+//
+// The queries of a request that share a KV head are its rows: token by token, head by head.
+// A band of rows meets the keys a chunk at a time, keeping for each row the largest score so far, the sum
+// of the weights and the weighted sum of the values. So memory does not grow with the context.
+
+#pragma once
+
+#include "functions.h"
+#include "rows.h"
+
+enum {
+    CHUNK = 32,                  // keys
+    STRIP = 3 * LANES,           // rows that a prefill takes together
+    BAND = 4 * STRIP,            // rows in one item of work
+    DECODE_ROWS = LANES / 2,     // rows that a decode has room for
+    FEW_ROWS = 3 * DECODE_ROWS,  // a band of no more is run as a decode
+};
+static const float NO_SCORE = -1e30f;  // finite, so that a row that sees no key makes no NaN
+
+typedef struct {
+    Rows query;
+    const char *keys, *values;  // [slots, kv_heads, width]
+    float *out;
+    i64 format, slots, kv_heads, tokens, requests;
+    const i64 *query_ends, *kv_lengths;  // kv_lengths are running totals too, when there is no table
+    const int32_t *table;
+    i64 table_width, block_size, causal;
+    double scale;
+    float *partials;  // for a decode: room for a Partial for each request, part and query head
+} Attention;
+
+typedef struct {
+    const Attention *call;
+    i64 request, kv_head, group;
+    i64 first_token, tokens, first_slot, length;  // of the request
+    i64 first_row, rows;
+} Band;
+
+// How many keys a row of the band sees. The causal mask is aligned to the last key.
+INLINE i64 visible(const Band *b, i64 row) {
+    return b->call->causal ? b->length - b->tokens + (b->first_row + row) / b->group + 1 : b->length;
+}
+
+INLINE i64 token_of(const Band *b, i64 row) { return b->first_token + (b->first_row + row) / b->group; }
+INLINE i64 head_of(const Band *b, i64 row) { return b->kv_head * b->group + (b->first_row + row) % b->group; }
+
+INLINE const float *query_of(const Band *b, i64 row) {
+    return row_of(&b->call->query, token_of(b, row), head_of(b, row));
+}
+
+INLINE float *out_of(const Band *b, i64 row) {
+    const Rows *query = &b->call->query;
+    return b->call->out + (token_of(b, row) * query->heads + head_of(b, row)) * query->width;
+}
+
+// Where a chunk's keys are in the cache, in bytes. Returns how many there are.
+static i64 locate(const Band *b, i64 start, i64 end, i64 places[CHUNK]) {
+    const Attention *a = b->call;
+    i64 count = MAX(0, MIN(CHUNK, end - start));
+    i64 head_size = a->query.width * width_of(a->format);
+    for (i64 i = 0; i < count;) {
+        i64 slot = b->first_slot + start + i;
+        i64 run = count - i;
+        if (a->table) {
+            i64 block = (start + i) / a->block_size;
+            i64 within = (start + i) % a->block_size;
+            slot = a->table[b->request * a->table_width + block] * a->block_size + within;
+            run = MIN(run, a->block_size - within);
+        }
+        while (run--) places[i++] = (slot++ * a->kv_heads + b->kv_head) * head_size;
+    }
+    return count;
+}
+
+INLINE void prefetch(const char *start, i64 size) {
+    for (i64 byte = 0; byte < size; byte += CACHE_LINE) __builtin_prefetch(start + byte);
+}
