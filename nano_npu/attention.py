@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nano_npu.batch import Batch
+from nano_npu.config import MAX_DRAFTS
 from nano_npu.device import Device, limits
 from nano_npu.device.protocols import Operators
 
@@ -195,7 +196,7 @@ class _Piece(NamedTuple):
 class LatentAttention(CachedLayer):
     """MLA. Short queries absorb the maps. Long ones expand the latents, for a third of the arithmetic."""
 
-    MAX_ABSORBED = limits.MAX_DRAFTS + 1  # queries of one request
+    MAX_ABSORBED = MAX_DRAFTS + 1  # queries of one request
     PIECE = 4096  # cached tokens that are expanded at once
 
     def __init__(self, spec: LatentSpec, up: UpProjections, device: Device) -> None:

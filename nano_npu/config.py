@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
+MAX_DRAFTS = 15  # with the token before them, the 16 queries that Ascend's decode kernels take
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class SpeculativeConfig:
 
     def __post_init__(self) -> None:
         check_choice("speculative_config's method", self.method, ("ngram", "eagle3", "mtp"))
-        check_number("num_speculative_tokens", self.num_speculative_tokens, 1, 15, whole=True)
+        check_number("num_speculative_tokens", self.num_speculative_tokens, 1, MAX_DRAFTS, whole=True)
         check_number("prompt_lookup_min", self.prompt_lookup_min, 1, whole=True)
         check_number("prompt_lookup_max", self.prompt_lookup_max, 1, whole=True)
         if self.prompt_lookup_max < self.prompt_lookup_min:

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import bfloat16, float16, float32, int8, int32
 
+from nano_npu.config import MAX_DRAFTS
+
 MIB = 2**20
 
 BLOCK_SIZE = 128  # the one size that every attention kernel takes
 MAX_CACHE_ELEMENTS = 2**31 - 1  # in one K or V tensor
 MAX_KV_LEN = 262_144
 MAX_REQUESTS = 4096  # in one attention call
-MAX_DRAFTS = 15  # with the token before them, the 16 queries that the decode kernels take
 MAX_RECURRENT_TOKENS = 8  # of one request, in the recurrent delta rule
 MAX_DELTA_HEADS = 64  # in the chunk delta rule, like the next
 MAX_DELTA_HEAD_SIZE = 128

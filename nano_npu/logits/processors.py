@@ -10,11 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nano_npu.config import MAX_DRAFTS
 from nano_npu.device import Device
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
-
-_MAX_DRAFTS = 15  # so many of an output's last tokens can be taken back
 
 
 class LogitsProcessor:
@@ -82,7 +81,7 @@ class _SeenTokens:
 
     def follow(self, output: list[int]) -> None:
         """Count what is new in `output`, after taking back any drafts that it no longer has."""
-        start = max(min(len(self.output), len(output)) - _MAX_DRAFTS, 0)
+        start = max(min(len(self.output), len(output)) - MAX_DRAFTS, 0)
         while self.output[start:] != output[start : len(self.output)]:
             self._count(self.output.pop(), -1)
         for token in output[len(self.output) :]:

@@ -27,7 +27,7 @@ from nano_npu.bench.check.samples import (
     VARIANTS,
     Sample,
 )
-from nano_npu.config import EngineConfig
+from nano_npu.config import MAX_DRAFTS, EngineConfig
 from nano_npu.device import CannotCapture, Device, limits
 from nano_npu.device.parallel import Group, Parallel
 from nano_npu.graph_runner import FullGraph, GraphPool, Outputs
@@ -149,14 +149,14 @@ def _plan(context_lens: Sequence[int], query_lens: Sequence[int]) -> Plan:
 
 
 def _run_eagerly(runner: Runner, plan: Plan) -> None:
-    runner.run(plan, GraphKey(EAGER, BatchShape.covering([plan], limits.MAX_DRAFTS)))
+    runner.run(plan, GraphKey(EAGER, BatchShape.covering([plan], MAX_DRAFTS)))
 
 
 def _steps(sample: Sample, device: Device) -> None:
     runner = _runner(sample, device, num_blocks=56)
     _run_eagerly(runner, _plan([LONG_CONTEXT, 0, 300, 0], [1, 3, 20, 130]))  # a decode, prompts and a chunk
     _run_eagerly(runner, _plan([LONG_CONTEXT, *range(0, 5 * (MAX_NUM_SEQS - 1), 5)], [1] * MAX_NUM_SEQS))
-    _run_eagerly(runner, _plan([LONG_CONTEXT, 120], [1 + limits.MAX_DRAFTS] * 2))
+    _run_eagerly(runner, _plan([LONG_CONTEXT, 120], [1 + MAX_DRAFTS] * 2))
     if tower := runner.model.vision:
         tower(tower.noise((10, 14)))
 
