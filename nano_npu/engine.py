@@ -36,11 +36,11 @@ _TOTALS = (
 
 
 class Executor(Protocol):
-    """The devices, as the engine sees them. With one device, read `executor.launch` as `Runner.launch`.
+    """The devices, as the engine sees them. With one device, `executor.launch` just calls `Runner.launch`.
 
     With more, each has a process (a *rank*), and `workers/executor.py` repeats the call in all of them.
     The ranks form `dp_size` data-parallel *attention groups*, usually one, and each group serves requests
-    of its own. So a list of plans or results has one for each group.
+    of its own. So a list of plans or results has one for each group, and a rank gets only its group's.
     """
 
     capacity: Capacity

@@ -64,7 +64,6 @@ class Runner:
         self.config = config
         self.capacity = capacity
         self.device = loaded.device
-        self.parallel = loaded.parallel
         self.model = loaded.model
         self.cached_layers = loaded.layers + loaded.draft_layers
 
@@ -91,11 +90,9 @@ class Runner:
     # The engine's calls
 
     @torch.inference_mode()
-    def launch(self, plans: Sequence[Plan]) -> GraphKey:
-        """Start a step's forward pass, given each attention group's plan. It does not wait for it."""
-        # An idle group runs padding, since the others need its experts.
-        key = self.graphs.choose(BatchShape.covering(plans, self.config.num_drafts))
-        plan = plans[self.parallel.dp.rank]
+    def launch(self, plan: Plan, shape: BatchShape) -> GraphKey:
+        """Start a step's forward pass, and do not wait for it. `shape` covers the plans of all groups."""
+        key = self.graphs.choose(shape)  # an idle group runs padding, since the others need its experts
         batch, outputs = self.run(plan, key)
         self.unsampled.append((plan, batch, outputs))
         if self.drafter:
@@ -103,19 +100,19 @@ class Runner:
         return key
 
     @torch.inference_mode()
-    def sample(self, samplings: Sequence[SamplingBatch]) -> None:
+    def sample(self, sampling: SamplingBatch) -> None:
         """Queue the sampling behind that forward pass, and the copy of its result to the host."""
-        self.pending.append(self.run_sampler(samplings[self.parallel.dp.rank], *self.unsampled.pop()))
+        self.pending.append(self.run_sampler(sampling, *self.unsampled.pop()))
 
     def collect(self) -> Result:
         """Wait for the step that was sampled last."""
         return self.pending.pop().wait()
 
     @torch.inference_mode()
-    def draft(self, passes: Sequence[Sequence[Plan]]) -> None:
-        """Start the draft head, given each attention group's plans for its passes."""
+    def draft(self, passes: Sequence[Plan]) -> None:
+        """Start the draft head, given a plan for each of its passes."""
         assert self.drafter
-        self.drafter.run(passes[self.parallel.dp.rank])
+        self.drafter.run(passes)
 
     def collect_drafts(self) -> list[int]:
         assert self.drafter

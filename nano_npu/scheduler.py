@@ -107,6 +107,8 @@ class Scheduler:
 
     def _admit(self, budget: int, chunks: list[Chunk], only_whole: bool) -> int:
         """Start waiting requests in order, and return their cost. `only_whole` passes over the long ones."""
+        if len(self.running) == self.capacity.max_num_seqs:
+            return 0
         spent = 0
         candidates = list(islice(self.waiting, self.capacity.max_num_seqs))
         for index, request in enumerate(candidates):
@@ -193,6 +195,7 @@ class Scheduler:
             num_accepted += 1
 
         if num_drafts and not request.drafts_are_filler:
-            self.totals.update(draft_tokens=num_drafts, accepted_tokens=num_accepted)
+            self.totals["draft_tokens"] += num_drafts
+            self.totals["accepted_tokens"] += num_accepted
         request.drafts = []
         return update

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -140,25 +139,28 @@ class HeadProposer(Proposer):
         self.capacity = capacity
         self.executor = executor
         self.uncollected: Step | None = None
+        # Where each request's drafts will be on the device, by its place in the step.
+        self.pending = [
+            [pending_token(index * num_drafts + draft) for draft in range(num_drafts)]
+            for index in range(capacity.max_num_seqs)
+        ]
 
     def _propose(self, step: Step) -> None:
         self.executor.draft(list(map(self._passes, step.chunks_by_group, step.plans)))
         self.uncollected = step
         for chunks in step.chunks_by_group:
-            for index, chunk in enumerate(chunks):
+            for chunk, drafts in zip(chunks, self.pending, strict=False):
                 if _wants_drafts(chunk):
-                    places = range(index * self.num_drafts, (index + 1) * self.num_drafts)
-                    _offer(chunk.request, list(map(pending_token, places)), self.capacity)
+                    _offer(chunk.request, drafts, self.capacity)
 
     def collect(self) -> None:
         if self.uncollected is None:
             return
-        for chunks, drafts in zip(
-            self.uncollected.chunks_by_group, self.executor.collect_drafts(), strict=True
-        ):
-            for index, (request, *_) in enumerate(chunks):
+        drafts_by_group = self.executor.collect_drafts()
+        for chunks, drafts in zip(self.uncollected.chunks_by_group, drafts_by_group, strict=True):
+            for index, chunk in enumerate(chunks):
                 first = index * self.num_drafts
-                request.drafts = drafts[first : first + len(request.drafts)]
+                chunk.request.drafts = drafts[first : first + len(chunk.request.drafts)]
         self.uncollected = None
 
     def _passes(self, chunks: list[Chunk], plan: Plan) -> list[Plan]:
@@ -170,14 +172,22 @@ class HeadProposer(Proposer):
         return [first, *(self._later_pass(chunks, first, ahead) for ahead in range(self.num_drafts - 1))]
 
     def _later_pass(self, chunks: list[Chunk], first: Plan, ahead: int) -> Plan:
-        positions = np.array([chunk.request.num_computed + ahead for chunk in chunks], int)
-        is_live = np.array([_wants_drafts(chunk) for chunk in chunks], bool)
-        is_live &= positions < self.capacity.max_model_len  # the other rows run as padding
+        positions = [chunk.request.num_computed + ahead for chunk in chunks]
+        block_table = first.block_table
+        max_len = self.capacity.max_model_len
+        idle = [
+            row for row, chunk in enumerate(chunks) if not _wants_drafts(chunk) or positions[row] >= max_len
+        ]
+        if idle:  # they run as padding
+            block_table = block_table.copy()
+            for row in idle:
+                positions[row] = 0
+                block_table[row] = SCRATCH
         return Plan(
             token_ids=[0] * len(chunks),  # the real ones never leave the device
-            context_lens=np.where(is_live, positions, 0).tolist(),
+            context_lens=positions,
             query_lens=[1] * len(chunks),
-            block_table=np.where(is_live[:, None], first.block_table, SCRATCH),
+            block_table=block_table,
             rope_offsets=None if first.rope_offsets is None else first.rope_offsets[first.logits_indices],
         )
 

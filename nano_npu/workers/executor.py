@@ -22,7 +22,7 @@ from nano_npu.logits.grammar import GrammarOrder
 from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import check_layout
-from nano_npu.plan import GraphKey, Plan, Result, SamplingBatch
+from nano_npu.plan import BatchShape, GraphKey, Plan, Result, SamplingBatch
 from nano_npu.runner import Runner
 from nano_npu.workers import channel as channels
 from nano_npu.workers.process import ONE_NODE_DEFAULTS, torchrun_rank
@@ -69,22 +69,23 @@ class RankExecutor:
         return self.worker.runner
 
     def launch(self, plans: list[Plan]) -> GraphKey:
-        return self._on_every_rank(Runner.launch, plans)
+        shape = BatchShape.covering(plans, self.config.num_drafts)
+        return self._scatter(Runner.launch, plans, shape)
 
     def sample(self, samplings: list[SamplingBatch]) -> None:
-        self._on_every_rank(Runner.sample, samplings)
+        self._scatter(Runner.sample, samplings)
 
     def collect(self) -> list[Result]:
-        return self._from_each_group(Runner.collect)
+        return self._gather(Runner.collect)
 
     def draft(self, passes: list[list[Plan]]) -> None:
-        self._on_every_rank(Runner.draft, passes)
+        self._scatter(Runner.draft, passes)
 
     def collect_drafts(self) -> list[list[int]]:
-        return self._from_each_group(Runner.collect_drafts)
+        return self._gather(Runner.collect_drafts)
 
     def forget(self, request_id: int) -> None:
-        self._on_every_rank(Runner.forget, request_id)
+        self._call(Call(Runner.forget, (request_id,)))
 
     def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]:
         """Those of `order.check` that every rank has compiled, and what is wrong with each, if anything."""
@@ -157,21 +158,23 @@ class RankExecutor:
 
     # Calling
 
-    def _on_every_rank(self, method: Callable[..., T], *arguments: Any) -> T:
-        """Call a method of every rank's runner, without waiting for the others. Returns rank 0's result."""
-        (result,) = self._call(Call(method, arguments))
+    def _scatter(self, method: Callable[..., T], parts: Sequence[Any], *arguments: Any) -> T:
+        """Call a method of every rank's runner with its group's part. Only rank 0's result is waited for."""
+        (result,) = self._call(*[Call(method, (part, *arguments)) for part in parts])
         return result
 
-    def _from_each_group(self, method: Callable[..., T], *arguments: Any) -> list[T]:
-        """The same, but it waits for a result from the first rank of each attention group."""
-        return self._call(Call(method, arguments, wants_results=True))
+    def _gather(self, method: Callable[..., T]) -> list[T]:
+        """Call a method of every rank's runner, and wait for the result of each group's first rank."""
+        return self._call(Call(method, (), wants_results=True))
 
-    def _call(self, call: Call) -> list[Any]:
+    def _call(self, *calls: Call) -> list[Any]:
+        """There is one call for all ranks, or one for each attention group."""
+        call = calls[0]  # rank 0's
         if self.stopped:
             raise EngineError(f"the engine has stopped: {self.stopped}")
         try:
             with self.watchdog:
-                self._send(call)
+                self._send(*calls)
                 results = [self.worker.run(call)]
                 if call.is_for_worker:
                     results += map(self._receive, self.channels)
@@ -188,11 +191,12 @@ class RankExecutor:
             self._fail(EngineError(self.watchdog.failure))
         return results
 
-    def _send(self, message: Any) -> None:
+    def _send(self, *messages: Any) -> None:
         if self.channels:
-            data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-            for channel in self.channels:
-                channel.send_bytes(data)
+            pickles = [pickle.dumps(message, pickle.HIGHEST_PROTOCOL) for message in messages]
+            ranks_per_message = self.config.tp_size // len(messages)
+            for rank, channel in enumerate(self.channels, start=1):
+                channel.send_bytes(pickles[rank // ranks_per_message])
 
     def _receive(self, channel: Connection) -> Any:
         message = channel.recv()

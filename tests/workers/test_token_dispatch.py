@@ -153,7 +153,7 @@ def test_a_step_whose_tokens_all_choose_the_same_experts_takes_rounds(monkeypatc
     monkeypatch.setattr(Group, "all_to_all", counting)
     # A prompt of one repeated token gives every row the same state. Some token's two experts share a rank.
     with engine(folder, ALL_TO_ALL, 4, 4, enable_prefix_caching=False) as llm:
-        round_rows = llm.engine.executor.runner.parallel.exchange.round_rows
+        round_rows = llm.engine.executor.worker.loaded.parallel.exchange.round_rows
         num_calls = []
         for token in range(1, 30):
             received.clear()
