@@ -103,12 +103,14 @@ class InputBuffer:
         max_batches = max(config.num_drafts, 1)  # a draft head's passes are uploaded together
         self.buffer = device.zeros([self.batches_start + max_batches * largest.size], torch.int32)
         self.host_buffer = np.zeros(len(self.buffer), np.int32)  # where the batches are put together
+        # A step's slices are those of the step before, and making one costs the host more than a launch.
+        self.span = lru_cache(256)(partial(self.buffer.narrow, 0))  # by its start and length
         self.device_views = lru_cache(256)(partial(_carve, self.buffer))
         self.host_views = lru_cache(256)(partial(_carve, self.host_buffer))
 
     def keep_samples(self, token_ids: Tensor) -> None:
         """Leave a step's samples where the next step's pending tokens point."""
-        self.buffer[: len(token_ids)].copy_(token_ids)
+        self.span(0, token_ids.numel()).copy_(token_ids)
 
     def token_ids(self, batch: Batch) -> Tensor:
         """One gather serves the ids that the host sent and those that never left the device."""
@@ -128,8 +130,8 @@ class InputBuffer:
             batches.append(Batch(self.device_views(address, layout), on_host, key.shape.query_len, key))
             address += layout.size
 
-        filled = slice(self.batches_start, address)
-        self.device.upload_into(self.buffer[filled], self.host_buffer[filled])
+        filled = self.host_buffer[self.batches_start : address]
+        self.device.upload_into(self.span(self.batches_start, len(filled)), filled)
         return batches
 
     def _layout_for(self, plan: Plan, key: GraphKey) -> "_Layout":

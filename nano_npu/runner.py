@@ -170,7 +170,8 @@ class Runner:
         """[S, vocabulary]"""
         num_samples = len(plan.logits_indices)
         if "logits" in outputs and num_samples == len(plan.token_ids):
-            return outputs["logits"][:num_samples]
+            is_padded = num_samples < len(batch.on_host.token_ids)  # even a slice costs the host time
+            return outputs["logits"][:num_samples] if is_padded else outputs["logits"]
         rows = batch.on_device.logits_indices[:num_samples]
         return self.model.lm_head(outputs["hidden"].index_select(0, rows))
 
