@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -9,11 +10,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-
-def empty_cache() -> None:
-    """Hands freed memory back to the system. glibc keeps it, and is poor at reusing aligned blocks."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+LARGE_BYTES = 2**17  # from here on, malloc may map fresh pages for each tensor
 
 
 class Allocator:
@@ -33,8 +30,8 @@ class Allocator:
             return torch.empty(shape, dtype=dtype)
         num_bytes = count * dtype.itemsize
         size = 1 << (num_bytes - 1).bit_length()  # the next power of two
-        free = self._free[size]
-        block = free.pop() if free else torch.empty(size, dtype=torch.uint8)  # the last freed is the warmest
+        free = self._free[size]  # the last is the warmest
+        block = free.pop() if free else torch.empty(size, dtype=torch.uint8, device="cpu")
         self._blocks[block.data_ptr()] = block.untyped_storage()
         # The tensor is made on a stand-in, which dies with its last view and so frees the block.
         lease = block.numpy()
@@ -60,3 +57,25 @@ class Allocator:
         """The same elements on `storage(tensor)`, so that holding them does not keep the block from reuse."""
         alias = torch.empty(0, dtype=tensor.dtype)
         return alias.set_(self.storage(tensor), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+class _Eager(threading.local):
+    def __init__(self) -> None:
+        self.allocator = Allocator()
+
+
+_eager = _Eager()
+
+
+def eager_empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Room for a result outside a graph. Faulting in fresh pages would take a tenth of a prefill."""
+    if math.prod(shape) * dtype.itemsize < LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return _eager.allocator.empty(shape, dtype)
+
+
+def empty_cache() -> None:
+    """Hands freed memory back to the system. glibc keeps it too, and is poor at reusing aligned blocks."""
+    _eager.allocator = Allocator()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -282,3 +282,16 @@ def test_torch_calls_in_a_capture_see_the_integers_that_kernels_will_make():
     graph.replay()
     assert (copied.tolist(), joined.tolist()) == ([[2], [1]], [1, 1, 0, 0])
     assert (divided.tolist(), quotients.tolist()) == ([[8], [4]], [[2], [0]])
+
+
+def test_large_eager_results_reuse_memory_but_never_that_of_a_live_one():
+    x = torch.randn(64, 2048)
+    first = cpu.npu_swiglu(x)
+    view, address, expected = first[3], first.data_ptr(), first[3].clone()
+    del first
+    second = cpu.npu_swiglu(x + 1)
+    assert second.data_ptr() != address and torch.equal(view, expected)
+    del view
+    assert cpu.npu_swiglu(x).data_ptr() == address
+    cpu.empty_cache()
+    assert torch.equal(second, cpu.npu_swiglu(x + 1))

@@ -3,22 +3,26 @@
 #include "functions.h"
 #include "rows.h"
 
-// The other kernels compute in float32. For 16-bit activations, this goes before and after them.
+// Most kernels take and give float32. For 16-bit activations, this goes before and after them.
 typedef struct {
     Rows x;
     i64 x_format, y_format;
     char *y;
 } Convert;
 
-Error convert(const Convert *a, i64 token) {
+INLINE void convert_as(enum Format from, enum Format to, const Convert *a, i64 token) {
     i64 n = a->x.width;
-    i64 from = a->x_format;
-    i64 to = a->y_format;
     for (i64 head = 0; head < a->x.heads; head++) {
         const char *x = (char *)a->x.data + place_of(&a->x, token, head) * width_of(from);
         char *y = a->y + (token * a->x.heads + head) * n * width_of(to);
         for (i64 i = 0; i < n; i += LANES) store_as(to, y, i, n, load_as(from, x, i, n));
     }
+}
+
+Error convert(const Convert *a, i64 token) {
+    if (a->x_format == BFLOAT16 && a->y_format == FLOAT32) convert_as(BFLOAT16, FLOAT32, a, token);
+    else if (a->x_format == FLOAT32 && a->y_format == BFLOAT16) convert_as(FLOAT32, BFLOAT16, a, token);
+    else convert_as(a->x_format, a->y_format, a, token);
     return NULL;
 }
 
@@ -114,20 +118,27 @@ Error partial_rotary(const PartialRotary *a, i64 token) {
 }
 
 typedef struct {
-    const float *x;
-    float *y;
-    i64 width;  // of y
+    const char *x;
+    char *y;
+    i64 format, width;  // of y
 } SwiGlu;
 
-Error swiglu(const SwiGlu *a, i64 token) {
+INLINE void swiglu_as(enum Format format, const SwiGlu *a, i64 token) {
     i64 n = a->width;
-    const float *gates = a->x + token * 2 * n;
-    const float *ups = gates + n;
-    float *y = a->y + token * n;
+    i64 size = n * width_of(format);
+    const char *gates = a->x + token * 2 * size;
+    const char *ups = gates + size;
+    char *y = a->y + token * size;
     for (i64 i = 0; i < n; i += LANES) {
-        Floats gate = load(gates, i, n);
-        store(y, i, n, gate / (1 + exponential(-gate)) * load(ups, i, n));
+        Floats gate = load_as(format, gates, i, n);
+        store_as(format, y, i, n, gate / (1 + exponential(-gate)) * load_as(format, ups, i, n));
     }
+}
+
+Error swiglu(const SwiGlu *a, i64 token) {
+    if (a->format == FLOAT32) swiglu_as(FLOAT32, a, token);
+    else if (a->format == BFLOAT16) swiglu_as(BFLOAT16, a, token);
+    else swiglu_as(FLOAT16, a, token);
     return NULL;
 }
 

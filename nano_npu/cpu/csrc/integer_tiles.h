@@ -80,7 +80,7 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
         for (int r = 0; r < rows; r++) {
             Floats y = __builtin_convertvector(totals[r][j] + integer_bias, Floats) * x[r]->scale;
             if (a->offset) y = multiply_add(load(a->offset + first, column, n), splat(x[r]->sum), y);
-            store(a->y + (t.row + r) * n, column, n, multiply_add(y, scale, bias));
+            store_result(a, t.row + r, column, multiply_add(y, scale, bias));
         }
     }
 }

@@ -37,8 +37,8 @@ typedef struct {
 // The rows come in groups: each with its own expert's weight, or else just blocks that fit the cache.
 typedef struct {
     const char *x, *weight;  // x is rows of floats, or IntegerRows for an integer weight
-    float *y;
-    i64 row_size, m, k, n;
+    char *y;
+    i64 y_format, row_size, m, k, n;
     const Group *groups;  // or NULL, for blocks
     i64 block_rows;
     const float *bias, *scale, *offset;

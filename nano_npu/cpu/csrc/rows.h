@@ -61,7 +61,7 @@ INLINE void store_as(enum Format format, char *row, i64 i, i64 n, Floats v) {
         store_halves(to, v);
     } else {  // to the nearest, and ties to even
         Bits bits = (Bits)choose(v == v, v, splat(NAN));
-        *(HalfBits *)to = __builtin_convertvector((bits + 0x7fff + (bits >> 16 & 1)) >> 16, HalfBits);
+        store_uint16(to, (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
     }
     if (i + LANES > n) store_bytes(row + 2 * i, last, 2 * (n - i));
 }

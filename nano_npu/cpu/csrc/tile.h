@@ -32,6 +32,11 @@ INLINE void advance(enum Format format, int panels, Tile *t, int k) {
     t->panel += size_of(format, k);
 }
 
+INLINE void store_result(const Matmul *a, i64 row, i64 column, Floats v) {
+    if (a->y_format == FLOAT32) store((float *)a->y + row * a->n, column, a->n, v);
+    else store_as(a->y_format, a->y + 2 * row * a->n, column, a->n, v);
+}
+
 // Adds the bias to a tile's results, and writes them to y.
 INLINE void store_tile(int rows, int panels, const Matmul *a, const Tile *t, Floats sums[][MAX_TILE_VECTORS]) {
     i64 n = a->n;
@@ -39,6 +44,6 @@ INLINE void store_tile(int rows, int panels, const Matmul *a, const Tile *t, Flo
     EACH_ROW(r) EACH_VECTOR(j) results[r][j] = sums[r][j];
     for (i64 j = 0, column = t->column; j < 2 * panels; j++, column += LANES) {
         Floats bias = a->bias ? load(a->bias + t->expert * n, column, n) : splat(0);
-        for (int r = 0; r < rows; r++) store(a->y + (t->row + r) * n, column, n, results[r][j] + bias);
+        for (int r = 0; r < rows; r++) store_result(a, t->row + r, column, results[r][j] + bias);
     }
 }

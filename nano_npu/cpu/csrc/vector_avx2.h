@@ -22,6 +22,11 @@ INLINE int any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE float sum_lanes(Floats v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 INLINE Floats swap_halves(Floats v) { return (Floats){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]}; }
 
+INLINE void store_uint16(void *to, Bits v) {
+    __m256i all = (__m256i)v;
+    _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));
+}
+
 INLINE Floats sum_each(const Floats v[LANES]) {
     Floats a = _mm256_hadd_ps(_mm256_hadd_ps(v[0], v[1]), _mm256_hadd_ps(v[2], v[3]));
     Floats b = _mm256_hadd_ps(_mm256_hadd_ps(v[4], v[5]), _mm256_hadd_ps(v[6], v[7]));

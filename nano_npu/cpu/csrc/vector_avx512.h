@@ -16,6 +16,7 @@ INLINE Floats smaller(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, Floats v) { _mm256_storeu_si256(to, _mm512_cvtps_ph(v, 0)); }
 INLINE Bits load_uint16(const void *from) { return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
+INLINE void store_uint16(void *to, Bits v) { *(HalfBits *)to = __builtin_convertvector(v, HalfBits); }
 INLINE Factors load_int8(const void *from) { return (Factors)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 INLINE void relax(void) { _mm_pause(); }
 INLINE int any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }

@@ -26,6 +26,7 @@ INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats load_halves(const void *from) { return __builtin_convertvector(*(Halves *)from, Floats); }
 INLINE void store_halves(void *to, Floats v) { *(Halves *)to = __builtin_convertvector(v, Halves); }
 INLINE Bits load_uint16(const void *from) { return __builtin_convertvector(*(HalfBits *)from, Bits); }
+INLINE void store_uint16(void *to, Bits v) { *(HalfBits *)to = __builtin_convertvector(v, HalfBits); }  // v < 2^16
 INLINE Factors load_int8(const void *from) { return __builtin_convertvector(*(Weights *)from, Factors); }
 INLINE void relax(void) {}
 

@@ -87,12 +87,12 @@ def npu_rotary_mul(
 
 
 def npu_swiglu(input: Tensor, dim: int = -1) -> Any:
-    x = widened(input)
-    if dim != -1 or not is_matrix(x) or x.shape[1] % 2:
+    x = input if input.is_contiguous() else widened(input)  # which also makes it dense
+    if dim != -1 or x.dtype not in FLOATS or not is_matrix(x, x.dtype) or x.shape[1] % 2:
         return None
     num_tokens, width = x.shape
-    y = empty((num_tokens, width // 2))
-    launch("swiglu", num_tokens, width, x=x, y=y, width=width // 2)
+    y = empty((num_tokens, width // 2), x.dtype)
+    launch("swiglu", num_tokens, width, x=x, y=y, format=FORMATS[x.dtype], width=width // 2)
     return converted(y, input.dtype)
 
 

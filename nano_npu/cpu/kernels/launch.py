@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nano_npu.cpu import native
+from nano_npu.cpu.memory import eager_empty
 from nano_npu.cpu.native import Rows
 from nano_npu.cpu.streams import stream
 
@@ -43,7 +44,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
         return stream.capturing.pool.empty(shape, dtype).zero_()
     if stream.warming_up:
         return torch.zeros(shape, dtype=dtype, device="cpu")
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return eager_empty(shape, dtype)
 
 
 def uninitialised(shape: Sequence[int], dtype: torch.dtype) -> Tensor:

@@ -166,12 +166,15 @@ def _matmul(
     lost = empty(x.shape) if rounds_x and weight.exact else None
     if weight.dtype in INTEGERS:
         x = _to_integer_rows(x, token_scale, terms.group_size, lost)
+    if lost is None:
+        return _launch_product(kernel, x, weight, terms, groups, dtype)
+
+    # A second product makes up for rounding x to int16.
     y = _launch_product(kernel, x, weight, terms, groups)
-    if lost is not None:  # a second product makes up for rounding x to int16
-        x = _to_integer_rows(lost, None, terms.group_size)
-        offset = terms.offset if terms.group_size else None  # without groups, it has met all of x already
-        rest = _launch_product(kernel, x, weight, terms._replace(bias=None, offset=offset), groups)
-        pointwise(Operation.ADD, y, rest, y=y)
+    x = _to_integer_rows(lost, None, terms.group_size)
+    offset = terms.offset if terms.group_size else None  # without groups, it has met all of x already
+    rest = _launch_product(kernel, x, weight, terms._replace(bias=None, offset=offset), groups)
+    pointwise(Operation.ADD, y, rest, y=y)
     return converted(y, dtype)
 
 
@@ -219,15 +222,22 @@ def _checked_terms(
     return _Terms(bias, scale, offset, integer_bias, group_size, FORMATS[scale_dtype])
 
 
-def _launch_product(kernel: str, x: Tensor, weight: Packed, terms: _Terms, groups: Tensor | None) -> Tensor:
+def _launch_product(
+    kernel: str,
+    x: Tensor,
+    weight: Packed,
+    terms: _Terms,
+    groups: Tensor | None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
     m = len(x)
     row_size = x.nbytes // m
     if groups is None:
-        y = empty((m, weight.n))
+        y = empty((m, weight.n), dtype)
         block_rows = _block_rows(m, row_size)
         num_groups = _ceil_div(m, block_rows)
     else:
-        y = uninitialised((m, weight.n), torch.float32)  # rows past the last group belong to no expert
+        y = uninitialised((m, weight.n), dtype)  # rows past the last group belong to no expert
         block_rows = 0
         num_groups = len(groups)
 
@@ -239,6 +249,7 @@ def _launch_product(kernel: str, x: Tensor, weight: Packed, terms: _Terms, group
         x=x,
         weight=weight.panels,
         y=y,
+        y_format=FORMATS[dtype],
         row_size=row_size,
         m=m,
         k=weight.k,
