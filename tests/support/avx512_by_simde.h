@@ -6,10 +6,12 @@
 // The kernels' empty assembly asks for a register of 512 bits.
 #define __asm__(...)
 
-// SIMDe 0.7 lacks the first two, and gives the third the wrong arguments.
+// SIMDe 0.7 lacks the first three, and gives the fourth the wrong arguments.
+#undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
 #undef _mm512_madd_epi16
+#define _mm512_cvtepu16_epi32(words) __builtin_convertvector((HalfBits)(words), Bits)
 typedef _Float16 SixteenHalves __attribute__((vector_size(32)));
 #define _mm512_cvtph_ps(halves) __builtin_convertvector((SixteenHalves)(halves), __m512)
 #define _mm512_cvtps_ph(floats, rounding) ((__m256i)__builtin_convertvector(floats, SixteenHalves))
