@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 SOURCE = Path(__file__).with_name("csrc") / "library.c"  # it includes the files beside it
 COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-pthread", "-w"]
-LIBRARY_FLAGS = ["-shared", "-fPIC"]
+LIBRARY_FLAGS = ["-shared", "-fPIC", "-falign-loops=64"]  # a tile's speed depends on where its loop begins
 
 
 def load(flags: list[str], check: Callable[[ctypes.CDLL], None]) -> ctypes.CDLL:

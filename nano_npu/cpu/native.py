@@ -59,6 +59,7 @@ class Library:
         self.has_bfloat16_dot = bool(self._constant("has_bfloat16_dot"))
         self.whole_tile_rows = self._constant("whole_tile_rows")  # so many rows leave no tile short
         self.decode_parts = self._constant("decode_parts")  # the most that a request's keys are cut into
+        self.partial_scalars = self._constant("partial_scalars")  # in a part's result, before its sum
         self.integer_row_size = functools.cache(dll.integer_row_size)  # bytes, for k values in so many groups
         self.kernel = functools.cache(self._find_kernel)
 

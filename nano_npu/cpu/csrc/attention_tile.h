@@ -12,7 +12,9 @@ typedef struct {
     float sum[];       // of the weighted values
 } Partial;
 
-INLINE i64 partial_floats(i64 n) { return 2 + n; }
+enum { PARTIAL_SCALARS = sizeof(Partial) / sizeof(float) };
+
+INLINE i64 partial_floats(i64 n) { return PARTIAL_SCALARS + n; }
 
 INLINE Partial *partial_at(const void *first, i64 i, i64 n) {
     return (Partial *)((float *)first + i * partial_floats(n));

@@ -19,6 +19,17 @@ INLINE Floats exponential(Floats x) {
     return (Floats)((Ints)(series * power) & ~(x < -80));
 }
 
+// 2^x for x <= 0, in fewer steps. The terms are fitted, and the error is about 1e-7 of the result.
+INLINE Floats power_of_two(Floats x) {
+    Floats rounded = x + (ROUNDER + 127);
+    Floats r = x - (rounded - (ROUNDER + 127));
+    Floats series = splat(1.326472e-3f);
+    const float terms[] = {9.671513e-3f, 5.550734e-2f, 0.2402224f, 0.6931470f, 1};
+    UNROLL for (int i = 0; i < 5; i++) series = multiply_add(series, r, splat(terms[i]));
+    Floats power = (Floats)((Bits)rounded << 23);
+    return (Floats)((Ints)(series * power) & ~(x < -115));
+}
+
 // ln x for x > 0, as n ln 2 + ln m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
 INLINE Floats logarithm(Floats x) {
     Ints n = ((Ints)x - (Ints)splat(M_SQRT1_2)) >> 23;

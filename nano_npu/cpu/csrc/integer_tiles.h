@@ -73,7 +73,8 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
     }
     Ints totals[MAX_TILE_ROWS][MAX_TILE_VECTORS];
     EACH_ROW(r) EACH_VECTOR(j) totals[r][j] = total_of(sums[r][j]);
-    for (i64 j = 0, column = t.column, first = t.expert * n; j < 2 * panels; j++, column += LANES) {
+    for (i64 j = 0, first = t.expert * n; j < 2 * panels; j++) {
+        i64 column = column_of(&t, j);
         Floats scale = load(a->scale + first, column, n);
         Floats bias = a->bias ? load(a->bias + first, column, n) : splat(0);
         Ints integer_bias = a->integer_bias ? (Ints)load((float *)a->integer_bias + first, column, n) : (Ints){0};
@@ -85,30 +86,32 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
     }
 }
 
-static __attribute__((noinline, cold)) void load_last_terms(Floats *terms, int count, const Matmul *a,
-                                                            const char *row, i64 column) {
-    for (int j = 0; j < count; j++) terms[j] = load_as(a->scale_format, row, column + j * LANES, a->n);
+// One row of the scales, or of the offsets.
+INLINE const char *terms_of(const Matmul *a, const void *table, i64 row) {
+    return (char *)table + row * a->n * width_of(a->scale_format);
 }
 
-// A tile's part of one row of the scales, or of the offsets.
-INLINE void load_terms(Floats *terms, int panels, const Matmul *a, const void *table, i64 row, i64 column) {
-    enum Format format = a->scale_format;
-    const char *start = (char *)table + row * a->n * width_of(format);
-    // The rows lie far apart, where the processor would not look. This fetches what a later item needs.
-    const char *later = start + (column + 6 * PANEL) * width_of(format);
-    UNROLL for (int i = 0; i < panels * PANEL * sizeof(float); i += CACHE_LINE) __builtin_prefetch(later + i);
-
-    if (column + panels * PANEL > a->n) {
-        Floats last[MAX_TILE_VECTORS];
-        load_last_terms(last, 2 * panels, a, start, column);
-        EACH_VECTOR(j) terms[j] = last[j];
-    } else if (format == BFLOAT16) {
-        EACH_VECTOR(j) terms[j] = load_as(BFLOAT16, start, column + j * LANES, NO_END);
-    } else if (format == FLOAT16) {
-        EACH_VECTOR(j) terms[j] = load_as(FLOAT16, start, column + j * LANES, NO_END);
-    } else {
-        EACH_VECTOR(j) terms[j] = load_as(FLOAT32, start, column + j * LANES, NO_END);
+// The rows lie far apart, where the processor would not look. This fetches a later item's part of one from memory,
+// and this tile's part into the nearest cache, which the weights have passed through since.
+INLINE void prefetch_terms(int panels, const Matmul *a, const Tile *t, const char *terms) {
+    i64 width = width_of(a->scale_format);
+    UNROLL for (int panel = 0; panel < panels; panel++) UNROLL for (int i = 0; i < PANEL; i += CACHE_LINE / 4) {
+        const char *own = terms + (column_of(t, 2 * panel) + i) * width;
+        __builtin_prefetch(own);
+        __builtin_prefetch(own + 4 * PANEL * width, 0, 2);
     }
+}
+
+static __attribute__((noinline, cold)) Floats load_last_terms(const Matmul *a, const char *terms, i64 column) {
+    return load_as(a->scale_format, terms, column, a->n);
+}
+
+INLINE void load_terms(Floats *into, int panels, const Matmul *a, const Tile *t, const char *terms) {
+    enum Format format = a->scale_format;
+    if (!is_whole(panels, a, t)) EACH_VECTOR(j) into[j] = load_last_terms(a, terms, column_of(t, j));
+    else if (format == BFLOAT16) EACH_VECTOR(j) into[j] = load_as(BFLOAT16, terms, column_of(t, j), NO_END);
+    else if (format == FLOAT16) EACH_VECTOR(j) into[j] = load_as(FLOAT16, terms, column_of(t, j), NO_END);
+    else EACH_VECTOR(j) into[j] = load_as(FLOAT32, terms, column_of(t, j), NO_END);
 }
 
 // For a lone row, taking the nibbles apart is half of the work. So the upper one of each byte stays where it is,
@@ -131,10 +134,15 @@ INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a
     EACH_ROW(r) x[r] = integer_row(a, t.row + r);
     Floats results[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
     for (i64 group = 0, step = 0; group < groups; group++) {
+        const char *scale_row = terms_of(a, a->scale, t.expert * groups + group);
+        const char *offset_row = a->offset ? terms_of(a, a->offset, t.expert * groups + group) : NULL;
+        prefetch_terms(panels, a, &t, scale_row);
+        if (offset_row) prefetch_terms(panels, a, &t, offset_row);
+
         Sums sums[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
         Sums upper[MAX_TILE_VECTORS] = {0};
         i64 end = (MIN((group + 1) * a->group_size, k) + DOT_DEPTH - 1) / DOT_DEPTH;
-        for (; step < end; step += STEPS, advance(format, panels, &t, K_MULTIPLE)) {
+        _Pragma("GCC unroll 2") for (; step < end; step += STEPS, advance(format, panels, &t, K_MULTIPLE)) {
             if (keeps_upper) {
                 EACH_VECTOR(j) add_nibbles(&sums[0][j], &upper[j], x[0], step, factors_of(panel_of(&t, j), j % 2));
                 continue;
@@ -150,13 +158,14 @@ INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a
 
         Floats scales[MAX_TILE_VECTORS];
         Floats offsets[MAX_TILE_VECTORS] = {0};
-        load_terms(scales, panels, a, a->scale, t.expert * groups + group, t.column);
-        if (a->offset) load_terms(offsets, panels, a, a->offset, t.expert * groups + group, t.column);
+        load_terms(scales, panels, a, &t, scale_row);
+        if (offset_row) load_terms(offsets, panels, a, &t, offset_row);
         EACH_VECTOR(j) EACH_ROW(r) {
             Floats y = __builtin_convertvector(totals[r][j], Floats);
             y = multiply_add(offsets[j] - zero, splat(group_sums(x[r], k)[group]), y);
-            results[r][j] = multiply_add(y * x[r]->scale, scales[j], results[r][j]);
+            results[r][j] = multiply_add(y, scales[j], results[r][j]);
         }
     }
+    EACH_ROW(r) EACH_VECTOR(j) results[r][j] *= x[r]->scale;
     store_tile(rows, panels, a, &t, results);
 }

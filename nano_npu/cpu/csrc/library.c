@@ -25,6 +25,7 @@ const i64 dot_depth = DOT_DEPTH;
 const i64 has_bfloat16_dot = HAS_BFLOAT16_DOT;
 const i64 whole_tile_rows = WHOLE_TILES;
 const i64 decode_parts = MAX_PARTS;
+const i64 partial_scalars = PARTIAL_SCALARS;
 
 // Exports the size of a kernel's struct, which Python checks on every call.
 // Declaring the kernel again makes the compiler check that it is the right struct.

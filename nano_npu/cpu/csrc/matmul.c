@@ -33,41 +33,53 @@ INLINE void tile_of_height(enum Kind kind, enum Format format, i64 height, const
     if (height == 6 && tallest >= 6) tile(kind, format, 6, TILE_PANELS, a, t);
 }
 
-// An item is one group of rows by two panels.
-INLINE Error multiply(enum Kind kind, enum Format format, const Matmul *a, i64 item) {
-    i64 across = (a->n + 2 * PANEL - 1) / (2 * PANEL);
-    i64 size = panel_size(format, a->k);
-    i64 first = item / across * a->block_rows;
-    Group group = a->groups ? a->groups[item / across] : (Group){0, first, MIN(a->block_rows, a->m - first)};
-    i64 rows = group.rows;
-    Tile t = {.row = group.first_row, .column = item % across * 2 * PANEL, .expert = group.expert, .panel_size = size};
-    t.panel = a->weight + (t.expert * across + item % across) * 2 * size;
+// A tile that begins at a group's first row, and at this panel of its expert, which has two for each of `items`.
+INLINE Tile tile_at(enum Format format, const Matmul *a, Group group, i64 panel, i64 items) {
+    const char *start = a->weight + (group.expert * 2 * items + panel) * panel_size(format, a->k);
+    return (Tile){.row = group.first_row, .column = panel * PANEL, .expert = group.expert, .panel = start};
+}
 
-    if (rows <= 2) {  // Memory sets the pace. Both panels go at once, to have enough sums under way.
-        t.ahead = t.panel + AHEAD;
-        t.ahead_step = size_of(format, 2);
-        // Prefetching runs on into the next item's first panel, but nothing leads to the start of its second.
-        for (int i = 0; i < AHEAD; i += CACHE_LINE) __builtin_prefetch(t.panel + 3 * size + i, 0, 2);
-        if (rows == 1) tile(kind, format, 1, 2, a, t);
-        if (rows == 2) tile(kind, format, 2, 2, a, t);
-        return NULL;
-    }
-    i64 tiles = (rows + tallest_tile(kind) - 1) / tallest_tile(kind);
-    t.ahead_step = (size_of(format, 2) + tiles - 1) / tiles;  // each tile fetches its share of the next panels
-    for (int panel = 0; panel < 2; panel += TILE_PANELS) {
-        t.row = group.first_row;
+// Memory sets the pace, and gives most to long runs that are read side by side. So the two panels go at once, one
+// from each half of the weight, and the next item carries on where each of them ends.
+INLINE void multiply_few(enum Kind kind, enum Format format, const Matmul *a, Group group, i64 item, i64 items) {
+    Tile t = tile_at(format, a, group, item, items);
+    t.bytes_apart = items * panel_size(format, a->k);
+    t.columns_apart = items * PANEL;
+    t.ahead = t.panel + (format == INT4 ? 2 * AHEAD : AHEAD);  // its arithmetic leaves no time to catch up
+    t.ahead_step = size_of(format, 2);
+    if (group.rows == 1) tile(kind, format, 1, 2, a, t);
+    if (group.rows == 2) tile(kind, format, 2, 2, a, t);
+}
+
+// Arithmetic sets the pace. The panels are neighbours, and stay in the cache while the rows pass.
+INLINE void multiply_many(enum Kind kind, enum Format format, const Matmul *a, Group group, i64 item, i64 items) {
+    i64 size = panel_size(format, a->k);
+    i64 tiles = (group.rows + tallest_tile(kind) - 1) / tallest_tile(kind);
+    for (i64 panel = 2 * item; panel < 2 * item + 2; panel += TILE_PANELS) {
+        Tile t = tile_at(format, a, group, panel, items);
+        t.bytes_apart = size;
+        t.columns_apart = PANEL;
         t.ahead = t.panel + TILE_PANELS * size;
+        t.ahead_step = (size_of(format, 2) + tiles - 1) / tiles;  // each tile fetches its share of the next panels
         if (kind == INTEGER_TILE && SLOW_INTEGER_DOT)
             for (int half = 0; half < 2; half++) t.own_products[half] = own_products(t.panel, a->k, half);
-        for (i64 i = 0, shortest = rows / tiles, longer = rows % tiles; i < tiles; i++) {
+        for (i64 i = 0, shortest = group.rows / tiles, longer = group.rows % tiles; i < tiles; i++) {
             i64 height = shortest + (i < longer);
+            prefetch_results(height, a, &t);
             tile_of_height(kind, format, height, a, t);
             t.row += height;
             t.ahead += t.ahead_step * (a->k / 2);
         }
-        t.panel += TILE_PANELS * size;
-        t.column += TILE_PANELS * PANEL;
     }
+}
+
+// An item is one group of rows by two panels.
+INLINE Error multiply(enum Kind kind, enum Format format, const Matmul *a, i64 item) {
+    i64 items = (a->n + 2 * PANEL - 1) / (2 * PANEL);  // of each group
+    i64 first = item / items * a->block_rows;
+    Group group = a->groups ? a->groups[item / items] : (Group){0, first, MIN(a->block_rows, a->m - first)};
+    if (group.rows <= 2) multiply_few(kind, format, a, group, item % items, items);
+    else multiply_many(kind, format, a, group, item % items, items);
     return NULL;
 }
 

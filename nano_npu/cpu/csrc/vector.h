@@ -8,7 +8,7 @@
 //
 //   in each lane       multiply_add, larger, smaller, integer_dot, bfloat16_dot
 //   across lanes       any, sum_lanes, sum_each, swap_halves
-//   in memory          load_halves, store_halves, load_uint16, store_uint16, load_int8
+//   in memory          load_halves, store_halves, load_uint16, store_uint16, load_int8, splat_word
 //   while spinning     relax
 
 #pragma once

@@ -22,6 +22,9 @@ INLINE int any(Ints mask) { return _mm256_movemask_ps((Floats)mask); }
 INLINE float sum_lanes(Floats v) { return ((v[0] + v[4]) + (v[2] + v[6])) + ((v[1] + v[5]) + (v[3] + v[7])); }
 INLINE Floats swap_halves(Floats v) { return (Floats){v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]}; }
 
+// As a float, which measures faster on Zen than the same instruction for integers.
+INLINE Bits splat_word(const void *words, i64 i) { return (Bits)_mm256_set1_ps(((float *)words)[i]); }
+
 INLINE void store_uint16(void *to, Bits v) {
     __m256i all = (__m256i)v;
     _mm_storeu_si128(to, _mm_packus_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1)));

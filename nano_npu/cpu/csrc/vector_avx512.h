@@ -18,6 +18,7 @@ INLINE void store_halves(void *to, Floats v) { _mm256_storeu_si256(to, _mm512_cv
 INLINE Bits load_uint16(const void *from) { return (Bits)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)); }
 INLINE void store_uint16(void *to, Bits v) { *(HalfBits *)to = __builtin_convertvector(v, HalfBits); }
 INLINE Factors load_int8(const void *from) { return (Factors)_mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+INLINE Bits splat_word(const void *words, i64 i) { return (Bits)_mm512_set1_epi32(((int32_t *)words)[i]); }
 INLINE void relax(void) { _mm_pause(); }
 INLINE int any(Ints mask) { return _mm512_test_epi32_mask((__m512i)mask, (__m512i)mask); }
 

@@ -22,6 +22,7 @@ INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f
 INLINE void store_halves(void *to, Floats v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v))); }
 INLINE Bits load_uint16(const void *from) { return (Bits)vmovl_u16(vld1_u16(from)); }
 INLINE void store_uint16(void *to, Bits v) { vst1_u16(to, vmovn_u32((uint32x4_t)v)); }
+INLINE Bits splat_word(const void *words, i64 i) { return (Bits)vld1q_dup_u32((uint32_t *)words + i); }
 INLINE void relax(void) { __asm__ volatile("isb"); }
 INLINE int any(Ints mask) { return vmaxvq_u32((uint32x4_t)mask) != 0; }
 INLINE float sum_lanes(Floats v) { return vaddvq_f32(v); }

@@ -28,6 +28,7 @@ INLINE void store_halves(void *to, Floats v) { *(Halves *)to = __builtin_convert
 INLINE Bits load_uint16(const void *from) { return __builtin_convertvector(*(HalfBits *)from, Bits); }
 INLINE void store_uint16(void *to, Bits v) { *(HalfBits *)to = __builtin_convertvector(v, HalfBits); }  // v < 2^16
 INLINE Factors load_int8(const void *from) { return __builtin_convertvector(*(Weights *)from, Factors); }
+INLINE Bits splat_word(const void *words, i64 i) { return (Bits){0} + ((uint32_t *)words)[i]; }  // in every lane
 INLINE void relax(void) {}
 
 // Factor i of each lane, with its sign.

@@ -24,6 +24,3 @@ static const int32_t LANE_NUMBERS[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12,
 
 INLINE Floats splat(float x) { return x - (Floats){0}; }
 INLINE Floats choose(Ints mask, Floats a, Floats b) { return (Floats)((mask & (Ints)a) | (~mask & (Ints)b)); }
-
-// Word i of an array of 32-bit words, in every lane.
-INLINE Bits splat_word(const void *words, i64 i) { return (Bits){0} + ((uint32_t *)words)[i]; }

@@ -49,8 +49,13 @@ def launch_for(func: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
     return kernel(*args, **kwargs) if kernel else None
 
 
+def _has_elements(x: Any) -> bool:
+    """Whether it is a tensor in host memory, with at least one axis and one element."""
+    return isinstance(x, Tensor) and x.is_cpu and x.dim() > 0 and x.numel() > 0
+
+
 def _is_floats(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.dtype in FLOATS and x.is_cpu and x.dim() > 0 and x.numel() > 0
+    return _has_elements(x) and x.dtype in FLOATS
 
 
 def _rows(x: Tensor) -> Rows | None:
@@ -127,9 +132,7 @@ def _sum(x: Tensor, dim: Sequence[int] | None, *more: Any, **others: Any) -> Ten
 
 
 def _has_dense_rows(x: Tensor) -> bool:
-    if not isinstance(x, Tensor) or x.dtype not in (*FLOATS, torch.int32) or x.is_neg():
-        return False
-    return x.is_cpu and x.dim() > 0 and x.numel() > 0 and x[0].is_contiguous()
+    return _has_elements(x) and x.dtype in (*FLOATS, torch.int32) and not x.is_neg() and x[0].is_contiguous()
 
 
 def _gather(x: Tensor, y: Tensor, indices: Tensor | None = None) -> Tensor:

@@ -21,7 +21,6 @@ from nano_npu.cpu.kernels.launch import (
 )
 
 MAX_HEAD_SIZE = 512  # the kernel works on the stack
-PARTIAL_SCALARS = 2  # in the struct Partial, before its sum
 SPARSE_MODE_DEFAULT = 0  # without a mask, every query sees every key
 SPARSE_MODE_CAUSAL = 3  # aligned to the last key
 CAUSAL_TEMPLATE_SHAPE = (2048, 2048)
@@ -91,7 +90,8 @@ def npu_fused_infer_attention_score(
         return None
 
     out = empty(query.shape)
-    num_parts = num_requests * native.loaded().decode_parts
+    library = native.loaded()
+    num_parts = num_requests * library.decode_parts
     fields = {
         "query": rows,
         "keys": key,
@@ -109,7 +109,7 @@ def npu_fused_infer_attention_score(
         "block_size": block_size,
         "causal": is_causal,
         "scale": float(scale),
-        "partials": empty((num_parts, num_heads, PARTIAL_SCALARS + rows.width)) if is_decode else None,
+        "partials": empty((num_parts, num_heads, library.partial_scalars + rows.width)) if is_decode else None,
     }
     launch_once("check_attention", **fields)
     if is_decode:
