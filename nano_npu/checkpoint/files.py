@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm.auto import tqdm
@@ -54,7 +56,7 @@ class SafetensorsCheckpoint(Checkpoint):
             self.open_files = {}
             self.mapped_bytes = 0
         stored = self._open(self.paths[name]).get_slice(name)
-        tensor = stored[(*index, ...)].clone()  # a view would keep the file mapped
+        tensor = _copy(stored[(*index, ...)])  # a view would keep the file mapped
         self.mapped_bytes += tensor.nbytes
         if name in self.unread:
             self.unread.remove(name)
@@ -145,6 +147,14 @@ class SafetensorsCheckpoint(Checkpoint):
             except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or corrupt ({error}); download it again") from None
         return self.open_files[path]
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """As `clone`, but a few times faster for a large tensor, since numpy asks the system for huge pages."""
+    if tensor.numel() == 0:  # torch cannot view an empty array as another dtype
+        return tensor.clone()
+    memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
+    return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
 def _read_weight_map(index: Path) -> dict[str, str]:
