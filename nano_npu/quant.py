@@ -173,6 +173,11 @@ def _dense_weight(matrix: Matrix, device: Device, operator: str) -> Any:
     return _pack(_upload(matrix, device, operator), matrix.scheme, device, operator)
 
 
+def _dense_scales(scales: Tensor, device: Device) -> Any:
+    """From [N, G] to the weight-only operator's [G, N], or [N]."""
+    return device.pack_scales(device.place(scales.T.squeeze(0), device.dtype))
+
+
 def _place_bias(matrix: Matrix, device: Device, dtype: torch.dtype) -> Tensor | None:
     return None if matrix.bias is None else device.place(matrix.bias, dtype)
 
@@ -303,10 +308,10 @@ class WeightOnlyLinear(Linear):
         self.group_size = 0  # says that a row has one scale
         if matrix.num_groups > 1:
             self.group_size = matrix.weight.shape[1] // matrix.num_groups
-        self.scale = device.place(matrix.scale.T.squeeze(0), device.dtype)  # [G, N], or [N]
-        self.offset: Tensor | None = None
+        self.scale = _dense_scales(matrix.scale, device)
+        self.offset = None
         if matrix.offset is not None:  # the operator adds its offset
-            self.offset = device.place(-matrix.offset.T.squeeze(0), device.dtype)
+            self.offset = _dense_scales(-matrix.offset, device)
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.ops.npu_weight_quant_batchmatmul(

@@ -19,7 +19,7 @@ from nano_npu.cpu import extras, kernels
 from nano_npu.cpu.graphs import NPUGraph, graph, graph_pool_handle, record_operator
 from nano_npu.cpu.loader import has_kernels
 from nano_npu.cpu.memory import empty_cache
-from nano_npu.cpu.packing import PACKED_DTYPES, Packed, can_pack
+from nano_npu.cpu.packing import PACKED_DTYPES, Packed, PackedScales, can_pack
 from nano_npu.cpu.streams import Event, stream, synchronize, warm_up
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def _on_plain_weights(definition: Callable[..., Any]) -> Callable[..., Any]:
 def _unpacked(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_unpacked(item) for item in value]
-    if isinstance(value, Packed):
+    if isinstance(value, Packed | PackedScales):
         return value.unpack()
     return value
 

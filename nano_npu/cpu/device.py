@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_npu import cpu
 from nano_npu.cpu.loader import has_kernels
-from nano_npu.cpu.packing import INT4
+from nano_npu.cpu.packing import INT4, PackedScales
 from nano_npu.device import Device, DeviceOptions
 from nano_npu.device.protocols import Runtime
 
@@ -40,6 +40,12 @@ class Cpu(Device):
         if operator in self.table.defined or is_w4a8:
             return weight.contiguous()
         return cpu.pack(weight, operator, exact=self.is_exact)
+
+    def pack_scales(self, scales: Tensor) -> Any:
+        has_groups = scales.dim() == 2
+        if has_groups and has_kernels() and "npu_weight_quant_batchmatmul" not in self.table.defined:
+            return PackedScales(scales)
+        return scales
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         return cpu.linear(x, weight, bias)

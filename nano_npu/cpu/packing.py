@@ -73,6 +73,33 @@ class Packed:
         return stack.reshape(self.shape).contiguous()
 
 
+class PackedScales:
+    """Stands for the scales, or the offsets, [G, N] of a weight with groups.
+
+    `panels` is [panels, G, a panel's columns]. It has 16 bits if they lose nothing, as most files have.
+    """
+
+    def __init__(self, scales: Tensor) -> None:
+        self.shape = scales.shape
+        self.dtype = scales.dtype
+        panel_columns = native.loaded().panel_columns
+        padded = F.pad(_narrowest(scales), (0, -scales.shape[1] % panel_columns))
+        panels = padded.unflatten(1, (-1, panel_columns)).transpose(0, 1)
+        self.panels = _arena.take(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
+
+    def unpack(self) -> Tensor:
+        return self.panels.transpose(0, 1).flatten(1)[:, : self.shape[1]].to(self.dtype).contiguous()
+
+
+def _narrowest(values: Tensor) -> Tensor:
+    """The same values, in 16 bits if either type of that size holds them all."""
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = values.to(dtype)
+        if torch.equal(narrow.to(values.dtype), values):
+            return narrow
+    return values
+
+
 def _fill(panels: Tensor, columns: Tensor) -> None:
     """Copies columns [N, K] into their panels."""
     num_panels, num_steps, panel_columns, step = panels.shape

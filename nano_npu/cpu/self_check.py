@@ -12,7 +12,7 @@ from torch import Tensor
 
 from nano_npu import operators
 from nano_npu.cpu import extras, kernels
-from nano_npu.cpu.packing import INT4, PACKED_DTYPES, Packed
+from nano_npu.cpu.packing import INT4, PACKED_DTYPES, Packed, PackedScales
 
 K = 96
 N = 72  # more than one item of a matmul, and no whole number of them
@@ -45,6 +45,8 @@ def _check(definition: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     expected = _first(definition(*args, **kwargs))
     if name in PACKED_DTYPES:
         x, weight, *rest = args
+        if "antiquant_group_size" in kwargs:
+            rest = [PackedScales(scales) for scales in rest]
         args = (x, Packed(weight, transposed=name == "linear"), *rest)
     actual = _first(getattr(kernels, name)(*args, **kwargs))
 

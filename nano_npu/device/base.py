@@ -138,6 +138,10 @@ class Device:
         """
         return weight.contiguous()
 
+    def pack_scales(self, scales: Tensor) -> Any:
+        """The same for `npu_weight_quant_batchmatmul`'s scales or offsets, which are [G, N] or [N]."""
+        return scales
+
     def unpack(self, tensor: Tensor) -> Tensor:
         """`tensor` in the plain layout, for a definition whose kernel turned out to be missing."""
         return tensor

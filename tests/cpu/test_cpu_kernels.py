@@ -16,6 +16,7 @@ from nano_npu.cpu import extras, kernels, loader, native
 from nano_npu.cpu.kernels import launch
 from nano_npu.cpu.kernels.aten import launch_for
 from nano_npu.cpu.native import encode
+from nano_npu.cpu.packing import PackedScales
 from tests.support import kernel_builds
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -195,6 +196,36 @@ def test_scales_per_group(build, weights, m, k, n, group_size):
             x[-rows:], packed, scale, offset, None, None, None, group_size
         )
         assert torch.equal(part, whole[-rows:])
+
+
+@pytest.mark.parametrize("stored", FLOATS)
+@pytest.mark.parametrize(("m", "k", "n"), [(1, 96, 8), (1, 40, 328), (2, 96, 72), (7, 96, 136)])
+def test_packed_scales_are_as_narrow_as_they_can_be_and_change_nothing(build, stored, m, k, n):
+    x = torch.randn(m, k)
+    weight = cpu.pack(int4(k, n), "npu_weight_quant_batchmatmul")
+    scale = torch.rand(-(-k // 32), n).to(stored).float()
+    offset = torch.randint(-8, 8, scale.shape).float()
+    packed = [PackedScales(scale), PackedScales(offset)]
+    assert [terms.panels.dtype for terms in packed] == [stored, torch.bfloat16]
+    assert torch.equal(packed[0].unpack(), scale)
+
+    def product(*terms):
+        return kernels.npu_weight_quant_batchmatmul(x, weight, *terms, antiquant_group_size=32)
+
+    assert torch.equal(product(*packed), product(scale, offset))
+    assert torch.equal(product(packed[0]), product(scale))
+
+
+def test_packed_scales_serve_calls_that_have_no_kernel():
+    x, weight, scale, offset = torch.randn(2, 64), int4(64, 24), torch.rand(2, 24), torch.randn(2, 24)
+    packed = cpu.pack(weight, "npu_weight_quant_batchmatmul")
+    expected = operators.npu_weight_quant_batchmatmul(x, weight, scale, offset, antiquant_group_size=32)
+    for call in (
+        (weight, PackedScales(scale), PackedScales(offset)),
+        (packed, PackedScales(scale), offset),
+        (packed, scale, PackedScales(offset)),
+    ):
+        assert torch.equal(cpu.npu_weight_quant_batchmatmul(x, *call, antiquant_group_size=32), expected)
 
 
 @pytest.mark.parametrize("group_size", [512, 560, 4096])

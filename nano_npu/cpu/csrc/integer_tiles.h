@@ -3,7 +3,7 @@
 
 #pragma once
 
-#include "tile.h"
+#include "group_terms.h"
 
 enum { INT4_ZERO = 8 };  // int4 is packed without a sign, as its value plus this
 
@@ -86,34 +86,6 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
     }
 }
 
-// One row of the scales, or of the offsets.
-INLINE const char *terms_of(const Matmul *a, const void *table, i64 row) {
-    return (char *)table + row * a->n * width_of(a->scale_format);
-}
-
-// The rows lie far apart, where the processor would not look. This fetches a later item's part of one from memory,
-// and this tile's part into the nearest cache, which the weights have passed through since.
-INLINE void prefetch_terms(int panels, const Matmul *a, const Tile *t, const char *terms) {
-    i64 width = width_of(a->scale_format);
-    UNROLL for (int panel = 0; panel < panels; panel++) UNROLL for (int i = 0; i < PANEL; i += CACHE_LINE / 4) {
-        const char *own = terms + (column_of(t, 2 * panel) + i) * width;
-        __builtin_prefetch(own);
-        __builtin_prefetch(own + 4 * PANEL * width, 0, 2);
-    }
-}
-
-static __attribute__((noinline, cold)) Floats load_last_terms(const Matmul *a, const char *terms, i64 column) {
-    return load_as(a->scale_format, terms, column, a->n);
-}
-
-INLINE void load_terms(Floats *into, int panels, const Matmul *a, const Tile *t, const char *terms) {
-    enum Format format = a->scale_format;
-    if (!is_whole(panels, a, t)) EACH_VECTOR(j) into[j] = load_last_terms(a, terms, column_of(t, j));
-    else if (format == BFLOAT16) EACH_VECTOR(j) into[j] = load_as(BFLOAT16, terms, column_of(t, j), NO_END);
-    else if (format == FLOAT16) EACH_VECTOR(j) into[j] = load_as(FLOAT16, terms, column_of(t, j), NO_END);
-    else EACH_VECTOR(j) into[j] = load_as(FLOAT32, terms, column_of(t, j), NO_END);
-}
-
 // For a lone row, taking the nibbles apart is half of the work. So the upper one of each byte stays where it is,
 // and its products, which are 16 times too large, get sums of their own.
 INLINE void add_nibbles(Sums *lower, Sums *upper, const IntegerRow *x, i64 step, Factors nibbles) {
@@ -132,12 +104,12 @@ INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a
     i64 groups = (k + a->group_size - 1) / a->group_size;
     const IntegerRow *x[MAX_TILE_ROWS];
     EACH_ROW(r) x[r] = integer_row(a, t.row + r);
+    Terms scale = first_terms(a, &t, groups, a->scale, a->scale_format);
+    Terms offset = first_terms(a, &t, groups, a->offset, a->offset_format);
     Floats results[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
     for (i64 group = 0, step = 0; group < groups; group++) {
-        const char *scale_row = terms_of(a, a->scale, t.expert * groups + group);
-        const char *offset_row = a->offset ? terms_of(a, a->offset, t.expert * groups + group) : NULL;
-        prefetch_terms(panels, a, &t, scale_row);
-        if (offset_row) prefetch_terms(panels, a, &t, offset_row);
+        prefetch_terms(panels, &scale);
+        if (a->offset) prefetch_terms(panels, &offset);
 
         Sums sums[MAX_TILE_ROWS][MAX_TILE_VECTORS] = {0};
         Sums upper[MAX_TILE_VECTORS] = {0};
@@ -158,8 +130,8 @@ INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a
 
         Floats scales[MAX_TILE_VECTORS];
         Floats offsets[MAX_TILE_VECTORS] = {0};
-        load_terms(scales, panels, a, &t, scale_row);
-        if (offset_row) load_terms(offsets, panels, a, &t, offset_row);
+        take_terms(scales, panels, a, &t, &scale);
+        if (a->offset) take_terms(offsets, panels, a, &t, &offset);
         EACH_VECTOR(j) EACH_ROW(r) {
             Floats y = __builtin_convertvector(totals[r][j], Floats);
             y = multiply_add(offsets[j] - zero, splat(group_sums(x[r], k)[group]), y);

@@ -43,5 +43,6 @@ typedef struct {
     i64 block_rows;
     const float *bias, *scale, *offset;
     const int32_t *integer_bias;
-    i64 group_size, scale_format;  // only with groups may scale and offset be 16-bit floats
+    i64 group_size;
+    i64 scale_format, offset_format, terms_are_packed;  // only with groups may they be 16-bit floats, or packed
 } Matmul;

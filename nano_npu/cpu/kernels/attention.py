@@ -109,7 +109,9 @@ def npu_fused_infer_attention_score(
         "block_size": block_size,
         "causal": is_causal,
         "scale": float(scale),
-        "partials": empty((num_parts, num_heads, library.partial_scalars + rows.width)) if is_decode else None,
+        "partials": empty((num_parts, num_heads, library.partial_scalars + rows.width))
+        if is_decode
+        else None,
     }
     launch_once("check_attention", **fields)
     if is_decode:

@@ -20,7 +20,7 @@ from nano_npu.cpu.kernels.launch import (
     uninitialised,
     widened,
 )
-from nano_npu.cpu.packing import INT4, PANELS_PER_ITEM, Packed
+from nano_npu.cpu.packing import INT4, PANELS_PER_ITEM, Packed, PackedScales
 
 KERNELS = {
     torch.float32: "matmul_float32",
@@ -50,6 +50,8 @@ class _Terms(NamedTuple):
     integer_bias: Tensor | None
     group_size: int
     scale_format: int
+    offset_format: int
+    terms_are_packed: bool
 
 
 def linear(x: Tensor, weight: Any, bias: Tensor | None = None) -> Any:
@@ -204,22 +206,38 @@ def _checked_terms(
     if not is_dense_or_none(bias, per_column):
         return None
 
-    if scale is not None and group_size and scale.dtype in FLOATS:  # too many to widen on each call
-        scale_shape = (*stack_shape, _ceil_div(weight.k, group_size), weight.n)
-        scale_dtype = scale.dtype
-    else:
-        scale_shape = per_column
-        scale_dtype = torch.float32
+    are_packed = isinstance(scale, PackedScales)
+    scale_shape = (*stack_shape, _ceil_div(weight.k, group_size), weight.n) if group_size else per_column
+    if not group_size:  # those of groups are too many to widen on each call
+        if are_packed or isinstance(offset, PackedScales):
+            return None
         scale = widened(scale)
         offset = widened(offset)
-    if not is_dense_or_none(scale, scale_shape, scale_dtype):
+    if not _fits(scale, scale_shape, are_packed) or not _fits(offset, scale_shape, are_packed):
         return None
-    if not is_dense_or_none(offset, scale_shape, scale_dtype):
-        return None
+    scale, scale_format = _as_stored(scale)
+    offset, offset_format = _as_stored(offset)
 
     if weight.dtype is INT4 and not group_size:
         group_size = weight.k  # a scale for each column is a single group
-    return _Terms(bias, scale, offset, integer_bias, group_size, FORMATS[scale_dtype])
+    return _Terms(bias, scale, offset, integer_bias, group_size, scale_format, offset_format, are_packed)
+
+
+def _fits(scales: Any, shape: Sequence[int], is_packed: bool) -> bool:
+    """Whether C can read these scales or offsets, if there are any."""
+    if scales is None:
+        return True
+    if isinstance(scales, PackedScales):
+        return is_packed and scales.shape == shape
+    return not is_packed and scales.dtype in FLOATS and is_dense(scales, shape, scales.dtype)
+
+
+def _as_stored(scales: Any) -> tuple[Tensor | None, int]:
+    """The tensor that C reads, and its format."""
+    if scales is None:
+        return None, 0
+    stored = scales.panels if isinstance(scales, PackedScales) else scales
+    return stored, FORMATS[stored.dtype]
 
 
 def _launch_product(
