@@ -23,6 +23,10 @@ class Scheduler:
     def num_requests(self) -> int:
         return len(self.waiting) + len(self.running)
 
+    @property
+    def is_full(self) -> bool:
+        return len(self.running) == self.capacity.max_num_seqs
+
     def add(self, request: Request) -> None:
         self.waiting.append(request)
 
@@ -107,12 +111,12 @@ class Scheduler:
 
     def _admit(self, budget: int, chunks: list[Chunk], only_whole: bool) -> int:
         """Start waiting requests in order, and return their cost. `only_whole` passes over the long ones."""
-        if len(self.running) == self.capacity.max_num_seqs:
+        if self.is_full:  # as a busy engine is in most steps, which then need no list of candidates
             return 0
         spent = 0
         candidates = list(islice(self.waiting, self.capacity.max_num_seqs))
         for index, request in enumerate(candidates):
-            if spent == budget or len(self.running) == self.capacity.max_num_seqs:
+            if spent == budget or self.is_full:
                 break
             hit = self.cache.lookup(request)
             if hit.will_grow:  # a running request is computing more of this prompt, and once is enough
