@@ -76,7 +76,7 @@ class Packed:
 class PackedScales:
     """Stands for the scales, or the offsets, [G, N] of a weight with groups.
 
-    `panels` is [panels, G, a panel's columns]. It has 16 bits if they lose nothing, as most files have.
+    `panels` is [panels, G, a panel's columns]. It is kept in 16 bits if that loses nothing.
     """
 
     def __init__(self, scales: Tensor) -> None:

@@ -139,7 +139,7 @@ class Device:
         return weight.contiguous()
 
     def pack_scales(self, scales: Tensor) -> Any:
-        """The same for `npu_weight_quant_batchmatmul`'s scales or offsets, which are [G, N] or [N]."""
+        """As `pack`, for the scales or offsets of `npu_weight_quant_batchmatmul`, [G, N] or [N]."""
         return scales
 
     def unpack(self, tensor: Tensor) -> Tensor:

@@ -21,6 +21,13 @@ def test_kernels_graphs_and_collectives_pass(tmp_path, monkeypatch, capsys):
     assert f"{len(rows)} pass, 0 fail, 0 missing" in capsys.readouterr().out
 
 
+def test_layers_with_packed_scales_pass(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert bench.main(["check", "--device", "cpu", "--tiny", "--only", "groups of 128"]) == 0
+    rows = json.loads((tmp_path / "nano-npu-check.json").read_text())["results"]["checks"]
+    assert "npu_weight_quant_batchmatmul" in {row["check"] for row in rows}
+
+
 def test_ranks_that_hang_are_ended(monkeypatch):
     monkeypatch.setattr(collectives, "TIMEOUT", 0)
     ((check, status, _, detail),) = collectives.compare_collectives("cpu", 2)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from nano_npu import quant
 from nano_npu.checkpoint import ExpertNames, Shard, Weights, matrices, read_matrix
@@ -100,6 +101,22 @@ def test_a_family_gives_the_names_and_width_of_its_experts(device, tmp_path):
         return experts.down(experts.activate(x, layout), layout.counts)
 
     assert torch.equal(outputs(renamed, expert_names=names, width=width), outputs(source))
+
+
+def test_a_tensor_of_any_kind_is_read_as_a_copy(tmp_path):
+    stored = {
+        "scalar": torch.tensor(2.5, dtype=torch.bfloat16),
+        "empty": torch.empty(0, 3),
+        "fp8": torch.randn(3, 5).to(torch.float8_e4m3fn),
+        "mask": torch.tensor([True, False]),
+    }
+    save_file(stored, tmp_path / "model.safetensors")
+    tiny.write_json(tmp_path / "config.json", tiny.read_config(tiny.build("llama")))
+    checkpoint = SafetensorsCheckpoint(ModelConfig(tmp_path), False)
+    for name, expected in stored.items():
+        checkpoint.read(name, expected.shape, ()).zero_()
+        actual = checkpoint.read(name, expected.shape, ())
+        assert actual.dtype == expected.dtype and torch.equal(actual.float(), expected.float())
 
 
 def test_a_layer_takes_int8_with_its_scale(device):

@@ -199,10 +199,13 @@ def test_scales_per_group(build, weights, m, k, n, group_size):
 
 
 @pytest.mark.parametrize("stored", FLOATS)
-@pytest.mark.parametrize(("m", "k", "n"), [(1, 96, 8), (1, 40, 328), (2, 96, 72), (7, 96, 136)])
-def test_packed_scales_are_as_narrow_as_they_can_be_and_change_nothing(build, stored, m, k, n):
+@pytest.mark.parametrize(
+    ("weights", "m", "k", "n"),
+    [(int4, 1, 96, 8), (int4, 1, 40, 328), (int4, 2, 96, 72), (int4, 7, 96, 136), (int8, 1, 64, 37)],
+)
+def test_packed_scales_are_as_narrow_as_they_can_be_and_change_nothing(build, stored, weights, m, k, n):
     x = torch.randn(m, k)
-    weight = cpu.pack(int4(k, n), "npu_weight_quant_batchmatmul")
+    weight = cpu.pack(weights(k, n), "npu_weight_quant_batchmatmul")
     scale = torch.rand(-(-k // 32), n).to(stored).float()
     offset = torch.randint(-8, 8, scale.shape).float()
     packed = [PackedScales(scale), PackedScales(offset)]

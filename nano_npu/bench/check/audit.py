@@ -27,7 +27,9 @@ class Audit:
         self._findings = findings
         self._weights: dict[int, tuple[Any, Tensor]] = {}  # by id: a packed weight, and what was packed
         linear = partial(self._call, device.linear, extras.linear)
-        vars(device).update(ops=self, linear=linear, pack=partial(self._pack, device.pack))
+        pack = partial(self._pack, device.pack)
+        pack_scales = partial(self._pack, device.pack_scales)
+        vars(device).update(ops=self, linear=linear, pack=pack, pack_scales=pack_scales)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         return partial(self._call, getattr(self._ops, name), getattr(operators, name))

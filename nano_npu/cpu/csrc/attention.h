@@ -11,7 +11,8 @@
 
 enum {
     CHUNK = 32,                  // keys
-    BAND = 192,                  // rows in one item of work, which are whole strips at any width
+    STRIP = 3 * LANES,           // rows that a prefill takes together
+    BAND = 4 * STRIP,            // rows in one item of work
     DECODE_ROWS = LANES / 2,     // rows that a decode has room for
     FEW_ROWS = 3 * DECODE_ROWS,  // a band of no more is run as a decode
 };

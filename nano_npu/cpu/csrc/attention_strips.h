@@ -5,7 +5,7 @@
 
 #include "attention.h"
 
-enum { STRIP = 3 * LANES, WIDE_CHUNK = 2 * CHUNK };  // the rows and the keys that meet at once
+enum { WIDE_CHUNK = 2 * CHUNK };  // keys that a strip meets at once
 
 typedef Floats Strip[STRIP / LANES];  // one number for each of STRIP rows
 

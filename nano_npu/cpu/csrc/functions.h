@@ -19,9 +19,9 @@ INLINE Floats exponential(Floats x) {
     return (Floats)((Ints)(series * power) & ~(x < -80));
 }
 
-// 2^x for x <= 0, in fewer steps. The terms are fitted, and the error is about 1e-7 of the result.
+// 2^x for x <= 0, in fewer steps. The terms are fitted, to an error of 2e-7 of the result. Zero below e^-80 too.
 INLINE Floats power_of_two(Floats x) {
-    Floats rounded = x + (ROUNDER + 127);
+    Floats rounded = x + (ROUNDER + 127);  // its low bits are then the exponent of the nearest power
     Floats r = x - (rounded - (ROUNDER + 127));
     Floats series = splat(1.326472e-3f);
     const float terms[] = {9.671513e-3f, 5.550734e-2f, 0.2402224f, 0.6931470f, 1};

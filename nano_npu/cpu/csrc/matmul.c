@@ -33,7 +33,7 @@ INLINE void tile_of_height(enum Kind kind, enum Format format, i64 height, const
     if (height == 6 && tallest >= 6) tile(kind, format, 6, TILE_PANELS, a, t);
 }
 
-// A tile that begins at a group's first row, and at this panel of its expert, which has two for each of `items`.
+// A tile at a group's first row and at one of its expert's 2 * `items` panels.
 INLINE Tile tile_at(enum Format format, const Matmul *a, Group group, i64 panel, i64 items) {
     const char *start = a->weight + (group.expert * 2 * items + panel) * panel_size(format, a->k);
     return (Tile){.row = group.first_row, .column = panel * PANEL, .expert = group.expert, .panel = start};
@@ -45,7 +45,7 @@ INLINE void multiply_few(enum Kind kind, enum Format format, const Matmul *a, Gr
     Tile t = tile_at(format, a, group, item, items);
     t.bytes_apart = items * panel_size(format, a->k);
     t.columns_apart = items * PANEL;
-    t.ahead = t.panel + (format == INT4 ? 2 * AHEAD : AHEAD);  // its arithmetic leaves no time to catch up
+    t.ahead = t.panel + (format == INT4 ? 2 * AHEAD : AHEAD);  // int4 has no spare time to wait for memory
     t.ahead_step = size_of(format, 2);
     if (group.rows == 1) tile(kind, format, 1, 2, a, t);
     if (group.rows == 2) tile(kind, format, 2, 2, a, t);

@@ -20,7 +20,7 @@ from nano_npu.cpu.kernels.launch import (
     widened,
 )
 
-MAX_HEAD_SIZE = 512  # the kernel works on the stack
+MAX_HEAD_SIZE = 512  # the kernel works on the stack, and takes about 1 MiB of it at this size
 SPARSE_MODE_DEFAULT = 0  # without a mask, every query sees every key
 SPARSE_MODE_CAUSAL = 3  # aligned to the last key
 CAUSAL_TEMPLATE_SHAPE = (2048, 2048)

@@ -208,7 +208,7 @@ def _checked_terms(
 
     are_packed = isinstance(scale, PackedScales)
     scale_shape = (*stack_shape, _ceil_div(weight.k, group_size), weight.n) if group_size else per_column
-    if not group_size:  # those of groups are too many to widen on each call
+    if not group_size:  # only the kernels for groups read scales that are packed, or of 16 bits
         if are_packed or isinstance(offset, PackedScales):
             return None
         scale = widened(scale)
