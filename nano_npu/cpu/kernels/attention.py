@@ -92,6 +92,7 @@ def npu_fused_infer_attention_score(
     out = empty(query.shape)
     library = native.loaded()
     num_parts = num_requests * library.decode_parts
+    partials_shape = (num_parts, num_heads, library.partial_scalars + rows.width)
     fields = {
         "query": rows,
         "keys": key,
@@ -109,9 +110,7 @@ def npu_fused_infer_attention_score(
         "block_size": block_size,
         "causal": is_causal,
         "scale": float(scale),
-        "partials": empty((num_parts, num_heads, library.partial_scalars + rows.width))
-        if is_decode
-        else None,
+        "partials": empty(partials_shape) if is_decode else None,
     }
     launch_once("check_attention", **fields)
     if is_decode:
