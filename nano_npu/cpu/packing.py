@@ -55,7 +55,7 @@ class Packed:
         dtype = torch.uint8 if is_int4 else self.dtype
         step = depth // 2 if is_int4 else depth
         shape = torch.Size((len(stack), num_panels, num_steps, self.panel_columns, step))
-        self.panels = _arena.take(shape.numel() * dtype.itemsize).view(dtype).view(shape)
+        self.panels = _arena.empty(shape, dtype)
 
         for expert in range(len(stack)):
             targets = self.panels[expert].split(COLUMNS_PER_COPY // self.panel_columns)
@@ -85,7 +85,7 @@ class PackedScales:
         panel_columns = native.loaded().panel_columns
         padded = F.pad(_narrowest(scales), (0, -scales.shape[1] % panel_columns))
         panels = padded.unflatten(1, (-1, panel_columns)).transpose(0, 1)
-        self.panels = _arena.take(panels.nbytes).view(panels.dtype).view(panels.shape).copy_(panels)
+        self.panels = _arena.empty(panels.shape, panels.dtype).copy_(panels)
 
     def unpack(self) -> Tensor:
         return self.panels.transpose(0, 1).flatten(1)[:, : self.shape[1]].to(self.dtype).contiguous()
@@ -162,14 +162,15 @@ class _Arena:
         self._region: weakref.ref[mmap.mmap] | None = None  # its weights alone keep it mapped
         self._used = 0
 
-    def take(self, size: int) -> Tensor:
-        """`size` bytes, from the start of a cache line."""
+    def empty(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Room for a tensor, from the start of a cache line."""
+        size = shape.numel() * dtype.itemsize
         region = self._region() if self._region else None
         if region is None or self._used + size > len(region):
             region = self._new_region(max(size, self.REGION_BYTES))
         start = self._used
         self._used += _round_up(size, self.CACHE_LINE)
-        return torch.frombuffer(region, dtype=torch.uint8, count=size, offset=start)
+        return torch.frombuffer(region, dtype=dtype, count=shape.numel(), offset=start).view(shape)
 
     def _new_region(self, size: int) -> mmap.mmap:
         empty_cache()  # what reading the last region's weights left behind
