@@ -11,16 +11,16 @@ os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 if TYPE_CHECKING:
     from nano_npu.llm import LLM
-    from nano_npu.logits.processors import LogitsProcessor
-    from nano_npu.request import SamplingParams
-    from nano_npu.text.outputs import CompletionOutput, Logprob, RequestOutput
+    from nano_npu.logits import LogitsProcessor
+    from nano_npu.request import Logprob, SamplingParams
+    from nano_npu.text.outputs import CompletionOutput, RequestOutput
 
 __all__ = ["LLM", "CompletionOutput", "LogitsProcessor", "Logprob", "RequestOutput", "SamplingParams"]
 _HOMES = {
     "LLM": "llm",
     "CompletionOutput": "text.outputs",
-    "LogitsProcessor": "logits.processors",
-    "Logprob": "text.outputs",
+    "LogitsProcessor": "logits",
+    "Logprob": "request",
     "RequestOutput": "text.outputs",
     "SamplingParams": "request",
 }

@@ -15,8 +15,23 @@ from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.config import MAX_DRAFTS
-from nano_npu.device import Device, limits
-from nano_npu.device.protocols import Operators
+from nano_npu.device import Device
+from nano_npu.device.base import Operators
+from nano_npu.operators.limits import (
+    CPU_ONLY,
+    HEAD_SIZES,
+    INDEX_HEAD_SIZE,
+    INDEX_HEADS,
+    LATENT_HEADS,
+    LATENT_SIZE,
+    MAX_HEADS,
+    MAX_HEADS_PER_KV_HEAD,
+    MAX_TOKEN_MAJOR_WIDTH,
+    ROPE_SIZE,
+    allow,
+    allow_index_topk,
+    up_to,
+)
 
 # Values of the operators' `sparse_mode`, which is their name for the kind of mask.
 _NO_MASK = 0
@@ -48,6 +63,12 @@ class AttentionSpec:
     head_dim: int
     scale: float
 
+    def check_limits(self) -> None:
+        allow("the head size", self.head_dim, HEAD_SIZES, CPU_ONLY)
+        allow("the number of heads per rank", self.num_heads, up_to(MAX_HEADS), "raise tp_size")
+        group_size = self.num_heads / self.num_kv_heads
+        allow("the number of heads per KV head", group_size, up_to(MAX_HEADS_PER_KV_HEAD), "raise tp_size")
+
 
 class Attention(CachedLayer):
     """Multi-head and grouped-query attention. One call serves prompts, decodes and drafts, in any mix."""
@@ -56,7 +77,7 @@ class Attention(CachedLayer):
 
     def __init__(self, spec: AttentionSpec, device: Device) -> None:
         if device.limited:
-            limits.check_attention(spec.num_heads, spec.num_kv_heads, spec.head_dim, v_head_dim=spec.head_dim)
+            spec.check_limits()
         self.spec = spec
         self.device = device
         kv_shape = (spec.num_kv_heads, spec.head_dim)
@@ -135,6 +156,11 @@ class LatentSpec:
     rope_dim: int  # R
     scale: float
 
+    def check_limits(self) -> None:
+        allow("MLA's rope size", self.rope_dim, [ROPE_SIZE], CPU_ONLY)
+        allow("MLA's latent size", self.latent_dim, [LATENT_SIZE], CPU_ONLY)
+        allow("the number of heads per rank", self.num_heads, up_to(LATENT_HEADS[-1]), "raise tp_size")
+
 
 class LatentQueries(NamedTuple):
     """The two parts of each head's query."""
@@ -179,7 +205,7 @@ class UpProjections:
         """[N, T, K] by [N, K, F] is [T, N, F]. The operator reads x whichever of N and T is stored first."""
         num_heads, _, size = x.shape
         by_token = x.transpose(0, 1)
-        if by_token.is_contiguous() and num_heads * size <= limits.MAX_TOKEN_MAJOR_WIDTH:
+        if by_token.is_contiguous() and num_heads * size <= MAX_TOKEN_MAJOR_WIDTH:
             return self.ops.npu_transpose_batchmatmul(by_token, weight, perm_x1=[1, 0, 2], perm_y=[1, 0, 2])
         return self.ops.npu_transpose_batchmatmul(x.contiguous(), weight, perm_x1=[0, 1, 2], perm_y=[1, 0, 2])
 
@@ -201,7 +227,7 @@ class LatentAttention(CachedLayer):
 
     def __init__(self, spec: LatentSpec, up: UpProjections, device: Device) -> None:
         if device.limited:
-            _check_latent(spec)
+            spec.check_limits()
         self.spec = spec
         self.up = up
         self.device = device
@@ -322,18 +348,6 @@ class LatentAttention(CachedLayer):
         return out.float(), log_sum
 
 
-def _check_latent(spec: LatentSpec, **index_sizes: int) -> None:
-    """To the card, absorbed MLA is one KV head whose key is the latent and the rotated part together."""
-    limits.check_attention(
-        spec.num_heads,
-        num_kv_heads=1,
-        head_dim=spec.latent_dim + spec.rope_dim,
-        v_head_dim=spec.latent_dim,
-        rope_dim=spec.rope_dim,
-        **index_sizes,
-    )
-
-
 # Sparse attention
 
 
@@ -344,6 +358,11 @@ class IndexSpec:
     num_heads: int
     head_dim: int
     top_k: int
+
+    def check_limits(self) -> None:
+        allow("index_head_dim", self.head_dim, [INDEX_HEAD_SIZE], CPU_ONLY)
+        allow("the number of indexer heads", self.num_heads, INDEX_HEADS, CPU_ONLY)
+        allow_index_topk("index_topk", self.top_k, CPU_ONLY)
 
 
 class IndexInputs(NamedTuple):
@@ -364,9 +383,8 @@ class SparseAttention(CachedLayer):
 
     def __init__(self, spec: LatentSpec, index: IndexSpec, up: UpProjections, device: Device) -> None:
         if device.limited:
-            _check_latent(
-                spec, index_head_dim=index.head_dim, index_heads=index.num_heads, index_topk=index.top_k
-            )
+            spec.check_limits()
+            index.check_limits()
         self.spec = spec
         self.top_k = index.top_k
         self.up = up

@@ -2,31 +2,43 @@
 
 import difflib
 import math
+import pkgutil
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
+
+T = TypeVar("T")
 
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
 MAX_DRAFTS = 15  # with the token before them, the 16 queries that Ascend's decode kernels take
 
+_TYPE_NAMES = {str: "string", Sequence: "list"}
+
+
+def flag(
+    default: Any, help: str = "", choices: Sequence[Any] = (), low: float = 0, high: float = math.inf
+) -> Any:
+    """Declare an option, with its text for `--help` and the values that `check_fields` allows."""
+    return field(default=default, metadata={"help": help, "choices": choices, "bounds": (low, high)})
+
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    """Where drafts come from, and how many a step verifies."""
+    """Where draft tokens come from, and how many a step verifies."""
 
     method: str = ""
-    num_speculative_tokens: int = 3
-    model: str | None = None  # an EAGLE3 head's folder or hub name
-    prompt_lookup_min: int = 2  # the shortest and longest n-gram to look up
-    prompt_lookup_max: int = 4
+    num_speculative_tokens: int = flag(3, low=1, high=MAX_DRAFTS)
+    model: str | Path | None = None  # an EAGLE3 head's folder or hub name
+    prompt_lookup_min: int = flag(2, low=1)  # the shortest and longest n-gram to look up
+    prompt_lookup_max: int = flag(4, low=1)
 
     def __post_init__(self) -> None:
         check_choice("speculative_config's method", self.method, ("ngram", "eagle3", "mtp"))
-        check_number("num_speculative_tokens", self.num_speculative_tokens, 1, MAX_DRAFTS, whole=True)
-        check_number("prompt_lookup_min", self.prompt_lookup_min, 1, whole=True)
-        check_number("prompt_lookup_max", self.prompt_lookup_max, 1, whole=True)
+        check_fields(self)
         if self.prompt_lookup_max < self.prompt_lookup_min:
             raise ValueError(
                 f"prompt_lookup_max is below prompt_lookup_min={self.prompt_lookup_min}; lower that too"
@@ -37,16 +49,11 @@ class SpeculativeConfig:
             raise ValueError(f"the {self.method} method takes no 'model'; remove it from speculative_config")
 
 
-def flag(default: Any, help: str, choices: Sequence[Any] = ()) -> Any:
-    """An option, with what `--help` says of it."""
-    return field(default=default, metadata={"help": help, "choices": choices})
-
-
 @dataclass(frozen=True)
 class EngineConfig:
     """What the user asked for. `None` leaves the choice to the device, the model or the memory."""
 
-    model: str = field(metadata={"help": "a model's folder or hub name", "choices": ()})
+    model: str = flag(MISSING, "a model's folder or hub name")
     revision: str | None = flag(None, "a branch, tag or commit of a model on a hub")
     hf_overrides: dict[str, Any] | None = flag(None, "changes to config.json")  # noqa: RUF009
     device: str = flag("auto", "auto, npu, cpu, a registered name, or module:Class")
@@ -57,31 +64,33 @@ class EngineConfig:
     )
     fallback_ops: Sequence[str] = flag((), "operators to run as their definitions in plain torch")
 
-    max_model_len: int | None = flag(None, "tokens in a prompt and its output; default: what fits")
+    max_model_len: int | None = flag(None, "tokens in a prompt and its output; default: what fits", low=2)
     max_num_seqs: int | None = flag(None, "requests that run at once, over all attention groups")
-    max_num_batched_tokens: int | None = flag(None, "tokens in one step of one attention group")
-    max_image_tokens: int = flag(4096, "tokens that one image may take; larger images are scaled down")
-    escape_special_tokens: bool = flag(
-        True, "read special tokens in user and tool messages as plain text", (True, False)
+    max_num_batched_tokens: int | None = flag(None, "tokens in one step of one attention group", low=1)
+    max_image_tokens: int = flag(4096, "tokens that one image may take; larger images are scaled down", low=1)
+    escape_special_tokens: bool = flag(True, "read special tokens in user and tool messages as plain text")
+    block_size: int = flag(128, "tokens in a cache block", low=1)
+    num_blocks: int | None = flag(
+        None, "usable cache blocks of one attention group; default: what fits", low=1
     )
-    block_size: int = flag(128, "tokens in a cache block")
-    num_blocks: int | None = flag(None, "usable cache blocks of one attention group; default: what fits")
     mamba_ssm_dtype: str = flag(
         "auto", "of recurrent state; auto is float32 if the kernel takes it", ("auto", "float32", "bfloat16")
     )
-    gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill")
-    weights_and_cache_share: float | None = flag(None, "the share that weights and cache may take together")
-    enable_prefix_caching: bool = flag(True, "reuse the cache of earlier requests", (True, False))
-    overlap: bool = flag(True, "plan each step while the one before it runs", (True, False))
+    gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill", low=0.001, high=1)
+    weights_and_cache_share: float | None = flag(
+        None, "the share that weights and cache may take together", low=0.001, high=1
+    )
+    enable_prefix_caching: bool = flag(True, "reuse the cache of earlier requests")
+    overlap: bool = flag(True, "plan each step while the one before it runs")
 
     graph_mode: str = flag("full_decode_only", "which batches replay a graph", GRAPH_MODES)
-    graph_bs_decode: Sequence[int] | None = flag(None, "sizes of the decode graphs, in requests")
-    graph_bs_prefill: Sequence[int] | None = flag(None, "sizes of the other graphs, in tokens")
+    graph_bs_decode: Sequence[int] | None = flag(None, "sizes of the decode graphs, in requests", low=1)
+    graph_bs_prefill: Sequence[int] | None = flag(None, "sizes of the other graphs, in tokens", low=1)
 
-    tp_size: int = flag(1, "all the devices of the engine")
-    dp_size: int = flag(1, "attention groups among those devices")
+    tp_size: int = flag(1, "all the devices of the engine", low=1)
+    dp_size: int = flag(1, "attention groups among those devices", low=1)
     first_device: int = flag(0, "how many of a node's visible devices to skip")
-    enable_expert_parallel: bool = flag(False, "give each device whole experts", (True, False))
+    enable_expert_parallel: bool = flag(False, "give each device whole experts")
     moe_dispatch: str = flag(
         "auto", "how tokens reach whole experts", ("auto", "all_gather", "all_to_all", "mc2")
     )
@@ -89,8 +98,8 @@ class EngineConfig:
     speculative_config: SpeculativeConfig | None = flag(None, 'as {"method": "ngram"}')  # noqa: RUF009
     logits_processors: Sequence[type | str] = flag((), "LogitsProcessor classes, or module:Class")
     seed: int | None = flag(None, "seeds the samples of requests that bring no seed")
-    step_timeout: float = flag(600.0, "seconds after which a step counts as hung")
-    trace: bool = flag(False, "log a line for each step", (True, False))
+    step_timeout: float = flag(600.0, "seconds after which a step counts as hung", low=0.1)
+    trace: bool = flag(False, "log a line for each step")
 
     @property
     def attn_tp_size(self) -> int:
@@ -122,48 +131,13 @@ class EngineConfig:
         return cls(str(model), **without_numpy(options))
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            if choices := option.metadata["choices"]:
-                check_choice(option.name, getattr(self, option.name), choices)
-        self._check_numbers()
-        self._check_types()
+        check_fields(self)
+        if self.max_num_seqs is not None:
+            check_number("max_num_seqs", self.max_num_seqs, self.dp_size, whole=True)
         if self.tp_size % self.dp_size:
             raise ValueError(
                 f"dp_size={self.dp_size} must divide tp_size={self.tp_size}, which counts all the devices"
             )
-
-    def _check_numbers(self) -> None:
-        for name in ("block_size", "max_image_tokens", "tp_size", "dp_size"):
-            check_number(name, getattr(self, name), 1, whole=True)
-        check_number("first_device", self.first_device, 0, whole=True)
-        check_optional_count("max_model_len", self.max_model_len, 2)
-        check_optional_count("max_num_seqs", self.max_num_seqs, self.dp_size)
-        check_optional_count("max_num_batched_tokens", self.max_num_batched_tokens, 1)
-        check_optional_count("num_blocks", self.num_blocks, 1)
-        check_optional_count("seed", self.seed, 0)
-        check_number("gpu_memory_utilization", self.gpu_memory_utilization, 0.001, 1)
-        if self.weights_and_cache_share is not None:
-            check_number("weights_and_cache_share", self.weights_and_cache_share, 0.001, 1)
-        check_number("step_timeout", self.step_timeout, 0.1)
-        for name in ("graph_bs_decode", "graph_bs_prefill"):
-            sizes = getattr(self, name)
-            if not isinstance(sizes, list | tuple | range | None):
-                raise ValueError(f"{name} must be a list of sizes, not {sizes!r}")
-            for size in sizes or ():
-                check_number(f"each of {name}", size, 1, whole=True)
-
-    def _check_types(self) -> None:
-        for name in ("logits_processors", "fallback_ops"):
-            if not isinstance(getattr(self, name), list | tuple):
-                raise ValueError(f"{name} must be a list, not {getattr(self, name)!r}")
-        if not isinstance(self.device, str):
-            raise ValueError(f"device must be a name or module:Class, as a string, not {self.device!r}")
-        if not isinstance(self.revision, str | None):
-            raise ValueError(f"revision must be a branch, tag or commit, as a string, not {self.revision!r}")
-        if not isinstance(self.hf_overrides, dict | None):
-            raise ValueError(f"hf_overrides must be a dict of config.json's keys, not {self.hf_overrides!r}")
-        if not isinstance(self.speculative_config, SpeculativeConfig | None):
-            raise ValueError(f"speculative_config must be a dict, not {self.speculative_config!r}")
 
 
 class EngineError(RuntimeError):
@@ -181,9 +155,28 @@ def check_number(name: str, value: Any, low: float, high: float = math.inf, *, w
         raise ValueError(f"{name} must be {'an integer' if whole else 'a number'} {bounds}, not {value!r}")
 
 
-def check_optional_count(name: str, value: Any, low: int) -> None:
-    if value is not None:
-        check_number(name, value, low, whole=True)
+def check_fields(options: Any) -> None:
+    """Check each field of a dataclass against its type, and against the choices or bounds of its `flag`.
+
+    A number without a `flag` must not be negative.
+    """
+    for option in fields(options):
+        name = option.name
+        value = getattr(options, name)
+        types = get_args(option.type) if isinstance(option.type, UnionType) else [option.type]
+        kinds: list[Any] = [get_origin(each) or each for each in types]
+        bounds = option.metadata.get("bounds", [0])
+        if value is None and NoneType in kinds:
+            continue
+        if choices := (True, False) if bool in kinds else option.metadata.get("choices"):
+            check_choice(name, value, choices)
+        elif int in kinds or float in kinds:
+            check_number(name, value, *bounds, whole=int in kinds)
+        elif not any(isinstance(value, list | tuple | range if kind is Sequence else kind) for kind in kinds):
+            raise ValueError(f"{name} must be a {_TYPE_NAMES.get(kinds[0], 'dict')}, not {value!r:.80}")
+        elif Sequence[int] in types:
+            for item in value:
+                check_number(f"each of {name}", item, *bounds, whole=True)
 
 
 def check_choice(name: str, value: Any, choices: Sequence[Any]) -> None:
@@ -200,12 +193,12 @@ def _check_names(options: dict[str, Any], owner: type, what: str) -> None:
 
 
 def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
-    """Scripts often draw their numbers from numpy, whose scalars are not Python's."""
+    """Replace numpy's numbers, which scripts often pass, with Python's."""
     return {name: _with_python_numbers(value) for name, value in values.items()}
 
 
 def _with_python_numbers(value: Any) -> Any:
-    """A number, or a list or dict of them. One without numpy's stays the same object."""
+    """Convert a number, or a list or dict of numbers. A value without numpy's stays the same object."""
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, list | tuple) and any(isinstance(item, np.generic) for item in value):
@@ -217,3 +210,29 @@ def _with_python_numbers(value: Any) -> Any:
 
 def _python_scalar(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
+
+
+# A user's own classes: devices and logits processors
+
+
+def import_class(entry: type | str, base: type[T], what: str) -> type[T]:
+    """Return the subclass of `base` that is given as itself or as "module:Class"."""
+    try:
+        found = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+    except (ImportError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"cannot load the {what} {entry!r} ({error}); write it as module:Class, with the module on PYTHONPATH"
+        ) from error
+    if not (isinstance(found, type) and issubclass(found, base)):
+        raise ValueError(f"the {what} {entry!r} must be a subclass of {base.__name__}")
+    return found
+
+
+def importable_name(found: type, what: str) -> str:
+    """Return the "module:Class" under which another process can import a class."""
+    if found.__module__ == "__main__" or "<locals>" in found.__qualname__:
+        raise ValueError(
+            f"the other ranks cannot import the {what} {found.__qualname__}; "
+            "define it at the top level of a module other than the main script"
+        )
+    return f"{found.__module__}:{found.__qualname__}"

@@ -4,23 +4,23 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import Protocol
+from typing import Any, TypeVar
 
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.device import Device
-from nano_npu.kv_cache import Capacity
-from nano_npu.logits.grammar import GrammarOrder
-from nano_npu.logits.processors import LogitsProcessor
 from nano_npu.model_config import ModelConfig
-from nano_npu.plan import GraphKey, Plan, Result, SamplingBatch, Step, make_plan, make_sampling
+from nano_npu.plan import Step, make_plan
 from nano_npu.request import Prompt, Request, SamplingParams, Update, check_request
-from nano_npu.scheduler import Scheduler
+from nano_npu.sampler import make_sampling
+from nano_npu.scheduler import Balancer, Scheduler
 from nano_npu.speculative import make_proposer
 from nano_npu.trace import StepTrace
-from nano_npu.workers.balancer import Balancer
 from nano_npu.workers.channel import check_portable
+from nano_npu.workers.executor import Executor
 
 logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 _TOTALS = (
     "steps",
@@ -35,35 +35,12 @@ _TOTALS = (
 )
 
 
-class Executor(Protocol):
-    """The devices, as the engine sees them. With one device, `executor.launch` just calls `Runner.launch`.
-
-    With more, each has a process (a *rank*), and `workers/executor.py` repeats the call in all of them.
-    The ranks form `dp_size` data-parallel *attention groups*, usually one, and each group serves requests
-    of its own. So a list of plans or results has one for each group, and a rank gets only its group's.
-    """
-
-    capacity: Capacity
-    device: Device  # the first rank's
-    processors: Sequence[LogitsProcessor]  # the same
-
-    def launch(self, plans: list[Plan]) -> GraphKey: ...
-    def sample(self, samplings: list[SamplingBatch]) -> None: ...
-    def collect(self) -> list[Result]: ...
-    def draft(self, passes: list[list[Plan]]) -> None: ...
-    def collect_drafts(self) -> list[list[int]]: ...
-    def forget(self, request_id: int) -> None: ...
-    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]: ...  # for a server
-    def close(self) -> None: ...
-
-
 class Engine:
     """Runs on the calling thread: `add` requests, then call `step` while it is `busy`."""
 
     def __init__(self, config: EngineConfig, model_config: ModelConfig, executor: Executor) -> None:
         self.config = config
         self.model_config = model_config
-        self.eos_token_ids = model_config.eos_token_ids
         self.executor = executor
         self.capacity = executor.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
@@ -113,8 +90,11 @@ class Engine:
         chunks_by_group = self.balancer.schedule()  # with one group, just `Scheduler.schedule`
         if not any(chunks_by_group):
             return None
-        caches = [scheduler.cache for scheduler in self.schedulers]
-        step = Step(chunks_by_group, list(map(make_plan, chunks_by_group, caches)))
+        plans = [
+            make_plan(chunks, scheduler.cache.table, scheduler.cache.take_dirty())
+            for chunks, scheduler in zip(chunks_by_group, self.schedulers, strict=True)
+        ]
+        step = Step(chunks_by_group, plans)
         graph_key = self.executor.launch(step.plans)
 
         self.totals["steps"] += 1
@@ -162,7 +142,7 @@ class Engine:
     def add_choices(self, first_id: int, prompts: Sequence[Prompt], params: SamplingParams) -> None:
         """Queue the `n` choices of each prompt, under consecutive ids. One bad prompt refuses them all."""
         processors = self.check(prompts, params)
-        stop_ids = params.stop_ids(self.eos_token_ids)
+        stop_ids = params.stop_ids(self.model_config.eos_token_ids)
         with self.guard:
             for request_id, (prompt, choice) in enumerate(product(prompts, range(params.n)), first_id):
                 max_len = self.capacity.max_model_len
@@ -173,13 +153,14 @@ class Engine:
                 scheduler.add(request)
                 self.requests[request_id] = request, scheduler
 
-    def abort(self, request_id: int) -> None:
-        """Drop a request, if it has not ended already."""
-        if request_id in self.requests and not self.guard.failure:
-            request, scheduler = self.requests[request_id]
-            with self.guard:
-                scheduler.finish(request)
-                self._forget(request_id)
+    def abort(self, *request_ids: int) -> None:
+        """Drop those of these requests that have not ended yet."""
+        for request_id in request_ids:
+            if request_id in self.requests and not self.guard.failure:
+                request, scheduler = self.requests[request_id]
+                with self.guard:
+                    scheduler.finish(request)
+                    self._forget(request_id)
 
     def _forget(self, request_id: int) -> None:
         request, _ = self.requests.pop(request_id)
@@ -194,6 +175,14 @@ class Engine:
             for scheduler in self.schedulers:
                 scheduler.cache.forget_prefixes()
         return True
+
+    def on_every_rank(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        """Call `function(worker, *arguments)` on every rank, between steps, and return the ranks' results.
+
+        If it raises on any rank, that error is raised here and the engine goes on. The function is sent by
+        name, so it must be at the top level of a module.
+        """
+        return self.executor.on_every_rank(function, *arguments)
 
     def stats(self) -> dict[str, int]:
         """Running totals, then the state of the queues and the cache now."""

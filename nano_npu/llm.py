@@ -2,40 +2,62 @@
 
 import itertools
 import logging
+import signal
 import threading
 import weakref
 from collections.abc import Sequence
-from contextlib import ExitStack, closing
-from dataclasses import replace
-from typing import Any, NamedTuple
+from contextlib import ExitStack
+from typing import Any
 
 from tqdm.auto import tqdm
 
 from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
-from nano_npu.logits.grammar import Grammar, PreparedGrammar
-from nano_npu.logits.processors import find_processors
+from nano_npu.hub import with_folders
+from nano_npu.logits import find_processors
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import find_family
 from nano_npu.other_engines import translate
 from nano_npu.request import Prompt, SamplingParams
+from nano_npu.text.grammar_processor import Grammar
 from nano_npu.text.outputs import Completion, RequestOutput
 from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
-from nano_npu.workers.executor import RankExecutor
-from nano_npu.workers.interrupt import DeferredInterrupt
+from nano_npu.workers.executor import Executor
 from nano_npu.workers.process import start_logging
 
 logger = logging.getLogger(__name__)
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
+_Input = tuple[str | None, Prompt]  # the text that a result reports, or None for token ids, and its prompt
 
-class _Input(NamedTuple):
-    """A prompt, with the text that its result reports."""
 
-    text: str | None  # None if it was given as token ids
-    prompt: Prompt
+class DeferredInterrupt:
+    """Notes a Ctrl-C, and raises it on leaving: a step cut in half would corrupt the engine.
+
+    A second Ctrl-C is raised at once. A handler that the program has set is left alone.
+    """
+
+    def __init__(self) -> None:
+        self.is_pending = False
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        self._defers = on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+    def __enter__(self) -> "DeferredInterrupt":
+        if self._defers:
+            signal.signal(signal.SIGINT, self._note)
+        return self
+
+    def __exit__(self, error_type: type | None, *_: object) -> None:
+        if self._defers:
+            signal.signal(signal.SIGINT, signal.default_int_handler)
+        if self.is_pending and error_type is None:
+            raise KeyboardInterrupt
+
+    def _note(self, *_: object) -> None:
+        self.is_pending = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 class LLM:
@@ -51,8 +73,9 @@ class LLM:
     ) -> None:
         if not isinstance(allowed_media_domains, list | tuple):
             raise ValueError(f"allowed_media_domains must be a list of hosts, not {allowed_media_domains!r}")
-        config = EngineConfig.from_options(**translate({"model": model, **options}))
-        model_config = _find_model(config)
+        config = with_folders(EngineConfig.from_options(**translate({"model": model, **options})))
+        model_config = ModelConfig.of(config)
+        find_family(model_config)  # first, since an unknown model also lacks the keys that we read
         self.prompt_builder = PromptBuilder(
             model_config,
             config.max_image_tokens,
@@ -63,7 +86,7 @@ class LLM:
         self.tokenizer = self.prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
         if chat_template is not None:
             self.tokenizer.use_chat_template(str(chat_template))
-        self.engine = _start(config, model_config, serving=False)
+        self.engine = start_engine(config)
         self.prompt_builder.max_model_len = self.engine.capacity.max_model_len
         self._release = weakref.finalize(self, self.engine.close)
         self._lock = threading.Lock()  # calls from several threads take turns
@@ -93,7 +116,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """Reply to one conversation, in OpenAI's format, or to a list of them."""
         inputs = []
-        for conversation in _conversations(messages):
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        for conversation in messages if is_batch else [messages]:
             chat = self.prompt_builder.render(
                 conversation,
                 tools,
@@ -102,7 +126,7 @@ class LLM:
                 chat_template=chat_template,
                 continue_final_message=continue_final_message,
             )
-            inputs.append(_Input(chat.text, self.prompt_builder.from_rendered(chat)))
+            inputs.append((chat.text, self.prompt_builder.from_rendered(chat)))
         return self._run(inputs, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -132,12 +156,26 @@ class LLM:
         self.close()
 
     def _read_prompt(self, prompt: Any) -> _Input:
-        fields = _prompt_fields(prompt)
+        fields = prompt
+        if isinstance(prompt, str):
+            fields = {"prompt": prompt}
+        elif isinstance(prompt, list):
+            fields = {"prompt_token_ids": prompt}
+        keys = fields.keys() - {"multi_modal_data"} if isinstance(fields, dict) else None
+        if not keys or keys - {"prompt", "prompt_token_ids"}:
+            raise ValueError(
+                'a prompt must be a string, or a dict with "prompt" or "prompt_token_ids" and perhaps '
+                f'"multi_modal_data", not {prompt!r:.80}'
+            )
+
+        media = fields.get("multi_modal_data") or {}
+        if not isinstance(media, dict) or media.keys() - {"image"}:
+            raise ValueError(f'multi_modal_data takes only {{"image": ...}}, and no video; got {media!r:.80}')
+        images = _as_list(media.get("image", []))
         text = fields.get("prompt")
-        images = _images_in(fields.get("multi_modal_data") or {})
         if "prompt_token_ids" in fields:
-            return _Input(text, self.prompt_builder.from_ids(fields["prompt_token_ids"], images))
-        return _Input(text, self.prompt_builder.from_text(fields["prompt"], images))
+            return text, self.prompt_builder.from_ids(fields["prompt_token_ids"], images)
+        return text, self.prompt_builder.from_text(text, images)
 
     def _params_for(self, given: Params, num_prompts: int) -> Sequence[SamplingParams]:
         """One `SamplingParams` for each prompt."""
@@ -153,40 +191,30 @@ class LLM:
             )
         return given
 
-    def _run(self, inputs: list[_Input], sampling_params: Params, use_tqdm: bool) -> list[RequestOutput]:
+    def _run(self, inputs: Sequence[_Input], sampling_params: Params, use_tqdm: bool) -> list[RequestOutput]:
         """Add a request for each choice of each prompt, and step until all have ended."""
-        prompts = [item.prompt for item in inputs]
-        all_params = self._params_for(sampling_params, len(prompts))
+        work = list(zip(inputs, self._params_for(sampling_params, len(inputs)), strict=True))
         with self._lock:
             if not self._release.alive:
                 raise ValueError("this LLM is closed; make a new one")
-            for prompt, params in zip(prompts, all_params, strict=True):  # refuse before any has started
+            for (_, prompt), params in work:  # refuse before any has started
                 self.engine.check([prompt], params)
                 self.prompt_builder.check(params)
 
-            all_choices: list[dict[int, Completion]] = []  # for each prompt, by request id
-            running: dict[int, Completion] = {}
+            started = []
+            running: dict[int, Completion] = {}  # by request id
             with DeferredInterrupt() as interrupt:
                 try:
-                    for prompt, params in zip(prompts, all_params, strict=True):
-                        all_choices.append(self._add_choices(prompt, params, running))
+                    for (text, prompt), params in work:
+                        ids = list(itertools.islice(self._request_ids, params.n))
+                        choices = [Completion(self.tokenizer, params, prompt.token_ids) for _ in ids]
+                        running.update(zip(ids, choices, strict=True))  # first, so that a failure aborts them
+                        self.engine.add_choices(ids[0], [prompt], params)
+                        started.append((ids[0], text, choices))
                     self._step_until_idle(running, interrupt, use_tqdm)
                 finally:
-                    for request_id in running:
-                        self.engine.abort(request_id)
-        return [_result(item.text, choices) for item, choices in zip(inputs, all_choices, strict=True)]
-
-    def _add_choices(
-        self, prompt: Prompt, params: SamplingParams, running: dict[int, Completion]
-    ) -> dict[int, Completion]:
-        """Add a prompt's `n` requests. Each enters `running` first, so that a failure aborts it too."""
-        choices = {}
-        for request_id in itertools.islice(self._request_ids, params.n):
-            choices[request_id] = Completion(self.tokenizer, params, prompt.token_ids)
-        running.update(choices)
-        first_id = min(choices)
-        self.engine.add_choices(first_id, [prompt], params)
-        return choices
+                    self.engine.abort(*running)
+        return [_result(*each) for each in started]
 
     def _step_until_idle(
         self, running: dict[int, Completion], interrupt: DeferredInterrupt, use_tqdm: bool
@@ -211,24 +239,14 @@ class LLM:
 # Starting an engine
 
 
-def start_engine(config: EngineConfig, serving: bool = True) -> Engine:
-    """Load a model on all its ranks. A server prepares for structured output at once, a script on demand."""
-    return _start(config, _find_model(config), serving)
-
-
-def _find_model(config: EngineConfig) -> ModelConfig:
-    model_config = ModelConfig.of(config)
-    find_family(model_config)  # first, since an unknown model also lacks the keys that we read
-    return model_config
-
-
-def _start(config: EngineConfig, model_config: ModelConfig, serving: bool) -> Engine:
+def start_engine(config: EngineConfig, grammar: type[Grammar] = Grammar) -> Engine:
+    """Load a model on all its ranks. `config` names folders; see `hub.with_folders`."""
     start_logging()
-    config = replace(config, model=str(model_config.folder))
-    processors = find_processors(config.logits_processors)
-    processors.append(PreparedGrammar if serving else Grammar)  # last, so that nothing undoes its mask
+    model_config = ModelConfig.of(config)
+    # The grammar comes last, so that no other processor undoes its mask.
+    executor = Executor(config, model_config, [*find_processors(config.logits_processors), grammar])
     with ExitStack() as on_failure:
-        executor = on_failure.enter_context(closing(RankExecutor(config, model_config, processors)))
+        on_failure.callback(executor.close)
         engine = Engine(config, model_config, executor)
         on_failure.pop_all()
     return engine
@@ -243,42 +261,13 @@ def _as_list(one_or_many: Any) -> Sequence[Any]:
     return [one_or_many]
 
 
-def _conversations(messages: Any) -> Sequence[Any]:
-    """`messages` is one conversation, which is itself a list, or a list of them."""
-    if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
-        return messages
-    return [messages]
-
-
-def _prompt_fields(prompt: Any) -> dict[str, Any]:
-    """A prompt in its most general form, a dict."""
-    if isinstance(prompt, str):
-        return {"prompt": prompt}
-    if isinstance(prompt, list):
-        return {"prompt_token_ids": prompt}
-    if isinstance(prompt, dict):
-        keys = prompt.keys() - {"multi_modal_data"}
-        if keys and keys <= {"prompt", "prompt_token_ids"}:
-            return prompt
-    raise ValueError(
-        'a prompt must be a string, or a dict with "prompt" or "prompt_token_ids" and perhaps '
-        f'"multi_modal_data", not {prompt!r:.80}'
-    )
-
-
-def _images_in(media: Any) -> Sequence[Any]:
-    if not isinstance(media, dict) or media.keys() - {"image"}:
-        raise ValueError(f'multi_modal_data takes only {{"image": ...}}, and no video; got {media!r:.80}')
-    return _as_list(media.get("image", []))
-
-
-def _result(text: str | None, choices: dict[int, Completion]) -> RequestOutput:
-    request_id, first = next(iter(choices.items()))
+def _result(request_id: int, text: str | None, choices: list[Completion]) -> RequestOutput:
+    first = choices[0]
     return RequestOutput(
         request_id=str(request_id),
         prompt=text,
         prompt_token_ids=list(first.prompt_token_ids),
         prompt_logprobs=first.with_texts(first.prompt_logprobs),
-        outputs=[completion.output(index) for index, completion in enumerate(choices.values())],
+        outputs=[completion.output(index) for index, completion in enumerate(choices)],
         num_cached_tokens=first.num_cached_tokens,
     )

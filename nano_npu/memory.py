@@ -11,16 +11,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from nano_npu.attention import CachedLayer
 from nano_npu.config import EngineConfig
-from nano_npu.device import GIB, Device, limits
-from nano_npu.device.state_dtype import choose_state_dtype
+from nano_npu.device import GIB
+from nano_npu.device.base import Device
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
-from nano_npu.logits.processors import LogitsProcessor, StandInProcessor
+from nano_npu.logits import LogitsProcessor, ProcessorInput, StandInProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import LoadedModel
-from nano_npu.plan import EAGER, BatchShape, GraphKey, Plan, ProcessorInput, SamplingBatch
+from nano_npu.operators import limits
+from nano_npu.plan import EAGER, BatchShape, GraphKey, Plan
 from nano_npu.request import SamplingParams
 from nano_npu.runner import Runner
+from nano_npu.sampler import SamplingBatch
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +67,7 @@ def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) ->
     if config.max_num_seqs:
         max_num_seqs = config.max_num_seqs // config.dp_size
     if device.limited:
-        limits.check_engine(device.dtype, config.block_size, max_num_seqs, config.num_drafts)
+        limits.check_engine(device.dtype, config.block_size, max_num_seqs)
 
     default_tokens = device.default_max_num_tokens
     if config.expert_parallel and model.num_experts:
@@ -111,10 +114,15 @@ class CacheMemory:
     # Tensors
 
     def allocate(self, capacity: Capacity) -> None:
-        """Zeros, because kernels load whole blocks, and a NaN that is masked out can still spread."""
         for layer in self.layers:
-            layer.cache = self._blocks(layer.token_shapes, _total_blocks(capacity))
-            layer.cache += self._states(layer.state_shapes, _total_slots(capacity))
+            layer.cache = self._new_cache(layer, _total_blocks(capacity), _total_slots(capacity))
+
+    def _new_cache(self, layer: CachedLayer, num_blocks: int, num_slots: int) -> list[Tensor]:
+        """Zeros, because kernels load whole blocks, and a NaN that is masked out can still spread."""
+        zeros = self.device.zeros
+        size = self.config.block_size
+        blocks = [zeros((num_blocks, size, *shape), self.device.cache_dtype) for shape in layer.token_shapes]
+        return blocks + [zeros((num_slots, *shape), self.state_dtype) for shape in layer.state_shapes]
 
     def allocate_stand_in(self, wanted: Capacity) -> None:
         """A cache for the profile run, which uses only the scratch block.
@@ -123,23 +131,14 @@ class CacheMemory:
         They share one pool of states too, which must have a slot for each token of a uniform batch.
         """
         num_blocks = wanted.max_num_seqs + 2 * (wanted.max_num_tokens // self.config.block_size + 1)
-        token_shapes = {layer.token_shapes for layer in self.layers}
-        blocks = {shapes: self._blocks(shapes, num_blocks) for shapes in token_shapes}
-
         num_tokens = min(wanted.max_num_seqs * (1 + self.config.num_drafts), wanted.max_num_tokens)
         num_slots = max(num_tokens, _total_slots(wanted))
-        state_shapes = {layer.state_shapes for layer in self.layers}
-        states = {shapes: self._states(shapes, num_slots) for shapes in state_shapes}
-
+        caches = {}
         for layer in self.layers:
-            layer.cache = blocks[layer.token_shapes] + states[layer.state_shapes]
-
-    def _blocks(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
-        size = self.config.block_size
-        return [self.device.zeros((count, size, *shape), self.device.cache_dtype) for shape in shapes]
-
-    def _states(self, shapes: Sequence[Sequence[int]], count: int) -> list[Tensor]:
-        return [self.device.zeros((count, *shape), self.state_dtype) for shape in shapes]
+            shapes = layer.token_shapes, layer.state_shapes
+            if shapes not in caches:
+                caches[shapes] = self._new_cache(layer, num_blocks, num_slots)
+            layer.cache = caches[shapes]
 
     # Sizes
 
@@ -299,3 +298,56 @@ def _largest_sampling(num_samples: int) -> SamplingBatch:
             ProcessorInput(sample, sample, (0,), SamplingParams(), [], []) for sample in samples
         ],
     )
+
+
+# The dtype of recurrent state: float32, which only the newest kernels take, or bfloat16.
+
+
+_OPERATOR = "npu_recurrent_gated_delta_rule"
+
+
+def choose_state_dtype(device: Device, option: str, num_drafts: int) -> torch.dtype:
+    """What `mamba_ssm_dtype` means on this device. The log says so, and where a definition must stand in."""
+    if num_drafts >= limits.MAX_RECURRENT_TOKENS and device.limited:
+        logger.warning(
+            "with more than %d drafts, %s verifies them as its definition in plain torch, which is slower",
+            limits.MAX_RECURRENT_TOKENS - 1,
+            _OPERATOR,
+        )
+
+    chosen = "bfloat16" if option == "bfloat16" else "float32"
+    why = f"mamba_ssm_dtype is {option}"
+    if chosen == "float32" and (refusal := _float32_refusal(device)):
+        if option == "auto":
+            chosen = "bfloat16"
+            why += f", and {refusal}"
+        else:
+            device.table.fall_back(_OPERATOR, f"{why}, and {refusal}")
+    logger.info("recurrent state is kept in %s: %s", chosen, why)
+    return getattr(torch, chosen)
+
+
+def _float32_refusal(device: Device) -> str | None:
+    """torch_npu passes on any dtype, so only a real call shows whether CANN's kernel takes it."""
+    if not device.holds_values:  # a dry run plans for the larger
+        return None
+    size = limits.MAX_DELTA_HEAD_SIZE
+    value = 1 + 2**-12  # bfloat16 would round it
+    state = device.place(torch.full((1, 1, size, size), value))
+    zeros = device.zeros((1, 1, size), limits.delta_rule_dtype(device.dtype))
+    try:  # one token that forgets nothing and writes nothing
+        device.table.npu_recurrent_gated_delta_rule(
+            zeros,
+            zeros,
+            zeros,
+            state,
+            beta=device.zeros((1, 1), zeros.dtype),
+            g=device.zeros((1, 1), torch.float32),
+            scale=1.0,
+            actual_seq_lengths=device.place(torch.ones(1, dtype=torch.int32)),
+            ssm_state_indices=device.zeros([1], torch.int32),
+        )
+        has_changed = bool((state != value).any())
+    except RuntimeError as error:
+        return f"the kernel refuses float32 state ({str(error).splitlines()[0]})"
+    return "the kernel does not keep float32 state intact" if has_changed else None

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from nano_npu.config import EngineConfig, check_number
-from nano_npu.hub import find_folder
 from nano_npu.request import SamplingParams, as_token_ids
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -17,7 +16,15 @@ _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
-_REAL_NUMBERS = ("rms_norm_eps", "rope_theta", "partial_rotary_factor", "factor")
+_LOWEST = dict.fromkeys([*_SIZES, "rms_norm_eps", "partial_rotary_factor"], 0) | {
+    "rope_theta": 1,
+    "factor": 0.001,
+}
+_ROPE_NEEDS = {
+    "linear": ["factor"],
+    "yarn": ["factor"],
+    "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
+}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -33,16 +40,18 @@ class ModelConfig:
         saved = _without_nulls(_section(top, "text_config")) | _without_nulls(top)
         changes = _with_numbers(overrides or {})
         changes = _section(changes, "text_config") | changes
-        self.values = _with_overrides(saved, changes)
+        self.values = _without_nulls(saved | changes)
+        for key in ("text_config", "vision_config"):  # a nested config is overridden key by key
+            if changes.get(key):
+                self.values[key] = _section(saved, key) | _section(changes, key)
         self.generation = _with_numbers(read_json_if_present(folder / "generation_config.json"))
         saved_rope = _with_rope_of(saved, rope={})
         self._rope = _with_rope_of(changes, saved_rope)
 
     @classmethod
-    def of(cls, config: EngineConfig, *, weights: bool = True) -> "ModelConfig":
-        """Of the model that the options name. One on a hub is downloaded, with `weights` if it needs them."""
-        weights = weights and config.load_format != "dummy"
-        return cls(find_folder(config.model, config.revision, weights=weights), config.hf_overrides)
+    def of(cls, config: EngineConfig) -> "ModelConfig":
+        """Read the model that the options name. `hub.with_folders` has made that name a folder."""
+        return cls(Path(config.model), config.hf_overrides)
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):  # pickle and copy probe for such names
@@ -58,10 +67,18 @@ class ModelConfig:
         return self.values.get(key, default)
 
     def check_numbers(self) -> None:
-        """Refuse a slip of the hand, such as NaN or a word, in the numbers that every family reads."""
+        """Reject a typing mistake, such as NaN, zero or a word, in the numbers that every family reads."""
         for key, value in (self.values | self._rope).items():
-            if key in _SIZES or key in _REAL_NUMBERS:
-                check_number(f"{key} in config.json or hf_overrides", value, 0, whole=key in _SIZES)
+            if key in _LOWEST:
+                check_number(
+                    f"{key} in config.json or hf_overrides", value, _LOWEST[key], whole=key in _SIZES
+                )
+        kind = self._rope.get("rope_type", self._rope.get("type"))
+        for key in _ROPE_NEEDS.get(str(kind), ()):
+            if key not in self._rope:
+                raise ValueError(
+                    f"the rope scaling {kind!r} in config.json or hf_overrides has no {key!r}; add it"
+                )
 
     @property
     def architecture(self) -> str | None:
@@ -161,15 +178,6 @@ def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
     return section
 
 
-def _with_overrides(values: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
-    """An override replaces its key's value, except that a nested config takes it key by key."""
-    changed = values | overrides
-    for key in ("text_config", "vision_config"):
-        if overrides.get(key):
-            changed[key] = _section(values, key) | _section(overrides, key)
-    return _without_nulls(changed)
-
-
 def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     """`rope`, changed by what `values` says. As in transformers, the older `rope_scaling` wins."""
     beside = _without_nulls({key: values.get(key) for key in _UNSCALED_ROPE})
@@ -189,6 +197,14 @@ def refuse_lfs_pointer(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
+
+
+def read_text(path: Path) -> str:
+    refuse_lfs_pointer(path)
+    try:
+        return path.read_text(encoding="utf-8-sig")  # some Windows editors write a byte-order mark
+    except UnicodeDecodeError:
+        raise ValueError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
 def read_json(path: Path) -> dict[str, Any]:

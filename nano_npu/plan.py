@@ -10,15 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nano_npu.kv_cache import KVCache
-from nano_npu.request import Image, Logprobs, Request, SamplingParams
+from nano_npu.request import Image, Logprobs, Request
 
 # How a batch runs. `graph_runner.py` explains the two kinds of graph.
 EAGER = "eager"
 PIECEWISE = "piecewise"
 FULL = "full"
-
-Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
 
 
 def pending_token(sample_index: int) -> int:
@@ -36,28 +33,10 @@ class Chunk(NamedTuple):
     request: Request
     start: int
     end: int
-    num_samples: int  # 0 inside a prompt; otherwise one for the next token and one for each draft
-
-
-class ProcessorInput(NamedTuple):
-    """What is new about a request, for its logits processors. The ranks remember the rest."""
-
-    request_id: int
-    first_sample: int
-    processors: tuple[int, ...]
-    params: SamplingParams | None  # only the first time
-    new_tokens: list[int]  # the first time, the prompt
-    drafts: list[int]  # each of which gives a further sample
-
-
-@dataclass
-class SamplingBatch:
-    """How to sample. The dicts are keyed by sample, and empty unless a request asks."""
-
-    filters: list[Filter] = field(default_factory=list)  # [S]
-    seeds: dict[int, int] = field(default_factory=dict)
-    num_logprobs: dict[int, int] = field(default_factory=dict)
-    processor_inputs: list[ProcessorInput] = field(default_factory=list)
+    token_ids: list[int]  # some may be a `pending_token`
+    # Its places among the step's samples: none inside a prompt, or else one, and one more for each draft.
+    samples: range
+    state_slots: tuple[int, list[int]] | None  # recurrent state: the slot to read, and each token's to write
 
 
 class PromptLogprobsSpec(NamedTuple):
@@ -112,11 +91,10 @@ class Result(NamedTuple):
     """One attention group's answer to a plan."""
 
     token_ids: list[int]  # [S]
-    errors: dict[int, str]  # by sample
+    errors: dict[int, Exception]  # by sample
     logprobs: dict[int, Logprobs]  # by sample
     prompt_logprobs: dict[int, list[Logprobs]]  # by request id
-    failed: dict[int, str]  # by chunk: those whose hidden states are not finite
-    tainted: set[int]  # those, and the chunks with an error in any sample
+    failed: dict[int, Exception]  # by chunk: those whose hidden states are not finite
 
 
 class BatchShape(NamedTuple):
@@ -164,67 +142,31 @@ class GraphKey(NamedTuple):
         return self.mode != EAGER
 
 
-def make_plan(chunks: list[Chunk], cache: KVCache) -> Plan:
-    """Lay the chunks out as one flat batch. Each request notes where its sample and its state will be."""
+def make_plan(chunks: list[Chunk], block_table: np.ndarray, dirty_blocks: list[int]) -> Plan:
+    """Lay the chunks out as one flat batch. The scheduler has made every decision, and this changes nothing."""
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_width = max((chunk.request.num_blocks for chunk in chunks), default=0)
     plan = Plan(
         token_ids=[],
         context_lens=[chunk.start for chunk in chunks],
         query_lens=[chunk.end - chunk.start for chunk in chunks],
-        block_table=cache.table[table_rows, :table_width],
-        dirty_blocks=cache.take_dirty(),
+        block_table=block_table[table_rows, :table_width],
+        dirty_blocks=dirty_blocks,
     )
     for chunk in chunks:
-        request, start, end, num_samples = chunk
         first_row = len(plan.token_ids)
-        num_drafts = max(num_samples - 1, 0)
-        if start == len(request.tokens):  # `sample_index` is still that of the step before
-            plan.token_ids.append(pending_token(request.sample_index))
-        else:
-            plan.token_ids += request.tokens[start:end] + request.drafts[:num_drafts]
-
-        if num_samples:  # from the chunk's last rows
-            request.sample_index = len(plan.logits_indices)
-            plan.logits_indices += range(len(plan.token_ids) - num_samples, len(plan.token_ids))
-        if request.params.prompt_logprobs is not None:
+        plan.token_ids += chunk.token_ids
+        end_row = len(plan.token_ids)
+        plan.logits_indices += range(end_row - len(chunk.samples), end_row)  # the chunk's last rows
+        if chunk.request.params.prompt_logprobs is not None:
             _add_prompt_logprobs(plan, chunk, first_row)
-        if request.prompt.images:
+        if chunk.request.prompt.images:
             _add_images(plan, chunk, first_row)
-        if cache.states:
-            read, writes = cache.states.advance(request, start, end, num_drafts)
+        if chunk.state_slots:
+            read, writes = chunk.state_slots
             plan.state_reads.append(read)
             plan.state_writes += writes
     return plan
-
-
-def make_sampling(chunks: list[Chunk]) -> SamplingBatch:
-    """How to sample a launched step. By now the step before it is committed, so every token is known."""
-    sampling = SamplingBatch()
-    for request, _, end, num_samples in chunks:
-        if num_samples == 0:
-            continue
-        params = request.params
-        samples = range(request.sample_index, request.sample_index + num_samples)
-        sampling.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * num_samples
-        if request.finished:  # it has ended since the launch
-            continue
-        if params.seed is not None:
-            for position, sample in enumerate(samples, start=end - num_samples):
-                sampling.seeds[sample] = request.seed_at(position)
-        if params.logprobs is not None:
-            sampling.num_logprobs |= dict.fromkeys(samples, params.logprobs)
-        if request.processors:
-            sampling.processor_inputs.append(_processor_input(request, samples))
-    return sampling
-
-
-def _processor_input(request: Request, samples: range) -> ProcessorInput:
-    params = request.params if request.num_processed == 0 else None
-    new_tokens = request.tokens[request.num_processed :]
-    request.num_processed = len(request.tokens)
-    drafts = request.drafts[: len(samples) - 1]
-    return ProcessorInput(request.id, samples.start, request.processors, params, new_tokens, drafts)
 
 
 def _add_prompt_logprobs(plan: Plan, chunk: Chunk, first_row: int) -> None:

@@ -13,8 +13,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from nano_npu.device import Device, limits
-from nano_npu.device.protocols import Operators
+from nano_npu.device import Device
+from nano_npu.device.base import Operators
+from nano_npu.operators import limits
 
 # The schemes, by Ascend's names. W is the bits of a weight, and A those of an input.
 FLOAT = "FLOAT"
@@ -26,6 +27,9 @@ W4A16 = "W4A16"
 
 INT4_SCHEMES = (W4A8, W4A16)
 INT8_INPUT_SCHEMES = (STATIC, DYNAMIC, W4A8)
+
+# The values of the `quantization` option that quantise float weights as they load.
+SCHEMES_AT_LOAD = {"w8a8": DYNAMIC, "w8a16": W8A16}
 INT4_PER_WORD = 8  # along N, in an int32
 
 
@@ -85,9 +89,14 @@ def refuse_scheme(name: str, scheme: str) -> NoReturn:
 # Quantising and fusing
 
 
-def quantize(matrix: Matrix, scheme: str, device: Device) -> Matrix:
-    """A float matrix as DYNAMIC or W8A16, a scale to a row. One too large for the operators stays float."""
-    if max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
+def quantize(matrix: Matrix, option: str | None, device: Device) -> Matrix:
+    """Apply the `quantization` option to a matrix as it loads, with one scale for each row.
+
+    Only float matrices are quantised, and a matrix too large for the operators stays float. A layer that is
+    sensitive, such as a router, passes no option: see `Weights.unquantized`.
+    """
+    scheme = SCHEMES_AT_LOAD.get(option or "")
+    if not scheme or matrix.scheme != FLOAT or max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
         return matrix
     weight = device.place(matrix.weight).to(torch.float32, copy=True)
     low = weight.amin(1, keepdim=True).clamp_(max=0)
@@ -128,16 +137,12 @@ def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
 
 
 def _cat_or_zeros(tensors: list[Tensor | None], row_counts: list[int]) -> Tensor | None:
-    """Join the tensors' rows, with zeros for those that are missing. None if all are."""
-    present = [tensor for tensor in tensors if tensor is not None]
-    if not present:
+    """Join the tensors' rows, with zeros for a missing tensor. Returns None if all are missing."""
+    like = next((tensor for tensor in tensors if tensor is not None), None)
+    if like is None:
         return None
-    filled = []
-    for tensor, num_rows in zip(tensors, row_counts, strict=True):
-        if tensor is None:
-            tensor = present[0].new_zeros(num_rows, *present[0].shape[1:])
-        filled.append(tensor)
-    return torch.cat(filled)
+    pairs = zip(tensors, row_counts, strict=True)
+    return torch.cat([like.new_zeros(count, *like.shape[1:]) if x is None else x for x, count in pairs])
 
 
 # Packing
@@ -319,6 +324,17 @@ class WeightOnlyLinear(Linear):
         )
 
 
+class ConcatLinear(Linear):
+    """Layers that read the same input but cannot share a matmul, such as two of different schemes."""
+
+    def __init__(self, layers: Sequence[Linear]) -> None:
+        self.layers = layers
+        self.takes_int8 = all(layer.takes_int8 for layer in layers)
+
+    def __call__(self, x: Activations) -> Tensor:
+        return torch.cat([layer(x) for layer in self.layers], dim=1)
+
+
 _LINEARS: dict[str, Callable[[Matrix, Device], Linear]] = {
     FLOAT: FloatLinear,
     STATIC: StaticLinear,
@@ -331,6 +347,12 @@ _LINEARS: dict[str, Callable[[Matrix, Device], Linear]] = {
 
 def make_linear(matrix: Matrix, device: Device) -> Linear:
     return _LINEARS[matrix.scheme](matrix, device)
+
+
+def make_fused_linear(matrices: Sequence[Matrix], device: Device) -> Linear:
+    """Make one layer of several that read the same input. Their outputs lie side by side."""
+    layers = [make_linear(matrix, device) for matrix in fuse(matrices)]
+    return layers[0] if len(layers) == 1 else ConcatLinear(layers)
 
 
 # Experts

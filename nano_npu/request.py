@@ -4,11 +4,12 @@ import operator
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nano_npu.config import check_choice, check_number, check_optional_count, without_numpy
+from nano_npu.config import check_fields, check_number, flag, without_numpy
 
 
 def as_token_ids(name: str, values: Any) -> list[int]:
@@ -25,24 +26,24 @@ def as_token_ids(name: str, values: Any) -> list[int]:
 class SamplingParams:
     """How to continue a prompt. The names and defaults are vLLM's."""
 
-    n: int = 1
+    n: int = flag(1, low=1)
     temperature: float = 1.0
-    top_k: int = 0  # 0 and -1 keep every token
-    top_p: float = 1.0
-    min_p: float = 0.0
-    seed: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    repetition_penalty: float = 1.0
+    top_k: int = flag(0, low=-1)  # 0 and -1 keep every token
+    top_p: float = flag(1.0, high=1)
+    min_p: float = flag(0.0, high=1)
+    seed: int | None = flag(None, low=-(2**63))
+    presence_penalty: float = flag(0.0, low=-2, high=2)
+    frequency_penalty: float = flag(0.0, low=-2, high=2)
+    repetition_penalty: float = flag(1.0, low=0.001, high=1000)
     logit_bias: dict[int, float] | None = None
     structured_outputs: dict[str, Any] | None = None
     extra_args: dict[str, Any] | None = None  # for the user's own logits processors
 
-    max_tokens: int | None = 16  # None: up to max_model_len
+    max_tokens: int | None = flag(16, low=1)  # None: up to max_model_len
     min_tokens: int = 0
     ignore_eos: bool = False
     stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
+    stop_token_ids: Iterable[int] | None = None
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -52,46 +53,19 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         vars(self).update(without_numpy(vars(self)))
-        self._check_sampling()
-        self._check_ending()
-        self._check_output()
-
-    def _check_sampling(self) -> None:
-        check_number("n", self.n, 1, whole=True)
-        check_number("temperature", self.temperature, 0)
-        check_number("top_k", self.top_k, -1, whole=True)
-        check_number("top_p", self.top_p, 0, 1)
-        if self.top_p == 0:
-            raise ValueError("top_p must be above 0; for the likeliest token alone, set temperature to 0")
-        check_number("min_p", self.min_p, 0, 1)
-        check_optional_count("seed", self.seed, -(2**63))
-        check_number("presence_penalty", self.presence_penalty, -2, 2)
-        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
-        check_number("repetition_penalty", self.repetition_penalty, 0.001, 1000)
-        for name in ("logit_bias", "structured_outputs", "extra_args"):
-            if not isinstance(getattr(self, name), dict | None):
-                raise ValueError(f"{name} must be a dict, not {getattr(self, name)!r:.80}")
-        for bias in (self.logit_bias or {}).values():
-            check_number("each value of logit_bias", bias, -100, 100)
-
-    def _check_ending(self) -> None:
-        check_optional_count("max_tokens", self.max_tokens, 1)
-        check_number("min_tokens", self.min_tokens, 0, whole=True)
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
-        check_choice("ignore_eos", self.ignore_eos, (True, False))
         if self.stop_token_ids is not None:
             self.stop_token_ids = as_token_ids("stop_token_ids", self.stop_token_ids)
         stop = self.stop_strings
         if not isinstance(stop, list | tuple) or not all(isinstance(text, str) and text for text in stop):
             raise ValueError(f"stop must be a string or a list of strings, none empty, not {self.stop!r:.80}")
-
-    def _check_output(self) -> None:
-        check_optional_count("logprobs", self.logprobs, 0)
-        check_optional_count("prompt_logprobs", self.prompt_logprobs, 0)
-        for name in ("detokenize", "skip_special_tokens", "include_stop_str_in_output"):
-            check_choice(name, getattr(self, name), (True, False))
-        if self.stop_strings and not self.detokenize:
+        check_fields(self)
+        if self.top_p == 0:
+            raise ValueError("top_p must be above 0; for the likeliest token alone, set temperature to 0")
+        for bias in (self.logit_bias or {}).values():
+            check_number("each value of logit_bias", bias, -100, 100)
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens={self.min_tokens} is above max_tokens={self.max_tokens}")
+        if stop and not self.detokenize:
             raise ValueError("stop strings need detokenize=True; use stop_token_ids without it")
 
     @property
@@ -127,32 +101,60 @@ class Prompt:
     # [L + 1, 3]: M-RoPE position minus cache position. The last row holds for every output token.
     rope_offsets: np.ndarray | None = None
 
+    @cached_property
+    def extreme_ids(self) -> tuple[int, int]:
+        """The lowest and highest token id.
+
+        A long prompt takes milliseconds to scan. The HTTP process does that, and the result is pickled with
+        the prompt, so the decode loop does not scan it again.
+        """
+        return extreme_ids("the prompt", self.token_ids)
+
+
+class PromptTooLong(ValueError):
+    """The one error for a prompt that does not fit. `size` says how long the prompt is."""
+
+    def __init__(self, size: str, max_model_len: int) -> None:
+        super().__init__(
+            f"the prompt is too long: it has {size}, but the maximum context length is {max_model_len} tokens; "
+            f"shorten it, lower max_tokens, or raise max_model_len={max_model_len}"
+        )
+
+
+class RequestError(ValueError):
+    """A failure during generation that the request itself caused, such as a grammar with a dead end."""
+
+
+def check_length(prompt_len: int, max_model_len: int, output_len: int = 1) -> None:
+    if prompt_len + output_len > max_model_len:
+        raise PromptTooLong(f"{prompt_len} tokens and the output needs {output_len}", max_model_len)
+
+
+def extreme_ids(name: str, values: Any) -> tuple[int, int]:
+    ids = as_token_ids(name, values)
+    return min(ids, default=0), max(ids, default=0)
+
+
+def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
+    for token in ids:
+        if not 0 <= token < vocab_size:
+            raise ValueError(
+                f"token id {token} in {name} is out of range; the vocabulary is 0 to {vocab_size - 1}"
+            )
+
 
 def check_request(
     prompts: Sequence[Prompt], params: SamplingParams, vocab_size: int, max_model_len: int
 ) -> None:
-    """Refuse a request that this model cannot serve, before it can disturb the others."""
-
-    def check_ids(name: str, values: Iterable[Any]) -> None:
-        ids = as_token_ids(name, values)
-        for token in (min(ids, default=0), max(ids, default=0)):
-            if not 0 <= token < vocab_size:
-                raise ValueError(
-                    f"token id {token} in {name} is out of range; the vocabulary is 0 to {vocab_size - 1}"
-                )
-
-    params.__post_init__()  # its fields may have been assigned since
+    """Reject a request that this model cannot serve, before it can disturb the others."""
+    params.__post_init__()  # its fields may have been assigned since it was made
     for prompt in prompts:
         if not prompt.token_ids:
             raise ValueError("the prompt is empty; give at least one token")
-        if len(prompt.token_ids) >= max_model_len:
-            raise ValueError(
-                f"the prompt is too long: its {len(prompt.token_ids)} tokens leave no room for output within "
-                f"max_model_len={max_model_len}; shorten it or raise max_model_len"
-            )
-        check_ids("the prompt", prompt.token_ids)
-    check_ids("stop_token_ids", params.stop_token_ids or ())
-    check_ids("logit_bias", list(params.logit_bias or ()))
+        check_length(len(prompt.token_ids), max_model_len)
+        check_ids("the prompt", prompt.extreme_ids, vocab_size)
+    for name in ("stop_token_ids", "logit_bias"):
+        check_ids(name, extreme_ids(name, list(getattr(params, name) or ())), vocab_size)
     for name in ("logprobs", "prompt_logprobs"):
         check_number(name, getattr(params, name) or 0, 0, vocab_size, whole=True)
 
@@ -162,6 +164,7 @@ class Logprob(NamedTuple):
 
     logprob: float
     rank: int  # 1 for the likeliest token
+    decoded_token: str | None = None  # the engine leaves it None, and so does `detokenize=False`
 
 
 # One position: the likeliest tokens in order, then the chosen token if it is not among them.
@@ -176,7 +179,7 @@ class Update:
     token_ids: list[int]
     logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None  # "stop", "length" or "error"
-    error: str | None = None
+    error: Exception | None = None
     # The first update alone has these two.
     num_cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] | None = None
@@ -241,12 +244,6 @@ class Request:
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len:
             return len(self.prompt_logprobs) - 1
         return len(self.tokens) - 1
-
-    def seed_at(self, position: int) -> int:
-        """A sample depends on the seed and its position alone, so batching and preemption cannot move it."""
-        assert self.params.seed is not None
-        high, low = divmod(self.params.seed % 2**64, 2**32)  # a tuple's hash would confuse larger integers
-        return hash((high, low, self.choice, position)) % 2**63
 
     def next_update(self) -> Update:
         """An update with no tokens yet."""

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor
 
 from nano_npu.batch import Batch, InputBuffer
@@ -13,11 +12,11 @@ from nano_npu.config import EngineConfig
 from nano_npu.device import Download
 from nano_npu.graph_runner import GraphRunner, Outputs
 from nano_npu.kv_cache import Capacity
-from nano_npu.layers.encoder_cache import ImageEncoder
-from nano_npu.logits.processors import LogitsProcessor
+from nano_npu.logits import LogitsProcessor
 from nano_npu.models.loader import LoadedModel
-from nano_npu.plan import BatchShape, GraphKey, Plan, Result, SamplingBatch
-from nano_npu.sampler import NOT_FINITE, PendingLogprobs, PendingSamples, Sampler
+from nano_npu.models.vision import ImageEncoder
+from nano_npu.plan import BatchShape, GraphKey, Plan, Result
+from nano_npu.sampler import NOT_FINITE, PendingLogprobs, PendingSamples, Sampler, SamplingBatch
 from nano_npu.speculative import Drafter
 
 _SCORED_ROWS = 64  # prompt rows whose logits exist at once
@@ -32,23 +31,15 @@ class PendingStep(NamedTuple):
     prompt_logprobs: list[tuple[int, PendingLogprobs]]  # with the request's id
 
     def wait(self) -> Result:
-        result = Result([], {}, {}, {}, {}, set())
-        if self.samples:
-            result = self.samples.wait()
+        result = self.samples.wait() if self.samples else Result([], {}, {}, {}, {})
         for request_id, logprobs in self.prompt_logprobs:
             result.prompt_logprobs.setdefault(request_id, []).extend(logprobs.wait())
         if self.row_sums:
             (sums,) = self.row_sums.wait()
-            result.failed.update(
-                dict.fromkeys(self._chunks_of(np.flatnonzero(~np.isfinite(sums))), NOT_FINITE)
-            )
-        if result.failed or result.errors:
-            rows = [self.plan.logits_indices[sample] for sample in result.errors]
-            result.tainted.update(result.failed, self._chunks_of(rows))
+            bad_rows = np.flatnonzero(~np.isfinite(sums))
+            bad_chunks = np.searchsorted(np.cumsum(self.plan.query_lens), bad_rows, side="right")
+            result.failed.update(dict.fromkeys(bad_chunks.tolist(), NOT_FINITE))
         return result
-
-    def _chunks_of(self, rows: ArrayLike) -> list[int]:
-        return np.searchsorted(np.cumsum(self.plan.query_lens), rows, side="right").tolist()
 
 
 class Runner:

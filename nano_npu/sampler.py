@@ -6,24 +6,64 @@ the host blocks in `wait` alone.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from nano_npu.device import Device, Download, limits
-from nano_npu.logits.chain import ProcessorChain
-from nano_npu.logits.processors import LogitsProcessor
-from nano_npu.plan import Filter, Result, SamplingBatch
+from nano_npu.device import Device, Download
+from nano_npu.logits import LogitsProcessor, ProcessorChain, ProcessorInput
+from nano_npu.operators import limits
+from nano_npu.plan import Chunk, Result
 from nano_npu.request import Logprob, Logprobs
 
 GREEDY_BELOW = 1e-5  # a temperature
 _ROOM_FOR_TIES = 32  # candidates beyond the top k; 16-bit logits are often equal
-NOT_FINITE = (
+NOT_FINITE = RuntimeError(
     "the logits are not finite: the model overflowed (try dtype bfloat16) or has corrupt weights, "
     "or the request's constraints bar every token"
 )
+
+
+Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
+
+
+@dataclass
+class SamplingBatch:
+    """How to sample. The dicts are keyed by sample, and empty unless a request asks."""
+
+    filters: list[Filter] = field(default_factory=list)  # [S]
+    seeds: dict[int, int] = field(default_factory=dict)
+    num_logprobs: dict[int, int] = field(default_factory=dict)
+    processor_inputs: list[ProcessorInput] = field(default_factory=list)
+
+
+def make_sampling(chunks: list[Chunk]) -> SamplingBatch:
+    """Say how to sample a launched step. The step before it is committed by now, so every token is known."""
+    sampling = SamplingBatch()
+    for chunk in chunks:
+        request = chunk.request
+        params = request.params
+        samples = chunk.samples
+        sampling.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * len(samples)
+        if request.finished or not samples:  # it may have ended since the launch
+            continue
+        if params.seed is not None:
+            for position, sample in enumerate(samples, start=chunk.end - len(samples)):
+                sampling.seeds[sample] = _seed_at(params.seed, request.choice, position)
+        if params.logprobs is not None:
+            sampling.num_logprobs |= dict.fromkeys(samples, params.logprobs)
+        if request.processors:
+            sampling.processor_inputs.append(ProcessorInput.take_from(request, samples))
+    return sampling
+
+
+def _seed_at(seed: int, choice: int, position: int) -> int:
+    """A seeded sample depends only on its seed and position, so batching and preemption cannot change it."""
+    high, low = divmod(seed % 2**64, 2**32)  # a tuple's hash would confuse larger integers
+    return hash((high, low, choice, position)) % 2**63
 
 
 class PendingLogprobs(NamedTuple):
@@ -47,17 +87,19 @@ class PendingSamples(NamedTuple):
     """Sampled tokens on their way to the host."""
 
     download: Download  # the tokens, and the score by which each won
-    errors: dict[int, str]  # of the logits processors, by sample
+    errors: dict[int, Exception]  # of the logits processors, by sample
     samples_with_logprobs: list[int]
     logprobs: PendingLogprobs | None
 
     def wait(self) -> Result:
         token_ids, scores = self.download.wait()
-        errors = {sample: NOT_FINITE for sample, score in enumerate(scores) if not math.isfinite(score)}
+        errors: dict[int, Exception] = {
+            sample: NOT_FINITE for sample, score in enumerate(scores) if not math.isfinite(score)
+        }
         logprobs = {}
         if self.logprobs:
             logprobs = dict(zip(self.samples_with_logprobs, self.logprobs.wait(), strict=True))
-        return Result(token_ids, errors | self.errors, logprobs, prompt_logprobs={}, failed={}, tainted=set())
+        return Result(token_ids, errors | self.errors, logprobs, prompt_logprobs={}, failed={})
 
 
 class Sampler:

@@ -4,7 +4,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import Protocol
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import torch
@@ -19,14 +19,10 @@ from nano_npu.models.base import DraftHead
 from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step, pending_token
 from nano_npu.request import Request
 
+if TYPE_CHECKING:
+    from nano_npu.workers.executor import Executor
+
 logger = logging.getLogger(__name__)
-
-
-class HeadExecutor(Protocol):
-    """The part of the engine's `Executor` that runs a draft head."""
-
-    def draft(self, passes: list[list[Plan]]) -> None: ...
-    def collect_drafts(self) -> list[list[int]]: ...
 
 
 class Proposer(ABC):
@@ -51,7 +47,7 @@ class Proposer(ABC):
         """After that step's launch: put the real tokens in place of any pending ones."""
 
 
-def make_proposer(config: EngineConfig, capacity: Capacity, executor: HeadExecutor) -> Proposer | None:
+def make_proposer(config: EngineConfig, capacity: Capacity, executor: "Executor") -> Proposer | None:
     if config.has_draft_head:
         return HeadProposer(config.num_drafts, capacity, executor)
     if config.speculative_config:
@@ -60,7 +56,7 @@ def make_proposer(config: EngineConfig, capacity: Capacity, executor: HeadExecut
 
 
 def _wants_drafts(chunk: Chunk) -> bool:
-    return chunk.num_samples > 0 and not chunk.request.finished
+    return len(chunk.samples) > 0 and not chunk.request.finished
 
 
 def _offer(request: Request, drafts: list[int], capacity: Capacity) -> None:
@@ -134,7 +130,7 @@ class HeadProposer(Proposer):
     token at the next. Each later pass has one row for each request, for the draft that the pass before made.
     """
 
-    def __init__(self, num_drafts: int, capacity: Capacity, executor: HeadExecutor) -> None:
+    def __init__(self, num_drafts: int, capacity: Capacity, executor: "Executor") -> None:
         self.num_drafts = num_drafts
         self.capacity = capacity
         self.executor = executor
@@ -165,7 +161,7 @@ class HeadProposer(Proposer):
 
     def _passes(self, chunks: list[Chunk], plan: Plan) -> list[Plan]:
         first = Plan([], plan.context_lens, plan.query_lens, plan.block_table, rope_offsets=plan.rope_offsets)
-        for request, start, end, _ in chunks:
+        for request, start, end, *_ in chunks:
             following = request.tokens[start + 1 : end + 1]  # shorter than the chunk if drafts were rejected
             first.logits_indices.append(len(first.token_ids) + max(len(following) - 1, 0))
             first.token_ids += following + [0] * (end - start - len(following))
@@ -236,7 +232,8 @@ class Drafter:
                     return
 
     def _upload(self, passes: Sequence[Plan], mode: str, shape: BatchShape) -> list[Batch]:
-        later = GraphKey(mode, BatchShape.uniform(_num_drafting(shape), query_len=1))
+        # A full graph of a mixed batch may count more requests than tokens.
+        later = GraphKey(mode, BatchShape.uniform(min(shape.num_requests, shape.num_tokens), query_len=1))
         return self.inputs.upload(passes, [GraphKey(mode, shape)] + [later] * (len(passes) - 1))
 
     def _forward(self, states: Tensor, first: Batch, *later: Batch) -> Outputs:
@@ -249,8 +246,3 @@ class Drafter:
             hidden, states = self.head(drafts[-1], states, batch)
             drafts.append(self.head.propose(hidden))
         return {"drafts": torch.stack(drafts, dim=1)}
-
-
-def _num_drafting(shape: BatchShape) -> int:
-    """The rows of the later passes. A full graph of a mixed batch may count more requests than tokens."""
-    return min(shape.num_requests, shape.num_tokens)

@@ -19,7 +19,7 @@ class ChunkTrace(NamedTuple):
     def of(cls, chunk: Chunk) -> "ChunkTrace":
         request = chunk.request
         kind = "prefill"
-        if chunk.num_samples > 1:
+        if len(chunk.samples) > 1:
             kind = "verify"
         elif chunk.start >= max(request.prompt_len, len(request.tokens) - 1):
             kind = "decode"

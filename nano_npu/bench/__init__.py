@@ -3,7 +3,7 @@
 import importlib
 from collections.abc import Sequence
 
-from nano_npu.other_engines.parser import Parser
+from nano_npu.cli.flags import Parser
 
 _COMMANDS = {
     "offline": "throughput of an engine in this process (the default)",

@@ -5,10 +5,12 @@ import re
 from typing import Any, NamedTuple
 
 import nano_npu
-from nano_npu.bench import client, data, offline, report
-from nano_npu.bench.streaming import duration_of
+from nano_npu.bench import client, offline, report
+from nano_npu.bench.client import duration_of
+from nano_npu.bench.offline import Measurement
+from nano_npu.bench.workloads import load_records
 from nano_npu.cli import flags
-from nano_npu.config import EngineError, check_number
+from nano_npu.config import EngineError
 from nano_npu.request import SamplingParams
 
 TEST_SET = (
@@ -24,14 +26,6 @@ class Problem(NamedTuple):
 
     question: str
     solution: str
-
-
-class Answers(NamedTuple):
-    """What an engine or a server wrote for each prompt, and how fast."""
-
-    device: str | None
-    texts: list[str]
-    figures: report.Figures
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -75,31 +69,22 @@ def questions(
     source: str, num_shots: int, num_questions: int, chat: bool = False
 ) -> tuple[list[Any], list[float | None]]:
     """Prompts and their right answers. The file's first problems are the shots, and are never asked."""
-    problems = data.load(source, _problem, '{"question": "text", "answer": "text that ends in a number"}')
+    problems = load_records(source, _problem, '{"question": "text", "answer": "text that ends in a number"}')
     shots = problems[:num_shots]
     asked = problems[num_shots : num_shots + num_questions]
     if not asked:
         raise ValueError(f"the shots take all {len(problems)} problems of {source}; lower --num-shots")
-    make_prompt = _as_conversation if chat else _as_text
-    prompts = [make_prompt(shots, problem.question) for problem in asked]
     expected = [final_number(problem.solution) for problem in asked]
-    return prompts, expected
-
-
-def _as_text(shots: list[Problem], question: str) -> str:
-    examples = "".join(f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in shots)
-    return f"{examples}Question: {question}\nAnswer:"
-
-
-def _as_conversation(shots: list[Problem], question: str) -> list[dict[str, str]]:
-    messages = []
+    if not chat:
+        examples = "".join(f"Question: {shot.question}\nAnswer: {shot.solution}\n\n" for shot in shots)
+        return [f"{examples}Question: {problem.question}\nAnswer:" for problem in asked], expected
+    turns = []
     for shot in shots:
-        messages.append({"role": "user", "content": shot.question})
-        messages.append({"role": "assistant", "content": shot.solution})
-    return [*messages, {"role": "user", "content": question}]
+        turns += [{"role": "user", "content": shot.question}, {"role": "assistant", "content": shot.solution}]
+    return [[*turns, {"role": "user", "content": problem.question}] for problem in asked], expected
 
 
-def _ask_engine(prompts: list[Any], args: argparse.Namespace) -> Answers:
+def _ask_engine(prompts: list[Any], args: argparse.Namespace) -> Measurement:
     if args.max_concurrency or args.request_rate or args.extra_body:
         raise ValueError(
             "the client's flags need a server; add --url, or limit this engine with --max-num-seqs"
@@ -110,11 +95,10 @@ def _ask_engine(prompts: list[Any], args: argparse.Namespace) -> Answers:
         if args.chat:
             builder = llm.prompt_builder
             prompts = [builder.from_rendered(builder.render(messages)).token_ids for messages in prompts]
-        measured = offline.measure(llm, prompts, [params] * len(prompts), args)
-    return Answers(measured.device, [output.text for output in measured.outputs], measured.figures)
+        return offline.measure(llm, prompts, [params] * len(prompts), args)
 
 
-def _ask_server(prompts: list[Any], args: argparse.Namespace) -> Answers:
+def _ask_server(prompts: list[Any], args: argparse.Namespace) -> Measurement:
     server = client.Client(args)
     args.model = server.model
     engine_only_options = flags.engine_options(args).keys() - {"model", "seed"}
@@ -134,20 +118,18 @@ def _ask_server(prompts: list[Any], args: argparse.Namespace) -> Answers:
     if None not in counts:
         throughput = sum(counts) / duration
     figures = {"duration": duration, "output_throughput": throughput}
-    return Answers(server.describe().get("device"), [reply.text for reply in replies], figures)
+    return Measurement(server.describe().get("device"), replies, figures)
 
 
 def run(args: argparse.Namespace) -> int:
-    check_number("--num-questions", args.num_questions, 1, whole=True)
-    check_number("--num-shots", args.num_shots, 0, whole=True)
-    check_number("--max-tokens", args.max_tokens, 1, whole=True)
+    flags.check_at_least(args, num_questions=1, num_shots=0, max_tokens=1)
     prompts, expected = questions(args.data, args.num_shots, args.num_questions, args.chat)
     ask = _ask_server if args.url else _ask_engine
     answers = ask(prompts, args)
 
     graded = [
-        {"expected": number, "given": final_number(text), "text": text}
-        for number, text in zip(expected, answers.texts, strict=True)
+        {"expected": number, "given": final_number(output.text), "text": output.text}
+        for number, output in zip(expected, answers.outputs, strict=True)
     ]
     figures = {
         "questions": len(graded),

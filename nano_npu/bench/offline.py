@@ -10,7 +10,6 @@ from nano_npu.bench import report, timeline, workloads
 from nano_npu.cli import flags
 from nano_npu.config import EngineError
 from nano_npu.request import SamplingParams
-from nano_npu.text.outputs import CompletionOutput
 from nano_npu.trace import StepTrace
 
 if TYPE_CHECKING:
@@ -22,8 +21,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Measurement(NamedTuple):
     """One timed run."""
 
-    device: str
-    outputs: list[CompletionOutput]
+    device: str | None
+    outputs: list[Any]  # one for each prompt, with its `text`
     figures: report.Figures
 
 
@@ -100,18 +99,6 @@ def _run_workload(args: argparse.Namespace) -> Measurement:
     return measured
 
 
-def _compare_without_drafts(args: argparse.Namespace, drafted: Measurement) -> report.Figures:
-    turned_off = {"speculative_config": None, "profile": None, "timeline": None}
-    baseline = _run_workload(argparse.Namespace(**vars(args) | turned_off))
-    pairs = zip(drafted.outputs, baseline.outputs, strict=True)
-    return {
-        "baseline_steps": baseline.figures["steps"],
-        "baseline_output_throughput": baseline.figures["output_throughput"],
-        "speedup": drafted.figures["output_throughput"] / baseline.figures["output_throughput"],
-        "identical_outputs": sum(one.token_ids == other.token_ids for one, other in pairs),
-    }
-
-
 def run(args: argparse.Namespace) -> int:
     workloads.settle(args)
     if args.compare and not args.speculative_config:
@@ -121,7 +108,15 @@ def run(args: argparse.Namespace) -> int:
     measured = _run_workload(args)
     figures = measured.figures
     if args.compare:
-        figures = figures | _compare_without_drafts(args, measured)
+        without_drafts = {"speculative_config": None, "profile": None, "timeline": None}
+        baseline = _run_workload(argparse.Namespace(**vars(args) | without_drafts))
+        pairs = zip(measured.outputs, baseline.outputs, strict=True)
+        figures |= {
+            "baseline_steps": baseline.figures["steps"],
+            "baseline_output_throughput": baseline.figures["output_throughput"],
+            "speedup": figures["output_throughput"] / baseline.figures["output_throughput"],
+            "identical_outputs": sum(one.token_ids == other.token_ids for one, other in pairs),
+        }
     report.show(f"{args.model} on {measured.device}", figures)
     report.save(args, measured.device, figures)
     return 0

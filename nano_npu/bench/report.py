@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import platform
-from collections.abc import Iterable
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
@@ -61,22 +60,14 @@ def show(title: str, figures: Figures) -> None:
     table = {}
     for name, value in figures.items():
         if isinstance(value, dict):
-            table[name] = value
-        else:
-            print(f"{_label(name):<35}{_cell(value)}")
-
-    for index, (name, row) in enumerate(table.items()):
-        if index == 0:
-            _print_row("", row.keys())
-        _print_row(name.upper().replace("_MS", " (ms)"), row.values())
-
-
-def _label(name: str) -> str:
-    label = name.replace("_", " ").capitalize()
-    for ending, unit in _UNITS.items():
-        if name.endswith(ending):
-            return f"{label} ({unit})"
-    return label
+            table[""] = list(value)  # the heading
+            table[name.upper().replace("_MS", " (ms)")] = list(value.values())
+            continue
+        unit = next((f" ({unit})" for ending, unit in _UNITS.items() if name.endswith(ending)), "")
+        label = name.replace("_", " ").capitalize() + unit
+        print(f"{label:<35}{_cell(value)}")
+    for label, row in table.items():
+        print(f"{label:<24}" + "".join(map(_cell, row)))
 
 
 def _cell(value: Any) -> str:
@@ -85,10 +76,6 @@ def _cell(value: Any) -> str:
     elif isinstance(value, float):
         value = f"{value:.3f}"
     return f"{value!s:>11}"
-
-
-def _print_row(label: str, values: Iterable[Any]) -> None:
-    print(f"{label:<24}" + "".join(map(_cell, values)))
 
 
 def save(args: argparse.Namespace, device: str | None, results: Any) -> None:

@@ -6,14 +6,14 @@ import io
 import sys
 import time
 from collections import Counter
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from nano_npu.bench import client, report, workloads
-from nano_npu.bench.client import Client
-from nano_npu.bench.latencies import summarise
-from nano_npu.bench.streaming import Body, TimedReply
+from nano_npu.bench.client import Body, Client, TimedReply, duration_of
+from nano_npu.cli.flags import check_at_least
 from nano_npu.config import EngineError, check_number
 from nano_npu.hub import find_folder
 from nano_npu.text.tokenizer import Tokenizer
@@ -45,7 +45,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    _check_flags(args)
+    workloads.settle(args)
+    check_number("--tolerance", args.tolerance, 0, 0.5)
+    check_number("--image-size", min(args.image_size), 1)
+    check_at_least(args, warmup=0, images=0, min_output_throughput=0, max_tpot_ms=0.001)
     server = Client(args)
     try:
         tokenizer = Tokenizer(find_folder(args.tokenizer or server.model, weights=False))
@@ -56,9 +59,12 @@ def run(args: argparse.Namespace) -> int:
     rng = np.random.default_rng(args.seed)
     tasks = workloads.make(args, tokenizer, vocab_size)
     requests = [_prepare(task, args, tokenizer, rng) for task in tasks]
-    warm_up_tasks = workloads.warm_up(tasks, args.warmup, tokenizer, vocab_size)
-    if warm_up_tasks:
-        _warm_up(server, [_prepare(task, args, tokenizer, rng) for task in warm_up_tasks])
+    if warm_up := workloads.warm_up(tasks, args.warmup, tokenizer, vocab_size):
+        for reply in server.send(
+            [_prepare(task, args, tokenizer, rng).body for task in warm_up], "Warming up"
+        ):
+            if reply.error:
+                raise EngineError(f"the warm-up failed at {server.url}: {reply.error}")
 
     replies, figures = _measure(server, requests, args.images > 0, tokenizer)
     failures = _failures(replies, figures, args)
@@ -68,18 +74,6 @@ def run(args: argparse.Namespace) -> int:
     for failure in failures:
         print(f"FAILED: {failure}", file=sys.stderr)
     return 1 if failures else 0
-
-
-def _check_flags(args: argparse.Namespace) -> None:
-    workloads.settle(args)
-    check_number("--tolerance", args.tolerance, 0, 0.5)
-    check_number("--image-size", min(args.image_size), 1)
-    check_number("--warmup", args.warmup, 0)
-    check_number("--images", args.images, 0)
-    if args.min_output_throughput is not None:
-        check_number("--min-output-throughput", args.min_output_throughput, 0)
-    if args.max_tpot_ms is not None:
-        check_number("--max-tpot-ms", args.max_tpot_ms, 0.001)
 
 
 def _prepare(
@@ -109,12 +103,6 @@ def _random_image(size: tuple[int, int], rng: np.random.Generator) -> Body:
     Image.fromarray(pixels).save(file, "JPEG")
     url = "data:image/jpeg;base64," + base64.b64encode(file.getvalue()).decode()
     return {"type": "image_url", "image_url": {"url": url}}
-
-
-def _warm_up(server: Client, requests: list[PreparedRequest]) -> None:
-    for reply in server.send([request.body for request in requests], "Warming up"):
-        if reply.error:
-            raise EngineError(f"the warm-up failed at {server.url}: {reply.error}")
 
 
 def _measure(
@@ -163,3 +151,92 @@ def _failures(replies: list[TimedReply], figures: report.Figures, args: argparse
         elif tpot > most:
             failures.append(f"the mean TPOT, {tpot:.2f} ms, is above {most:.2f}")
     return failures
+
+
+# From the chunks that a client saw to throughputs, and latencies per token.
+
+
+_PERCENTILES = {"median": 50, "p95": 95, "p99": 99, "max": 100}
+
+
+def summarise(
+    replies: list[TimedReply], text_lens: list[int], has_images: bool, tokenizer: Tokenizer
+) -> report.Figures:
+    """A failed request counts towards the duration, and nothing else.
+
+    Counts of tokens are the server's, where it gives them. `text_lens` are ours, of each prompt's text.
+    """
+    backend = tokenizer.require("counting tokens")
+    tokens: Counter[str] = Counter()
+    # Samples in seconds. TPOT is a request's mean time for a token after its first; ITL has one for each token.
+    latencies: dict[str, list[float]] = {"e2e": [], "ttft": [], "tpot": [], "itl": []}
+    for reply, text_len in zip(replies, text_lens, strict=True):
+        if reply.error:
+            continue
+        token_ends = [end for _, end in backend.encode(reply.text, add_special_tokens=False).offsets]
+        arrivals = _arrivals(reply, token_ends)
+        num_input = reply.usage.get("prompt_tokens") or text_len
+        num_output = reply.usage.get("completion_tokens") or sum(count for _, count in arrivals)
+        details = reply.usage.get("prompt_tokens_details") or {}
+
+        tokens["input"] += num_input
+        tokens["cached"] += details.get("cached_tokens") or 0
+        if has_images:
+            tokens["vision"] += num_input - text_len
+        tokens["output"] += num_output
+        tokens["retokenised"] += len(token_ends)
+
+        latencies["e2e"].append(reply.ended - reply.sent)
+        if arrivals:
+            first_time, _ = arrivals[0]
+            last_time, _ = arrivals[-1]
+            latencies["ttft"].append(first_time - reply.sent)
+            if num_output > 1:
+                latencies["tpot"].append((last_time - first_time) / (num_output - 1))
+        for (before, _), (arrived, count) in pairwise(arrivals):  # the tokens of a chunk share its wait
+            latencies["itl"] += [(arrived - before) / count] * count
+
+    num_successful = len(latencies["e2e"])
+    duration = duration_of(replies)
+    return {
+        "successful_requests": num_successful,
+        "failed_requests": len(replies) - num_successful,
+        "duration": duration,
+        "input_tokens": tokens["input"],
+        "input_text_tokens": tokens["input"] - tokens["vision"],
+        "input_vision_tokens": tokens["vision"],
+        "cached_input_tokens": tokens["cached"],
+        "output_tokens": tokens["output"],
+        "output_tokens_retokenised": tokens["retokenised"],
+        **report.throughputs(num_successful, tokens["input"], tokens["output"], duration),
+        "concurrency": sum(latencies["e2e"]) / duration,
+        **{f"{name}_ms": _statistics(seconds) for name, seconds in latencies.items()},
+    }
+
+
+def _arrivals(reply: TimedReply, token_ends: list[int]) -> list[tuple[float, int]]:
+    """Return the time and the number of tokens of each chunk that brought any.
+
+    `token_ends` says where each token of the reply's text ends, in characters.
+    """
+    with_text = [chunk for chunk in reply.chunks if chunk.text]
+    if all(chunk.tokens_so_far is not None for chunk in with_text):
+        # The server's running count, which also sees tokens that have no text.
+        chunks = [chunk for chunk in reply.chunks if chunk.tokens_so_far is not None]
+        counts = np.diff([0, *(chunk.tokens_so_far or 0 for chunk in chunks)])
+    else:
+        # A token belongs to the chunk in which it ends. A chunk by itself would tokenise differently.
+        chunks = with_text
+        chunk_ends = list(accumulate(len(chunk.text) for chunk in chunks))
+        tokens_so_far = np.searchsorted(token_ends, chunk_ends, side="right")
+        counts = np.diff([0, *tokens_so_far]).clip(min=1)
+    return [(chunk.time, int(count)) for chunk, count in zip(chunks, counts, strict=True) if count > 0]
+
+
+def _statistics(seconds: list[float]) -> dict[str, float | None]:
+    """In milliseconds."""
+    if not seconds:
+        return dict.fromkeys(["mean", *_PERCENTILES])
+    milliseconds = 1000 * np.array(seconds)
+    percentiles = {name: float(np.percentile(milliseconds, rank)) for name, rank in _PERCENTILES.items()}
+    return {"mean": float(milliseconds.mean()), **percentiles}

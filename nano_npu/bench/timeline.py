@@ -20,9 +20,6 @@ class Span:
     start: int
     end: int
 
-    def is_continued_by(self, kind: str, step: int) -> bool:
-        return kind == self.kind and step == self.first_step + self.num_steps
-
 
 def lanes(steps: Sequence[StepTrace]) -> list[list[Span]]:
     """Each request's spans, in the order of arrival."""
@@ -35,7 +32,7 @@ def lanes(steps: Sequence[StepTrace]) -> list[list[Span]]:
             elif kind == "prefill" and num_cached:
                 kind = "hit"
 
-            if lane and lane[-1].is_continued_by(kind, index):
+            if lane and lane[-1].kind == kind and lane[-1].first_step + lane[-1].num_steps == index:
                 lane[-1].num_steps += 1
                 lane[-1].end = end
             else:

@@ -1,12 +1,20 @@
 """The requests of a throughput benchmark. A seed gives the same ones offline and over HTTP."""
 
 import argparse
+import hashlib
+import json
+import os
 import random
 import re
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 
-from nano_npu.bench import data
-from nano_npu.config import check_number
+import httpx
+from tqdm.auto import tqdm
+
+from nano_npu.bench.report import one_line
+from nano_npu.cli.flags import check_at_least
 from nano_npu.text.tokenizer import Tokenizer
 
 Lengths = tuple[int, int]  # the lowest and the highest
@@ -86,9 +94,7 @@ def settle(args: argparse.Namespace) -> None:
     for name, value in _DEFAULTS[args.workload].items():
         if getattr(args, name) is None:
             setattr(args, name, value)
-    check_number("--num-prompts", args.num_prompts, 1, whole=True)
-    check_number("--temperature", args.temperature, 0)
-    check_number("--seed", args.seed, 0, whole=True)
+    check_at_least(args, num_prompts=1, temperature=0, seed=0)
 
 
 def make(args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int) -> list[Task]:
@@ -138,18 +144,14 @@ def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[
     return opening + passage[: length - frame_len] + closing
 
 
-def _from_first_question(turns: list[Any]) -> list[Any]:
+def _first_turns(record: Any) -> list[str]:
     """A conversation may open with instructions, or have been cut so that it opens with a reply."""
+    turns = record["conversations" if "conversations" in record else "conversation"]
     speakers = [str(turn.get("from")).strip().lower() for turn in turns]
     starts = [index for index, speaker in enumerate(speakers) if speaker in _ASKING]
     if not starts:  # the speakers have other names, or none
         starts = [index for index, speaker in enumerate(speakers) if speaker not in _NOT_ASKING]
-    return turns[starts[0] :] if starts else []
-
-
-def _first_turns(record: Any) -> list[str]:
-    key = "conversations" if "conversations" in record else "conversation"
-    texts = [turn["value"] for turn in _from_first_question(record[key])[:2]]
+    texts = [turn["value"] for turn in turns[min(starts, default=len(turns)) :][:2]]
     if not all(isinstance(text, str) for text in texts):
         raise TypeError("a turn is not text")
     return texts
@@ -157,7 +159,7 @@ def _first_turns(record: Any) -> list[str]:
 
 def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Task]:
     """The user's first turn is the prompt, and the reply to it gives the length of the output."""
-    conversations = data.load(args.sharegpt, _first_turns, _SHAREGPT_RECORD)
+    conversations = load_records(args.sharegpt, _first_turns, _SHAREGPT_RECORD)
     exchanges = [turns for turns in conversations if len(turns) == 2]
     rng.shuffle(exchanges)
 
@@ -178,3 +180,78 @@ def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random
         f"{args.sharegpt} has only {len(tasks)} exchanges of at most {limit} tokens; "
         f"lower --num-prompts from {args.num_prompts}, or raise --max-total-len"
     )
+
+
+# Data files, from a path or a cached download, as people save them.
+
+
+T = TypeVar("T")
+
+
+_RECORD_START = re.compile(r"[^\s,\ufeff]")  # files joined with `cat` keep their byte order marks
+
+
+def load_records(source: str, parse: Callable[[Any], T], expected: str) -> list[T]:
+    """`parse` each record of a JSON list or of JSON Lines. `expected` describes one, for the error."""
+    if not source.startswith(("http://", "https://")):
+        return _read_records(Path(source).expanduser(), source, parse, expected)
+
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    cached = Path(home, "nano-npu", f"data-{hashlib.sha256(source.encode()).hexdigest()[:16]}.json")
+    if cached.exists():
+        return _read_records(cached, source, parse, expected)
+    partial = cached.with_suffix(f".{os.getpid()}")
+    try:
+        _download(source, partial)
+        records = _read_records(partial, source, parse, expected)  # so that an error page is never cached
+        partial.replace(cached)
+    finally:
+        if partial.exists():
+            partial.unlink()
+    return records
+
+
+def _read_records(path: Path, source: str, parse: Callable[[Any], T], expected: str) -> list[T]:
+    """Decode the records one at a time, so that an error can name the line."""
+    try:
+        content = path.read_bytes()
+        text = content.decode(json.detect_encoding(content))
+    except OSError as error:
+        raise ValueError(f"cannot read {source} ({error.strerror}); give a JSON or JSON Lines file") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ValueError(f"{source}, line {line}: not UTF-8 text; save the file as UTF-8") from None
+
+    position = 0
+    end = len(text)
+    if text.lstrip().startswith("[") and text.rstrip().endswith("]"):  # a list: read what is inside it
+        position = text.index("[") + 1
+        end = text.rindex("]")
+
+    records = []
+    while start := _RECORD_START.search(text, position, end):
+        try:
+            value, position = json.JSONDecoder().raw_decode(text, start.start())
+            records.append(parse(value))
+            continue
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON ({error}); correct the file"
+        except (KeyError, TypeError, AttributeError, ValueError):
+            problem = f"expected {expected}, not {value!r:.100}"
+        line = text.count("\n", 0, start.start()) + 1
+        raise ValueError(f"{source}, line {line}: {problem}")
+    if not records:
+        raise ValueError(f"{source} holds no records; each is {expected}")
+    return records
+
+
+def _download(url: str, path: Path) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with httpx.stream("GET", url, follow_redirects=True, timeout=30) as response, path.open("wb") as file:
+            response.raise_for_status()
+            for block in tqdm(response.iter_bytes(2**20), "Downloading", unit="MiB"):
+                file.write(block)
+    except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+        reason = one_line(error)
+        raise ValueError(f"cannot download {url} ({reason}); fetch it elsewhere and give its path") from None

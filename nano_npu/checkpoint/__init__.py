@@ -1,7 +1,6 @@
 """Reading weights. A layer names its place with `Weights`, and what its rank holds with `Shard`.
 
-`base.py` has the interfaces, `files.py` and `dummy.py` the sources of tensors, and `matrices.py` the table
-of formats. Each format has a file of its own.
+`base.py` has the interfaces, `files.py` the sources of tensors, and `matrices.py` the table of formats.
 """
 
 from nano_npu.checkpoint.base import Checkpoint, Shard, Weights

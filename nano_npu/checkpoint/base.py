@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -34,32 +33,28 @@ class TensorInfo(NamedTuple):
         return self.dtype is not None and self.dtype.startswith("F8")
 
 
-class Checkpoint(ABC):
+class Checkpoint:
     """Where weights come from. Layers pull what they need by name, as they are built."""
 
     def __init__(self, format: Format) -> None:
         self.format = format
         self.tensors: dict[str, TensorInfo] = {}
 
-    @abstractmethod
     def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
         """`tensor[index]` as it is stored, for a tensor that must have the given shape."""
+        raise NotImplementedError
 
     def read_side_file(self, file: str, name: str) -> Tensor | None:
         """A tensor from a file that lies beside the weights. None if this checkpoint reads no files."""
-        return None
 
     def expect_layer(self, layer: str, shape: tuple[int, int]) -> None:
         """Called before a linear layer is read, so that a dry run can work out its tensors."""
-        return None
 
     def skip(self, prefix: str) -> None:
         """Account for a tensor, or all under a prefix, that this rank has no use for."""
-        return None
 
     def finish(self) -> None:
         """Refuse a checkpoint that holds more than the model took."""
-        return None
 
 
 @dataclass(frozen=True)
@@ -145,7 +140,7 @@ class Shard(NamedTuple):
         return self._replace(rows=slice(first_row, end_row), columns=slice(first_column, end_column))
 
 
-class Format(ABC):
+class Format:
     """How one tool stores linear layers. To add one, write a subclass and list it in `matrices.FORMATS`."""
 
     name: str
@@ -158,17 +153,17 @@ class Format(ABC):
     run_time_suffixes: tuple[str, ...] = (".weight_g_idx",)
 
     @classmethod
-    @abstractmethod
     def detect(cls, config: ModelConfig) -> Format | None:
-        """The format, if the JSON files of the model's folder announce it."""
+        """Return the format, if the JSON files in the model's folder announce it."""
 
-    @abstractmethod
     def stores(self, layer: Weights) -> bool:
-        """Whether this layer is in the format. Any other is read as plain floats."""
+        """Return whether this layer is in the format. Any other layer is read as plain floats."""
+        info = (layer / "weight").info
+        return info is None or not info.is_float
 
-    @abstractmethod
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
         """The shard, whose slices have their bounds. `read_matrix` adds the bias, unless it is STATIC."""
+        raise NotImplementedError
 
     def read_stacked(self, shard: Shard, num_experts: int, id: int) -> Tensor:
         """As floats, one expert's shard of a tensor that holds them all. `shard.weights` is that tensor."""

@@ -7,7 +7,6 @@ from math import ceil
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from nano_npu.checkpoint.base import Format, Shard, TensorInfo, Weights
 from nano_npu.checkpoint.fp8 import Fp8
@@ -51,7 +50,12 @@ class CompressedTensors(Format):
     name = "compressed-tensors"
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        _refuse_online_transforms(settings)
+        for name, transform in ((settings.get("transform_config") or {}).get("config_groups") or {}).items():
+            if not all(str(use.get("location")).startswith("weight_") for use in transform.get("apply", ())):
+                raise ValueError(
+                    f"this checkpoint's transform {name} rotates activations at run time, which this engine "
+                    "does not do; quantise the model again with rotations that fold into the weights"
+                )
         self.layout = settings.get("format")
         groups = settings["config_groups"].items()
         self.groups = [ConfigGroup(name, group) for name, group in groups if group.get("weights")]
@@ -63,10 +67,6 @@ class CompressedTensors(Format):
         settings = config.get("quantization_config", {})
         is_ours = settings.get("quant_method", cls.name) == cls.name
         return cls(settings) if is_ours and settings.get("config_groups") else None
-
-    def stores(self, layer: Weights) -> bool:
-        info = (layer / "weight").info
-        return info is None or not info.is_float
 
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
         layer = shard.weights
@@ -122,19 +122,17 @@ def _read_integers(shard: Shard, group: ConfigGroup) -> Matrix:
         weight = (layer / "weight").read(shard.shape, shard.rows, shard.columns)
     scale = read_groups(shard, "weight_scale", group.group_size).float()
     matrix = Matrix(layer.name, WEIGHT_ONLY[group.bits], weight, scale=scale)
-    if not group.is_symmetric:
-        matrix.set_offset(_read_zero_points(shard, group))
+    if group.is_symmetric:
+        return matrix
+    zeros = layer / "weight_zero_point"
+    if zeros.info and zeros.info.dtype == "I32":  # beside packed weights they are packed too, but along N
+        groups = ScaleGroups(shard, group.group_size)
+        packing = Packing.in_order(group.bits, axis=0)
+        unpacked = packing.read(zeros, (shard.shape[0], groups.count), shard.rows, groups.covered)
+        matrix.set_offset(groups.equalize(unpacked))
+    else:
+        matrix.set_offset(read_groups(shard, "weight_zero_point", group.group_size))
     return matrix
-
-
-def _read_zero_points(shard: Shard, group: ConfigGroup) -> Tensor:
-    """Beside packed weights they are packed too, but along N."""
-    stored = shard.weights / "weight_zero_point"
-    if stored.info is None or stored.info.dtype != "I32":
-        return read_groups(shard, "weight_zero_point", group.group_size)
-    groups = ScaleGroups(shard, group.group_size)
-    packing = Packing.in_order(group.bits, axis=0)
-    return groups.equalize(packing.read(stored, (shard.shape[0], groups.count), shard.rows, groups.covered))
 
 
 def _with_static_inputs(matrix: Matrix, shard: Shard) -> Matrix:
@@ -152,12 +150,3 @@ def _with_static_inputs(matrix: Matrix, shard: Shard) -> Matrix:
 
 def _read_number(stored: Weights) -> float:
     return float(stored.read(() if stored.shape == () else (1,)))
-
-
-def _refuse_online_transforms(settings: dict[str, Any]) -> None:
-    for name, transform in ((settings.get("transform_config") or {}).get("config_groups") or {}).items():
-        if not all(str(use.get("location")).startswith("weight_") for use in transform.get("apply", ())):
-            raise ValueError(
-                f"this checkpoint's transform {name} rotates activations at run time, which this engine does "
-                "not do; quantise the model again with rotations that fold into the weights"
-            )

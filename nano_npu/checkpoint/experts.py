@@ -5,8 +5,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from nano_npu.checkpoint.base import Shard, Weights
-from nano_npu.checkpoint.matrices import quantize_if_asked, read_matrix
-from nano_npu.quant import FLOAT, Matrix, Stack, fuse
+from nano_npu.checkpoint.matrices import read_matrix
+from nano_npu.quant import FLOAT, Matrix, Stack, fuse, quantize
 
 
 class ExpertNames(NamedTuple):
@@ -72,7 +72,15 @@ def _read_each(
     def read(id: int) -> ExpertMatrices:
         if weights.has("gate_up_proj"):
             return _read_stacked(weights, sizes, id, local_width)
-        return _read_separate(weights, sizes, names, id, local_width)
+        _, hidden_size, width = sizes
+        shards = [
+            Shard(weights / id / names.gate, (width, hidden_size), rows=local_width),
+            Shard(weights / id / names.up, (width, hidden_size), rows=local_width),
+            Shard(weights / id / names.down, (hidden_size, width), columns=local_width),
+        ]
+        # The grouped matmul has no fixed input scale.
+        gate, up, down = (read_matrix(shard, static_inputs=False) for shard in shards)
+        return ExpertMatrices(fuse([gate, up]), down)
 
     if weights.device.holds_values:
         yield from map(read, local_ids)
@@ -87,21 +95,6 @@ def _read_each(
         yield read(ids[0])._replace(copies=len(ids))
 
 
-def _read_separate(
-    weights: Weights, sizes: ExpertSizes, names: ExpertNames, id: int, local_width: slice
-) -> ExpertMatrices:
-    expert = weights / id
-    _, hidden_size, width = sizes
-    shards = [
-        Shard(expert / names.gate, (width, hidden_size), rows=local_width),
-        Shard(expert / names.up, (width, hidden_size), rows=local_width),
-        Shard(expert / names.down, (hidden_size, width), columns=local_width),
-    ]
-    # The grouped matmul has no fixed input scale.
-    gate, up, down = (read_matrix(shard, static_inputs=False) for shard in shards)
-    return ExpertMatrices(fuse([gate, up]), down)
-
-
 def _read_stacked(weights: Weights, sizes: ExpertSizes, id: int, local_width: slice) -> ExpertMatrices:
     """From two tensors that hold all the experts. Some checkpoints store each matrix transposed."""
     num_experts, hidden_size, width = sizes
@@ -113,15 +106,14 @@ def _read_stacked(weights: Weights, sizes: ExpertSizes, id: int, local_width: sl
 
     def read(name: str, rows: slice = slice(None), columns: slice = slice(None)) -> Matrix:
         stored = weights / name
-        format = weights.checkpoint.format
         _, n, k = shapes[name]
+        shard = (
+            Shard(stored, (k, n), columns, rows) if is_transposed else Shard(stored, (n, k), rows, columns)
+        )
+        weight = weights.checkpoint.format.read_stacked(shard.with_bounds(), num_experts, id)
         if is_transposed:
-            shard = Shard(stored, (k, n), columns, rows).with_bounds()
-            weight = format.read_stacked(shard, num_experts, id).T
-        else:
-            shard = Shard(stored, (n, k), rows, columns).with_bounds()
-            weight = format.read_stacked(shard, num_experts, id)
-        return quantize_if_asked(Matrix(stored.name, FLOAT, weight), weights)
+            weight = weight.T
+        return quantize(Matrix(stored.name, FLOAT, weight), weights.quantization, weights.device)
 
     gate = read("gate_up_proj", rows=local_width)
     up = read("gate_up_proj", rows=slice(width + local_width.start, width + local_width.stop))

@@ -1,6 +1,7 @@
 """Weights from a folder of safetensors files."""
 
 import logging
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,8 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from nano_npu.checkpoint.base import Checkpoint, Index, TensorInfo
-from nano_npu.checkpoint.matrices import find_format
+from nano_npu.checkpoint.matrices import PlainFloat, find_format
+from nano_npu.device import Device
 from nano_npu.model_config import ModelConfig, read_json, refuse_lfs_pointer
 
 logger = logging.getLogger(__name__)
@@ -31,7 +33,6 @@ class SafetensorsCheckpoint(Checkpoint):
         self.open_files: dict[Path, Any] = {}
         self.mapped_bytes = 0
         self._find_tensors()
-        self._refuse_run_time_work()
 
         self.unread = {name for name in self.paths if not name.endswith(self.format.unused_suffixes)}
         self.skipped: set[str] = set()
@@ -90,6 +91,12 @@ class SafetensorsCheckpoint(Checkpoint):
         for path in paths:
             file = self._open(path)
             for name in file.keys():  # noqa: SIM118
+                if name.endswith(self.format.run_time_suffixes):
+                    raise ValueError(
+                        f"the tensor {name} asks to rotate, clip, scale or reorder inputs at run time, which "
+                        "this engine does not do; quantise the model again with methods that fold into the "
+                        "weights"
+                    )
                 # Where two files hold a tensor, only the index can say which is right.
                 if name in self.paths and name not in weight_map:
                     raise ValueError(f"both {self.paths[name]} and {path} hold {name}; remove the stale file")
@@ -113,7 +120,9 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def _follow_index(self, index: Path) -> tuple[list[Path], dict[str, str]]:
         """Saving into a folder again can leave its old index behind."""
-        weight_map = _read_weight_map(index)
+        weight_map = read_json(index).get("weight_map")
+        if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
+            raise ValueError(f"{index} has no weight_map from tensors to files; correct it or remove it")
         shards = [self.folder / name for name in sorted(set(weight_map.values()))]
         whole = index.with_name(index.name.removesuffix(".index.json"))
         if whole.exists() and whole not in shards:  # transformers too prefers the single file
@@ -125,15 +134,6 @@ class SafetensorsCheckpoint(Checkpoint):
                 f"{index} lists other shards than those here, such as {others[0].name}; remove it"
             )
         return shards, weight_map
-
-    def _refuse_run_time_work(self) -> None:
-        for name in self.paths:
-            if name.endswith(self.format.run_time_suffixes):
-                raise ValueError(
-                    f"the tensor {name} asks to rotate, clip, scale or reorder inputs at run time, which "
-                    "this engine does not do; quantise the model again with methods that fold into the "
-                    "weights"
-                )
 
     def _open(self, path: Path) -> Any:
         if path not in self.open_files:
@@ -157,8 +157,24 @@ def _copy(tensor: Tensor) -> Tensor:
     return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-def _read_weight_map(index: Path) -> dict[str, str]:
-    weight_map = read_json(index).get("weight_map")
-    if isinstance(weight_map, dict) and {type(file) for file in weight_map.values()} == {str}:
-        return weight_map
-    raise ValueError(f"{index} has no weight_map from tensors to files; mend it or remove it")
+# Weights for `load_format="dummy"`: a model can be run from its config.json alone.
+
+
+class DummyCheckpoint(Checkpoint):
+    """Random floats of whatever shape is asked for, made on the device. It holds no optional tensor."""
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(PlainFloat())
+        self.device = device
+
+    def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
+        wanted_shape = torch.empty(shape, device="meta")[tuple(index)].shape
+        dtype = self.device.weight_dtype or torch.bfloat16
+        values = torch.empty(wanted_shape, dtype=dtype, device=self.device.where)
+
+        is_norm = len(shape) == 1 and name.endswith(".weight")
+        centre = 1.0 if is_norm else 0.0
+        bound = (3 / shape[-1]) ** 0.5  # so that a matmul keeps the variance of its input
+        # Seeded by name, so that ranks agree on what they replicate.
+        generator = self.device.seeded(zlib.crc32(name.encode()))
+        return values.uniform_(centre - bound, centre + bound, generator=generator)

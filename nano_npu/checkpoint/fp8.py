@@ -23,7 +23,8 @@ class Fp8(Format):
     gives_floats = True
 
     def __init__(self, block: Sequence[int] | None) -> None:
-        if block is not None and not _is_block(block):
+        are_integers = isinstance(block, list) and list(map(type, block)) == [int, int]
+        if block is not None and not (are_integers and min(block) > 0):
             raise ValueError(f"the FP8 block in config.json must be two positive integers, not {block!r}")
         self.block = block
 
@@ -84,9 +85,3 @@ class Fp8(Format):
         by_group = spread(by_row, 1, shard.columns, width, group_size)
         floats = Matrix(shard.weights.name, FP8, values, scale=by_group).dequantize()
         return floats.to(shard.weights.device.converted_dtype)
-
-
-def _is_block(sizes: object) -> bool:
-    if not isinstance(sizes, list) or len(sizes) != 2:
-        return False
-    return all(type(size) is int and size > 0 for size in sizes)

@@ -97,3 +97,27 @@ def _refuse_activation_order(shard: Shard, groups: ScaleGroups, settings: Settin
             f"the layer {layer.name} is quantised in activation order (desc_act), which no operator takes; "
             "use a checkpoint made with desc_act=False or static_groups=True"
         )
+
+
+# AWQ, as AutoAWQ writes it in its `gemm` version.
+
+
+# By bits, the field of a word that holds each of its outputs: the even ones come first.
+_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
+
+
+class Awq(Gptq):
+    """GPTQ's tensors, but that weights too are packed along N, and in another order. There is no `g_idx`."""
+
+    name = "awq"
+
+    def packings(self, layer: str, settings: Settings) -> tuple[Packing, Packing]:
+        bits = settings.get("bits")
+        version = str(settings.get("version") or settings.get("format") or "gemm").lower()
+        if bits not in _FIELDS or version != "gemm":
+            refuse_scheme(layer, f"awq with {bits} bits, in the version {version}")
+        packing = Packing(bits, axis=1, fields=_FIELDS[bits])
+        return packing, packing
+
+    def is_symmetric(self, settings: Settings) -> bool:
+        return not settings.get("zero_point", True)

@@ -1,17 +1,52 @@
 """From a stored linear layer to a `Matrix`, whichever tool wrote it."""
 
+from typing import Any
+
 from torch import Tensor
 
-from nano_npu.checkpoint.awq import Awq
-from nano_npu.checkpoint.base import Format, Shard, Weights
+from nano_npu.checkpoint.base import Format, Shard
 from nano_npu.checkpoint.compressed_tensors import CompressedTensors
 from nano_npu.checkpoint.fp8 import Fp8
-from nano_npu.checkpoint.gptq import Gptq
+from nano_npu.checkpoint.gptq import Awq, Gptq
 from nano_npu.checkpoint.modelslim import ModelSlim
-from nano_npu.checkpoint.plain import PlainFloat
-from nano_npu.checkpoint.unsupported import UnsupportedFormat
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import DYNAMIC, FLOAT, STATIC, W8A16, Matrix, quantize
+from nano_npu.quant import FLOAT, SCHEMES_AT_LOAD, STATIC, Matrix, quantize, refuse_scheme
+
+# Float weights, as transformers saves them. A quantised checkpoint keeps some of its layers so too.
+
+
+class PlainFloat(Format):
+    """A layer is `weight` [N, K], in 16 or 32 bits."""
+
+    name = "float"
+    gives_floats = True
+
+    def read(self, shard: Shard, static_inputs: bool) -> Matrix:
+        stored = shard.weights / "weight"
+        stored.check_is_float(shard.weights.name)
+        return Matrix(shard.weights.name, FLOAT, stored.read(shard.shape, shard.rows, shard.columns))
+
+
+# A `quantization_config` that no format reads. It is refused by name, at its first quantised layer.
+
+
+class UnsupportedFormat(Format):
+    """Claims each layer that has no float `weight`, in order to refuse it."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self.name = f"{settings.get('quant_method')} {settings.get('format', '')}".strip()
+
+    @classmethod
+    def detect(cls, config: ModelConfig) -> Format | None:
+        settings = config.get("quantization_config")
+        return cls(settings) if settings else None
+
+    def read(self, shard: Shard, static_inputs: bool) -> Matrix:
+        refuse_scheme(shard.weights.name, self.name)
+
+    def declared_scheme(self, layer: str) -> str:
+        return FLOAT if layer == "lm_head" else self.name
+
 
 # A folder's format is the first that it announces, and plain floats if it announces none.
 FORMATS: tuple[type[Format], ...] = (
@@ -22,9 +57,6 @@ FORMATS: tuple[type[Format], ...] = (
     CompressedTensors,
     UnsupportedFormat,  # any other quantization_config, so it stays last
 )
-
-# The values of the `quantization` option that quantise float weights as they load.
-SCHEMES_AT_LOAD = {"w8a8": DYNAMIC, "w8a16": W8A16}
 
 
 def find_format(config: ModelConfig) -> Format:
@@ -63,7 +95,7 @@ def read_matrix(shard: Shard, static_inputs: bool = True) -> Matrix:
         bias = (layer / "bias").read(shard.shape[:1], shard.rows)
         if shard.adds_bias and matrix.scheme != STATIC:  # whose integer bias contains it already
             matrix.bias = bias
-    return quantize_if_asked(matrix, layer)
+    return quantize(matrix, layer.quantization, layer.device)
 
 
 def read_float(shard: Shard) -> Tensor:
@@ -71,10 +103,3 @@ def read_float(shard: Shard) -> Tensor:
     matrix = read_matrix(shard._replace(weights=shard.weights.unquantized), static_inputs=False)
     matrix.check_unbiased()
     return matrix.dequantize()
-
-
-def quantize_if_asked(matrix: Matrix, weights: Weights) -> Matrix:
-    """Apply the `quantization` option to a float matrix."""
-    if matrix.scheme != FLOAT or weights.quantization not in SCHEMES_AT_LOAD:
-        return matrix
-    return quantize(matrix, SCHEMES_AT_LOAD[weights.quantization], weights.device)

@@ -38,11 +38,6 @@ class Packing(NamedTuple):
     def in_order(cls, bits: int, axis: int) -> "Packing":
         return cls(bits, axis, range(WORD_BITS // bits))
 
-    def stored_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
-        sizes = list(shape)
-        sizes[self.axis] = ceil(sizes[self.axis] / len(self.fields))
-        return tuple(sizes)
-
     def read(self, stored: Weights, shape: Sequence[int], *index: slice) -> Tensor:
         """`matrix[index]` as signed int8, for a matrix that has this shape once unpacked."""
         axis = self.axis
@@ -50,7 +45,9 @@ class Packing(NamedTuple):
         wanted = index[axis]
         word_index = list(index)
         word_index[axis] = covering(wanted, per_word)
-        words = stored.read(self.stored_shape(shape), *word_index) + self.correction
+        stored_shape = list(shape)
+        stored_shape[axis] = ceil(shape[axis] / per_word)
+        words = stored.read(stored_shape, *word_index) + self.correction
 
         mask = 2**self.bits - 1
         half = 2 ** (self.bits - 1)

@@ -1,5 +1,88 @@
-"""The `nano-npu` command. The benchmarks share its `flags`, which therefore import none of the `commands`."""
+"""The commands, `serve` and `bench`. Each takes its arguments and returns the exit status."""
 
-from nano_npu.cli.commands import bench, main, serve
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Callable, Sequence
 
-__all__ = ["bench", "main", "serve"]
+import nano_npu
+from nano_npu.cli import flags
+from nano_npu.cli.flags import Parser
+from nano_npu.config import EngineConfig, EngineError
+from nano_npu.server.config import ServerConfig
+
+_INTERRUPTED = 128 + signal.SIGINT  # the status that a shell reports for Ctrl-C
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        argv = sys.argv[1:]
+    commands = {"serve": serve, "bench": bench}
+    parser = _parser("nano-npu", "An LLM inference engine for Ascend NPUs.")
+    parser.add_argument("command", choices=commands, help="each has its own --help")
+    name = parser.parse(argv[:1]).command
+    return commands[name](argv[1:])
+
+
+def serve(argv: Sequence[str]) -> int:
+    return _run(_serve, argv)
+
+
+def bench(argv: Sequence[str]) -> int:
+    from nano_npu.bench import main as run_benchmark  # it imports this package
+
+    return _run(run_benchmark, argv)
+
+
+def _run(command: Callable[[Sequence[str]], int], argv: Sequence[str]) -> int:
+    """An error that names its cause gets one line. Any other is a bug, and keeps its traceback."""
+    try:
+        return command(argv)
+    except (ValueError, EngineError) as error:
+        print(f"nano-npu: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+
+
+def _serve(argv: Sequence[str]) -> int:
+    args = _parse_serve_flags(argv)
+    engine_options, server_options = flags.serve_options(args)
+    config = EngineConfig.from_options(**engine_options)
+    server_options.setdefault("served_model_name", [config.model])
+    server_options.setdefault("api_key", os.getenv("NANO_NPU_API_KEY"))
+    server = ServerConfig(**server_options)
+
+    # These imports wait, so that --help and a bad flag are answered at once.
+    if args.dry_run:
+        from nano_npu.cli.dry_run import dry_run
+
+        return dry_run(config, args.device_memory)
+
+    from nano_npu.server.launch import run_server
+
+    return run_server(config, server)
+
+
+def _parser(command: str, description: str) -> Parser:
+    parser = Parser(command, description=description)
+    parser.add_argument("--version", action="version", version=f"nano-npu {nano_npu.__version__}")
+    return parser
+
+
+def _parse_serve_flags(argv: Sequence[str]) -> argparse.Namespace:
+    parser = _parser("nano-npu serve", "Serve a model with OpenAI's API.")
+    parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument("--dry-run", action="store_true", help="print the memory plan and exit")
+    parser.add_argument(
+        "--device-memory", type=float, default=61.0, metavar="GIB", help="for --dry-run (default: 61)"
+    )
+    flags.add_config_flags(parser.add_argument_group("server"), ServerConfig)
+    flags.add_engine_flags(parser)
+
+    args = parser.parse(argv)
+    if args.model and args.positional_model:
+        parser.error(f"unrecognized arguments: {args.positional_model}")
+    args.model = args.model or args.positional_model
+    return args

@@ -1,14 +1,17 @@
 """Options as flags: each field of a config class becomes one, so an option is declared only once."""
 
 import argparse
+import difflib
 import json
+import re
+import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
-from typing import Any, get_args
+from typing import Any, NoReturn, get_args
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, check_number
 from nano_npu.other_engines import table, translate
-from nano_npu.other_engines.parser import as_flag, literal
+from nano_npu.other_engines.table import JSON_OPTIONS, RIVALS, ROWS, SHORT_FLAGS
 from nano_npu.server.config import ServerConfig
 
 _METAVARS = {int: "N", float: "X"}
@@ -20,30 +23,34 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add_config_flags(parser.add_argument_group("engine"), EngineConfig)
 
     group = parser.add_argument_group("vLLM's and SGLang's", "The manual's page on moving over lists more.")
-    for row in table.TRANSLATED:
-        _add_row(group, row, meaning=row.meaning.replace("`", ""))
-    for row in table.IGNORED + table.REFUSED:
-        _add_row(group, row, meaning=argparse.SUPPRESS)
+    for row in table.TRANSLATED + table.IGNORED + table.REFUSED:
+        meaning = row.meaning.replace("`", "") if row in table.TRANSLATED else argparse.SUPPRESS
+        for name in row.switches.split():
+            group.add_argument(as_flag(name), action=argparse.BooleanOptionalAction, help=meaning)
+        for name in (row.values + " " + row.lists).split():
+            nargs = "+" if name in row.lists.split() else None
+            group.add_argument(as_flag(name), type=literal, nargs=nargs, metavar="VALUE", help=meaning)
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
     """The options that were given, `model` among them, in our spelling, for `LLM(**options)`."""
-    return translate(_engine_flags(args), as_flags=True)
+    return translate(_given(args, EngineConfig), as_flags=True)
 
 
 def serve_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
     """The same for the engine, and for the server."""
-    options = translate(_engine_flags(args) | _given(args, ServerConfig), as_flags=True, serving=True)
+    options = translate(_given(args, EngineConfig, ServerConfig), as_flags=True, serving=True)
     server_names = options.keys() & {option.name for option in fields(ServerConfig)}
     server_options = {name: options.pop(name) for name in server_names}
     return options, server_options
 
 
-def _engine_flags(args: argparse.Namespace) -> dict[str, Any]:
+def _given(args: argparse.Namespace, *config_classes: type) -> dict[str, Any]:
+    """Return the flags that were given, of these classes and of the other engines."""
     if args.model is None:
         raise ValueError("no model was given; add --model FOLDER_OR_HUB_NAME")
-    theirs = {name: getattr(args, name) for name in table.ROWS}
-    return _given(args, EngineConfig) | theirs
+    names = [option.name for config_class in config_classes for option in fields(config_class)]
+    return {name: value for name in [*names, *ROWS] if (value := getattr(args, name)) is not None}
 
 
 def add_config_flags(group: argparse._ArgumentGroup, config_class: type) -> None:
@@ -54,11 +61,6 @@ def add_config_flags(group: argparse._ArgumentGroup, config_class: type) -> None
         if option.default not in (MISSING, None, ()):
             meaning += f" (default: {option.default})"
         group.add_argument(*map(as_flag, names), help=meaning, **_how_to_parse(option))
-
-
-def _given(args: argparse.Namespace, config_class: type) -> dict[str, Any]:
-    values = {option.name: getattr(args, option.name) for option in fields(config_class)}
-    return {name: value for name, value in values.items() if value is not None}
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -72,13 +74,11 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _add_row(group: argparse._ArgumentGroup, row: table.Row, meaning: str) -> None:
-    for name in row.switches.split():
-        group.add_argument(as_flag(name), action=argparse.BooleanOptionalAction, help=meaning)
-    for name in row.values.split():
-        group.add_argument(as_flag(name), type=literal, metavar="VALUE", help=meaning)
-    for name in row.lists.split():
-        group.add_argument(as_flag(name), type=literal, nargs="+", metavar="VALUE", help=meaning)
+def check_at_least(args: argparse.Namespace, **lowest: float) -> None:
+    """Refuse a number below its flag's lowest value. A flag that was left out is not checked."""
+    for name, low in lowest.items():
+        if (value := getattr(args, name)) is not None:
+            check_number(as_flag(name), value, low, whole=isinstance(value, int))
 
 
 def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
@@ -100,3 +100,89 @@ def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
     if get_args(value_type):  # any other sequence
         return {"nargs": "+", "metavar": "NAME"}
     return {"type": value_type, "metavar": _METAVARS.get(value_type)}
+
+
+# argparse with vLLM's syntax: underscores for dashes, short flags, and dotted keys into a JSON option.
+
+
+_FLAG = re.compile(r"(?P<flag>--?[a-zA-Z][\w-]*)(?P<keys>(?:\.[\w-]+)*)(?P<equals>=.*)?", re.DOTALL)
+_BAD_USAGE = 2  # argparse's exit status
+
+
+def as_flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def literal(text: str) -> Any:
+    """An argparse type: a number, list or object if the text is JSON, and otherwise the text itself."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+class Parser(argparse.ArgumentParser):
+    """Call `parse`. A mistake gets one line, and not the usage."""
+
+    def parse(self, argv: Sequence[str]) -> argparse.Namespace:
+        plain = []
+        dotted = []
+        words = iter(argv)
+        for word in words:
+            match = _FLAG.fullmatch(word)
+            if match is None:
+                plain.append(word)
+                continue
+            flag = SHORT_FLAGS.get(match["flag"], match["flag"]).replace("_", "-")
+            if not match["keys"]:
+                plain.append(flag + (match["equals"] or ""))
+            elif match["equals"]:
+                dotted.append((flag, match["keys"], match["equals"].removeprefix("=")))
+            else:
+                dotted.append((flag, match["keys"], next(words, "--")))
+
+        args, unknown = self.parse_known_args(plain)
+        if unknown:
+            self._refuse_unknown(unknown)
+        self._drop_earlier_rivals(args, plain)
+        for flag, keys, text in dotted:
+            self._set_key(args, flag, keys, text)
+        return args
+
+    def error(self, message: str) -> NoReturn:
+        print(f"{self.prog}: error: {message}", file=sys.stderr)
+        sys.exit(_BAD_USAGE)
+
+    def _refuse_unknown(self, words: list[str]) -> NoReturn:
+        flags = [word.partition("=")[0] for word in words if word.startswith("--")] or words
+        close = difflib.get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.8)
+        hint = f"did you mean {close[0]}?" if close else "--help lists the flags"
+        self.error(f"unrecognized arguments: {' '.join(flags)}; {hint}")
+
+    def _drop_earlier_rivals(self, args: argparse.Namespace, words: list[str]) -> None:
+        actions = self._option_string_actions
+        flags = [word.partition("=")[0] for word in words]
+        given = [actions[flag].dest for flag in flags if flag in actions]
+        for rivals in RIVALS:
+            in_order = [name for name in given if name in rivals]
+            for name in in_order:
+                if name != in_order[-1]:
+                    setattr(args, name, None)
+
+    def _set_key(self, args: argparse.Namespace, flag: str, keys: str, text: str) -> None:
+        """`--option.a.b 1` adds {"a": {"b": 1}} to the option's object."""
+        name = flag.removeprefix("--").replace("-", "_")
+        if name not in vars(args) or name not in (*JSON_OPTIONS, *ROWS):
+            self._refuse_unknown([flag + keys])
+        if text.startswith("--"):
+            self.error(f"argument {flag}{keys}: expected one argument")
+
+        *outer_keys, last_key = (name + keys).split(".")
+        target = vars(args)
+        for key in outer_keys:
+            if target.get(key) is None:
+                target[key] = {}
+            target = target[key]
+            if not isinstance(target, dict):
+                self.error(f"argument {flag}{keys}: {key} is {target!r:.80}, which is not a JSON object")
+        target[last_key] = literal(text)

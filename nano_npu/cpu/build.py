@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import functools
 import hashlib
 import logging
 import os
@@ -9,18 +10,55 @@ import platform
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Callable
 from pathlib import Path
 
+from nano_npu.cpu import native
+from nano_npu.cpu.self_check import WrongAnswer, check_kernels
+
 logger = logging.getLogger(__name__)
+
+# Chooses the kernels: the fastest build that the compiler can make and that gives right answers.
+
+
+# Best first. -fopenmp finds the runtime that torch has loaded already, so both use one pool of threads.
+FAST_BUILDS = [["-march=native", "-fopenmp"], ["-march=native"], ["-fopenmp"], []]
+PORTABLE_BUILD = ["-DPORTABLE"]
+
+
+@functools.cache
+def has_kernels() -> bool:
+    """Whether there are kernels. The first call loads them, and builds them if it must."""
+    for flags in FAST_BUILDS:
+        try:
+            native.use(load(flags))
+        except (OSError, subprocess.CalledProcessError):
+            continue
+        except WrongAnswer as error:
+            logger.warning("The CPU kernels failed their check, so a slower, portable build runs: %s", error)
+            break
+        if "-march=native" not in flags:
+            logger.warning("The CPU kernels are slower than they could be: no build with -march=native.")
+        return True
+
+    try:
+        native.use(load(PORTABLE_BUILD))
+    except (OSError, subprocess.CalledProcessError, WrongAnswer) as error:
+        logger.warning(
+            "The CPU kernels could not be built, so everything runs in torch, several times slower. "
+            "Install gcc or clang, or name one in CC. The cause: %s",
+            getattr(error, "stderr", None) or error,
+        )
+        return False
+    return True
+
 
 SOURCE = Path(__file__).with_name("csrc") / "library.c"  # it includes the files beside it
 COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-pthread", "-w"]
 LIBRARY_FLAGS = ["-shared", "-fPIC", "-falign-loops=64"]  # a tile's speed depends on where its loop begins
 
 
-def load(flags: list[str], check: Callable[[ctypes.CDLL], None]) -> ctypes.CDLL:
-    """Loads the build with these flags. If the cache has none, it is made, and kept unless `check` raises."""
+def load(flags: list[str]) -> ctypes.CDLL:
+    """Load the build with these flags. If the cache has none, it is made, and kept if it passes its check."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     command = [*compiler, *COMMON_FLAGS, *LIBRARY_FLAGS, *flags]
     stem = cache_stem(command)
@@ -30,7 +68,7 @@ def load(flags: list[str], check: Callable[[ctypes.CDLL], None]) -> ctypes.CDLL:
                 return ctypes.CDLL(str(cached))
             logger.warning("The CPU kernels in %s are damaged, so they are built anew.", cached)
             cached.unlink()
-    return _compile(command, stem, check)
+    return _compile(command, stem)
 
 
 def cache_stem(command: list[str]) -> Path:
@@ -50,7 +88,7 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _compile(command: list[str], stem: Path, check: Callable[[ctypes.CDLL], None]) -> ctypes.CDLL:
+def _compile(command: list[str], stem: Path) -> ctypes.CDLL:
     # A compiler that lacks a flag says so at once, and then no build is announced.
     _run_compiler([*command, "-fsyntax-only", "-x", "c", os.devnull])
     logger.info("Building the CPU kernels, which takes some seconds. They are kept in %s.", stem.parent)
@@ -58,7 +96,8 @@ def _compile(command: list[str], stem: Path, check: Callable[[ctypes.CDLL], None
         built = Path(folder, f"{stem.name}.so")
         _run_compiler([*command, str(SOURCE), "-o", str(built), "-lm"])
         library = ctypes.CDLL(str(built))
-        check(library)
+        native.use(library)
+        check_kernels()
         cache_is_writable = Path(folder).parent == stem.parent
         if cache_is_writable:  # in one step, since other processes may be building it too
             built.replace(stem.with_name(_file_name(stem, built)))

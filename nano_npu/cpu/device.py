@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from nano_npu import cpu
-from nano_npu.cpu.loader import has_kernels
+from nano_npu.cpu.build import has_kernels
 from nano_npu.cpu.packing import INT4, PackedScales
 from nano_npu.device import Device, DeviceOptions
-from nano_npu.device.protocols import Runtime
+from nano_npu.device.base import Runtime
 
 
 class Cpu(Device):
@@ -48,7 +48,8 @@ class Cpu(Device):
         return scales
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-        return cpu.linear(x, weight, bias)
+        # Making the rows dense costs far less than unpacking the weight for the definition.
+        return cpu.linear(x.contiguous(), weight, bias)
 
     def argmax(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return cpu.argmax(x)

@@ -41,5 +41,4 @@ def _scramble(x: np.ndarray) -> np.ndarray:
 
 def argmax(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each row's largest value, or its first NaN, and the first index of that."""
-    values, indices = x.max(-1)
-    return values, indices
+    return x.max(-1)

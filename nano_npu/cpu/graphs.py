@@ -4,17 +4,26 @@ A graph replays its calls on the same buffers and with the same host arguments. 
 or race, this raises. A capture's results mean nothing: it runs no C, and torch only for shapes.
 """
 
+import weakref
 from array import array
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
 
-from nano_npu.cpu.kernels import aten
-from nano_npu.cpu.loader import has_kernels
-from nano_npu.cpu.recording import Recording
-from nano_npu.cpu.streams import GraphPool, stream, synchronize
+from nano_npu.cpu.build import has_kernels
+from nano_npu.cpu.kernels.launch import NoKernel, converted, copy_rows, empty, require, rows_of
+from nano_npu.cpu.recording import (
+    GraphPool,
+    Recording,
+    RecordTorch,
+    RefuseHostReads,
+    aten,
+    stream,
+    synchronize,
+)
+from nano_npu.operators.limits import FLOAT_DTYPES
 
 # The operators that update() reaches, and the arguments that it can change.
 UPDATABLE = ("npu_fused_infer_attention_score", "npu_fused_infer_attention_score_v2")
@@ -29,55 +38,37 @@ class NPUGraph:
     """
 
     def __init__(self) -> None:
-        self.auto_dispatch_capture = False
-        self.pool = GraphPool()
-        self._recording = Recording(self.pool)
-        self._watching: ExitStack | None = None  # during the capture
-        self._captured = False
-
-    def capture_begin(self, pool: GraphPool | None = None) -> None:
-        if stream.capturing or self._recording.entries or self._captured:
-            raise RuntimeError("A graph is captured once, and only one at a time.")
-        self.pool = pool or self.pool
-        self._recording = Recording(self.pool, is_updatable=self.auto_dispatch_capture)
-        self._watching = ExitStack()
-        self._watching.enter_context(self._recording.watching_torch(_torch_in_c))
-        stream.capturing = self._recording
-
-    def capture_end(self) -> None:
-        if self._watching is None:
-            raise RuntimeError("capture_end() needs a capture_begin() before it.")
-        self._watching.close()
-        self._watching = None
-        stream.capturing = None
-        self._captured = True
+        self._recording: Recording | None = None  # set by a capture that succeeds
 
     def replay(self) -> None:
-        if not self._captured or stream.capturing:
+        recording = self._recording
+        if not recording or stream.capturing:
             raise RuntimeError("replay() needs a finished capture, and none under way.")
-        self.pool.refuse_if_waiting("Another replay")
-        self._recording.run_until_pause()
-        if self._recording.attention_kwargs:
-            self.pool.begin_wait(self._recording)
-            stream.pools.add(self.pool)
+        recording.pool.refuse_if_waiting("Another replay")
+        recording.run(slice(recording.pause))
+        if recording.attention_kwargs:
+            recording.pool.waiting = weakref.ref(recording)
+            recording.pool.num_started += 1
+            stream.pools.add(recording.pool)
 
     def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
-        """Gives the attention calls their lengths, which lets the waiting replay finish."""
-        if not self.auto_dispatch_capture:
+        """Give the attention calls their lengths, which lets the waiting replay finish."""
+        recording = self._recording
+        if not recording or not recording.is_updatable:
             raise RuntimeError("update() needs a graph captured with auto_dispatch_capture=True.")
-        if not self._recording.attention_kwargs:
+        calls = recording.attention_kwargs
+        if not calls:
             return
-        if self.pool.waiting is not self._recording:
+        pool = recording.pool
+        if pool.waiting != weakref.ref(recording):
             raise RuntimeError("No replay waits for this update(): call replay() first, once for each.")
-        self.pool.end_wait()
-        num_earlier_replays = self.pool.num_started - 1
-        if self.pool.num_fenced < num_earlier_replays:
+        pool.waiting = None
+        if pool.num_fenced < pool.num_started - 1:
             raise RuntimeError(
                 "This update() would race with the previous replay on a card. "
                 "Fence it: record an Event after each replay, and synchronize it before the next."
             )
 
-        calls = self._recording.attention_kwargs
         updates = cpu_update_input
         if len(updates) == 1:  # one dict serves every call
             updates = updates * len(calls)
@@ -85,31 +76,41 @@ class NPUGraph:
             raise RuntimeError(f"update() takes 1 or {len(calls)} dicts, not {len(updates)}.")
         for kwargs, update in zip(calls, updates, strict=True):
             _patch(kwargs, update)
-        self._recording.run_from_pause()
+        recording.run(slice(recording.pause, None))
+
+
+graph_pool_handle = GraphPool
 
 
 @contextmanager
 def graph(
-    npu_graph: NPUGraph,
-    pool: GraphPool | None = None,
-    stream: Any = None,
-    auto_dispatch_capture: bool = False,
+    npu_graph: NPUGraph, pool: GraphPool | None = None, auto_dispatch_capture: bool = False
 ) -> Iterator[None]:
-    """Captures the calls made inside it. There is one stream, so `stream` changes nothing."""
+    """Capture the calls made inside it."""
+    if stream.capturing or npu_graph._recording:
+        raise RuntimeError("A graph is captured once, and only one at a time.")
     synchronize()
-    npu_graph.auto_dispatch_capture = auto_dispatch_capture
-    npu_graph.capture_begin(pool)
+    recording = Recording(pool or GraphPool(), is_updatable=auto_dispatch_capture)
+    stream.capturing = recording
     try:
-        yield
-    except BaseException:
-        npu_graph.capture_end()
-        npu_graph._captured = False
-        raise
-    npu_graph.capture_end()
+        with RefuseHostReads(), RecordTorch(recording, _copy_in_c):
+            yield
+    finally:
+        stream.capturing = None
+    npu_graph._recording = recording
 
 
-def graph_pool_handle() -> GraphPool:
-    return GraphPool()
+def _copy_in_c(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
+    """Record torch's copies as a kernel. Layers make them, and each would bring a replay back to Python."""
+    with suppress(NoKernel):
+        require(has_kernels())
+        if func is aten.to.dtype:
+            require(len(args) == 2, not kwargs, args[1] in FLOAT_DTYPES)
+            return converted(*args)
+        if func is aten.contiguous.default:
+            x = args[0]
+            return copy_rows(rows_of(x), empty(x.shape, x.dtype))
+    return None
 
 
 def record_operator(
@@ -123,26 +124,18 @@ def record_operator(
     # The calls to torch inside an operator are not recorded one by one.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if operator.__name__ in UPDATABLE:
-            kwargs = _lengths_as_arrays(kwargs)
+            # Both C and Python can read an array on each replay, and update() can change it in place.
+            kwargs = kwargs | {key: array("q", kwargs[key]) for key in LENGTHS if kwargs.get(key) is not None}
             if recording.is_updatable:
                 recording.expect_update(kwargs)
-        result = kernel(*args, **kwargs) if kernel else None
-        if result is not None:
-            return result
+        if kernel:
+            with suppress(NoKernel):
+                return kernel(*args, **kwargs)
         stream.capturing = None  # it runs once now, to give its results' shapes
         try:
             return recording.record_call(operator, args, kwargs, operator(*args, **kwargs))
         finally:
             stream.capturing = recording
-
-
-def _torch_in_c(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
-    return aten.launch_for(func, args, kwargs) if has_kernels() else None
-
-
-def _lengths_as_arrays(kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Both C and Python can read an array on each replay, and update() can change it in place."""
-    return kwargs | {key: array("q", kwargs[key]) for key in LENGTHS if kwargs.get(key) is not None}
 
 
 def _patch(kwargs: dict[str, Any], update: dict[str, Any]) -> None:

@@ -76,7 +76,7 @@ _library: Library | None = None
 
 
 def use(dll: ctypes.CDLL) -> None:
-    """Sends all later calls to this build. loader.py chooses it."""
+    """Sends all later calls to this build. build.py chooses it."""
     global _library
     _library = Library(dll)
 

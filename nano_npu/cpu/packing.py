@@ -14,6 +14,7 @@ from torch import Tensor
 from nano_npu.cpu import native
 from nano_npu.cpu.memory import empty_cache
 from nano_npu.device.host_memory import free_host_memory
+from nano_npu.operators.limits import round_up
 
 PANELS_PER_ITEM = 2  # a kernel takes this many at once
 COLUMNS_PER_COPY = 4096  # weights are packed in parts, so that padding never copies a whole vocabulary
@@ -50,8 +51,8 @@ class Packed:
         self.k = columns.shape[2]
 
         depth = {torch.bfloat16: 2, torch.int8: library.dot_depth, INT4: 8}.get(self.dtype, 1)  # k in a step
-        num_steps = _round_up(self.k, library.k_multiple) // depth
-        num_panels = _round_up(self.n, PANELS_PER_ITEM * self.panel_columns) // self.panel_columns
+        num_steps = round_up(self.k, library.k_multiple) // depth
+        num_panels = round_up(self.n, PANELS_PER_ITEM * self.panel_columns) // self.panel_columns
         dtype = torch.uint8 if is_int4 else self.dtype
         step = depth // 2 if is_int4 else depth
         shape = torch.Size((len(stack), num_panels, num_steps, self.panel_columns, step))
@@ -137,18 +138,10 @@ def _int4_along_n(pairs: Tensor) -> Tensor:
     return ((values[..., 0::2] | values[..., 1::2] << 4) ^ 0x88).contiguous().view(INT4)
 
 
-def _round_up(n: int, multiple: int) -> int:
-    return (n + multiple - 1) // multiple * multiple
-
-
 def can_pack(weight: Tensor, operator: str) -> bool:
     """Whether the operator's kernel takes such a weight."""
-    if operator not in PACKED_DTYPES:
-        raise ValueError(f"Weights are packed for one of {', '.join(PACKED_DTYPES)}, not for {operator!r}.")
     num_axes = 3 if operator == "npu_grouped_matmul" else 2
     has_kernel = weight.dtype in PACKED_DTYPES[operator] and weight.dim() == num_axes
-    if weight.dtype is INT4 and not weight.is_contiguous():  # a transposed view has its eights along K
-        return False
     return has_kernel and weight.is_cpu and weight.numel() > 0
 
 
@@ -169,7 +162,7 @@ class _Arena:
         if region is None or self._used + size > len(region):
             region = self._new_region(max(size, self.REGION_BYTES))
         start = self._used
-        self._used += _round_up(size, self.CACHE_LINE)
+        self._used += round_up(size, self.CACHE_LINE)
         return torch.frombuffer(region, dtype=dtype, count=shape.numel(), offset=start).view(shape)
 
     def _new_region(self, size: int) -> mmap.mmap:

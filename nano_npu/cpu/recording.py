@@ -4,46 +4,40 @@ There are two kinds. Kernels in C are kept as encoded calls, joined end to end. 
 torch's calls and the operators that have no kernel, is kept as Python calls.
 """
 
+import threading
+import weakref
 from array import array
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from nano_npu.cpu import native
 from nano_npu.cpu.memory import Allocator
 
 aten = torch.ops.aten
-InC = Callable[
-    [Any, Any, dict[str, Any]], Tensor | None
-]  # launches kernels for a torch call, if any cover it
+# Launches a kernel for a torch call and returns the result, or returns None if there is no kernel.
+InC = Callable[[Any, Any, dict[str, Any]], Tensor | None]
 
 
-class NativeCalls:
-    """Consecutive calls into C, which replay as one."""
-
-    def __init__(self) -> None:
-        self.calls: list[bytes] = []
-
-    @cached_property
-    def joined(self) -> bytes:
-        return b"".join(self.calls)
+class NativeCalls(bytearray):
+    """Consecutive encoded calls into C, which replay as one."""
 
     def __call__(self) -> None:
-        native.run(self.joined)
+        native.run(bytes(self))
 
 
-class PythonCall:
+class PythonCall(NamedTuple):
     """A call whose new results are copied to the buffers that later calls read."""
 
-    def __init__(self, call: Callable[[], Any], buffers: dict[int, Tensor]) -> None:
-        self.call = call
-        self.buffers = buffers  # by position among the tensors that the call returns
+    call: Callable[[], Any]
+    buffers: dict[int, Tensor]  # by position among the tensors that the call returns
 
     def __call__(self) -> None:
         outputs = _tensors(self.call())
@@ -54,22 +48,13 @@ class PythonCall:
 class Recording:
     """The calls of one capture, in order. Their results live in `pool`."""
 
-    def __init__(self, pool: Allocator, is_updatable: bool = False) -> None:
+    def __init__(self, pool: "GraphPool", is_updatable: bool) -> None:
         self.pool = pool
         self.is_updatable = is_updatable
         self.entries: list[NativeCalls | PythonCall] = []
         self.attention_kwargs: list[dict[str, Any]] = []  # of each attention call, for update() to change
         self.pause: int | None = None  # the entry before which a replay waits for its update()
         self._held: list[torch.UntypedStorage | array[int]] = []  # what the C calls point to
-
-    @contextmanager
-    def watching_torch(self, in_c: InC) -> Iterator[None]:
-        """Records torch's calls, and refuses those that a card could not capture.
-
-        `in_c` is tried in place of each call, which would otherwise bring a replay back to Python.
-        """
-        with _RefuseHostReads(), _RecordTorch(self, in_c):
-            yield
 
     def record_native(self, call: bytes, arguments: Iterable[Any]) -> None:
         """Records an encoded call, and keeps alive the memory that it points to."""
@@ -86,7 +71,7 @@ class Recording:
         if not isinstance(last, NativeCalls) or follows_pause:
             last = NativeCalls()
             self.entries.append(last)
-        last.calls.append(call)
+        last.extend(call)
 
     def record_call(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
         """Records a call that has just run. Returns its `result`, with new tensors moved to the pool."""
@@ -110,39 +95,27 @@ class Recording:
             self.pause = len(self.entries)
         self.attention_kwargs.append(_map(self.pool.alias, kwargs))
 
-    def run_until_pause(self) -> None:
-        _run(self.entries[: self.pause])
-
-    def run_from_pause(self) -> None:
-        _run(self.entries[self.pause :])
-
-
-def _run(entries: list[NativeCalls | PythonCall]) -> None:
-    with torch.inference_mode():
-        for entry in entries:
+    @torch.inference_mode()
+    def run(self, part: slice) -> None:
+        for entry in self.entries[part]:
             entry()
 
 
 def _map(function: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """A copy of nested lists, tuples and dicts, with `function` applied to their tensors."""
-    if isinstance(value, Tensor):
-        return function(value)
-    if isinstance(value, list | tuple):
-        return type(value)([_map(function, item) for item in value])
-    if isinstance(value, dict):
-        return {key: _map(function, item) for key, item in value.items()}
-    return value
+    """Copy nested lists, tuples and dicts, with `function` applied to their tensors."""
+    return tree_map_only(Tensor, function, value)
 
 
 def _tensors(value: Any) -> list[Tensor]:
-    """The tensors in nested lists, tuples and dicts, in the order in which `_map` meets them."""
-    if isinstance(value, Tensor):
-        return [value]
+    """List the tensors in nested lists, tuples and dicts, in the order in which `_map` meets them.
+
+    A capture calls this for every view, and torch's `tree_leaves` would be several times slower.
+    """
     if isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
         return [tensor for item in value for tensor in _tensors(item)]
-    return []
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _addresses(value: Any) -> set[int]:
@@ -154,7 +127,7 @@ def _refuse_host_read(name: str) -> None:
     raise RuntimeError(f"{name} makes the host read a tensor's values, which a graph cannot capture.")
 
 
-class _RefuseHostReads(TorchFunctionMode):
+class RefuseHostReads(TorchFunctionMode):
     """Catches the reads that never reach torch's dispatcher."""
 
     READS = (Tensor.tolist, Tensor.numpy, Tensor.cpu, Tensor.__array__)
@@ -165,7 +138,7 @@ class _RefuseHostReads(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-class _RecordTorch(TorchDispatchMode):
+class RecordTorch(TorchDispatchMode):
     """Runs each call that reaches torch's dispatcher, and records those that compute something."""
 
     def __init__(self, recording: Recording, in_c: InC) -> None:
@@ -192,7 +165,7 @@ class _RecordTorch(TorchDispatchMode):
 
 
 # Set afterwards: torch wraps a method of this name in a guard that imports its compiler, which takes seconds.
-_RecordTorch.__torch_dispatch__ = _RecordTorch.record  # type: ignore[method-assign, assignment]
+RecordTorch.__torch_dispatch__ = RecordTorch.record  # type: ignore[method-assign, assignment]
 
 
 def _reads_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -210,18 +183,79 @@ def _reads_values(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _collective(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """Runs to its end. gloo makes some copies in each wait(), so the caller gets a work with none to make."""
+    """Run a collective to its end. gloo copies data in each wait(), so the caller gets a finished work."""
     result = func(*args, **kwargs)
-    if not isinstance(result, tuple):
-        result.wait()
-        return _finished_work()
-    *outputs, work = result
+    *outputs, work = result if isinstance(result, tuple) else [result]
     work.wait()
-    return (*outputs, _finished_work())
-
-
-def _finished_work() -> Any:
     future: Any = torch.futures.Future()
     future.set_result(None)
     c10d: Any = torch._C._distributed_c10d
-    return c10d._create_work_from_future(future).boxed()
+    finished = c10d._create_work_from_future(future).boxed()
+    return (*outputs, finished) if outputs else finished
+
+
+# The CPU's one stream, and `torch.npu`'s events on it.
+#
+# Work is done by the time a call returns, so nothing ever waits. What is kept here is only enough to tell
+# when a card would hang or race.
+
+
+class GraphPool(Allocator):
+    """The memory that some graphs share, and how far their replays have come."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.num_started = 0  # replays that need an update()
+        self.num_fenced = 0  # those of them that the host has waited for
+        self.waiting: weakref.ref[Recording] | None = None  # the replay that needs its update() now
+
+    def refuse_if_waiting(self, action: str) -> None:
+        if self.waiting and self.waiting():
+            self.waiting = None  # given up, so that one fault is reported once
+            raise RuntimeError(f"{action} while a replay waits for its update() would hang a card.")
+
+
+class Stream(threading.local):
+    """What becomes of a thread's calls: they run, or are recorded, or, in a warm-up, kernels are skipped."""
+
+    def __init__(self) -> None:
+        self.capturing: Recording | None = None
+        self.warming_up = False
+        self.pools: weakref.WeakSet[GraphPool] = weakref.WeakSet()  # those with replays that need updates
+
+
+stream = Stream()
+
+
+@contextmanager
+def warm_up() -> Iterator[None]:
+    """For the run before a capture. The kernels have nothing to set up, so they are skipped."""
+    stream.warming_up = True
+    try:
+        yield
+    finally:
+        stream.warming_up = False
+
+
+class Event:
+    """Notes which replays a card would wait for, so that `synchronize` can count them as fenced."""
+
+    def __init__(self) -> None:
+        self._num_started: weakref.WeakKeyDictionary[GraphPool, int] = weakref.WeakKeyDictionary()
+
+    def record(self) -> None:
+        for pool in stream.pools:
+            self._num_started[pool] = pool.num_started
+
+    def synchronize(self) -> None:
+        if stream.capturing:
+            raise RuntimeError("A graph cannot capture a synchronize().")
+        for pool in stream.pools:
+            pool.refuse_if_waiting("A synchronize()")
+            pool.num_fenced = max(pool.num_fenced, self._num_started.get(pool, 0))
+
+
+def synchronize() -> None:
+    event = Event()
+    event.record()
+    event.synchronize()

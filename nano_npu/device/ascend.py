@@ -5,25 +5,50 @@ import glob
 import importlib.util
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import cache, lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from packaging.version import Version
+from packaging.version import InvalidVersion, Version
 from torch import Tensor
 
 from nano_npu.config import EngineError
-from nano_npu.device import limits
-from nano_npu.device.ascend_stream import NpuEvent, Upload
-from nano_npu.device.base import Device, DeviceOptions
-from nano_npu.device.protocols import Graph
-from nano_npu.device.workarounds import Cann, mended_kernels
+from nano_npu.device.base import Device, DeviceOptions, Graph
+from nano_npu.device.fallbacks import CannotCapture, Operator
+from nano_npu.operators import limits
+from nano_npu.operators.common import OPERATORS
 
 logger = logging.getLogger(__name__)
+
+# A card's events and uploads. Made the usual way, each would cost the host as much as ten launches.
+
+
+class NpuEvent:
+    """torch_npu's event makes a new `Stream` object for each `record`. This keeps one while it is current."""
+
+    def __init__(self, npu: Any, index: int) -> None:
+        self.npu = npu
+        self.index = index
+        self.event = npu.Event()
+        self.stream = npu.current_stream(index)
+
+    def record(self) -> None:
+        if torch.accelerator.current_stream(self.index).stream_id != self.stream.stream_id:
+            self.stream = self.npu.current_stream(self.index)
+        self.event.record(self.stream)
+
+    def synchronize(self) -> None:
+        self.event.synchronize()
+
+    def query(self) -> bool:
+        """Whether `synchronize` would return at once."""
+        return self.event.query()
+
 
 ASCEND_DEFAULTS = {
     "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # its fixed ports are ones that any connection may have taken
@@ -69,7 +94,7 @@ class Npu(Device):
         super().__init__(options, where, kernels=kernels, runtime=npu, graphs=npu)
         self.profiler = torch_npu.profiler
         self.weight_stream = npu.Stream()
-        self.uploads = lru_cache(4)(self._new_upload)  # step after step, the sizes repeat
+        self.upload_buffers = lru_cache(4)(self._upload_buffer)  # step after step, the sizes repeat
 
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
         logger.info(
@@ -86,11 +111,12 @@ class Npu(Device):
     def known_missing(self) -> dict[str, str]:
         """If CANN does not name its release, each operator's first call will tell."""
         missing = {
-            name: f"it needs CANN {first}, and this is {self.cann.name}"
-            for name, first in limits.FIRST_CANN.items()
-            if self.cann.is_before(first)
+            name: f"it needs CANN {declared.since_cann}, and this is {self.cann.name}"
+            for name, declared in OPERATORS.items()
+            if declared.since_cann and self.cann.is_before(declared.since_cann)
         }
-        if not _has_argument("npu_scatter_pa_kv_cache", "cache_mode"):
+        scatter = getattr(torch.ops.npu, "npu_scatter_pa_kv_cache", None)
+        if scatter is None or "cache_mode" not in str(scatter.default._schema):
             missing["npu_scatter_pa_kv_cache"] = "this torch_npu's writes only a tiled cache"
         return missing
 
@@ -129,14 +155,18 @@ class Npu(Device):
         return NpuEvent(self.torch_npu.npu, self.where.index)
 
     def upload_into(self, target: Tensor, array: np.ndarray) -> None:
-        upload = self.uploads(array.shape, target.dtype)
-        if upload.done.query():
-            upload.start(target, array)
+        staged, values, done = self.upload_buffers(array.shape, target.dtype)
+        if done.query():
+            values[:] = array
+            target.copy_(staged, non_blocking=True)
+            done.record()
         else:  # the device has yet to read that buffer, which is rare, and the host should not wait
             super().upload_into(target, array)
 
-    def _new_upload(self, shape: tuple[int, ...], dtype: torch.dtype) -> Upload:
-        return Upload(self.staging(shape, dtype), self.new_event())
+    def _upload_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Any, NpuEvent]:
+        """Make a pinned buffer to reuse: as a tensor and as an array, with the event of its last copy."""
+        staged = self.staging(shape, dtype)
+        return staged, staged.numpy(), self.new_event()
 
     def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
         options = self.torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
@@ -167,13 +197,6 @@ class Npu(Device):
     def versions(self) -> dict[str, str]:
         version_of = self.torch_npu.npu.utils.get_cann_version
         return {part: version_of(part) or "unknown" for part in ("CANN", "DRIVER")}
-
-
-def _has_argument(operator: str, argument: str) -> bool:
-    overloads = getattr(torch.ops.npu, operator, None)
-    return overloads is not None and any(
-        each.name == argument for each in overloads.default._schema.arguments
-    )
 
 
 def has_card() -> bool:
@@ -219,3 +242,97 @@ def check_versions(torch_version: str, torch_npu_version: str) -> None:
             f"found torch {torch_version} and torch_npu {torch_npu_version}; install torch >= 2.8.0 "
             f"and torch_npu >= {_OLDEST_TORCH_NPU} of the same minor version"
         )
+
+
+# torch_npu's operators, with the faults of some releases worked round. No layer asks for a version.
+
+
+_FIRST_TO_UPDATE_MLA = Version("2.8.0.post2")  # of torch_npu
+_SPLIT_MAX_QUERIES = 16  # of a request, for attention to split its keys over the cores
+_EQUAL_HEADS_SIZES = (64, 128)  # the head sizes that CANN 8.5 takes with as many KV heads as query heads
+
+
+class Cann:
+    """The installed release. If it does not name itself, nothing can be said of what it is older than."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        try:
+            self.release: tuple[int, ...] | None = Version(name).release
+        except InvalidVersion:
+            self.release = None
+
+    def is_before(self, version: str) -> bool:
+        return self.release is not None and self.release < Version(version).release
+
+    def may_be_before(self, version: str) -> bool:
+        return self.release is None or self.is_before(version)
+
+
+def mended_kernels(torch_npu: Any, cann: Cann, is_warming_up: Callable[[], bool]) -> SimpleNamespace:
+    """An attribute for each operator that torch_npu has. Most are its own, untouched."""
+    kernels = {name: getattr(torch_npu, name) for name in OPERATORS if hasattr(torch_npu, name)}
+
+    def mend(name: str, wrap: Callable[..., Operator], *details: Any) -> None:
+        if name in kernels:
+            kernels[name] = wrap(kernels[name], *details)
+
+    if cann.may_be_before("9.1"):
+        mend("npu_fused_infer_attention_score", _without_equal_heads, cann)
+    if cann.is_before("9.0"):
+        mend("npu_sparse_flash_attention", _advising_an_upgrade, cann)
+    if Version(torch_npu.__version__) < _FIRST_TO_UPDATE_MLA:
+        mend("npu_fused_infer_attention_score_v2", _outside_graphs, is_warming_up)
+    return SimpleNamespace(**kernels)
+
+
+def _without_equal_heads(attention: Operator, cann: Cann) -> Operator:
+    """Where equal numbers of query and KV heads would go wrong, pass each query head twice."""
+    refuses_sizes = cann.may_be_before("9.0")
+    merges_wrongly = not cann.is_before("9.0")
+
+    def goes_wrong(query: Tensor, options: dict[str, Any]) -> bool:
+        if options["input_layout"] != "TND" or "query_rope" in options:  # those calls go to other kernels
+            return False
+        if options["num_heads"] != options["num_key_value_heads"]:
+            return False
+        if refuses_sizes and query.shape[-1] not in _EQUAL_HEADS_SIZES:
+            return True
+        # 9.0 merges a split wrongly for a request of one token. Only these two counts are fixed in a graph.
+        may_split = len(query) <= _SPLIT_MAX_QUERIES * len(options["actual_seq_lengths"])
+        return merges_wrongly and may_split
+
+    def call(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> tuple[Tensor, Tensor]:
+        if not goes_wrong(query, options):
+            return attention(query, key, value, **options)
+        options["num_heads"] *= 2
+        doubled = torch.stack([query, query], dim=2).flatten(1, 2)  # neighbours share a KV head
+        out, log_sum = attention(doubled, key, value, **options)
+        if options.get("softmax_lse_flag"):
+            log_sum = log_sum[:, ::2].contiguous()
+        return out[:, ::2].contiguous(), log_sum
+
+    return call
+
+
+def _advising_an_upgrade(attention: Operator, cann: Cann) -> Operator:
+    warn_once = cache(logger.warning)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        warn_once("CANN %s has races in its sparse attention kernels; use 9.0 or later", cann.name)
+        return attention(*args, **kwargs)
+
+    return call
+
+
+def _outside_graphs(attention: Operator, is_warming_up: Callable[[], bool]) -> Operator:
+    """A graph would replay this call with the lengths of its capture, and raise nothing."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if is_warming_up():
+            raise CannotCapture(
+                f"torch_npu before {_FIRST_TO_UPDATE_MLA} cannot update MLA's call in a graph"
+            )
+        return attention(*args, **kwargs)
+
+    return call

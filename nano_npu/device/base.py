@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import numpy as np
 import torch
@@ -14,10 +14,62 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu import operators
-from nano_npu.device import limits, op_checks
 from nano_npu.device.fallbacks import OperatorTable, check_operator_names
 from nano_npu.device.host_memory import free_host_memory
-from nano_npu.device.protocols import Event, Graph, Graphs, Operators, Runtime
+from nano_npu.operators import limits
+from nano_npu.operators.common import Checked
+
+# What a port hands to `Device`. The names are those of `torch_npu` and `torch.npu`, so both fit.
+
+
+class Operators(Protocol):
+    """A function for each name in `nano_npu.operators`, with the signature of its definition there."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]: ...
+
+
+class Event(Protocol):
+    """A mark in the device's queue of work."""
+
+    def record(self) -> None: ...
+
+    def synchronize(self) -> None:
+        """Wait for the work that was queued before the last `record`."""
+
+
+class Runtime(Protocol):
+    """The device's queue and memory, as in `torch.cuda`. A device in host memory needs only the queue."""
+
+    def Event(self) -> Event: ...
+
+    def synchronize(self) -> None: ...
+
+    def empty_cache(self) -> None: ...
+
+    def mem_get_info(self) -> tuple[int, int]:
+        """Free and total bytes."""
+
+
+class Graph(Protocol):
+    """Recorded launches, which replay on the same buffers."""
+
+    def replay(self) -> None: ...
+
+    def update(self, cpu_update_input: list[dict[str, list[int]]]) -> None:
+        """Give each attention call of the replay under way its lengths. It follows every `replay`."""
+
+
+class Graphs(Protocol):
+    """How graphs are made. A device without them runs every step eagerly."""
+
+    def NPUGraph(self) -> Graph: ...
+
+    def graph_pool_handle(self) -> Any:
+        """Memory for several graphs to share."""
+
+    def graph(self, graph: Any, /, *, pool: Any, auto_dispatch_capture: bool) -> AbstractContextManager[Any]:
+        """Record into `graph`. With `auto_dispatch_capture`, its attention calls wait for `update`."""
+
 
 GIB = 2**30
 _MODEST_CACHE = 2 * GIB
@@ -129,7 +181,7 @@ class Device:
     def check_every_call(self) -> None:
         # Indices can be checked only where they have values, which a null device may lack.
         has_values = self.holds_values and torch.ones(1, device=self.where).item() == 1
-        self.ops = op_checks.checked(self.table, lambda: has_values and not self.capturing)
+        self.ops = Checked(self.table, lambda: has_values and not self.capturing)
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
         """`weight`, of any strides, in the layout that `operator` reads fastest. The result is opaque.
@@ -207,15 +259,15 @@ class Device:
         return self.runtime.Event()
 
     def upload(self, array: np.ndarray) -> Tensor:
-        values = torch.from_numpy(array)
-        staged = self.staging(values.shape, values.dtype).copy_(values)
-        return staged.to(self.where, non_blocking=True)
+        """Start copying `array` to a new tensor. The array may be changed as soon as this returns."""
+        return self._staged(array).to(self.where, non_blocking=True)
 
     def upload_into(self, target: Tensor, array: np.ndarray) -> None:
-        """Start copying `array`, which may be changed as soon as this returns."""
-        staged = self.staging(array.shape, target.dtype)
-        staged.numpy()[:] = array
-        target.copy_(staged, non_blocking=True)
+        target.copy_(self._staged(array), non_blocking=True)
+
+    def _staged(self, array: np.ndarray) -> Tensor:
+        values = torch.from_numpy(array)
+        return self.staging(values.shape, values.dtype).copy_(values)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
         """Start copying to the host. Step after step the shapes repeat, so the last buffers are reused."""

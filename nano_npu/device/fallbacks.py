@@ -8,9 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from nano_npu import operators
-from nano_npu.device.older_operators import IN_OLDER_OPERATORS
-from nano_npu.operators.common import WHY_EAGER_ONLY
+from nano_npu.operators.common import OPERATORS
 
 logger = logging.getLogger(__name__)
 
@@ -22,10 +20,8 @@ class CannotCapture(Exception):
 
 
 def check_operator_names(names: Sequence[str]) -> None:
-    for name in names:
-        if name not in operators.__all__:
-            known = ", ".join(operators.__all__)
-            raise ValueError(f"fallback_ops names no operator {name!r}; the operators are {known}")
+    for name in set(names) - OPERATORS.keys():
+        raise ValueError(f"fallback_ops names no operator {name!r}; the operators are {', '.join(OPERATORS)}")
 
 
 def is_missing_kernel(error: Exception) -> bool:
@@ -49,11 +45,11 @@ class OperatorTable:
         self.missing: dict[str, str] = {}  # those of them that nobody chose, and why
         self._logged: set[str] = set()
 
-        for name in operators.__all__:
+        for name, declared in OPERATORS.items():
             kernel = getattr(kernels, name, None)
             if name in turned_off:
                 self._use_definition(name, "fallback_ops names it")
-            elif kernel is getattr(operators, name):  # a port's choice, which needs no warning
+            elif kernel is declared.definition:  # a port's choice, which needs no warning
                 self._logged.add(name)
                 self._use_definition(name, "the device has no kernel for it")
             elif name in known_missing:
@@ -86,18 +82,16 @@ class OperatorTable:
         self._use_definition(name, reason)
 
     def _use_definition(self, name: str, reason: str) -> None:
-        definition = getattr(operators, name)
-        terms = "plain torch"
-        if name in IN_OLDER_OPERATORS:
-            definition = partial(IN_OLDER_OPERATORS[name], self)
-            terms = "older operators"
+        declared = OPERATORS[name]
+        definition = partial(declared.older, self) if declared.older else declared.definition
+        terms = "older operators" if declared.older else "plain torch"
 
         def call(*args: Any, **kwargs: Any) -> Any:
             if name not in self._logged:
                 self._logged.add(name)
                 logger.warning("%s runs as its definition in %s, which is slower: %s", name, terms, reason)
-            if self.warming_up and name in WHY_EAGER_ONLY:
-                raise CannotCapture(f"the definition of {name} cannot be captured: it {WHY_EAGER_ONLY[name]}")
+            if self.warming_up and declared.eager_only:
+                raise CannotCapture(f"the definition of {name} cannot be captured: it {declared.eager_only}")
             if name in self.missing:  # its weights may have been packed before the first call showed that
                 args, kwargs = tree_map_only(Tensor, self.unpack, (args, kwargs))
             return definition(*args, **kwargs)

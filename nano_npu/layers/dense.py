@@ -3,9 +3,8 @@
 Activations are flat: [T, H] for the T tokens of a step, whichever requests they belong to.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from math import ceil
-from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -13,32 +12,24 @@ from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import Shard, Weights, read_matrix
-from nano_npu.checkpoint.matrices import quantize_if_asked
-from nano_npu.device import limits
+from nano_npu.device.base import Operators
 from nano_npu.device.parallel import Group
-from nano_npu.device.protocols import Operators
-from nano_npu.quant import FLOAT, Activations, Linear, Matrix, Quantized, fuse, make_linear
-
-
-class ConcatLinear(Linear):
-    """Layers that read the same input but cannot share a matmul, such as two of different schemes."""
-
-    def __init__(self, layers: Sequence[Linear]) -> None:
-        self.layers = layers
-        self.takes_int8 = all(layer.takes_int8 for layer in layers)
-
-    def __call__(self, x: Activations) -> Tensor:
-        return torch.cat([layer(x) for layer in self.layers], dim=1)
+from nano_npu.operators import limits
+from nano_npu.quant import (
+    FLOAT,
+    Activations,
+    Linear,
+    Matrix,
+    Quantized,
+    make_fused_linear,
+    make_linear,
+    quantize,
+)
 
 
 def linear(*shards: Shard) -> Linear:
-    """Layers that read the same input, as one matmul whose outputs lie side by side."""
-    device = shards[0].weights.device
-    matrices = fuse([read_matrix(shard) for shard in shards])
-    layers = [make_linear(matrix, device) for matrix in matrices]
-    if len(layers) == 1:
-        return layers[0]
-    return ConcatLinear(layers)
+    """Read layers that take the same input, and fuse them into one matmul."""
+    return make_fused_linear([read_matrix(shard) for shard in shards], shards[0].weights.device)
 
 
 def stored_fused(weights: Weights, shards: Sequence[Shard]) -> list[Shard]:
@@ -117,10 +108,8 @@ class LayerNorm:
         return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
 
 
-class FeedForward(Protocol):
-    """The half of a layer that works on each token alone. Its result is whole: it owns its reduction."""
-
-    def __call__(self, x: Tensor, batch: Batch) -> Tensor: ...
+# The half of a layer that works on each token alone, such as an MLP. It does its own all-reduce.
+FeedForward = Callable[[Tensor, Batch], Tensor]
 
 
 def swiglu(ops: Operators, gate_up: Tensor, as_int8: bool, counts: Tensor | None = None) -> Activations:
@@ -207,7 +196,7 @@ class LMHead:
         if weights.quantization != "w8a16":  # 8-bit inputs cost too much accuracy here
             weights = weights.unquantized
         if tied and not weights.has("weight"):  # a stored head can differ, if a quantiser rotated it
-            matrix = quantize_if_asked(Matrix(weights.name, FLOAT, tied.table), weights)
+            matrix = quantize(Matrix(weights.name, FLOAT, tied.table), weights.quantization, weights.device)
             self.linear = make_linear(matrix, weights.device)
         else:
             self.linear = column_parallel_linear(weights, shape, _local_tokens(self.attn_tp, self.vocab_size))

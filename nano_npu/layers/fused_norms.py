@@ -3,8 +3,6 @@
 A mixer or an MLP asks for this by naming, as its `sole_reader`, the one linear layer that reads its input.
 """
 
-from typing import Any, Protocol
-
 import torch
 from torch import Tensor
 
@@ -13,14 +11,9 @@ from nano_npu.layers.dense import RMSNorm
 from nano_npu.quant import Linear, Quantized, StaticLinear
 
 
-class InputNorm(Protocol):
-    """The norm before a mixer or an MLP."""
-
-    def add(self, x: Tensor, residual: Tensor | None) -> tuple[Any, Tensor]:
-        """The norm of `x + residual`, in a form that the part takes, and that sum."""
-
-
-def norm_before(part: object, norm: RMSNorm, device: Device) -> InputNorm:
+def norm_before(
+    part: object, norm: RMSNorm, device: Device
+) -> "RMSNorm | DynamicQuantNorm | StaticQuantNorm":
     """`norm`, fused with the quantising of `part`'s input if there is any."""
     reader: Linear | None = getattr(part, "sole_reader", None)
     if reader is None or type(norm) is not RMSNorm:  # a subclass may compute something else

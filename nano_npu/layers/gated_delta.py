@@ -15,8 +15,9 @@ from torch import Tensor
 from nano_npu import operators
 from nano_npu.attention import CachedLayer
 from nano_npu.batch import Batch
-from nano_npu.device import Device, limits
+from nano_npu.device import Device
 from nano_npu.kv_cache import SCRATCH
+from nano_npu.operators import limits
 
 _NORM_EPS = 1e-6
 

@@ -3,15 +3,16 @@
 There are N heads. A token caches a latent of size C and a rotated key of size R.
 """
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from torch import Tensor
 
 from nano_npu.attention import LatentAttention, LatentQueries, SparseAttention
 from nano_npu.batch import Batch
-from nano_npu.device import limits
 from nano_npu.layers.dense import RMSNorm
 from nano_npu.layers.rope import Rotation
+from nano_npu.operators.latent import fits_mla_prolog
 from nano_npu.quant import Activations, DynamicLinear, Linear, Quantized, as_int8
 
 
@@ -22,26 +23,18 @@ class Projection(NamedTuple):
     norm: RMSNorm
 
 
+@dataclass
 class LatentInputs:
     """Caches each token's latent and rotated key, and returns its queries and the latent that they came from.
 
     `q_down` is None in a model whose queries come straight from the hidden states.
     """
 
-    def __init__(
-        self,
-        core: LatentAttention | SparseAttention,
-        q_down: Projection | None,
-        q_up: Linear,
-        kv_down: Projection,
-        is_interleaved: bool,
-    ) -> None:
-        self.ops = core.device.ops
-        self.core = core
-        self.q_down = q_down
-        self.q_up = q_up
-        self.kv_down = kv_down
-        self.is_interleaved = is_interleaved
+    core: LatentAttention | SparseAttention
+    q_down: Projection | None
+    q_up: Linear
+    kv_down: Projection
+    is_interleaved: bool
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> tuple[LatentQueries, Activations]:
         self._cache(self.kv_down.linear(x), rotate, batch)
@@ -61,9 +54,10 @@ class LatentInputs:
     def _cache(self, kv: Tensor, rotate: Rotation, batch: Batch) -> None:
         """kv is [T, C + R]."""
         norm = self.kv_down.norm
+        ops = norm.ops
         latent_cache, rope_cache = self.core.cache[:2]
         if self.is_interleaved and norm.bias is None:  # one operator has this rope, and no bias
-            self.ops.npu_kv_rmsnorm_rope_cache(
+            ops.npu_kv_rmsnorm_rope_cache(
                 kv[:, None, None],
                 norm.weight,
                 rotate.cos[0, :, None],
@@ -79,8 +73,8 @@ class LatentInputs:
         spec = self.core.spec
         latent, k_rope = kv[:, None].split([spec.latent_dim, spec.rope_dim], dim=2)
         slots = batch.on_device.slot_mapping
-        self.ops.npu_scatter_nd_update_(latent_cache.flatten(0, 1), slots, norm(latent))
-        self.ops.npu_scatter_nd_update_(rope_cache.flatten(0, 1), slots, self._rotated(k_rope, rotate))
+        ops.npu_scatter_nd_update_(latent_cache.flatten(0, 1), slots, norm(latent))
+        ops.npu_scatter_nd_update_(rope_cache.flatten(0, 1), slots, self._rotated(k_rope, rotate))
 
 
 class Prolog:
@@ -109,7 +103,7 @@ class Prolog:
             return False
         hidden_size, q_rank = layers[0].weight.shape
         num_heads, key_dim, _ = inputs.core.up.to_keys.shape
-        return limits.fits_mla_prolog(device.dtype, hidden_size, q_rank, num_heads, key_dim)
+        return fits_mla_prolog(device.dtype, hidden_size, q_rank, num_heads, key_dim)
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> tuple[LatentQueries, Activations]:
         inputs = self.inputs
@@ -119,8 +113,8 @@ class Prolog:
 
         q_down, q_up, kv_down = self.layers
         latent_cache, rope_cache = core.cache[:2]
-        tokens = as_int8(inputs.ops, x)
-        q, q_rope, _, q_latent, q_scale = inputs.ops.npu_mla_prolog_v3(
+        tokens = as_int8(core.device.ops, x)
+        q, q_rope, _, q_latent, q_scale = core.device.ops.npu_mla_prolog_v3(
             tokens.values,
             q_down.weight,
             q_up.weight,

@@ -10,12 +10,10 @@ from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import ExpertNames, Weights
-from nano_npu.checkpoint.experts import ExpertSizes, ExpertStacks, read_experts
-from nano_npu.device import Device
-from nano_npu.layers.dense import replicated_linear, swiglu
-from nano_npu.layers.token_dispatch import Choices, ExpertGroups, LocalExperts, Router, dispatcher_for
+from nano_npu.checkpoint.experts import ExpertSizes, read_experts
+from nano_npu.layers.dense import replicated_linear
+from nano_npu.layers.dispatch import Choices, Experts, LocalExperts, Router, dispatcher_for
 from nano_npu.model_config import ModelConfig
-from nano_npu.quant import Activations, Grouped, Quantized
 
 USUAL_NAMES = ExpertNames()
 
@@ -84,30 +82,6 @@ class GroupedRouter:
 # The names by which the porting guide, and so each family, builds a router.
 softmax_router = SoftmaxRouter
 grouped_router = GroupedRouter
-
-
-class Experts:
-    """The SwiGLU MLPs of consecutive experts that are quantised alike, for rows sorted by expert."""
-
-    def __init__(self, stacks: ExpertStacks, device: Device) -> None:
-        self.ops = device.ops
-        self.ids = stacks.ids
-        # One layer for gate and up together, or one for each if they could not be fused.
-        self.gate_up = [Grouped(stack) for stack in stacks.gate_up]
-        self.down = Grouped(stacks.down)
-        self.takes_int8 = all(layer.takes_int8 for layer in self.gate_up)
-
-    def activate(self, rows: Tensor, groups: ExpertGroups) -> Activations:
-        """The first half of the MLPs: from [rows, H] to [rows, I]. It may overwrite int8 `rows`."""
-        outputs = []
-        for layer in self.gate_up:
-            x: Activations = rows
-            if groups.scale is not None:
-                needs_copy = layer.overwrites_int8 and layer is not self.gate_up[-1]
-                x = Quantized(rows.clone() if needs_copy else rows, groups.scale)
-            outputs.append(layer(x, groups.counts))
-        gate_up = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1)
-        return swiglu(self.ops, gate_up, self.down.takes_int8, groups.counts)
 
 
 class MoE:

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nano_npu.device import Device, limits
+from nano_npu.device import Device
+from nano_npu.operators import limits
 
 Settings = dict[str, Any]  # `ModelConfig.rope`
 
@@ -44,24 +45,21 @@ class Rotation:
             )
             return q[0], k[0]
         if size < head_dim and size in limits.PARTIAL_ROPE_SIZES and head_dim in limits.PARTIAL_ROPE_SIZES:
-            return self._both_in_part(q, k)
+            rows, table = self._as_table
+            flat_q, flat_k = self.ops.npu_mrope(
+                rows,
+                q.contiguous().flatten(1),
+                k.contiguous().flatten(1),
+                table,
+                head_dim,
+                mrope_section=[0, 0, 0],  # the angles of M-RoPE are in the table already
+            )
+            return flat_q.view(q.shape), flat_k.view(k.shape)
         return self(q), self(k)
-
-    def _both_in_part(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        rows, table = self._as_table
-        flat_q, flat_k = self.ops.npu_mrope(
-            rows,
-            q.contiguous().flatten(1),
-            k.contiguous().flatten(1),
-            table,
-            q.shape[-1],
-            mrope_section=[0, 0, 0],  # the angles of M-RoPE are in the table already
-        )
-        return flat_q.view(q.shape), flat_k.view(k.shape)
 
     @cached_property
     def _as_table(self) -> tuple[Tensor, Tensor]:
-        """That operator looks up each token's cosines and sines by position, so give each token a row."""
+        """`npu_mrope` looks up each token's cosines and sines by position, so give each token a row."""
         half = self.cos.shape[-1] // 2
         table = torch.cat([self.cos[0, :, 0, :half], self.sin[0, :, 0, :half]], dim=1)
         return torch.arange(len(table), device=table.device), table
@@ -138,22 +136,20 @@ def _scaled(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
     if kind == "linear":
         ramp = torch.ones_like(frequencies)
     elif kind == "llama3":
-        ramp = _ramp_by_turns(frequencies, settings)
+        # It is linear in the number of turns that a frequency makes within the trained context.
+        turns = frequencies * settings["original_max_position_embeddings"] / math.tau
+        high = settings["high_freq_factor"]
+        ramp = (high - turns) / (high - settings["low_freq_factor"])
     elif kind == "yarn":
         ramp = _yarn_ramp(len(frequencies), settings)
-        gain = _yarn_rope_gain(settings)
+        gain = yarn_gain(settings)
+        if settings.get("mscale") and settings.get("mscale_all_dim"):  # the model's softmax gets the rest
+            gain = yarn_gain(settings, settings["mscale"]) / yarn_gain(settings, settings["mscale_all_dim"])
+        gain = settings.get("attention_factor", gain)
     else:
         raise ValueError(f"the rope scaling {kind!r} is not supported; use linear, llama3 or yarn")
     slowed = frequencies / settings["factor"]
     return torch.lerp(frequencies, slowed, ramp.clamp(0, 1)), gain
-
-
-def _ramp_by_turns(frequencies: Tensor, settings: Settings) -> Tensor:
-    """Linear in the number of turns that a frequency makes within the trained context."""
-    turns = frequencies * settings["original_max_position_embeddings"] / math.tau
-    low = settings["low_freq_factor"]
-    high = settings["high_freq_factor"]
-    return (high - turns) / (high - low)
 
 
 def _yarn_ramp(num_frequencies: int, settings: Settings) -> Tensor:
@@ -172,14 +168,6 @@ def _yarn_ramp(num_frequencies: int, settings: Settings) -> Tensor:
     last = min(last, 2 * num_frequencies - 1)
     width = (last - first) or 1e-3  # with no width, the ramp is a step
     return (torch.arange(num_frequencies) - first) / width
-
-
-def _yarn_rope_gain(settings: Settings) -> float:
-    if "attention_factor" in settings:
-        return settings["attention_factor"]
-    if settings.get("mscale") and settings.get("mscale_all_dim"):  # the model scales its softmax by the rest
-        return yarn_gain(settings, settings["mscale"]) / yarn_gain(settings, settings["mscale_all_dim"])
-    return yarn_gain(settings)
 
 
 def yarn_gain(settings: Settings, strength: float = 1) -> float:

@@ -1,8 +1,7 @@
 """What the engine asks of a model and of a draft head. `llama.py` is the first answer."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -10,7 +9,6 @@ from nano_npu.attention import CachedLayer
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import Weights
 from nano_npu.layers.dense import Embedding, LMHead
-from nano_npu.layers.encoder_cache import Tower
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
 
@@ -35,14 +33,14 @@ class Layer(Protocol):
     ) -> tuple[Tensor, Tensor]: ...
 
 
-class Model(ABC):
+class Model:
     """One rank's part of a language model. It takes its weights from the checkpoint as it is built."""
 
     embed: Embedding
     rope: Rope
     layers: Sequence[Layer]
     lm_head: LMHead
-    vision: Tower | None = None
+    vision: Any = None  # a `vision.VisionTower`, in a model that takes images
 
     activations: tuple[str, ...] = ("silu",)  # the values of `hidden_act` that its MLPs compute
     # The config's counts of heads that must divide evenly over the ranks of an attention group.
@@ -51,11 +49,11 @@ class Model(ABC):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         self.config = config
 
-    @abstractmethod
     def __call__(
         self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
         """The final hidden states [T, H], and for a draft head the inputs of the layers in `aux_layers`."""
+        raise NotImplementedError
 
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:
@@ -69,30 +67,13 @@ class Model(ABC):
     @classmethod
     def check_context(cls, config: ModelConfig, max_model_len: int) -> None:
         """Refuse a context longer than the family computes rightly. It too runs before the weights load."""
-        return None
 
     def make_mtp(self, weights: Weights) -> "DraftHead":
         """The multi-token prediction layer that some checkpoints carry."""
         raise ValueError("this model has no MTP layer; use the method ngram or eagle3 in speculative_config")
 
 
-class AuxStates:
-    """Collects, during one forward pass, the hidden states that a draft head reads."""
-
-    def __init__(self, aux_layers: Sequence[int]) -> None:
-        self.aux_layers = aux_layers
-        self.states: dict[int, Tensor] = {}
-
-    def offer(self, index: int, x: Tensor, residual: Tensor | None = None) -> None:
-        """The input of layer `index`, or with the number of layers, that of the last norm."""
-        if index in self.aux_layers:
-            self.states[index] = x if residual is None else x + residual
-
-    def collected(self) -> list[Tensor]:
-        return [self.states[index] for index in self.aux_layers]
-
-
-class DraftHead(ABC):
+class DraftHead:
     """Given the state at one position and the token at the next, it proposes the token after that."""
 
     aux_layers: Sequence[int] = ()  # the model's layers whose inputs it reads
@@ -103,9 +84,9 @@ class DraftHead(ABC):
         """The states [T, H] to start from, given what the model returned."""
         return hidden
 
-    @abstractmethod
     def __call__(self, token_ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The hidden states to propose from, and the states for the next draft."""
+        raise NotImplementedError
 
     def propose(self, hidden: Tensor) -> Tensor:
         return self.lm_head(hidden).argmax(1)

@@ -23,8 +23,9 @@ from nano_npu.layers.dense import (
     replicated_linear,
     row_parallel_linear,
 )
+from nano_npu.layers.dispatch import Router
 from nano_npu.layers.latent import LatentInputs, Projection, Prolog
-from nano_npu.layers.moe import MoE, Router, grouped_router
+from nano_npu.layers.moe import MoE, grouped_router
 from nano_npu.layers.rope import Rotation, yarn_gain
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Mixer
@@ -77,7 +78,11 @@ class MLA:
         latent_dim = config.kv_lora_rank
         rope_dim = config.qk_rope_head_dim
         query_dim = config.qk_nope_head_dim + rope_dim  # a part that is not rotated, then one that is
-        spec = LatentSpec(num_heads // tp.size, latent_dim, rope_dim, _softmax_scale(config, query_dim))
+        scale = query_dim**-0.5
+        if config.rope["rope_type"] == "yarn":
+            # The gain is applied here, for both queries and keys, so that it reaches their unrotated parts.
+            scale *= yarn_gain(config.rope, config.rope.get("mscale_all_dim", 0)) ** 2
+        spec = LatentSpec(num_heads // tp.size, latent_dim, rope_dim, scale)
 
         # In the larger models, queries pass through a latent too.
         q_rank = config.get("q_lora_rank")
@@ -123,15 +128,6 @@ class MLA:
         assert self.indexer
         index = self.indexer(x, q_latent, rotate)
         return self.o_proj(self.core(queries, index, batch))
-
-
-def _softmax_scale(config: ModelConfig, query_dim: int) -> float:
-    """YaRN's gain is applied here, once for queries and once for keys, to reach their unrotated parts."""
-    scale = query_dim**-0.5
-    rope = config.rope
-    if rope["rope_type"] == "yarn":
-        scale *= yarn_gain(rope, rope.get("mscale_all_dim", 0)) ** 2
-    return scale
 
 
 def _read_up_projections(weights: Weights, config: ModelConfig) -> UpProjections:

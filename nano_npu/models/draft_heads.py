@@ -88,9 +88,20 @@ class Eagle3(DraftHead):
                 f"whose architecture is {' or '.join(self.ARCHITECTURES)}"
             )
         size = config.hidden_size
-        self.aux_layers = _eagle3_aux_layers(config, len(model.layers))
+        depth = len(model.layers)
+        # The head reads the inputs of these layers. Its config names the layers whose outputs they are.
+        named = config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids")
+        self.aux_layers = [index + 1 for index in named] if named else [2, depth // 2, depth - 3]
+
         fc_shape = (size, len(self.aux_layers) * model.config.hidden_size)
-        self._check_fit(weights, config, model, fc_shape)
+        vocab_size = model.config.vocab_size
+        has_the_width = (weights / "fc.weight").shape in (fc_shape, None)  # dummy weights have no shapes
+        has_the_layers = all(0 <= index <= depth for index in self.aux_layers)
+        if not (config.vocab_size == vocab_size and has_the_width and has_the_layers):
+            raise ValueError(
+                f"{config.folder} is not an EAGLE3 head for this model, which has {vocab_size} tokens and "
+                f"{depth} layers of width {model.config.hidden_size}; give one that was trained for it"
+            )
 
         self.unrotate = unrotate
         self.embed: Callable[[Tensor], Tensor]
@@ -115,19 +126,6 @@ class Eagle3(DraftHead):
         self.model_token_ids = weights.device.place(token_ids)
         (weights / "t2d").skip()
 
-    def _check_fit(
-        self, weights: Weights, config: ModelConfig, model: Model, fc_shape: tuple[int, int]
-    ) -> None:
-        depth = len(model.layers)
-        vocab_size = model.config.vocab_size
-        has_the_width = (weights / "fc.weight").shape in (fc_shape, None)  # dummy weights have no shapes
-        has_the_layers = all(0 <= index <= depth for index in self.aux_layers)
-        if not (config.vocab_size == vocab_size and has_the_width and has_the_layers):
-            raise ValueError(
-                f"{config.folder} is not an EAGLE3 head for this model, which has {vocab_size} tokens and "
-                f"{depth} layers of width {model.config.hidden_size}; give one that was trained for it"
-            )
-
     def first_state(self, hidden: Tensor, aux_states: list[Tensor]) -> Tensor:
         return self.fc(torch.cat([self.unrotate(state) for state in aux_states], dim=1))
 
@@ -138,11 +136,3 @@ class Eagle3(DraftHead):
 
     def propose(self, hidden: Tensor) -> Tensor:
         return self.model_token_ids.index_select(0, super().propose(hidden))
-
-
-def _eagle3_aux_layers(config: ModelConfig, depth: int) -> list[int]:
-    """The layers whose inputs the head reads. Its config names those whose outputs they are."""
-    named = config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids")
-    if named:
-        return [index + 1 for index in named]
-    return [2, depth // 2, depth - 3]

@@ -4,6 +4,7 @@ Activations are flat: [T, H] for the T tokens of a step, whichever requests they
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -14,7 +15,7 @@ from nano_npu.layers.dense import MLP, Embedding, FeedForward, LMHead, RMSNorm, 
 from nano_npu.layers.fused_norms import norm_before
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.base import AuxStates, Layer, Mixer, Model
+from nano_npu.models.base import Layer, Mixer, Model
 from nano_npu.quant import Activations
 
 MakeNorm = Callable[[Weights, int], RMSNorm]
@@ -103,11 +104,11 @@ class DecoderLayer:
     def __call__(
         self, x: Tensor, residual: Tensor | None, rotate: Rotation, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        x, residual = self.mixer_norm.add(x, residual)
-        x = self.tp.all_reduce(self.mixer(x, rotate, batch))
-        x, residual = self.mlp_norm.add(x, residual)
-        x = self.mlp(x, batch)
-        return x, residual
+        normed: Any  # floats, or int8 for a layer that asks for it
+        normed, residual = self.mixer_norm.add(x, residual)
+        x = self.tp.all_reduce(self.mixer(normed, rotate, batch))
+        normed, residual = self.mlp_norm.add(x, residual)
+        return self.mlp(normed, batch), residual
 
 
 class Llama(Model):
@@ -130,19 +131,20 @@ class Llama(Model):
     def __call__(
         self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        aux_states = AuxStates(aux_layers)  # only a draft head wants any
+        layer_inputs = {}  # only a draft head wants any
         rotate = self.rope(batch.on_device.positions)
 
         x = self.embed_inputs(token_ids, batch)
         residual = None
         for index, layer in enumerate(self.layers):
-            aux_states.offer(index, x, residual)
+            if index in aux_layers:
+                layer_inputs[index] = x if residual is None else x + residual
             x, residual = layer(x, residual, rotate, batch)
             x = self.after_layer(index, x, batch)
         x, residual = self.norm.add(x, residual)
 
-        aux_states.offer(len(self.layers), residual)
-        return x, aux_states.collected()
+        layer_inputs[len(self.layers)] = residual
+        return x, [layer_inputs[index] for index in aux_layers]
 
     # Hooks in the forward pass
 

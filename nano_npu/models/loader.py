@@ -3,20 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 from torch import Tensor
 
 from nano_npu.attention import CachedLayer
 from nano_npu.checkpoint import Checkpoint, Weights
-from nano_npu.checkpoint.dummy import DummyCheckpoint
-from nano_npu.checkpoint.files import SafetensorsCheckpoint
+from nano_npu.checkpoint.files import DummyCheckpoint, SafetensorsCheckpoint
 from nano_npu.checkpoint.matrices import check_quantization
 from nano_npu.config import EngineConfig
 from nano_npu.device import Device
 from nano_npu.device.parallel import Parallel
-from nano_npu.hub import find_folder
 from nano_npu.model_config import ModelConfig
-from nano_npu.models import DraftHead, Eagle3, Model, find_family
+from nano_npu.models import find_family
+from nano_npu.models.base import DraftHead, Model
+from nano_npu.models.draft_heads import Eagle3
 from nano_npu.quant import FLOAT, Matrix, make_linear
 
 
@@ -46,13 +47,12 @@ def load(
     stand_in: Callable[[ModelConfig], Checkpoint] | None = None,
 ) -> LoadedModel:
     """`stand_in` opens a checkpoint in place of its files, for a dry run."""
-    is_dummy = config.load_format == "dummy"
     speculative = config.speculative_config
 
     @contextmanager
     def open_weights(source: ModelConfig, quantization: str | None) -> Iterator[Weights]:
         checkpoint: Checkpoint
-        if is_dummy:
+        if config.load_format == "dummy":
             checkpoint = DummyCheckpoint(device)
         elif stand_in:
             checkpoint = stand_in(source)
@@ -71,8 +71,7 @@ def load(
             draft_head = model.make_mtp(weights)
 
     if speculative and speculative.model:  # an EAGLE3 head has a folder of its own
-        reads_files = not stand_in and not is_dummy
-        head_config = ModelConfig(find_folder(str(speculative.model), weights=reads_files))
+        head_config = ModelConfig(Path(speculative.model))
         unrotate = _undo_rotation(weights.checkpoint, device)
         with open_weights(head_config, quantization=None) as head_weights:
             draft_head = Eagle3(head_weights, head_config, model, unrotate)

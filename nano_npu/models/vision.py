@@ -4,6 +4,8 @@ An image is a grid of patches, listed in squares of `merge` x `merge` that each 
 """
 
 import math
+from collections import OrderedDict
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from nano_npu.layers.dense import LayerNorm, replicated_linear
 from nano_npu.layers.rope import Rope, Rotation, base_frequencies
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.llama import Llama
+from nano_npu.plan import ImageRows
 from nano_npu.quant import FLOAT, Matrix, make_linear
 from nano_npu.request import Image
 
@@ -57,7 +60,7 @@ class VisionTower:
         self.merge: int = config["spatial_merge_size"]
         self.num_channels = config.get("in_channels", 3)
         self.num_frames = config["temporal_patch_size"]
-        self.pixels_per_patch = side * side
+        self.pixels_per_patch = side**2
 
         # A convolution that steps by its own size is a linear layer.
         conv = weights / "patch_embed.proj"
@@ -182,3 +185,39 @@ class _Merger:
     def __call__(self, x: Tensor) -> Tensor:
         x = self.norm(x.view(-1, self.norm_size))
         return self.mlp(x.view(-1, self.width))
+
+
+# Runs the vision tower once for each image, however many chunks and requests need its features.
+
+
+class ImageEncoder:
+    """Encodes images one at a time, and keeps the features of the most recent within a budget of tokens."""
+
+    def __init__(self, tower: VisionTower, max_image_tokens: int, max_num_tokens: int) -> None:
+        self.tower = tower
+        self.max_image_tokens = max_image_tokens
+        # Enough for one step's images, of which the first and the last may reach beyond it.
+        self.budget = max_num_tokens + 2 * max_image_tokens
+        self.cache: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, least recently used first
+
+    def __call__(self, parts: Sequence[ImageRows]) -> list[tuple[int, Tensor]]:
+        """For each part of an image in the step, its first row in the batch and its features."""
+        for part in parts:  # first, so that no newcomer evicts an image of this very step
+            if part.image.digest in self.cache:
+                self.cache.move_to_end(part.image.digest)
+        # Copies, since a view would keep all of an image's features after they are evicted.
+        return [(part.row, self._features(part.image)[:, part.first : part.last].clone()) for part in parts]
+
+    def _features(self, image: Image) -> Tensor:
+        if image.digest not in self.cache:
+            while sum(features.shape[1] for features in self.cache.values()) + image.num_tokens > self.budget:
+                self.cache.popitem(last=False)
+            self.cache[image.digest] = self.tower(image)
+        return self.cache[image.digest]
+
+    def profile_run(self) -> Tensor:
+        """Encode the largest image, and return as much memory as the cache may come to hold."""
+        grid = (self.tower.merge, self.tower.merge * self.max_image_tokens)
+        features = self.tower(self.tower.noise(grid))
+        depth, _, hidden_size = features.shape
+        return features.new_empty(depth, self.budget, hidden_size)

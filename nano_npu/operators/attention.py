@@ -1,99 +1,65 @@
-"""Fused infer attention: softmax(scale * q k^T) v for each request of a batch, paged or not."""
+"""Fused infer attention: softmax(scale * q k^T) v for each request of a batch, paged or not.
 
-from collections.abc import Iterable, Iterator
+A layout lists a tensor's axes: B requests, S tokens of one request, T tokens of all requests, N heads,
+D the head size, and H = N * D. A paged cache has P blocks.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, int8, int32
 
-from nano_npu.operators.common import Unsupported, eager_only, only, refuses_unsupported, uninitialised
-from nano_npu.operators.layouts import Lengths, gather_requests, in_layout, split_requests, token_major
+from nano_npu.operators.common import (
+    ANY,
+    OPERATORS,
+    Axis,
+    Call,
+    counts_of,
+    limits_of,
+    only,
+    operator,
+    uninitialised,
+    unwrapped,
+)
+from nano_npu.operators.limits import (
+    BLOCK_SIZE,
+    HALF,
+    HEAD_SIZES,
+    LATENT_HEADS,
+    LATENT_SIZE,
+    MAX_CACHE_ELEMENTS,
+    MAX_HEADS,
+    MAX_HEADS_PER_KV_HEAD,
+    MAX_KV_LEN,
+    ROPE_SIZE,
+    LimitError,
+    allow,
+    up_to,
+)
 
 UNBOUNDED = 2**31 - 1
-MAX_SCORES = 2**22  # float32 scores alive at once
-# A suffix is the layout of the output.
-_LAYOUTS = [
-    "BSH",
-    "BSND",
-    "BNSD",
-    "TND",
-    "NTD",
-    "TND_NTD",
-    "NTD_TND",
-    "BNSD_BSND",
-    "BSH_BNSD",
-    "BSND_BNSD",
-    "BSH_NBSD",
-    "BSND_NBSD",
-    "BNSD_NBSD",
-]
+MAX_SCORES = 2**22  # float32 scores in memory at once
+MASK_SHAPE = (2048, 2048)  # of the one causal mask, which serves any length
+_NEEDS_LENGTHS = "takes its shapes from the lengths, which no update can patch"
+
+Lengths = Sequence[int] | Tensor | None
 
 
-def query_blocks(num_queries: int, scores_per_query: int) -> Iterator[slice]:
-    step = max(1, MAX_SCORES // max(1, scores_per_query))
-    return (slice(start, min(start + step, num_queries)) for start in range(0, num_queries, step))
-
-
-def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, hidden: Tensor) -> tuple[Tensor, Tensor]:
-    """Float32 q [S, N, D] on k and v [L, Nkv, D], except where `hidden` [S, L]. Returns (out, LSE [S, N, 1]).
-
-    A query that sees no key gives zeros, and the LSE of +inf by which the card marks an invalid row.
-    """
-    scores = torch.einsum("skgd,lkd->kgsl", q.unflatten(1, (k.shape[1], -1)) * scale, k)
-    lse = scores.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
-    blind = lse == -torch.inf
-    out = torch.einsum("kgsl,lkd->skgd", scores.softmax(-1).masked_fill_(blind, 0), v)
-    return out.flatten(1, 2), lse.masked_fill_(blind, torch.inf).flatten(0, 1).transpose(0, 1)
-
-
-def _full_masks(mask: Tensor | None, sparse_mode: int, query: Tensor) -> Tensor | None:
-    """[B, S, L] in modes 0 and 1. The other modes take one causal template, which serves any length."""
-    if sparse_mode == 0 and mask is None:
-        return None
-    if mask is None:
-        raise ValueError(f"sparse_mode={sparse_mode} needs atten_mask")
-    if sparse_mode > 1:
-        corner = mask.flatten(0, -2)[:2, :2].bool().tolist()
-        if mask.shape[-2:] != (2048, 2048) or corner != [[False, True], [False, False]]:
-            raise ValueError(f"sparse_mode={sparse_mode} needs a 2048 x 2048 mask, set above the diagonal")
-        return None
-    if query.dim() == 3 or (mask.dim() == 4 and mask.shape[1] != 1):
-        raise NotImplementedError("a full atten_mask is defined neither in TND nor per head")
-    if mask.dim() == 2:  # [B, L] for single queries, otherwise [S, L]
-        mask = mask[:, None] if query.shape[1] == 1 else mask[None]
-    return mask.flatten(0, -3).bool().expand(len(query), -1, -1)
-
-
-@eager_only("takes its shapes from the lengths, which no update can patch")
-@refuses_unsupported
+@operator(eager_only=_NEEDS_LENGTHS)
 def npu_fused_infer_attention_score(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
-    pse_shift: Unsupported = None,
     atten_mask: Tensor | None = None,
     actual_seq_lengths: Lengths = None,
     actual_seq_lengths_kv: Lengths = None,
-    dequant_scale1: Unsupported = None,
-    quant_scale1: Unsupported = None,
-    dequant_scale2: Unsupported = None,
-    quant_scale2: Unsupported = None,
-    quant_offset2: Unsupported = None,
-    antiquant_scale: Unsupported = None,
-    antiquant_offset: Unsupported = None,
-    key_antiquant_scale: Unsupported = None,
-    key_antiquant_offset: Unsupported = None,
-    value_antiquant_scale: Unsupported = None,
-    value_antiquant_offset: Unsupported = None,
     block_table: Tensor | None = None,
-    query_padding_size: Unsupported = None,
-    kv_padding_size: Unsupported = None,
-    key_shared_prefix: Unsupported = None,
-    value_shared_prefix: Unsupported = None,
-    actual_shared_prefix_len: Unsupported = None,
     query_rope: Tensor | None = None,
     key_rope: Tensor | None = None,
-    key_rope_antiquant_scale: Unsupported = None,
     num_heads: int = 1,
     scale: float = 1.0,
     pre_tokens: int = UNBOUNDED,
@@ -101,147 +67,222 @@ def npu_fused_infer_attention_score(
     input_layout: str = "BSH",
     num_key_value_heads: int = 0,
     sparse_mode: int = 0,
-    inner_precise: int = 0,
     block_size: int = 0,
-    antiquant_mode: Unsupported = 0,
-    key_antiquant_mode: Unsupported = 0,
-    value_antiquant_mode: Unsupported = 0,
     softmax_lse_flag: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Returns (out, LSE). MLA's `query_rope` and `key_rope` are further channels of query and key.
+    """Return the output and the log-sum-exp (LSE) of the scores.
 
-    `sparse_mode` 0 and 1 take a full mask, if any; 2 is causal from the first key, 3 is causal from the
-    last key, and 4 is a band of `pre_tokens` and `next_tokens` around 3's diagonal.
+    MLA's `query_rope` and `key_rope` are extra channels of the query and the key. `sparse_mode` 0 has no
+    mask, 3 is causal and aligned to the last key, and 4 is a band around that diagonal: `pre_tokens` keys
+    before it and `next_tokens` after it. The layout TND_NTD gives its output as NTD.
     """
-    only("input_layout", input_layout, *_LAYOUTS)
-    only("sparse_mode", sparse_mode, 0, 1, 2, 3, 4)
-    only("inner_precise", inner_precise, 0, 1, 2, 3)  # each trades away precision that float32 keeps
+    only("input_layout", input_layout, "BSH", "TND", "TND_NTD")
     only("floating-point inputs", all(x.is_floating_point() for x in (query, key, value)), True)
+    _check_mask(atten_mask, sparse_mode)
     if (query_rope is None) != (key_rope is None):
         raise ValueError("query_rope and key_rope come together")
-    layout = input_layout.split("_")[0]
-    out_layout = input_layout.split("_")[-1]
+    if sparse_mode != 4:
+        pre_tokens = UNBOUNDED
+        next_tokens = 0 if sparse_mode == 3 else UNBOUNDED
     num_kv_heads = num_key_value_heads or num_heads
 
-    def kv_view(x: Tensor) -> Tensor:
-        if block_table is None:
-            return token_major(x, layout, num_kv_heads)
-        only("a paged cache's rank", x.dim(), 3, 4)
-        cache = token_major(x, "BSH" if x.dim() == 3 else "BNSD", num_kv_heads)  # blocks in place of B
-        if cache.shape[1] != block_size:
-            raise ValueError(f"block_size is {block_size}, but the cache's blocks hold {cache.shape[1]}")
-        return cache
+    out_shape = query.shape[:-1]
+    if input_layout == "BSH":  # the same as TND with one token a request
+        only("in BSH, a decode on a paged cache", query.shape[1] == 1 and block_table is not None, True)
+        only(
+            "in BSH, a mask, rope inputs or LSE",
+            sparse_mode or query_rope is not None or softmax_lse_flag,
+            False,
+        )
+        query = query[:, 0].unflatten(1, (num_heads, -1))
+        actual_seq_lengths = range(1, len(query) + 1)
+    if query.shape[1] != num_heads:
+        raise ValueError(f"the query has {query.shape[1]} heads, but the call says {num_heads}")
 
     def kv_requests(x: Tensor) -> Iterable[Tensor]:
         if block_table is None:
-            return split_requests(kv_view(x), actual_seq_lengths_kv)
-        return gather_requests(kv_view(x), block_table, actual_seq_lengths_kv)
+            return split_requests(x, actual_seq_lengths_kv)
+        # A paged cache is [P, block_size, Nkv * D] or [P, Nkv, block_size, D].
+        cache = x.unflatten(2, (num_kv_heads, -1)) if x.dim() == 3 else x.transpose(1, 2)
+        if cache.shape[1] != block_size:
+            raise ValueError(f"block_size is {block_size}, but the cache's blocks hold {cache.shape[1]}")
+        return gather_requests(cache, block_table, actual_seq_lengths_kv)
 
-    query = token_major(query, layout, num_heads)
-    out = uninitialised(query, (*query.shape[:-1], kv_view(value).shape[-1]))
-    lse = query.new_full((*query.shape[:-1], 1), torch.inf, dtype=torch.float32)
-    if out.numel() and not out.is_meta:
-        if "S" in layout and query.shape[1] == 1:  # the decode kernel has no use for these
-            actual_seq_lengths = None
-            if query_rope is None and (atten_mask is None or atten_mask.shape[-2:] != (2048, 2048)):
-                sparse_mode = 0
-                pre_tokens = next_tokens = UNBOUNDED
-        masks = _full_masks(atten_mask, sparse_mode, query)
-        if sparse_mode in (1, 2, 3) or atten_mask is None:
-            pre_tokens = UNBOUNDED
-            next_tokens = 0 if sparse_mode > 1 else UNBOUNDED
+    value_dim = query.shape[2] * value.shape[-1] // key.shape[-1]
+    out = uninitialised(query, (len(query), num_heads, value_dim))
+    lse = query.new_full((len(query), num_heads, 1), torch.inf, dtype=torch.float32)
+    if not query.is_meta:
         keys = kv_requests(key)
         if query_rope is not None and key_rope is not None:
-            query = torch.cat((query, token_major(query_rope, layout, num_heads)), -1)
+            query = torch.cat((query, query_rope), -1)
             keys = (torch.cat(parts, -1) for parts in zip(keys, kv_requests(key_rope), strict=True))
         queries, outs, lses = (split_requests(x, actual_seq_lengths) for x in (query, out, lse))
-        for request, (q, k, v) in enumerate(zip(queries, keys, kv_requests(value), strict=True)):
-            if len(k) == 0:
-                continue
-            k = k.float()
-            v = v.float()
-            diagonal = torch.arange(len(q), device=q.device)[:, None]  # the key that each query lines up with
-            if sparse_mode > 2:
-                diagonal += len(k) - len(q)
-            for rows in query_blocks(len(q), num_heads * len(k)):
-                ahead = torch.arange(len(k), device=q.device) - diagonal[rows]
+        for q, k, v, q_out, q_lse in zip(queries, keys, kv_requests(value), outs, lses, strict=True):
+            for rows, ahead in query_blocks(q, k):
                 hidden = (ahead > next_tokens) | (ahead < -pre_tokens)
-                if masks is not None:
-                    hidden |= masks[request, rows, : len(k)]
-                outs[request][rows], lses[request][rows] = attend(q[rows].float(), k, v, scale, hidden)
-    lse = in_layout(lse, "TND" if "T" in layout else "BNSD") if softmax_lse_flag else lse.new_empty(0)
-    return in_layout(out, out_layout), lse
+                q_out[rows], q_lse[rows] = attend(q[rows], k, v, scale, hidden)
+
+    out = out.view(*out_shape, -1)
+    if input_layout == "TND_NTD":
+        out = out.transpose(0, 1).contiguous()
+    return out, lse if softmax_lse_flag else lse.new_empty(0)
 
 
-@eager_only("takes its shapes from the lengths, which no update can patch")
-@refuses_unsupported
+@limits_of(npu_fused_infer_attention_score)
+def _attention_limits(call: Call) -> None:
+    is_tnd = call.input_layout != "BSH"
+    is_paged = call.block_table is not None
+    heads = call.num_heads
+    kv_heads = call.num_key_value_heads or heads
+    query = call.dense("query", HALF, ANY, heads if is_tnd else 1, ANY)
+    size = query.shape[2] if is_tnd else query.shape[2] // heads
+
+    def check_kv(name: str, size: int) -> None:
+        axes: list[Axis] = [kv_heads, size]
+        if is_paged:
+            axes = [BLOCK_SIZE, kv_heads * size] if call.key.dim() == 3 else [kv_heads, BLOCK_SIZE, size]
+        call.dense(name, [query.dtype], ANY, *axes)
+
+    check_kv("key", size)
+    check_kv("value", size)
+    has_rope = call.query_rope is not None or call.key_rope is not None
+    if has_rope:
+        allow("with rope inputs, query's head size", size, [128, LATENT_SIZE])
+        call.dense("query_rope", [query.dtype], ANY, heads, ROPE_SIZE)
+        check_kv("key_rope", ROPE_SIZE)
+    if has_rope and size == LATENT_SIZE:  # absorbed MLA
+        call.allow("num_heads", LATENT_HEADS, "pad the heads")
+        allow("num_key_value_heads", kv_heads, [1])
+        call.allow("softmax_lse_flag", [False])
+    else:
+        allow("query's head size", size, HEAD_SIZES)
+        call.allow("num_heads", up_to(MAX_HEADS))
+        allow("num_heads / num_key_value_heads", heads / kv_heads, up_to(MAX_HEADS_PER_KV_HEAD))
+
+    # In TND both lists of lengths are running totals, except the KV lengths of a paged cache.
+    q_lens = [1] * len(query)
+    if is_tnd:
+        q_lens = counts_of("actual_seq_lengths", call.actual_seq_lengths, len(query))
+    kv_lens = call.actual_seq_lengths_kv
+    if not is_paged:
+        kv_lens = counts_of("actual_seq_lengths_kv", kv_lens, len(call.key))
+    elif not isinstance(kv_lens, list | tuple):
+        raise LimitError("actual_seq_lengths_kv must be a list on the host")
+    allow("the length of actual_seq_lengths_kv", len(kv_lens), [len(q_lens)])
+    if is_paged:
+        call.allow("num_key_value_heads", [kv_heads], "always pass it")
+        call.allow("block_size", [BLOCK_SIZE])
+        allow("key's number of elements", call.key.numel(), up_to(MAX_CACHE_ELEMENTS), "lower num_blocks")
+        longest = min(MAX_KV_LEN, check_block_table(call, len(q_lens)) * BLOCK_SIZE)
+        for length in (min(kv_lens), max(kv_lens)):
+            allow("a value in actual_seq_lengths_kv", length, range(longest + 1))
+
+    call.allow("sparse_mode", [0, 3, 4])
+    if call.sparse_mode:
+        call.dense("atten_mask", [int8, torch.bool, torch.uint8], *MASK_SHAPE)
+        if any(0 < keys < queries for queries, keys in zip(q_lens, kv_lens, strict=True)):
+            raise LimitError("actual_seq_lengths_kv must count each request's new tokens too")
+    elif call.atten_mask is not None:
+        raise LimitError("atten_mask must be None with sparse_mode 0")
+
+
+def check_block_table(call: Call, num_requests: int) -> int:
+    """Check the limits on `block_table`, and return its width."""
+    table = call.dense("block_table", [int32], num_requests, ANY)
+    call.values("block_table", range(len(call.key)))
+    return table.shape[1]
+
+
+@operator(eager_only=_NEEDS_LENGTHS)
 def npu_fused_infer_attention_score_v2(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    *,
-    query_rope: Tensor | None = None,
-    key_rope: Tensor | None = None,
-    pse_shift: Unsupported = None,
-    atten_mask: Tensor | None = None,
-    actual_seq_qlen: Lengths = None,
-    actual_seq_kvlen: Lengths = None,
-    block_table: Tensor | None = None,
-    dequant_scale_query: Unsupported = None,
-    dequant_scale_key: Unsupported = None,
-    dequant_offset_key: Unsupported = None,
-    dequant_scale_value: Unsupported = None,
-    dequant_offset_value: Unsupported = None,
-    dequant_scale_key_rope: Unsupported = None,
-    quant_scale_out: Unsupported = None,
-    quant_offset_out: Unsupported = None,
-    quant_scale_p: Unsupported = None,
-    learnable_sink: Unsupported = None,
-    num_query_heads: int = 1,
-    num_key_value_heads: int = 0,
-    softmax_scale: float = 1.0,
-    pre_tokens: int = UNBOUNDED,
-    next_tokens: int = UNBOUNDED,
-    input_layout: str = "BSH",
-    sparse_mode: int = 0,
-    block_size: int = 0,
-    query_quant_mode: Unsupported = 0,
-    key_quant_mode: Unsupported = 0,
-    value_quant_mode: Unsupported = 0,
-    inner_precise: int = 0,
-    return_softmax_lse: bool = False,
-    query_dtype: Unsupported = None,
-    key_dtype: Unsupported = None,
-    value_dtype: Unsupported = None,
-    query_rope_dtype: Unsupported = None,
-    key_rope_dtype: Unsupported = None,
-    key_shared_prefix_dtype: Unsupported = None,
-    value_shared_prefix_dtype: Unsupported = None,
-    dequant_scale_query_dtype: Unsupported = None,
-    dequant_scale_key_dtype: Unsupported = None,
-    dequant_scale_value_dtype: Unsupported = None,
-    dequant_scale_key_rope_dtype: Unsupported = None,
-    out_dtype: Unsupported = None,
+    query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The same operator; five of its keywords have other names."""
-    return npu_fused_infer_attention_score(
-        query,
-        key,
-        value,
-        num_heads=num_query_heads,
-        scale=softmax_scale,
-        actual_seq_lengths=actual_seq_qlen,
-        actual_seq_lengths_kv=actual_seq_kvlen,
-        softmax_lse_flag=return_softmax_lse,
-        query_rope=query_rope,
-        key_rope=key_rope,
-        atten_mask=atten_mask,
-        block_table=block_table,
-        num_key_value_heads=num_key_value_heads,
-        pre_tokens=pre_tokens,
-        next_tokens=next_tokens,
-        input_layout=input_layout,
-        sparse_mode=sparse_mode,
-        block_size=block_size,
-        inner_precise=inner_precise,
-    )
+    """The same operator. Five of its keywords have other names."""
+    return npu_fused_infer_attention_score(query, key, value, **_in_v1_names(options))
+
+
+@limits_of(npu_fused_infer_attention_score_v2)
+def _(call: Call) -> None:
+    v1 = OPERATORS["npu_fused_infer_attention_score"]
+    vars(call).update(v1.bind(call.query, call.key, call.value, **_in_v1_names(call.options)))
+    v1.limits(call)
+
+
+V1_NAMES = {
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "return_softmax_lse": "softmax_lse_flag",
+}
+
+
+def _in_v1_names(options: dict[str, Any]) -> dict[str, Any]:
+    only("the first version's keywords", options.keys() & V1_NAMES.values(), set())
+    return {V1_NAMES.get(name, name): value for name, value in options.items()}
+
+
+def _check_mask(mask: Tensor | None, sparse_mode: int) -> None:
+    only("sparse_mode", sparse_mode, 0, 3, 4)
+    if sparse_mode == 0:
+        only("with sparse_mode 0, a mask", mask is not None, False)
+    elif not is_causal_mask(mask):
+        raise ValueError(f"sparse_mode={sparse_mode} needs a 2048 x 2048 mask, set above the diagonal")
+
+
+def is_causal_mask(mask: Tensor | None) -> bool:
+    """Check the mask's shape, and the values in one corner."""
+    if mask is None or mask.shape != MASK_SHAPE:
+        return False
+    return mask.is_meta or mask[:2, :2].tolist() == [[0, 1], [0, 0]]
+
+
+# One request at a time. The sparse operators use these too.
+
+
+def split_requests(x: Tensor, running_totals: Lengths) -> list[Tensor]:
+    """Return a view of each request's rows of `x` [T, ...]."""
+    ends = [0, *_on_host(running_totals)]
+    if ends != sorted(ends) or ends[-1] != len(x):
+        raise ValueError(f"TND lengths must be running totals that end at {len(x)}, not {ends[1:]}")
+    return [x[start:end] for start, end in pairwise(ends)]
+
+
+def gather_requests(cache: Tensor, block_table: Tensor, lengths: Lengths) -> Iterator[Tensor]:
+    """Copy each request's tokens out of a cache [P, block_size, N, D]. `lengths` are not running totals."""
+    num_blocks, block_size = cache.shape[:2]
+    for row, length in zip(block_table, _on_host(lengths), strict=True):
+        if not 0 <= length <= len(row) * block_size:
+            raise ValueError(f"the KV length {length} does not fit the block table")
+        blocks = unwrapped(row[: math.ceil(length / block_size)], num_blocks)
+        yield cache[blocks].flatten(0, 1)[:length]
+
+
+def _on_host(lengths: Lengths) -> list[int]:
+    return lengths.tolist() if isinstance(lengths, Tensor) else list(lengths or ())
+
+
+def query_blocks(q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
+    """Split a request's queries into blocks, to bound the memory for scores. With no keys there are none.
+
+    Yields a block's rows, and [rows, keys]: how far each key lies after the query's own position.
+    """
+    if len(k) == 0:
+        return
+    positions = torch.arange(len(k) - len(q), len(k), device=q.device)[:, None]
+    step = max(1, MAX_SCORES // (q.shape[1] * len(k)))
+    for start in range(0, len(q), step):
+        rows = slice(start, start + step)
+        yield rows, torch.arange(len(k), device=q.device) - positions[rows]
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, hidden: Tensor) -> tuple[Tensor, Tensor]:
+    """Attend with q [S, N, D] to k and v [L, Nkv, D], except where `hidden` [S, L]. Returns (out, LSE).
+
+    A query that sees no key gives zeros and an LSE of +inf, which is how the card reports an invalid row.
+    """
+    scores = torch.einsum("skgd,lkd->kgsl", q.float().unflatten(1, (k.shape[1], -1)) * scale, k.float())
+    lse = scores.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
+    blind = lse == -torch.inf
+    out = torch.einsum("kgsl,lkd->skgd", scores.softmax(-1).masked_fill_(blind, 0), v.float())
+    return out.flatten(1, 2), lse.masked_fill_(blind, torch.inf).flatten(0, 1).transpose(0, 1)

@@ -1,60 +1,156 @@
-"""What the definitions share: refusing a mode, dtype codes and memory that the card never writes."""
+"""How an operator is declared and checked, and the helpers that the definitions share."""
 
-import functools
 import inspect
 import os
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, ParamSpec, TypeVar
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import pairwise
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
-R = TypeVar("R")
+from nano_npu.operators.limits import MAX_REQUESTS, LimitError, allow, up_to
 
-# Marks an argument that torch_npu has and that is defined here only at its default.
-Unsupported = Annotated[Any, "unsupported"]
-
-WHY_EAGER_ONLY: dict[str, str] = {}  # by operator
+Function = TypeVar("Function", bound=Callable[..., Any])
+Axis = int | Sequence[int]  # the size that an axis must have, or the sizes that it may have
+ANY = range(1, 2**63)  # an axis of any size
 
 # torch's dispatcher passes a dtype as its index in c10::ScalarType.
-_DTYPE_CODES = {
-    0: torch.uint8,
-    1: torch.int8,
-    3: torch.int32,
-    5: torch.float16,
-    6: torch.float32,
-    12: torch.qint8,
-    13: torch.quint8,
-    14: torch.qint32,
-    15: torch.bfloat16,
-    16: torch.quint4x2,
-}
+_DTYPE_CODES = {1: torch.int8, 5: torch.float16, 6: torch.float32, 12: torch.qint8, 15: torch.bfloat16}
 
 
-def refuses_unsupported(operator: Callable[P, R]) -> Callable[P, R]:
-    """Raise NotImplementedError when an `Unsupported` argument is given, so that none is ignored."""
-    parameters = inspect.signature(operator).parameters
-    defaults = {name: p.default for name, p in parameters.items() if p.annotation is Unsupported}
-
-    @functools.wraps(operator)
-    def call(*args: P.args, **kwargs: P.kwargs) -> R:
-        for name, value in (*zip(parameters, args, strict=False), *kwargs.items()):
-            if name in defaults and (isinstance(value, Tensor) or value != defaults[name]):
-                raise NotImplementedError(f"{operator.__name__} is defined only for {name}={defaults[name]}")
-        return operator(*args, **kwargs)
-
-    return call
+# Declaring an operator
 
 
-def eager_only(why: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """Marks a definition that no graph can hold. Where it stands in for a kernel, graph_mode steps down."""
+@dataclass
+class Declaration:
+    """Everything that the engine knows about one operator."""
 
-    def mark(operator: Callable[P, R]) -> Callable[P, R]:
-        WHY_EAGER_ONLY[operator.__name__] = why
-        return operator
+    definition: Callable[..., Any]
+    since_cann: str | None = None  # the first CANN release with the kernel; older ones run the definition
+    older: Callable[..., Any] | None = None  # the same call made of older operators; takes `ops` first
+    eager_only: str | None = None  # why a graph cannot capture the definition
+    writes: Sequence[str] = ()  # the arguments that are caches, which the operator writes in place
+    slots: str = ""  # the argument that says which slots of those caches
+    slot_axes: int = 2  # how many of a cache's first axes a slot index counts through
+    limits: Callable[["Call"], None] = field(init=False)  # raises `LimitError`; set by `limits_of`
 
-    return mark
+    @cached_property
+    def signature(self) -> inspect.Signature:
+        return inspect.signature(self.definition)
+
+    def bind(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        """Return a call's arguments by name, with the defaults filled in."""
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        return bound.arguments
+
+
+OPERATORS: dict[str, Declaration] = {}
+
+
+def operator(**facts: Any) -> Callable[[Function], Function]:
+    """Declare the decorated definition as an operator. `facts` are fields of `Declaration`."""
+
+    def declare(definition: Function) -> Function:
+        OPERATORS[definition.__name__] = Declaration(definition, **facts)
+        return definition
+
+    return declare
+
+
+def limits_of(definition: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Declare the decorated function as the card's limits on calls of an operator."""
+
+    def declare(limits: Function) -> Function:
+        OPERATORS[definition.__name__].limits = limits
+        return limits
+
+    return declare
+
+
+# Checking a call against the card's limits
+
+
+class Call(SimpleNamespace):
+    """The arguments of one call, as attributes. Each method checks the argument that it names."""
+
+    has_values: bool  # whether tensors can be read. They cannot during a capture or a dry run
+
+    def allow(self, name: str, allowed: Sequence[Any], remedy: str = "") -> None:
+        allow(name, vars(self)[name], allowed, remedy)
+
+    def tensor(self, name: str, dtypes: Sequence[torch.dtype], *axes: Axis, optional: bool = False) -> Any:
+        """Check a tensor's dtype, and its shape if `axes` are given. Returns the tensor.
+
+        A weight may be a packed object, which has only a shape and a dtype.
+        """
+        x = vars(self)[name]
+        if x is None:
+            if optional:
+                return None
+            raise LimitError(f"{name} is missing")
+        allow(f"{name}'s dtype", x.dtype, dtypes)
+        allow(f"{name}'s rank", len(x.shape), [len(axes)] if axes else up_to(8))
+        if 0 in x.shape:
+            raise LimitError(f"{name} is empty; skip the call")
+        for axis, allowed in enumerate(axes):
+            allow(f"{name}.shape[{axis}]", x.shape[axis], [allowed] if isinstance(allowed, int) else allowed)
+        return x
+
+    def dense(self, name: str, dtypes: Sequence[torch.dtype], *axes: Axis) -> Tensor:
+        """Like `tensor`, for a tensor that must also be contiguous."""
+        x = self.tensor(name, dtypes, *axes)
+        if not x.is_contiguous():
+            raise LimitError(f"{name} is not contiguous; call .contiguous() on it")
+        return x
+
+    def values(self, name: str, allowed: range) -> None:
+        x = vars(self)[name]
+        if x is not None and self.has_values:
+            for value in x.cpu().aminmax():
+                allow(f"a value in {name}", int(value), allowed)
+
+
+@dataclass
+class Checked:
+    """Wraps a device's operators, and raises `LimitError` for a call that a card would reject or get wrong.
+
+    `NANO_NPU_CHECK=1` and `--dry-run` turn this on.
+    """
+
+    ops: Any
+    has_values: Callable[[], bool]
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        unchecked = getattr(self.ops, name)
+        declared = OPERATORS[name]
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            try:
+                declared.limits(Call(has_values=self.has_values(), **declared.bind(*args, **kwargs)))
+            except LimitError as error:
+                raise LimitError(f"{name}: {error}") from None
+            return unchecked(*args, **kwargs)
+
+        return call
+
+
+def counts_of(name: str, totals: Any, total: int) -> list[int]:
+    """Check a host list of running totals that ends at `total`, and return each request's count."""
+    if not isinstance(totals, list | tuple):
+        raise LimitError(f"{name} must be a list on the host")
+    counts = [end - start for start, end in pairwise([0, *totals])]
+    allow(f"the length of {name}", len(totals), up_to(MAX_REQUESTS))
+    allow(f"the smallest step of {name}", min(counts), range(total + 1), "pass running totals")
+    allow(f"the last of {name}", totals[-1], [total], "every row, padding too, must belong to a request")
+    return counts
+
+
+# Helpers for the definitions
 
 
 def only(name: str, value: object, *supported: object) -> None:
@@ -63,10 +159,7 @@ def only(name: str, value: object, *supported: object) -> None:
 
 
 def as_dtype(dtype: Any, default: torch.dtype) -> torch.dtype:
-    if dtype is None or isinstance(dtype, torch.dtype):
-        return dtype or default
-    only("dtype", dtype, *_DTYPE_CODES)
-    return _DTYPE_CODES[dtype]
+    return _DTYPE_CODES.get(dtype, dtype) or default
 
 
 def rounded(result: Tensor, dtype: torch.dtype) -> Tensor:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, bfloat16, float32, int32
 
-from nano_npu.operators.common import Unsupported, refuses_unsupported, rounded, unwrapped
+from nano_npu.operators.common import ANY, Call, limits_of, operator, rounded, unwrapped
+from nano_npu.operators.limits import MAX_DELTA_HEAD_SIZE, MAX_DELTA_HEADS, MAX_RECURRENT_TOKENS, allow, up_to
 
 _CHUNK = 64  # tokens whose corrections are solved for together; a power of two
 
@@ -28,34 +29,30 @@ class _RuleInputs(NamedTuple):
     beta: Tensor  # [B, L, N]: how far what the state recalls for k moves towards v
 
 
-@refuses_unsupported
+@operator(since_cann="8.5", writes=["state"], slots="ssm_state_indices", slot_axes=1)
 def npu_recurrent_gated_delta_rule(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     state: Tensor,
     *,
-    beta: Tensor | None = None,
-    scale: float | None = None,
-    actual_seq_lengths: Tensor | None = None,
-    ssm_state_indices: Tensor | None = None,
+    beta: Tensor,
+    scale: float,
+    actual_seq_lengths: Tensor,
+    ssm_state_indices: Tensor,
     num_accepted_tokens: Tensor | None = None,
-    g: Tensor | None = None,
-    gk: Unsupported = None,
+    g: Tensor,
 ) -> Tensor:
-    """Token by token, on a pool of states [slots, N, V, K]. Returns [T, N, V].
+    """Apply the rule token by token, on a pool of states [slots, N, V, K]. Returns [T, N, V].
 
     The state after token t goes to the slot `ssm_state_indices[t]`. A request starts from one of the slots
-    that it writes: that of its token number `num_accepted_tokens`, counted from 1, or else of its first.
+    that it writes: the slot of its token number `num_accepted_tokens` (1-based), or else of its first token.
     """
-    if beta is None or scale is None or actual_seq_lengths is None or ssm_state_indices is None:
-        raise ValueError("the recurrent rule needs beta, scale, actual_seq_lengths and ssm_state_indices")
     inputs = _by_request(query, key, value, g, beta, scale, actual_seq_lengths)
     slots = unwrapped(ssm_state_indices, len(state)).view(len(actual_seq_lengths), -1)
     first_slots = slots[:, 0]
     if num_accepted_tokens is not None:
         first_slots = slots.gather(1, num_accepted_tokens.long()[:, None] - 1)[:, 0]
-
     current = state.index_select(0, first_slots).float()
     outputs = []
     for token in range(slots.shape[1]):
@@ -64,27 +61,61 @@ def npu_recurrent_gated_delta_rule(
     return _flat(torch.stack(outputs, dim=1), actual_seq_lengths, value.dtype)
 
 
+@limits_of(npu_recurrent_gated_delta_rule)
+def _(call: Call) -> None:
+    """Whether the kernel takes float32 state depends on the release; `choose_state_dtype` finds out."""
+    state = call.dense("state", [bfloat16, float32], ANY, *_shared_limits(call))
+    allow("the larger head size", max(state.shape[2:]), up_to(512))
+    allow("the number of tokens", len(call.query), up_to(len(state)), "the pool needs a slot for each")
+    call.tensor("ssm_state_indices", [int32], len(call.query))
+    call.values("ssm_state_indices", range(len(state)))
+    call.tensor("num_accepted_tokens", [int32], len(call.actual_seq_lengths), optional=True)
+    for name in ("actual_seq_lengths", "num_accepted_tokens"):
+        call.values(name, up_to(MAX_RECURRENT_TOKENS))
+
+
+@operator(since_cann="9.1")
 def npu_chunk_gated_delta_rule(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     *,
-    beta: Tensor | None = None,
-    initial_state: Tensor | None = None,
-    actual_seq_lengths: Tensor | None = None,
-    scale: float | None = None,
-    g: Tensor | None = None,
+    beta: Tensor,
+    initial_state: Tensor,
+    actual_seq_lengths: Tensor,
+    scale: float,
+    g: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    """The same for long requests, from states [B, N, V, K]. Returns [T, N, V], and the last states."""
-    if beta is None or initial_state is None or actual_seq_lengths is None:
-        raise ValueError("the chunk rule needs beta, initial_state and actual_seq_lengths")
-    inputs = _by_request(query, key, value, g, beta, 1.0 if scale is None else scale, actual_seq_lengths)
+    """Apply the rule to long requests, from states [B, N, V, K]. Returns [T, N, V], and the last states."""
+    inputs = _by_request(query, key, value, g, beta, scale, actual_seq_lengths)
     out, state = _chunkwise(initial_state.float(), inputs)
     return _flat(out, actual_seq_lengths, value.dtype), rounded(state, initial_state.dtype)
 
 
+@limits_of(npu_chunk_gated_delta_rule)
+def _(call: Call) -> None:
+    heads, *sizes = _shared_limits(call)
+    allow("the number of heads", heads, up_to(MAX_DELTA_HEADS))
+    allow("the larger head size", max(sizes), up_to(MAX_DELTA_HEAD_SIZE))
+    call.tensor("initial_state", [bfloat16], len(call.actual_seq_lengths), heads, *sizes)
+
+
+def _shared_limits(call: Call) -> tuple[int, int, int]:
+    """Check the arguments that both operators take. Returns the shape of a state, [N, V, K]."""
+    tokens, key_heads, key_dim = call.tensor("query", [bfloat16], ANY, ANY, ANY).shape
+    call.tensor("key", [bfloat16], tokens, key_heads, key_dim)
+    _, heads, value_dim = call.tensor("value", [bfloat16], tokens, ANY, ANY).shape
+    allow("value's heads modulo query's", heads % key_heads, [0])
+    call.tensor("beta", [bfloat16], tokens, heads)
+    call.tensor("g", [float32], tokens, heads)
+    lengths = call.tensor("actual_seq_lengths", [int32], ANY)
+    if call.has_values:
+        allow("the sum of actual_seq_lengths", int(lengths.cpu().sum()), [tokens], "pass no totals")
+    return heads, value_dim, key_dim
+
+
 def _by_request(
-    q: Tensor, k: Tensor, v: Tensor, g: Tensor | None, beta: Tensor, scale: float, lengths: Tensor
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, lengths: Tensor
 ) -> _RuleInputs:
     """From [T, ...] to [B, L, ...], with q and k repeated for the heads that share them."""
     if len(v) % len(lengths):
@@ -93,8 +124,7 @@ def _by_request(
     def for_each_head(x: Tensor) -> Tensor:
         return x[:, :, None].expand(-1, -1, v.shape[1] // x.shape[1], -1).flatten(1, 2)
 
-    log_decay = torch.zeros_like(beta) if g is None else g
-    flat = (for_each_head(q.float() * scale), for_each_head(k), v, log_decay, beta)
+    flat = (for_each_head(q.float() * scale), for_each_head(k), v, g, beta)
     return _RuleInputs(*(x.float().unflatten(0, (len(lengths), -1)) for x in flat))
 
 

@@ -1,19 +1,34 @@
-"""The work around MLA's attention call: making and caching the latents, and each head's own matmul.
+"""The work around MLA's attention call: making and caching the latents, and a matmul for each head.
 
-A token has a latent of size C and a rotated key of size R. The caches are [P, block, 1, C or R].
+A token has a latent of size C and a rotated key of size R. The caches are [P, block_size, 1, C or R].
 """
 
-from collections.abc import Sequence
-
 import torch
-from torch import Tensor
+from torch import Tensor, bfloat16, float32, int8, int64
 
-from nano_npu.operators.common import Unsupported, only, refuses_unsupported, rounded
-from nano_npu.operators.matmul import npu_dynamic_quant, npu_quant_matmul
-from nano_npu.operators.vector import npu_interleave_rope, npu_rms_norm, write_slots
+from nano_npu.operators.common import ANY, Call, limits_of, only, operator, rounded
+from nano_npu.operators.limits import (
+    FLOAT_DTYPES,
+    HALF,
+    LATENT_BLOCK_SIZES,
+    LATENT_HEADS,
+    LATENT_SIZE,
+    MAX_MATMUL_DIM,
+    MAX_TOKEN_MAJOR_WIDTH,
+    ROPE_SIZE,
+    allow,
+    up_to,
+)
+from nano_npu.operators.matmul import npu_quant_matmul
+from nano_npu.operators.quantizing import npu_dynamic_quant
+from nano_npu.operators.vector import check_slots, npu_interleave_rope, npu_rms_norm, write_slots
+
+_PROLOG_HIDDEN_SIZES = (*range(1024, 8193, 1024), 7680)
+_PROLOG_QUERY_RANKS = (1536, 2048)
+_PROLOG_KEY_SIZE = 128
 
 
-@refuses_unsupported
+@operator(writes=["k_cache", "ckv_cache"], slots="index")
 def npu_kv_rmsnorm_rope_cache(
     kv: Tensor,
     gamma: Tensor,
@@ -23,20 +38,14 @@ def npu_kv_rmsnorm_rope_cache(
     k_cache: Tensor,
     ckv_cache: Tensor,
     *,
-    k_rope_scale: Unsupported = None,
-    c_kv_scale: Unsupported = None,
-    k_rope_offset: Unsupported = None,
-    c_kv_offset: Unsupported = None,
-    v: Unsupported = None,
     epsilon: float = 1e-5,
     cache_mode: str = "Norm",
-    is_output_kv: Unsupported = False,
 ) -> tuple[Tensor, Tensor, None, None]:
-    """Of kv [T, 1, 1, C + R], normalise the first part and rotate the second. Cache both at slots `index`.
+    """Normalise the first part of kv [T, 1, 1, C + R], rotate the second, and cache both at slots `index`.
 
-    The rotated keys' cache comes first. Returns the caches, and two results that the card leaves unwritten.
+    The cache of the rotated keys comes first. Returns the caches, and two outputs that are left unwritten.
     """
-    only("cache_mode", cache_mode, "PA", "PA_BNSD")  # two names for a plain paged cache
+    only("cache_mode", cache_mode, "PA")
     latent, k_rope = kv.split([len(gamma), cos.shape[-1]], -1)
     latent, _ = npu_rms_norm(latent, gamma, epsilon)
     write_slots(ckv_cache, index, latent[:, 0])
@@ -44,41 +53,48 @@ def npu_kv_rmsnorm_rope_cache(
     return k_cache, ckv_cache, None, None
 
 
-@refuses_unsupported
-def npu_transpose_batchmatmul(
-    input: Tensor,
-    weight: Tensor,
-    *,
-    bias: Unsupported = None,
-    scale: Unsupported = None,
-    perm_x1: Sequence[int] | None = None,
-    perm_x2: Unsupported = None,
-    perm_y: Sequence[int] | None = None,
-    batch_split_factor: Unsupported = 1,
-) -> Tensor:
-    """Multiply each head by its own matrix of [N, K, F], giving [T, N, F].
+@limits_of(npu_kv_rmsnorm_rope_cache)
+def _(call: Call) -> None:
+    call.allow("cache_mode", ["PA"], "the default is not paged")
+    kv = call.tensor("kv", HALF, ANY, 1, 1, LATENT_SIZE + ROPE_SIZE)
+    call.tensor("gamma", [kv.dtype], LATENT_SIZE)
+    for name in ("cos", "sin"):
+        call.tensor(name, [kv.dtype], len(kv), 1, 1, ROPE_SIZE)
+    check_slots(call, "index", [int64], len(kv), _check_caches(call, "ckv_cache", "k_cache", kv.dtype))
 
-    `input` is [N, T, K], or with `perm_x1=[1, 0, 2]` it is [T, N, K].
+
+def _check_caches(call: Call, latents: str, rotated_keys: str, dtype: torch.dtype) -> Tensor:
+    cache = call.dense(latents, [dtype], ANY, LATENT_BLOCK_SIZES, 1, LATENT_SIZE)
+    return call.dense(rotated_keys, [dtype], *cache.shape[:3], ROPE_SIZE)
+
+
+@operator()
+def npu_transpose_batchmatmul(
+    input: Tensor, weight: Tensor, *, perm_x1: list[int], perm_y: list[int] | None = None
+) -> Tensor:
+    """Multiply each head by its own matrix of `weight` [N, K, F]. Returns [T, N, F].
+
+    `input` is [N, T, K] with `perm_x1=[0, 1, 2]`, and [T, N, K] with `perm_x1=[1, 0, 2]`.
     """
-    axes = list(perm_x1 or [0, 1, 2])
-    only("perm_x1", axes, [0, 1, 2], [1, 0, 2])
-    only("perm_y", list(perm_y or [1, 0, 2]), [1, 0, 2])
-    y = torch.bmm(input.permute(axes).float(), weight.float())
+    only("perm_x1", perm_x1, [0, 1, 2], [1, 0, 2])
+    only("perm_y", perm_y, None, [1, 0, 2])
+    y = torch.bmm(input.permute(perm_x1).float(), weight.float())
     return rounded(y.transpose(0, 1), input.dtype)
 
 
-def _project(x: Tensor, x_scale: Tensor | None, weight: Tensor, weight_scale: Tensor | None) -> Tensor:
-    """x @ weight in float32. If they are int8, both come with their scales."""
-    if x_scale is None or weight_scale is None:
-        are_floats = x.is_floating_point() and weight.is_floating_point()
-        only("without scales, floating-point inputs", are_floats, True)
-        return x.float() @ weight.float()
-    return npu_quant_matmul(
-        x, weight, weight_scale.flatten(), pertoken_scale=x_scale.flatten(), output_dtype=torch.float32
-    )
+@limits_of(npu_transpose_batchmatmul)
+def _(call: Call) -> None:
+    sizes = range(16, MAX_MATMUL_DIM, 16)
+    weight = call.dense("weight", FLOAT_DTYPES, ANY, sizes, sizes)
+    heads, size, _ = weight.shape
+    if call.perm_x1 == [1, 0, 2]:
+        call.tensor("input", [weight.dtype], ANY, heads, size)
+        allow("heads times their size", heads * size, up_to(MAX_TOKEN_MAJOR_WIDTH), "put the heads first")
+    else:
+        call.tensor("input", [weight.dtype], heads, ANY, size)
 
 
-@refuses_unsupported
+@operator(since_cann="8.5", writes=["kv_cache", "kr_cache"], slots="cache_index")
 def npu_mla_prolog_v3(
     token_x: Tensor,
     weight_dq: Tensor,
@@ -92,48 +108,31 @@ def npu_mla_prolog_v3(
     kv_cache: Tensor,
     kr_cache: Tensor,
     *,
-    cache_index: Tensor | None = None,
-    dequant_scale_x: Tensor | None = None,
-    dequant_scale_w_dq: Tensor | None = None,
-    dequant_scale_w_uq_qr: Tensor | None = None,
-    dequant_scale_w_dkv_kr: Tensor | None = None,
-    quant_scale_ckv: Unsupported = None,
-    quant_scale_ckr: Unsupported = None,
-    smooth_scales_cq: Unsupported = None,
-    actual_seq_len: Unsupported = None,
-    k_nope_clip_alpha: Unsupported = None,
+    cache_index: Tensor,
+    dequant_scale_x: Tensor,
+    dequant_scale_w_dq: Tensor,
+    dequant_scale_w_uq_qr: Tensor,
+    dequant_scale_w_dkv_kr: Tensor,
     rmsnorm_epsilon_cq: float = 1e-5,
     rmsnorm_epsilon_ckv: float = 1e-5,
-    cache_mode: Unsupported = "PA_BSND",
     query_norm_flag: bool = False,
     weight_quant_mode: int = 0,
-    kv_cache_quant_mode: Unsupported = 0,
-    query_quant_mode: Unsupported = 0,
-    ckvkr_repo_mode: Unsupported = 0,
-    quant_scale_repo_mode: Unsupported = 0,
-    tile_size: Unsupported = 128,
-    qc_qr_scale: Unsupported = 1.0,
-    kc_scale: Unsupported = 1.0,
-    token_x_dtype: Unsupported = None,
-    weight_dq_dtype: Unsupported = None,
-    weight_uq_qr_dtype: Unsupported = None,
-    weight_dkv_kr_dtype: Unsupported = None,
-    kv_cache_dtype: Unsupported = None,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
-    """All of absorbed MLA before attention, from hidden states [T, H]. sin comes before cos, both [T, R].
+    """Do all of absorbed MLA before attention, from int8 hidden states [T, H], and cache the tokens' latents.
 
-    It caches the tokens' latents, and returns (q [T, N, C], q_rope [T, N, R], -, the query latent, its
-    scales [T, 1]). The last two need `query_norm_flag`. With `weight_quant_mode` 1 the query latent and its
-    weight are int8; with 2, so are the input and the other two matrices that read it.
+    sin comes before cos, and both are [T, R]. Returns (q [T, N, C], q_rope [T, N, R], -, the query latent in
+    int8, its scales [T, 1]).
     """
-    only("weight_quant_mode", weight_quant_mode, 0, 1, 2)
-    if cache_index is None:
-        raise ValueError("npu_mla_prolog_v3 needs cache_index for a paged cache")
+    only("weight_quant_mode", weight_quant_mode, 2)  # the input and three of the matrices are int8
+    only("query_norm_flag", query_norm_flag, True)
     dtype = weight_uk.dtype
     cos = rope_cos[:, None, None]
     sin = rope_sin[:, None, None]
 
-    kv = _project(token_x, dequant_scale_x, weight_dkv_kr, dequant_scale_w_dkv_kr)[:, None, None]
+    def project(x: Tensor, x_scale: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        return npu_quant_matmul(x, weight, scale[0], pertoken_scale=x_scale.flatten(), output_dtype=float32)
+
+    kv = project(token_x, dequant_scale_x, weight_dkv_kr, dequant_scale_w_dkv_kr)[:, None, None]
     npu_kv_rmsnorm_rope_cache(
         kv,
         rmsnorm_gamma_ckv,
@@ -146,20 +145,36 @@ def npu_mla_prolog_v3(
         cache_mode="PA",
     )
 
-    q_latent = _project(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
+    q_latent = project(token_x, dequant_scale_x, weight_dq, dequant_scale_w_dq)
     q_latent, _ = npu_rms_norm(q_latent, rmsnorm_gamma_cq, rmsnorm_epsilon_cq)
-    q_scale = None
-    if weight_quant_mode:
-        q_latent, q_scale = npu_dynamic_quant(q_latent)
-    else:
-        q_latent = rounded(q_latent, dtype)
-
+    q_latent, q_scale = npu_dynamic_quant(q_latent)
     num_heads, key_dim, _ = weight_uk.shape
-    queries = _project(q_latent, q_scale, weight_uq_qr, dequant_scale_w_uq_qr).unflatten(1, (num_heads, -1))
+    queries = project(q_latent, q_scale, weight_uq_qr, dequant_scale_w_uq_qr).unflatten(1, (num_heads, -1))
     q = npu_transpose_batchmatmul(rounded(queries[..., :key_dim], dtype), weight_uk, perm_x1=[1, 0, 2])
     q_rope = rounded(npu_interleave_rope(queries[:, :, None, key_dim:], cos, sin)[:, :, 0], dtype)
+    return q, q_rope, queries.new_empty(0), q_latent, q_scale[:, None]
 
-    nothing = queries.new_empty(0)
-    if not query_norm_flag:
-        return q, q_rope, nothing, q_latent.new_empty(0), nothing
-    return q, q_rope, nothing, q_latent, nothing if q_scale is None else q_scale[:, None]
+
+@limits_of(npu_mla_prolog_v3)
+def _(call: Call) -> None:
+    call.allow("weight_quant_mode", [2])
+    tokens, hidden_size = call.dense("token_x", [int8], ANY, _PROLOG_HIDDEN_SIZES).shape
+    heads = len(call.dense("weight_uk", [bfloat16], LATENT_HEADS, _PROLOG_KEY_SIZE, LATENT_SIZE))
+    _, q_rank = call.tensor("weight_dq", [int8], hidden_size, _PROLOG_QUERY_RANKS).shape
+    _, q_width = call.tensor("weight_uq_qr", [int8], q_rank, heads * (_PROLOG_KEY_SIZE + ROPE_SIZE)).shape
+    _, kv_width = call.tensor("weight_dkv_kr", [int8], hidden_size, LATENT_SIZE + ROPE_SIZE).shape
+    call.dense("dequant_scale_x", [float32], tokens, 1)
+    call.dense("dequant_scale_w_dq", [float32], 1, q_rank)
+    call.dense("dequant_scale_w_uq_qr", [float32], 1, q_width)
+    call.dense("dequant_scale_w_dkv_kr", [float32], 1, kv_width)
+    call.tensor("rmsnorm_gamma_cq", [bfloat16], q_rank)
+    call.tensor("rmsnorm_gamma_ckv", [bfloat16], LATENT_SIZE)
+    for name in ("rope_sin", "rope_cos"):
+        call.dense(name, [bfloat16], tokens, ROPE_SIZE)
+    check_slots(call, "cache_index", [int64], tokens, _check_caches(call, "kv_cache", "kr_cache", bfloat16))
+
+
+def fits_mla_prolog(dtype: torch.dtype, hidden_size: int, q_rank: int, num_heads: int, key_dim: int) -> bool:
+    has_sizes = hidden_size in _PROLOG_HIDDEN_SIZES and q_rank in _PROLOG_QUERY_RANKS
+    has_heads = num_heads in LATENT_HEADS and key_dim == _PROLOG_KEY_SIZE
+    return dtype == bfloat16 and has_sizes and has_heads

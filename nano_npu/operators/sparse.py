@@ -1,133 +1,143 @@
-"""Sparse attention: an indexer picks each query's keys, and attention reads only those.
+"""Sparse attention: an indexer picks the top-k keys for each query, and attention reads only those keys.
 
-Lengths are device tensors here, and all query heads share one key head.
+Queries are [T, N, D], and the caches are paged, [P, block_size, 1, D]. Lengths are device tensors here.
 """
 
-from collections.abc import Iterable
-
 import torch
-from torch import Tensor
+from torch import Tensor, int32
 
-from nano_npu.operators.attention import attend, query_blocks
-from nano_npu.operators.common import Unsupported, eager_only, only, refuses_unsupported, uninitialised
-from nano_npu.operators.layouts import gather_requests, split_requests
+from nano_npu.operators.attention import (
+    attend,
+    check_block_table,
+    gather_requests,
+    query_blocks,
+    split_requests,
+)
+from nano_npu.operators.common import (
+    ANY,
+    Call,
+    counts_of,
+    limits_of,
+    only,
+    operator,
+    uninitialised,
+    unwrapped,
+)
+from nano_npu.operators.limits import (
+    HALF,
+    INDEX_HEAD_SIZE,
+    INDEX_HEADS,
+    LATENT_BLOCK_SIZES,
+    LATENT_HEADS,
+    LATENT_SIZE,
+    ROPE_SIZE,
+    allow_index_topk,
+)
 
-UNBOUNDED = 2**63 - 1
+_READS_LENGTHS = "reads the lengths on the host"
 
 
-def _check_layouts(layout_query: str, layout_key: str, key: Tensor, block_table: Tensor | None) -> None:
-    only("layout_query", layout_query, "BSND", "TND")
-    only("the keys' layout", layout_key, layout_query if block_table is None else "PA_BSND")
-    only("the number of key heads", key.shape[-2], 1)
-
-
-def _key_requests(x: Tensor, block_table: Tensor | None, lengths: Tensor | None) -> Iterable[Tensor]:
-    return split_requests(x, lengths) if block_table is None else gather_requests(x, block_table, lengths)
-
-
-def _future(rows: slice, q: Tensor, k: Tensor, sparse_mode: int) -> Tensor:
-    """[rows, keys]: in mode 3, the keys after each query, the last query being the last key."""
-    positions = torch.arange(len(k) - len(q), len(k), device=q.device)[rows, None]
-    return (torch.arange(len(k), device=q.device) > positions) & (sparse_mode == 3)
-
-
-def _unlisted(indices: Tensor, num_keys: int, run_length: int) -> Tensor:
-    """[rows, keys]: the keys outside all the runs that a row of `indices` lists."""
-    runs = indices.long()
-    runs = runs.masked_fill((runs < 0) | (runs > num_keys), num_keys)  # a column that no key reads
-    listed = runs.new_zeros(len(runs), num_keys + 1, dtype=torch.bool).scatter_(1, runs, True)
-    return ~listed[:, torch.arange(num_keys, device=runs.device) // run_length]
-
-
-@eager_only("reads the lengths on the host")
-@refuses_unsupported
+@operator(since_cann="8.5", eager_only=_READS_LENGTHS)
 def npu_lightning_indexer(
     query: Tensor,
     key: Tensor,
     weights: Tensor,
     *,
-    actual_seq_lengths_query: Tensor | None = None,
-    actual_seq_lengths_key: Tensor | None = None,
-    block_table: Tensor | None = None,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_key: Tensor,
+    block_table: Tensor,
     layout_query: str = "BSND",
     layout_key: str = "BSND",
     sparse_count: int = 2048,
     sparse_mode: int = 3,
-    pre_tokens: Unsupported = UNBOUNDED,
-    next_tokens: Unsupported = UNBOUNDED,
-    return_value: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Each query's best keys by the sum over heads of weight * relu(q . k). Returns (positions, scores).
+    """Score each key by the sum over heads of weight * relu(q . k). Returns (the best keys' positions, -).
 
-    Positions count within the request, best first, and -1 fills the rest.
+    Positions count from the start of the request. The best comes first, and -1 fills the rest of a row.
     """
-    _check_layouts(layout_query, layout_key, key, block_table)
-    only("sparse_mode", sparse_mode, 0, 3)
-    indices = query.new_full((*query.shape[:-2], 1, sparse_count), -1, dtype=torch.int32)
-    values = query.new_full(indices.shape, -torch.inf)
-    if query.numel() and not query.is_meta:
-        per_query = (query, weights[..., None], indices, values)
-        requests = (split_requests(x, actual_seq_lengths_query) for x in per_query)
-        keys = _key_requests(key, block_table, actual_seq_lengths_key)
-        for q, w, index_out, value_out, k in zip(*requests, keys, strict=True):
-            k = k[:, 0].float()
+    only("the layouts and sparse_mode", (layout_query, layout_key, sparse_mode), ("TND", "PA_BSND", 3))
+    picks = query.new_full((len(query), 1, sparse_count), -1, dtype=torch.int32)
+    if not query.is_meta:
+        requests = (split_requests(x, actual_seq_lengths_query) for x in (query, weights[..., None], picks))
+        keys = gather_requests(key, block_table, actual_seq_lengths_key)
+        for q, w, out, k in zip(*requests, keys, strict=True):
             count = min(sparse_count, len(k))
-            for rows in query_blocks(len(q), q.shape[1] * len(k)):
-                scores = ((q[rows].float() @ k.T).relu() * w[rows].float()).sum(1)
-                scores.masked_fill_(_future(rows, q, k, sparse_mode), -torch.inf)
-                scores, order = scores.sort(descending=True, stable=True)
-                index_out[rows, 0, :count] = order.masked_fill(scores == -torch.inf, -1)[:, :count]
-                value_out[rows, 0, :count] = scores[:, :count]
-    return indices, values if return_value else values.new_empty(0)
+            for rows, ahead in query_blocks(q, k):
+                scores = ((q[rows].float() @ k[:, 0].float().T).relu() * w[rows].float()).sum(1)
+                scores, order = scores.masked_fill_(ahead > 0, -torch.inf).sort(descending=True, stable=True)
+                out[rows, 0, :count] = order.masked_fill(scores == -torch.inf, -1)[:, :count]
+    return picks, query.new_empty(0)
 
 
-@eager_only("reads the lengths on the host")
-@refuses_unsupported
+@limits_of(npu_lightning_indexer)
+def _(call: Call) -> None:
+    query = call.dense("query", HALF, ANY, INDEX_HEADS, INDEX_HEAD_SIZE)
+    call.dense("weights", [query.dtype], *query.shape[:2])
+    allow_index_topk("sparse_count", call.sparse_count)
+    _batch_limits(call, "layout_key", "actual_seq_lengths_key")
+
+
+@operator(since_cann="8.5", eager_only=_READS_LENGTHS)
 def npu_sparse_flash_attention(
     query: Tensor,
     key: Tensor,
-    value: Tensor | None,
+    value: Tensor,
     sparse_indices: Tensor,
     scale_value: float,
     *,
-    block_table: Tensor | None = None,
-    actual_seq_lengths_query: Tensor | None = None,
-    actual_seq_lengths_kv: Tensor | None = None,
-    query_rope: Tensor | None = None,
-    key_rope: Tensor | None = None,
+    block_table: Tensor,
+    actual_seq_lengths_query: Tensor,
+    actual_seq_lengths_kv: Tensor,
+    query_rope: Tensor,
+    key_rope: Tensor,
     sparse_block_size: int = 1,
     layout_query: str = "BSND",
     layout_kv: str = "BSND",
     sparse_mode: int = 3,
-    pre_tokens: Unsupported = UNBOUNDED,
-    next_tokens: Unsupported = UNBOUNDED,
     attention_mode: int = 0,
-    return_softmax_lse: Unsupported = False,
-    sinks: Unsupported = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Attention on the runs of `sparse_block_size` keys that `sparse_indices` lists. Returns (out, _, _)."""
-    _check_layouts(layout_query, layout_kv, key, block_table)
-    only("sparse_mode", sparse_mode, 0, 3)
-    only("attention_mode", attention_mode, 0, 2)  # 2 declares absorbed MLA; the formula is the same
-    if value is None:
-        raise NotImplementedError("npu_sparse_flash_attention is defined only with a value")
-    if (query_rope is None) != (key_rope is None):
-        raise ValueError("query_rope and key_rope come together")
+    """Compute absorbed MLA over the keys that `sparse_indices` lists. Returns (out, -, -)."""
+    only("the layouts and sparse_mode", (layout_query, layout_kv, sparse_mode), ("TND", "PA_BSND", 3))
+    only("sparse_block_size", sparse_block_size, 1)
+    only("attention_mode", attention_mode, 2)
     out = uninitialised(query, query.shape)
-    if out.numel() and not out.is_meta:
-        keys, values = (_key_requests(x, block_table, actual_seq_lengths_kv) for x in (key, value))
-        if query_rope is not None and key_rope is not None:
-            query = torch.cat((query, query_rope), -1)
-            ropes = _key_requests(key_rope, block_table, actual_seq_lengths_kv)
-            keys = (torch.cat(parts, -1) for parts in zip(keys, ropes, strict=True))
+    if not query.is_meta:
+        query = torch.cat((query, query_rope), -1)
         requests = (split_requests(x, actual_seq_lengths_query) for x in (query, sparse_indices, out))
-        for q, indices, result, k, v in zip(*requests, keys, values, strict=True):
-            if len(k) == 0:
-                continue
-            k = k.float()
-            v = v.float()
-            for rows in query_blocks(len(q), q.shape[1] * len(k)):
-                hidden = _unlisted(indices[rows, 0], len(k), sparse_block_size)
-                hidden |= _future(rows, q, k, sparse_mode)
-                result[rows], _ = attend(q[rows].float(), k, v, scale_value, hidden)
-    return out, out.new_empty(0, dtype=torch.float32), out.new_empty(0, dtype=torch.float32)
+        caches = (gather_requests(x, block_table, actual_seq_lengths_kv) for x in (key, key_rope, value))
+        for q, picks, q_out, k, k_rope, v in zip(*requests, *caches, strict=True):
+            k = torch.cat((k, k_rope), -1)
+            for rows, ahead in query_blocks(q, k):
+                hidden = _unlisted(picks[rows, 0], len(k)) | (ahead > 0)
+                q_out[rows], _ = attend(q[rows], k, v, scale_value, hidden)
+    nothing = out.new_empty(0, dtype=torch.float32)
+    return out, nothing, nothing
+
+
+@limits_of(npu_sparse_flash_attention)
+def _(call: Call) -> None:
+    query = call.dense("query", HALF, ANY, LATENT_HEADS, LATENT_SIZE)
+    call.dense("value", [query.dtype], *call.key.shape)
+    call.dense("query_rope", [query.dtype], *query.shape[:2], ROPE_SIZE)
+    call.dense("key_rope", [query.dtype], *call.key.shape[:3], ROPE_SIZE)
+    call.dense("sparse_indices", [int32], len(query), 1, ANY)
+    call.allow("attention_mode", [2])
+    _batch_limits(call, "layout_kv", "actual_seq_lengths_kv")
+
+
+def _unlisted(picks: Tensor, num_keys: int) -> Tensor:
+    """Return [rows, keys]: true for each key that a row of `picks` does not list."""
+    columns = unwrapped(picks, num_keys).clamp(max=num_keys)  # -1 goes to a spare last column
+    return picks.new_ones(len(picks), num_keys + 1, dtype=torch.bool).scatter_(1, columns, False)[:, :-1]
+
+
+def _batch_limits(call: Call, kv_layout: str, kv_lengths: str) -> None:
+    """Check the limits that both operators share. They have different names for two arguments."""
+    call.allow("layout_query", ["TND"])
+    call.allow(kv_layout, ["PA_BSND"])
+    key = call.dense("key", [call.query.dtype], ANY, LATENT_BLOCK_SIZES, 1, call.query.shape[-1])
+    query_ends = call.dense("actual_seq_lengths_query", [int32], ANY)
+    call.dense(kv_lengths, [int32], len(query_ends))
+    call.values(kv_lengths, range(check_block_table(call, len(query_ends)) * key.shape[1] + 1))
+    if call.has_values:
+        counts_of("actual_seq_lengths_query", query_ends.tolist(), len(call.query))

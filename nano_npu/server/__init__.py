@@ -1,7 +1,7 @@
-"""The OpenAI-compatible server: two processes, so that HTTP work never holds the decode loop's GIL.
+"""The OpenAI-compatible server. It has two processes, so that HTTP work never holds the decode loop's GIL.
 
-client --> routes --> service --> jobs --> engine_client ==channel==> engine_loop --> Engine
-client <-- routes <-- replies <-- generation <-- engine_client <==channel== engine_loop <-- Engine
+client --> routes --> service --> jobs --> engine_client ==channel==> launch --> Engine
+client <-- routes <-- replies <---------- engine_client <==channel== launch <-- Engine
 
-`launch` starts both. The HTTP process, left of the channel, never imports torch.
+`launch` is the engine's process, and it starts the other. The HTTP process never imports torch.
 """

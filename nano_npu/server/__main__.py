@@ -6,9 +6,10 @@ import socket
 import sys
 
 if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C during the imports needs no traceback
+    # A signal to the whole process group reaches the engine's process too, which then tells this one to stop.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from nano_npu.server.http_process import main
 
-    channel = socket.socket(fileno=int(sys.argv[1]))
-    listener = socket.socket(fileno=int(sys.argv[2]))
-    os._exit(main(channel, listener))  # an ordinary exit would wait for every worker, and all their queues
+    channel, listener = (socket.socket(fileno=int(descriptor)) for descriptor in sys.argv[1:])
+    os._exit(main(channel, listener))  # an ordinary exit would wait for every worker thread and its queue

@@ -3,21 +3,23 @@
 import asyncio
 import pickle
 import socket
+from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from nano_npu.config import EngineConfig
-from nano_npu.request import Prompt, SamplingParams, Update
+from nano_npu.request import Logprob, Logprobs, Update
 from nano_npu.server.config import ServerConfig
 
 _HEADER_SIZE = 8  # bytes, which give the size of the pickle that follows
 
-# Each process watches the other. Silence is counted in pings and not by the clock, so Ctrl-Z is no hang.
-PING_PERIOD = 1.0  # seconds
 _SILENCE_MARGIN = 5.0  # seconds beyond `step_timeout`, in which the engine's own watchdog speaks first
 
 
 class Setup(NamedTuple):
-    """The first message. The HTTP process loads the tokenizer and answers with None or a ValueError."""
+    """The first message. The HTTP process loads the tokenizer, and answers with True or a ValueError."""
 
     engine: EngineConfig  # its model is a folder by now
     server: ServerConfig
@@ -26,46 +28,29 @@ class Setup(NamedTuple):
 class Ready(NamedTuple):
     """The engine has loaded, so the HTTP process may begin to listen."""
 
-    config: EngineConfig
     max_model_len: int
     device: str
     stats: dict[str, int]
 
 
-class Add(NamedTuple):
-    """Every choice of one HTTP request. Their ids count up from `first_id`."""
+class Call(NamedTuple):
+    """From the HTTP process: call a method of `Engine` between two steps. It is all that process ever sends."""
 
-    first_id: int
-    prompts: list[Prompt]  # each has `params.n` choices
-    params: SamplingParams
-
-
-class Abort(NamedTuple):
-    """Sequences that nobody waits for any longer."""
-
-    request_ids: list[int]
-
-
-class ResetPrefixCache(NamedTuple):
-    """Each is answered by a `WasReset`, in order."""
-
-
-class WasReset(NamedTuple):
-    """The cache is not reset while there are requests."""
-
-    done: bool
-
-
-class Ping(NamedTuple):
-    """The HTTP process is alive. The report that answers it shows that the engine's loop is too."""
+    number: int
+    method: str
+    arguments: tuple[Any, ...]
 
 
 class Report(NamedTuple):
-    """Sent after each step, and after each batch of other messages."""
+    """From the engine, after each step and after each batch of calls."""
 
-    admissions: dict[int, Exception | None]  # by `first_id`; None accepts
+    answers: dict[int, Any]  # by the call's number: its result, or its exception
     updates: list[Update]
     stats: dict[str, int]
+
+
+class Stop:
+    """From the engine, for a signal. The first starts the drain, and the second cuts it short."""
 
 
 def max_silence(config: EngineConfig) -> float:
@@ -93,9 +78,39 @@ async def receive_async(reader: asyncio.StreamReader) -> Any:
 def _read_exactly(channel: socket.socket, size: int) -> bytes:
     data = b""
     while len(data) < size:
-        # MSG_WAITALL takes the GIL back once, however large the message.
+        # With MSG_WAITALL this thread takes the GIL back only once, however large the message.
         part = channel.recv(size - len(data), socket.MSG_WAITALL)
         if not part:
             raise ConnectionError("the channel is closed")
         data += part
     return data
+
+
+# A prompt's logprobs on their way between the processes.
+#
+# They come all at once. As objects, a long prompt's would take each process a second to pickle or unpickle,
+# while every stream waited. As arrays they cross at once, and become objects where the reply is made.
+
+
+class PackedLogprobs(Sequence[Logprobs | None]):
+    """Reads like the list that it was made from."""
+
+    def __init__(self, positions: Sequence[Logprobs | None]) -> None:
+        rows = [logprobs or {} for logprobs in positions]
+        self.offsets = np.cumsum([0, *map(len, rows)])  # [positions + 1], into the two below
+        self.tokens = np.fromiter(chain.from_iterable(rows), np.int32)
+        self.entries = np.array([entry[:2] for row in rows for entry in row.values()])  # logprob, rank
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: Any) -> Any:
+        positions = range(len(self))[index]
+        if isinstance(positions, range):
+            return list(map(self._position, positions))
+        return self._position(positions)
+
+    def _position(self, position: int) -> Logprobs | None:
+        row = slice(self.offsets[position], self.offsets[position + 1])
+        pairs = zip(self.tokens[row].tolist(), self.entries[row].tolist(), strict=True)
+        return {token: Logprob(logprob, int(rank)) for token, (logprob, rank) in pairs} or None

@@ -1,89 +1,119 @@
-"""The engine as the HTTP process sees it: submit sequences, and receive their updates."""
+"""The engine, as the HTTP process sees it: call it, submit a job, and follow the job's sequences."""
 
 import asyncio
+import itertools
 import socket
 import time
 from collections import deque
 from collections.abc import Iterable
 from contextlib import suppress
+from typing import Any
 
-from nano_npu.request import Prompt, SamplingParams, Update
-from nano_npu.server.budget import Account, price_of_prompt
-from nano_npu.server.channel import (
-    PING_PERIOD,
-    Abort,
-    Add,
-    Ping,
-    Ready,
-    Report,
-    ResetPrefixCache,
-    WasReset,
-    frame,
-    receive_async,
-)
-from nano_npu.server.errors import ApiError
+from nano_npu.request import Update
+from nano_npu.server.channel import Call, Ready, Setup, Stop, frame, receive_async
+from nano_npu.server.jobs import Job
 from nano_npu.server.metrics import Metrics
+from nano_npu.server.transport import Account, ApiError, price_of_prompt
+from nano_npu.text.grammars import prepare_grammar, release_grammar
+from nano_npu.text.outputs import Completion
+from nano_npu.text.tokenizer import Tokenizer
+from nano_npu.workers.process import Watchdog
 
-_UPDATES_AT_ONCE = 512  # a backlog is taken in parts, and other requests have their turn between them
+_UPDATES_AT_ONCE = 512  # a backlog is read in parts, and other requests have their turn between the parts
+# Both in seconds.
+_PING_PERIOD = 1.0
+_COMPILE_POLL = 0.002
 
 
-class RequestStream:
-    """The mailbox of one HTTP request. Updates gather here, so a slow client holds nobody up."""
+class Generation:
+    """A job while the engine runs it. Updates queue here, so a slow client holds nobody up."""
 
-    def __init__(self, ids: range, params: SamplingParams, account: Account, arrival: float) -> None:
-        self.ids = ids
-        self.params = params
+    def __init__(self, job: Job, tokenizer: Tokenizer, ids: range, account: Account, arrival: float) -> None:
+        self.job = job
+        self.ids = ids  # of its sequences: the first prompt's `n`, then the second prompt's
         self.account = account
         self.arrival = arrival
+        self.completions = [
+            Completion(tokenizer, job.params, prompt.token_ids)
+            for prompt in job.prompts
+            for _ in range(job.params.n)
+        ]
         self.last_token_at: dict[int, float] = {}  # by sequence id
         self.updates: deque[Update] = deque()
         self.error: ApiError | None = None
         self.changed = asyncio.Event()
 
-    def put(self, update: Update) -> None:
-        self.updates.append(update)
-        self.changed.set()
-
     def fail(self, error: ApiError) -> None:
-        if self.error is None:  # the first is the cause
-            self.error = error
+        self.error = self.error or error  # the first is the cause
         self.changed.set()
 
-    async def wait(self) -> None:
-        """Wait until the engine admits the request or, after the first `take`, until there are updates."""
-        await self.changed.wait()
+    def check(self) -> None:
         if self.error:
             raise self.error
 
     async def take(self) -> list[Update]:
-        await self.wait()
-        if len(self.updates) > _UPDATES_AT_ONCE:
+        """Wait for updates. Raises ApiError if the request has failed."""
+        if self.updates:
             await asyncio.sleep(0)
-        count = min(len(self.updates), _UPDATES_AT_ONCE)
-        updates = [self.updates.popleft() for _ in range(count)]
-        if not self.updates and not self.error:
+        while not self.updates and not self.error:
             self.changed.clear()
-        return updates
+            await self.changed.wait()
+        self.check()
+        return [self.updates.popleft() for _ in range(min(len(self.updates), _UPDATES_AT_ONCE))]
+
+    def usage(self) -> tuple[int, int, int]:
+        """Count the prompt tokens, how many of those were cached, and the output tokens."""
+        one_per_prompt = self.completions[:: self.job.params.n]
+        return (
+            sum(len(completion.prompt_token_ids) for completion in one_per_prompt),
+            sum(completion.num_cached_tokens for completion in one_per_prompt),
+            sum(len(completion.token_ids) for completion in self.completions),
+        )
 
 
 class EngineClient:
-    """The HTTP process's end of the channel. It sorts the engine's reports into each request's stream."""
+    """The HTTP process's end of the channel."""
 
-    def __init__(self, channel: socket.socket, ready: Ready, max_queue: int) -> None:
-        self.channel = channel
-        self.config = ready.config
-        self.max_queue = max_queue
+    def __init__(self, setup: Setup, ready: Ready, watchdog: Watchdog) -> None:
+        self.config = setup.engine
+        self.max_queue = setup.server.max_queue
+        self.watchdog = watchdog  # each report restarts it
         self.metrics = Metrics(ready.device, ready.stats)
-        self.streams: dict[int, RequestStream] = {}  # by the id of each sequence that has not ended
-        self.resets: deque[asyncio.Future[bool]] = deque()  # those that the engine has yet to answer
+        self.generations: dict[int, Generation] = {}  # by the id of each sequence that has not ended
+        self.unanswered: dict[int, asyncio.Future[Any]] = {}  # by the call's number
+        self.call_numbers = itertools.count()
         self.next_id = 0
+        self.stops = asyncio.Semaphore(0)  # counts the `Stop` messages
         self.failure: str | None = None
-        self.silence = 0.0  # seconds since the last report
 
-    async def connect(self) -> None:
-        self.reader, self.writer = await asyncio.open_connection(sock=self.channel)
+    async def connect(self, channel: socket.socket) -> None:
+        self.reader, self.writer = await asyncio.open_connection(sock=channel)
 
     # To the engine
+
+    async def call(self, method: str, *arguments: Any) -> Any:
+        """Call a method of `Engine` and return its result. For the ranks, call the method `on_every_rank`."""
+        self.check_alive()
+        answer = self.unanswered[self.send(method, *arguments)] = asyncio.Future[Any]()
+        result = await asyncio.shield(answer)  # the caller may be cancelled before the answer comes
+        self.check_alive()
+        if isinstance(result, Exception):
+            raise ApiError(400 if isinstance(result, ValueError) else 500, str(result))
+        return result
+
+    def send(self, method: str, *arguments: Any) -> int:
+        """Start a call, and return its number."""
+        number = next(self.call_numbers)
+        if not self.writer.is_closing():
+            self.writer.write(frame(Call(number, method, arguments)))
+        return number
+
+    async def ping(self) -> None:
+        """Show that this process is alive. The answers show that the engine's loop is alive too."""
+        self.watchdog.restart()
+        while True:
+            self.send("stats")
+            await asyncio.sleep(_PING_PERIOD)
 
     def check_alive(self) -> None:
         if self.failure:
@@ -91,107 +121,101 @@ class EngineClient:
 
     def check_room(self, num_sequences: int) -> None:
         self.check_alive()
-        if len(self.streams) + num_sequences > self.max_queue:
+        if len(self.generations) + num_sequences > self.max_queue:
             message = f"the queue is full (--max-queue is {self.max_queue}); try again later"
             raise ApiError(429, message, code="queue_full")
 
-    def submit(
-        self, prompts: list[Prompt], params: SamplingParams, account: Account, arrival: float
-    ) -> RequestStream:
-        ids = range(self.next_id, self.next_id + len(prompts) * params.n)
+    def open(self, job: Job, tokenizer: Tokenizer, account: Account, arrival: float) -> Generation:
+        """Give a job its place in the queue. The caller must `close` the generation."""
+        ids = range(self.next_id, self.next_id + len(job.prompts) * job.params.n)
         self.check_room(len(ids))
-        account.charge(sum(price_of_prompt(prompt, params) for prompt in prompts))
-        stream = RequestStream(ids, params, account, arrival)
-        self.writer.write(frame(Add(ids.start, prompts, params)))
-        self.streams |= dict.fromkeys(stream.ids, stream)
+        account.charge(sum(price_of_prompt(prompt, job.params) for prompt in job.prompts))
+        generation = Generation(job, tokenizer, ids, account, arrival)
+        self.generations |= dict.fromkeys(ids, generation)
         self.next_id = ids.stop
-        return stream
+        return generation
+
+    async def submit(self, generation: Generation) -> None:
+        """Wait until the engine accepts the job. A grammar is compiled first, on every rank."""
+        job = generation.job
+        first_id = generation.ids.start
+        try:
+            if job.params.structured_outputs:
+                grammar = job.params.structured_outputs["grammar"]
+                while not all(await self.call("on_every_rank", prepare_grammar, first_id, grammar)):
+                    grammar = None  # the ranks have it now
+                    await asyncio.sleep(_COMPILE_POLL)
+                    generation.check()
+            generation.check()
+            await self.call("add_choices", first_id, job.prompts, job.params)
+        except ApiError:
+            for request_id in generation.ids:  # they never began, so they count in no metric
+                self.generations.pop(request_id, None)
+            raise
+
+    def close(self, generation: Generation) -> None:
+        self.drop(generation.ids, "abort")
+        if generation.job.params.structured_outputs:
+            self.send("on_every_rank", release_grammar, generation.ids.start)
 
     def drop(self, request_ids: Iterable[int], reason: str) -> None:
         """End those of the sequences that are still in the engine."""
-        remaining = [request_id for request_id in request_ids if request_id in self.streams]
+        remaining = [request_id for request_id in request_ids if request_id in self.generations]
         for request_id in remaining:
             self._end(request_id, reason)
         if remaining:
-            self.writer.write(frame(Abort(remaining)))
-
-    async def reset_prefix_cache(self) -> bool:
-        """False if there are requests, and then nothing is forgotten."""
-        self.check_alive()
-        answer: asyncio.Future[bool] = asyncio.Future()
-        self.resets.append(answer)
-        self.writer.write(frame(ResetPrefixCache()))
-        done = await asyncio.shield(answer)  # it keeps its place in line even if the caller leaves
-        self.check_alive()
-        return done
-
-    async def ping_until_silent_for(self, seconds: float) -> None:
-        while self.silence < seconds:
-            if not self.writer.is_closing():
-                self.writer.write(frame(Ping()))
-            await asyncio.sleep(PING_PERIOD)
-            self.silence += PING_PERIOD
+            self.send("abort", *remaining)
 
     def fail(self, message: str) -> None:
-        """Fail every open request, and all that follow."""
+        """Fail every open request, and all later ones."""
         self.failure = message
-        for stream in self.streams.values():
-            stream.fail(ApiError(503, message))
-        self.streams.clear()
-        while self.resets:
-            self.resets.popleft().set_result(False)
+        self.watchdog.stop()
+        for generation in self.generations.values():
+            generation.fail(ApiError(503, message))
+        self.generations.clear()
+        self._answer(dict.fromkeys(self.unanswered))
 
     # From the engine
 
     async def listen(self) -> None:
-        """Deliver the engine's reports until its process ends."""
+        """Deliver the engine's messages until its process ends."""
         with suppress(asyncio.IncompleteReadError, ConnectionError):
             while True:
-                match await receive_async(self.reader):
-                    case Report() as report:
-                        self._deliver(report)
-                    case WasReset(done) if self.resets:  # `fail` may have answered already
-                        self.resets.popleft().set_result(done)
+                message = await receive_async(self.reader)
+                if isinstance(message, Stop):
+                    self.stops.release()
+                    continue
+                self.watchdog.restart()
+                self.metrics.stats = message.stats
+                self._answer(message.answers)
+                now = time.monotonic()
+                for update in message.updates:
+                    if update.request_id in self.generations:  # it may have been dropped meanwhile
+                        self._deliver(self.generations[update.request_id], update, now)
 
-    def _deliver(self, report: Report) -> None:
-        """A request may have been dropped while the report was on its way."""
-        now = time.monotonic()
-        self.silence = 0
-        self.metrics.stats = report.stats
-        for first_id, error in report.admissions.items():
-            if first_id in self.streams:
-                self._deliver_admission(self.streams[first_id], error)
-        for update in report.updates:
-            if update.request_id in self.streams:
-                self._deliver_update(self.streams[update.request_id], update, now)
+    def _answer(self, answers: dict[int, Any]) -> None:
+        for number in answers.keys() & self.unanswered.keys():
+            self.unanswered.pop(number).set_result(answers[number])
 
-    def _deliver_admission(self, stream: RequestStream, error: Exception | None) -> None:
-        if error is None:
-            stream.changed.set()
-            return
-        status = 400 if isinstance(error, ValueError) else 500
-        stream.fail(ApiError(status, str(error)))
-        for request_id in stream.ids:
-            del self.streams[request_id]
-
-    def _deliver_update(self, stream: RequestStream, update: Update, now: float) -> None:
+    def _deliver(self, generation: Generation, update: Update, now: float) -> None:
         try:
-            stream.account.charge_output(update, stream.params)
+            generation.account.charge_output(update, generation.job.params)
         except ApiError as error:
-            stream.fail(error)
-            self.drop(stream.ids, "error")
+            generation.fail(error)
+            self.drop(generation.ids, "error")
             return
-        stream.put(update)
-        last_token_at = stream.last_token_at.get(update.request_id)
+        generation.updates.append(update)
+        generation.changed.set()
+        last_token_at = generation.last_token_at.get(update.request_id)
         if last_token_at is None:
-            self.metrics.first_token.observe(now - stream.arrival)
+            self.metrics.first_token.observe(now - generation.arrival)
         else:
             self.metrics.inter_token.observe((now - last_token_at) / max(len(update.token_ids), 1))
-        stream.last_token_at[update.request_id] = now
+        generation.last_token_at[update.request_id] = now
         if update.finish_reason:
             self._end(update.request_id, update.finish_reason)
 
     def _end(self, request_id: int, reason: str) -> None:
-        stream = self.streams.pop(request_id)
+        generation = self.generations.pop(request_id)
         self.metrics.finished.labels(reason).inc()
-        self.metrics.end_to_end.observe(time.monotonic() - stream.arrival)
+        self.metrics.end_to_end.observe(time.monotonic() - generation.arrival)

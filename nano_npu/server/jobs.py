@@ -1,17 +1,23 @@
 """From a request's body to checked prompts and parameters. This runs on worker threads."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from nano_npu.config import check_number
-from nano_npu.request import Prompt, SamplingParams, check_request
+from nano_npu.config import check_choice, check_number
+from nano_npu.request import Prompt, PromptTooLong, SamplingParams, check_length, check_request
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.conversations import Conversations
-from nano_npu.server.errors import ApiError
-from nano_npu.server.protocol import Conversation, GenerationBody, SamplingFields
-from nano_npu.text.grammars import translate
-from nano_npu.text.prompts import PromptBuilder
+from nano_npu.server.parsers import BARE, FORMATS, Parser, detect_call_format
+from nano_npu.server.parsers.reply_grammar import ReplyGrammar, ToolSpec
+from nano_npu.server.protocol import (
+    AllowedTools,
+    ChatBody,
+    Conversation,
+    GenerationBody,
+    SamplingFields,
+    Tool,
+)
+from nano_npu.text.grammars import END_THINK, THINK, is_mark, translate
+from nano_npu.text.prompts import Chat, PromptBuilder, template_variables
 
 # Tokenising takes over a hundred bytes of memory for each byte of text.
 _MAX_TEXT_BYTES = 2**20  # or, if that is more,
@@ -21,26 +27,33 @@ _PIECE_LEN = 2**15  # characters counted at once
 _TOKENS_PER_CUT = 64  # more than a cut between two pieces can add
 
 
-@dataclass(frozen=True)
-class Job:
-    """What one HTTP request asks of the engine. A route's subclass adds what its reply needs."""
+class Job(NamedTuple):
+    """What one HTTP request asks of the engine, on any route."""
 
+    body: Any
     prompts: list[Prompt]
     params: SamplingParams
+    parser: Parser | None = None  # for a chat's reply; each choice takes a copy
+    echoes: Sequence[str] = ()  # the text of each prompt, if the reply repeats it
 
 
 class JobMaker:
     """The steps that routes share. Each raises ValueError or ApiError for what the engine must not see."""
 
-    def __init__(self, prompt_builder: PromptBuilder, max_model_len: int, config: ServerConfig) -> None:
-        prompt_builder.max_model_len = max_model_len
+    def __init__(self, prompt_builder: PromptBuilder, config: ServerConfig) -> None:
         self.prompt_builder = prompt_builder
-        self.max_model_len = max_model_len
-        self.max_text_bytes = max(_MAX_TEXT_BYTES, _MAX_TEXT_BYTES_PER_POSITION * max_model_len)
         self.config = config
         self.model_config = prompt_builder.model_config
         self.tokenizer = prompt_builder.tokenizer
         self.conversations = Conversations(prompt_builder, config)
+
+    @property
+    def max_model_len(self) -> int:
+        return self.prompt_builder.max_model_len
+
+    @property
+    def max_text_bytes(self) -> int:
+        return max(_MAX_TEXT_BYTES, _MAX_TEXT_BYTES_PER_POSITION * self.max_model_len)
 
     def sampling_params(
         self, body: GenerationBody, *, num_prompts: int, max_tokens: int | None, logprobs: int | None
@@ -70,14 +83,28 @@ class JobMaker:
             structured_outputs=_structured_outputs(body),
         )
 
-    def prompt(self, text_or_ids: Any, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
-        """From a text or a list of token ids. One that cannot fit is refused before any work on it."""
-        if isinstance(text_or_ids, str):
-            self.check_text_fits(text_or_ids)
-            return self.prompt_builder.from_text(text_or_ids, images, add_special_tokens)
-        if isinstance(text_or_ids, list) and len(text_or_ids) > self.max_model_len:
-            raise self._too_long(f"it has {len(text_or_ids)} tokens")
-        return self.prompt_builder.from_ids(text_or_ids, images)
+    def make(self, body: Any, inputs: Sequence[Any], params: SamplingParams, **options: Any) -> Job:
+        """Make and check the job. Each input is a rendered chat, a text or a list of token ids."""
+        self.prompt_builder.check(params)
+        prompts = []
+        for given in inputs:
+            prompt = self.prompt(given, **options)
+            check_length(len(prompt.token_ids), self.max_model_len, params.max_tokens or 1)
+            prompts.append(prompt)
+        check_request(prompts, params, self.model_config.vocab_size, self.max_model_len)
+        return Job(body, prompts, params)
+
+    def prompt(self, given: Any, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
+        """Make one prompt. One that cannot fit is rejected before any work on it."""
+        if isinstance(given, Chat):
+            self.check_text_fits(given.text)
+            return self.prompt_builder.from_rendered(given)
+        if isinstance(given, str):
+            self.check_text_fits(given)
+            return self.prompt_builder.from_text(given, images, add_special_tokens)
+        if isinstance(given, list) and len(given) > self.max_model_len:
+            raise PromptTooLong(f"{len(given)} tokens", self.max_model_len)
+        return self.prompt_builder.from_ids(given, images)
 
     def check_text_fits(self, text: str) -> None:
         """Refuse a text that cannot fit, before seconds and gigabytes go into tokenising it."""
@@ -89,31 +116,17 @@ class JobMaker:
             piece = text[start : start + _PIECE_LEN]
             least_tokens += len(self.tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
             if least_tokens > self.max_model_len:
-                raise self._too_long(f"it has {len(text)} characters, in over {least_tokens} tokens")
+                raise PromptTooLong(
+                    f"{len(text)} characters, in over {least_tokens} tokens", self.max_model_len
+                )
 
     def check_text_size(self, text: str) -> None:
         """The limit on any text that is tokenised, whether or not the model is to read it."""
         limit = self.max_text_bytes
         if len(text) > limit or len(text.encode(errors="replace")) > limit:
-            raise self._too_long(f"it has {len(text)} characters, in over the {limit} bytes allowed")
-
-    def check_length(self, prompt: Prompt, params: SamplingParams) -> None:
-        prompt_len = len(prompt.token_ids)
-        output_len = params.max_tokens or 1
-        if prompt_len + output_len > self.max_model_len:
-            raise self._too_long(f"it has {prompt_len} tokens and the output needs {output_len}")
-
-    def check(self, prompts: list[Prompt], params: SamplingParams) -> None:
-        self.prompt_builder.check(params)
-        for prompt in prompts:
-            self.check_length(prompt, params)
-        check_request(prompts, params, self.model_config.vocab_size, self.max_model_len)
-
-    def _too_long(self, size: str) -> ApiError:
-        limit = f"the maximum context length is {self.max_model_len} tokens"
-        remedy = "shorten it, lower max_tokens or raise --max-model-len"
-        message = f"the prompt is too long: {size}, but {limit}; {remedy}"
-        return ApiError(400, message, code="context_length_exceeded")
+            raise PromptTooLong(
+                f"{len(text)} characters, in over the {limit} bytes allowed", self.max_model_len
+            )
 
 
 def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
@@ -140,3 +153,122 @@ def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
     if schema is None:
         return {"grammar": translate({"json_object": True})}
     return {"grammar": translate({"json": schema.definition}, strict=bool(schema.strict))}
+
+
+# From a conversation to its text, and to the parser that will read the reply: tools and thinking.
+
+
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}  # the second is the name in DeepSeek's templates
+
+
+class Conversations:
+    """Knows from a model's chat template whether it thinks, and how it calls tools."""
+
+    def __init__(self, prompt_builder: PromptBuilder, config: ServerConfig) -> None:
+        self.prompt_builder = prompt_builder
+        self.default_variables = template_variables(config.default_chat_template_kwargs)
+        tokenizer = prompt_builder.tokenizer
+        template = "".join(tokenizer.templates.values())
+        self.model_thinks = config.reasoning or THINK in template or END_THINK in template
+        self.call_format = detect_call_format(template)
+        if config.tool_call_format is not None:
+            check_choice("tool_call_format", config.tool_call_format, tuple(FORMATS))
+            self.call_format = FORMATS[config.tool_call_format]
+        # The parsers must see their marks, even where a tokenizer calls them special.
+        tokenizer.special_ids -= {key for key, token in tokenizer.added.items() if is_mark(token.content)}
+
+    def prepare(self, body: ChatBody, params: SamplingParams) -> tuple[Chat, Parser]:
+        """The text to continue, and the reply's parser.
+
+        `params` comes with the grammar of the answer, if any, and leaves with that of the whole reply.
+        """
+        tools, must_call = _callable_tools(body)
+        if tools and not must_call and self.call_format is None:
+            raise ValueError(
+                "this model's chat template has no known format for tool calls; set tool_choice to "
+                '"required", to one function or to "none", or start the server with --tool-call-format'
+            )
+        chat = self.render(body)
+        variables = self._variables(body)
+        thinking_is_off = variables.get("enable_thinking", variables.get("thinking")) is False
+        if thinking_is_off and chat.text.rstrip().endswith(THINK):  # some templates always open <think>
+            chat = chat._replace(text=f"{chat.text}\n{END_THINK}\n\n")
+
+        # Find out whether the prompt ends inside the reasoning, or whether the reply may begin with some.
+        prompt = chat.text.rstrip()
+        thinking = prompt.endswith(THINK)
+        may_think = not (thinking_is_off or prompt.endswith(END_THINK) or body.continue_final_message)
+        if body.continue_final_message:
+            _, _, after_reasoning = str(body.messages[-1].get("content")).rpartition(END_THINK)
+            thinking |= THINK in after_reasoning
+
+        # A model that is made to call makes one call, unless more are asked for.
+        several_calls = not must_call if body.parallel_tool_calls is None else body.parallel_tool_calls
+        grammar = ReplyGrammar(
+            may_think=self.model_thinks and may_think,
+            thinking=self.model_thinks and thinking,
+            call_format=self.call_format or BARE,
+            tools=tools,
+            must_call=must_call,
+            several_calls=several_calls and not isinstance(body.tool_choice, Tool),
+            answer=(params.structured_outputs or {}).get("grammar"),
+        )
+        parser = Parser(
+            may_think=self.model_thinks,
+            thinking=grammar.thinking,
+            call_format=grammar.call_format if tools else None,
+            schemas={tool.name: tool.parameters for tool in tools},
+            may_be_bare=must_call,
+            text_is_answer=grammar.answer is not None,
+        )
+        is_narrowed = 0 < len(tools) < len(body.tools)
+        if must_call or is_narrowed or grammar.answer or any(tool.strict for tool in tools):
+            params.structured_outputs = {"grammar": grammar.lark()}
+            parser.is_enforced = True
+        return chat, parser
+
+    def render(self, body: Conversation) -> Chat:
+        add_generation_prompt = body.add_generation_prompt
+        if add_generation_prompt is None:
+            add_generation_prompt = not body.continue_final_message
+        return self.prompt_builder.render(
+            body.messages,
+            [tool.model_dump(exclude_none=True) for tool in body.tools],
+            add_generation_prompt,
+            self._variables(body),
+            continue_final_message=body.continue_final_message,
+        )
+
+    def _variables(self, body: Conversation) -> dict[str, Any]:
+        """The template's: the request's own, over the server's defaults."""
+        defaults = self.default_variables
+        if _THINKING_SWITCHES & body.chat_template_kwargs.keys():  # either name overrides both
+            defaults = {name: value for name, value in defaults.items() if name not in _THINKING_SWITCHES}
+        variables = defaults | body.chat_template_kwargs
+        if "enable_thinking" in variables:
+            variables.setdefault("thinking", variables["enable_thinking"])
+        return variables
+
+
+def _callable_tools(body: ChatBody) -> tuple[list[ToolSpec], bool]:
+    """The tools that `tool_choice` leaves, and whether one of them must be called."""
+    functions = {tool.function.name: tool.function for tool in body.tools}
+    if len(functions) < len(body.tools):
+        raise ValueError("two of the tools have the same name; rename one")
+    match body.tool_choice:
+        case "none":
+            return [], False
+        case Tool(function=function):
+            names = [function.name]
+            must_call = True
+        case AllowedTools(allowed_tools=subset):
+            names = [tool.function.name for tool in subset.tools]
+            must_call = subset.mode == "required"
+        case mode:
+            names = list(functions)
+            must_call = mode == "required"
+    if (must_call and not names) or not functions.keys() >= set(names):
+        raise ValueError("tool_choice asks for a function that is not in tools; add it there")
+
+    chosen = [functions[name] for name in dict.fromkeys(names)]
+    return [ToolSpec(one.name, one.parameters or {}, bool(one.strict)) for one in chosen], must_call

@@ -1,113 +1,185 @@
-"""The life of the launched process: start the HTTP process, load the engine, and end with either."""
+"""The launched process: start the HTTP process, load the engine, and step it until either process ends."""
 
 import gc
+import logging
 import signal
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from queue import SimpleQueue
+from typing import Any
 
 from nano_npu.config import EngineConfig, EngineError
-from nano_npu.hub import find_folder
-from nano_npu.server.channel import Setup, frame, receive
+from nano_npu.hub import with_folders
+from nano_npu.server.channel import (
+    Call,
+    PackedLogprobs,
+    Ready,
+    Report,
+    Setup,
+    Stop,
+    frame,
+    max_silence,
+    receive,
+)
 from nano_npu.server.config import ServerConfig
-from nano_npu.workers.process import start_logging, start_process, torchrun_rank
+from nano_npu.workers.process import Watchdog, portable, start_logging, start_process, torchrun_rank
+
+logger = logging.getLogger(__name__)
 
 # All in seconds.
 _START_TIMEOUT = 600  # for the HTTP process to load the tokenizer
-_EXIT_TIMEOUT = 5  # for the HTTP process to leave by itself
-_SIGNAL_ECHO = 2  # the HTTP process may take a second signal within this time for the first one's echo
+_EXIT_TIMEOUT = 5  # for the HTTP process to exit by itself
+_SIGNAL_ECHO = 1  # a wrapper may pass on a signal that this process has also got directly, within this time
 
 
 def run_server(config: EngineConfig, server: ServerConfig) -> int:
     start_logging(libraries=True)
-    if torchrun_rank() not in (None, 0):  # rank 0 alone serves
-        from nano_npu.llm import start_engine
+    if torchrun_rank() not in (None, 0):  # only rank 0 serves
+        _load_engine(with_folders(config))  # never returns
 
-        start_engine(config)  # never returns
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # there is nothing to drain yet
-
-    with _http_process(server) as (process, channel):
-        folder = find_folder(config.model, config.revision, weights=config.load_format != "dummy")
-        config = replace(config, model=str(folder))
-        with _expecting_to_start(process):
-            channel.sendall(frame(Setup(config, server)))
-
-        # Only now, so that torch loads here while the tokenizer loads there.
-        from nano_npu.llm import start_engine
-        from nano_npu.server.engine_loop import EngineLoop
-
-        with _expecting_to_start(process):
-            channel.settimeout(_START_TIMEOUT)
-            error = receive(channel)
-            channel.settimeout(None)
-        if error:
-            raise error
-
-        with closing(start_engine(config)) as engine:
+    with closing(HttpProcess(server)) as http:
+        config = with_folders(config)
+        http.send(Setup(config, server))
+        with closing(_load_engine(config, before_weights=http.wait_for_tokenizer)) as engine:
             gc.freeze()  # or each full collection would walk all of torch's objects, and stall every stream
-            _pass_signals_to(process, server.drain_timeout)
+            http.begin(
+                Ready(engine.capacity.max_model_len, engine.device.name, engine.stats()), max_silence(config)
+            )
             try:
-                EngineLoop(engine, channel).run()
+                _serve_calls(engine, http)
             finally:
-                channel.shutdown(socket.SHUT_RDWR)  # open requests fail now, however slowly the engine closes
-            status = _end(process)
-            if status not in (0, -signal.SIGTERM):
-                raise EngineError(f"the HTTP process ended with status {status}, so the engine has stopped")
+                status = (
+                    http.close()
+                )  # first, so that open requests fail now, however slowly the engine closes
+            if status:
+                raise http.failure("ended")
     return 0
 
 
-def _pass_signals_to(process: subprocess.Popen[bytes], drain_timeout: float) -> None:
-    """The HTTP process drains, and its exit ends the engine's loop. An alarm kills it if it is late."""
+def _load_engine(config: EngineConfig, before_weights: Callable[[], None] = lambda: None) -> Any:
+    # These imports come late, so that torch loads here while the tokenizer loads in the HTTP process.
+    from nano_npu.llm import start_engine
+    from nano_npu.text.grammar_processor import PreparedGrammar
 
-    def stop(*arguments: object) -> None:
-        process.terminate()
-        remaining, _ = signal.getitimer(signal.ITIMER_REAL)
-        full_time = drain_timeout + _EXIT_TIMEOUT
-        if not remaining:
-            signal.setitimer(signal.ITIMER_REAL, full_time)
-        elif full_time - remaining > _SIGNAL_ECHO:  # a second signal cuts the drain short
-            signal.setitimer(signal.ITIMER_REAL, min(remaining, _EXIT_TIMEOUT))
-
-    signal.signal(signal.SIGALRM, lambda *_: process.kill())
-    signal.signal(signal.SIGTERM, stop)
-    signal.signal(signal.SIGINT, stop)
+    before_weights()
+    return start_engine(config, PreparedGrammar)
 
 
-def _end(process: subprocess.Popen[bytes]) -> int:
-    """Its exit status, once it has left or been killed."""
-    signal.setitimer(signal.ITIMER_REAL, 0)
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(_EXIT_TIMEOUT)
-    process.kill()
-    return process.wait()
+def _serve_calls(engine: Any, http: "HttpProcess") -> None:
+    """Answer the calls that have arrived, run a step, and repeat. Returns when the HTTP process has gone."""
+    while True:
+        answers = {}
+        for _ in range(max(http.inbox.qsize(), 0 if engine.busy else 1)):  # an idle engine waits for a call
+            call = http.inbox.get()
+            if call is None:
+                return
+            answers[call.number] = _answer(engine, call)
+        if answers:
+            http.send(Report(answers, [], engine.stats()))
+        if engine.busy:
+            updates = engine.step()
+            for update in updates:
+                if update.prompt_logprobs:
+                    update.prompt_logprobs = PackedLogprobs(update.prompt_logprobs)
+            http.send(Report({}, updates, engine.stats()))
 
 
-@contextmanager
-def _http_process(server: ServerConfig) -> Iterator[tuple[subprocess.Popen[bytes], socket.socket]]:
-    """The process, and the channel to it."""
-    channel, far_end = socket.socketpair()
-    with far_end, _bind(server.host, server.port) as listener:
-        descriptors = [far_end.fileno(), listener.fileno()]
-        process = start_process("nano_npu.server", *descriptors, descriptors=descriptors)
+def _answer(engine: Any, call: Call) -> Any:
+    """Return the call's result, or its error if the engine can go on."""
     try:
-        yield process, channel
-    finally:
-        channel.close()
-        _end(process)
+        return getattr(engine, call.method)(*call.arguments)
+    except Exception as error:  # a user's logits processor may raise anything
+        if engine.executor.stopped or engine.guard.failure:
+            raise
+        if not isinstance(error, ValueError):
+            logger.exception("%s failed", call.method)
+        return portable(error, f"{call.method} failed")
 
 
-@contextmanager
-def _expecting_to_start(process: subprocess.Popen[bytes]) -> Iterator[None]:
-    """Explain a channel that closes before the HTTP process has answered."""
-    try:
-        yield
-    except ConnectionError:
-        raise EngineError(f"the HTTP process failed to start (status {_end(process)})") from None
-    except TimeoutError:
-        raise EngineError(f"the HTTP process did not start within {_START_TIMEOUT} s") from None
+class HttpProcess:
+    """The HTTP process, as the engine's process sees it. Two threads wait on the channel, so no step does."""
+
+    def __init__(self, server: ServerConfig) -> None:
+        self.drain_timeout = server.drain_timeout
+        self.channel, far_end = socket.socketpair()
+        with far_end, _bind(server.host, server.port) as listener:
+            descriptors = [far_end.fileno(), listener.fileno()]
+            self.process = start_process("nano_npu.server", *descriptors, descriptors=descriptors)
+        self.watchdog = Watchdog(_START_TIMEOUT, "the HTTP process hung for {:g} s", self.process.kill)
+        self.is_serving = False  # while it is, each message restarts the watchdog
+        self.signal_times: list[float] = []
+        self.inbox: SimpleQueue[Any] = SimpleQueue()  # None means that the channel has closed
+        self.outbox: SimpleQueue[bytes] = SimpleQueue()
+        for work in (self._read, self._write):
+            threading.Thread(target=work, daemon=True).start()
+
+    def send(self, message: Any) -> None:
+        self.outbox.put(frame(message))
+
+    def wait_for_tokenizer(self) -> None:
+        with self.watchdog:
+            answer = self.inbox.get()
+        if answer is None:
+            raise self.failure("failed to start")
+        if isinstance(answer, Exception):
+            raise answer
+
+    def begin(self, ready: Ready, max_silence: float) -> None:
+        self.send(ready)
+        self.is_serving = True
+        self._allow(max_silence)
+        signal.signal(signal.SIGTERM, self._stop)
+        signal.signal(signal.SIGINT, self._stop)
+
+    def close(self) -> int:
+        """Return the exit status, once the process has exited or been killed."""
+        self.watchdog.stop()
+        with suppress(OSError):
+            self.channel.shutdown(socket.SHUT_RDWR)
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(_EXIT_TIMEOUT)
+        self.process.kill()
+        return self.process.wait()
+
+    def failure(self, what: str) -> EngineError:
+        cause = f"the HTTP process {what} with status {self.close()}"
+        if self.watchdog.failure:
+            cause = f"{self.watchdog.failure}; {cause}"
+        return EngineError(f"{cause}, so the engine has stopped")
+
+    def _stop(self, *_: object) -> None:
+        """On a signal, tell the HTTP process to drain. Its exit then ends the engine's loop."""
+        times = self.signal_times
+        if not times or (len(times) == 1 and time.monotonic() - times[0] > _SIGNAL_ECHO):
+            self.is_serving = False
+            self._allow(_EXIT_TIMEOUT if times else self.drain_timeout + _EXIT_TIMEOUT)
+            times.append(time.monotonic())
+            self.send(Stop())
+
+    def _allow(self, seconds: float) -> None:
+        self.watchdog.restart()
+        self.watchdog.timeout = seconds
+
+    def _read(self) -> None:
+        try:
+            with suppress(OSError):
+                while True:
+                    self.inbox.put(receive(self.channel))
+                    if self.is_serving:
+                        self.watchdog.restart()
+        finally:
+            self.inbox.put(None)
+
+    def _write(self) -> None:
+        with suppress(OSError):
+            while True:
+                self.channel.sendall(self.outbox.get())
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -10,9 +10,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import AfterValidator, AliasChoices, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
-from nano_npu.server.errors import ApiError
-from nano_npu.server.unsupported_fields import UNSUPPORTED_FIELDS
-from nano_npu.server.validation import Items, Strict, Unsupported, explain
+from nano_npu.server.transport import ApiError
+from nano_npu.server.validation import UNSUPPORTED_FIELDS, Items, Strict, explain
 
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _TOKEN_ID = re.compile("-?[0-9]{1,18}")
@@ -32,7 +31,7 @@ LogitBias = Annotated[dict[str, Any], AfterValidator(_check_biases)]
 class Body(Strict):
     """The whole body of a request."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED_FIELDS
+    unsupported: ClassVar[dict[str, str]] = UNSUPPORTED_FIELDS
 
     model: str | None = None
 
@@ -57,7 +56,7 @@ class Labels(Strict):
 class StreamOptions(Strict):
     """Whether usage comes in a last chunk, and whether in every chunk."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {"usage": Unsupported("use include_usage")}
+    unsupported: ClassVar[dict[str, str]] = {"usage": "use include_usage"}
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
@@ -76,7 +75,7 @@ class JsonSchema(Strict):
 class ResponseFormat(Strict):
     """OpenAI's way to ask for structured output."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {"schema": Unsupported("put it in json_schema")}
+    unsupported: ClassVar[dict[str, str]] = {"schema": "put it in json_schema"}
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: JsonSchema | None = None
@@ -85,7 +84,7 @@ class ResponseFormat(Strict):
 class Function(Strict):
     """What a model may call. `parameters` is a JSON schema."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {"input_schema": Unsupported("use parameters")}
+    unsupported: ClassVar[dict[str, str]] = {"input_schema": "use parameters"}
 
     name: str = Field(min_length=1)
     description: str | None = None
@@ -96,9 +95,7 @@ class Function(Strict):
 class Tool(Strict):
     """An entry of `tools`, or a `tool_choice` that names one."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {
-        "strict": Unsupported("put it in function", neutral=False)
-    }
+    unsupported: ClassVar[dict[str, str]] = {"strict": "put it in function"}
 
     type: Literal["function"]
     function: Function
@@ -158,7 +155,12 @@ class GenerationBody(Body, SamplingFields, Labels):
     stream: bool = False
     stream_options: StreamOptions | None = None
     return_token_ids: bool = False
-    best_of: Literal[1] = 1  # the value with which it asks for nothing
+    best_of: Literal[1] = 1  # the only value that changes nothing
+
+    @property
+    def echo_only(self) -> bool:
+        """Whether the prompt is to come back with no output, as when a client scores a text."""
+        return False
 
 
 class Conversation(Body):

@@ -1,35 +1,119 @@
-"""The shape that OpenAI's chat and text completions share, whole or as a stream of chunks."""
+"""Sending a generation to the client: the one reply loop, and the shape that OpenAI's two completions share."""
 
+import asyncio
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable
 from functools import partial
+from typing import Any, TypeVar
 
-from fastapi import Response
+from starlette.responses import Response
 
-from nano_npu.request import Logprobs
-from nano_npu.server.errors import ApiError
-from nano_npu.server.generation import Generation
-from nano_npu.server.protocol import GenerationBody, StreamOptions
-from nano_npu.server.transport import DONE_EVENT, Json, event, event_stream_response, json_response
+from nano_npu.request import Logprobs, RequestError, Update
+from nano_npu.server.engine_client import Generation
+from nano_npu.server.jobs import Job
+from nano_npu.server.protocol import StreamOptions
+from nano_npu.server.service import Service
+from nano_npu.server.transport import DONE_EVENT, ApiError, Json, event, event_stream_response, json_response
 from nano_npu.text.outputs import Completion
 
+T = TypeVar("T")
+
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+_LARGE_PART = 2048  # tokens and logprobs in one part of a reply; more would stall the event loop
 
 
 def json_logprob(logprobs: Logprobs, token: int) -> float:
     return max(_LOWEST_LOGPROB, logprobs[token].logprob)
 
 
+class Reply(ABC):
+    """The loop that every route's reply goes through. A subclass gives the API's own JSON and events."""
+
+    def __init__(self, service: Service, generation: Generation) -> None:
+        self.service = service
+        self.generation = generation
+        self.completions = generation.completions
+        self.body = generation.job.body
+        self.model_name = service.model_name(self.body.model)
+        self.num_unsent = 0  # tokens and logprobs for the next part of the reply
+
+    @abstractmethod
+    def whole(self) -> Any:
+        """Return the JSON of a non-streaming reply."""
+
+    def first_events(self) -> str:
+        return ""
+
+    @abstractmethod
+    def step_events(self, new_texts: dict[int, str]) -> str:
+        """Return the events for one step, or for several if the client is behind. The keys are choices."""
+
+    def last_events(self) -> str:
+        return DONE_EVENT
+
+    def error_events(self, error: ApiError) -> str:
+        return event(error.body) + DONE_EVENT
+
+    async def response(self) -> Response:
+        if self.body.stream:
+            return event_stream_response(self._events())
+        async for _ in self._progress():
+            pass
+        return await self._make_part(lambda: json_response(self.whole()))
+
+    async def _events(self) -> AsyncIterator[str]:
+        try:
+            yield self.first_events()
+            async for new_texts in self._progress():
+                yield await self._make_part(partial(self.step_events, new_texts))
+            yield self.last_events()
+        except ApiError as error:
+            yield self.error_events(error)
+
+    async def _progress(self) -> AsyncIterator[dict[int, str]]:
+        """Yield the new text of each choice that has new tokens, until all have ended."""
+        generation = self.generation
+        while not all(completion.finish_reason for completion in self.completions):
+            new_texts: dict[int, str] = {}
+            for update in await generation.take():
+                index = update.request_id - generation.ids.start
+                completion = self.completions[index]
+                if completion.finish_reason:
+                    continue
+                new_texts[index] = new_texts.get(index, "") + completion.feed(update)
+                self.num_unsent += self.size_of(update, completion)
+                if error := completion.error:
+                    generation.fail(ApiError(400 if isinstance(error, RequestError) else 500, str(error)))
+                    generation.check()
+                if completion.finish_reason:  # the engine knows nothing of stop strings
+                    self.service.engine.drop([update.request_id], completion.finish_reason)
+            if new_texts:
+                yield new_texts
+
+    def size_of(self, new: Update | Completion, completion: Completion) -> int:
+        """Count the tokens and logprobs that `new` adds to the next part of the reply."""
+        params = completion.params
+        of_prompt = len(new.prompt_logprobs or ()) * (1 + (params.prompt_logprobs or 0))
+        return of_prompt + len(new.token_ids) * (1 + (params.logprobs or 0))
+
+    async def _make_part(self, make: Callable[[], T]) -> T:
+        """Make a small part of the reply here, and a large one on a worker thread."""
+        is_large = self.num_unsent > _LARGE_PART
+        self.num_unsent = 0
+        return await asyncio.wrap_future(self.service.large_replies.submit(make)) if is_large else make()
+
+
 class Choice(ABC):
     """One sequence of a reply, and how much of it has been sent."""
 
-    def __init__(self, index: int, completion: Completion, body: GenerationBody) -> None:
+    def __init__(self, index: int, completion: Completion, job: Job) -> None:
         self.index = index
         self.completion = completion
         self.tokenizer = completion.tokenizer
-        self.body = body
+        self.body = job.body
         self.num_sent = 0  # tokens
 
     @property
@@ -39,7 +123,7 @@ class Choice(ABC):
     def chunk(self, text: str) -> Json:
         """An entry of `choices`, for `text` and the tokens that came since the last one."""
         completion = self.completion
-        unsent = self._unsent()
+        unsent = slice(0, 0) if self.body.echo_only else slice(self.num_sent, None)
         token_ids = completion.token_ids[unsent]
         logprobs = None if completion.logprobs is None else completion.logprobs[unsent]
 
@@ -65,9 +149,6 @@ class Choice(ABC):
     def _content(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Json:
         """The fields of a chunk that differ between the routes."""
 
-    def _unsent(self) -> slice:
-        return slice(self.num_sent, None)
-
     def _token_name(self, token: int) -> str:
         """A name that no other token has, as clients use it as a key."""
         data = self.tokenizer.token_bytes(token)
@@ -90,51 +171,30 @@ class Choice(ABC):
         }
 
 
-class Reply:
-    """Sends a generation's choices, whole or as a stream. Each route's subclass names the objects."""
+class ChoicesReply(Reply):
+    """A reply of OpenAI's chat or text completions. Each route's subclass names the objects."""
 
+    choice_class: type[Choice]
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(
-        self, generation: Generation, choices: Sequence[Choice], body: GenerationBody, model_name: str
-    ) -> None:
-        self.generation = generation
-        self.choices = choices
-        self.body = body
-        self.stream_options = body.stream_options or StreamOptions()
+    def __init__(self, service: Service, generation: Generation) -> None:
+        super().__init__(service, generation)
+        self.choices = [self.choice_class(*pair, generation.job) for pair in enumerate(self.completions)]
+        self.stream_options = self.body.stream_options or StreamOptions()
         self.head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if body.stream else self.whole_object,
+            "object": self.chunk_object if self.body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": model_name,
+            "model": self.model_name,
         }
 
-    async def response(self) -> Response:
-        if self.body.stream:
-            await self.generation.admitted()  # until then, a refusal can still be a status code
-            return event_stream_response(self._events())
-        await self.generation.finished()
-        return await self.generation.shape(lambda: json_response(self._whole()))
-
-    def _whole(self) -> Json:
+    def whole(self) -> Json:
         choices = [choice.chunk(choice.completion.text) for choice in self.choices]
         return self.head | {"choices": choices, "usage": self._usage()}
 
-    async def _events(self) -> AsyncIterator[str]:
-        """The chunks of each step, or of several together if the client is behind."""
-        last_event = ""
-        try:
-            async for new_texts in self.generation.progress():
-                yield await self.generation.shape(partial(self._step_events, new_texts))
-            if self.stream_options.include_usage:
-                last_event = event(self.head | {"choices": [], "usage": self._usage()})
-        except ApiError as error:
-            last_event = event(error.body)
-        yield last_event + DONE_EVENT
-
-    def _step_events(self, new_texts: dict[int, str]) -> str:
+    def step_events(self, new_texts: dict[int, str]) -> str:
         head = self.head
         if self.stream_options.continuous_usage_stats:
             head = head | {"usage": self._usage()}
@@ -145,15 +205,18 @@ class Reply:
         ]
         return "".join(event(head | {"choices": [chunk]}) for chunk in chunks)
 
-    def _usage(self) -> Json:
-        num_prompt_tokens = self.generation.num_prompt_tokens
-        num_output_tokens = self._num_output_tokens()
-        return {
-            "prompt_tokens": num_prompt_tokens,
-            "completion_tokens": num_output_tokens,
-            "total_tokens": num_prompt_tokens + num_output_tokens,
-            "prompt_tokens_details": {"cached_tokens": self.generation.num_cached_tokens},
-        }
+    def last_events(self) -> str:
+        if self.stream_options.include_usage:
+            return event(self.head | {"choices": [], "usage": self._usage()}) + DONE_EVENT
+        return DONE_EVENT
 
-    def _num_output_tokens(self) -> int:
-        return self.generation.num_output_tokens
+    def _usage(self) -> Json:
+        num_prompt, num_cached, num_output = self.generation.usage()
+        if self.body.echo_only:
+            num_output = 0
+        return {
+            "prompt_tokens": num_prompt,
+            "completion_tokens": num_output,
+            "total_tokens": num_prompt + num_output,
+            "prompt_tokens_details": {"cached_tokens": num_cached},
+        }

@@ -1,39 +1,72 @@
-"""What the routes share: the API key, the model's names, and the one path from a request to the engine."""
+"""What the routes share: how one is declared, the API key, and the one path from a request to the engine."""
 
 import asyncio
 import hmac
 import time
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-from fastapi import Request
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
 
-from nano_npu.server.budget import BODY_BYTE, JSON_VALUE, PARSED_BODY_BYTE, Budget
+from nano_npu.request import PromptTooLong
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.engine_client import EngineClient, RequestStream
-from nano_npu.server.errors import ApiError, client_has_gone, log_refusal
-from nano_npu.server.generation import Generation
+from nano_npu.server.engine_client import EngineClient, Generation
 from nano_npu.server.jobs import Job, JobMaker
-from nano_npu.server.lanes import Lanes
 from nano_npu.server.protocol import BodyT, parse
-from nano_npu.server.transport import account_of, count_json_values, read_body
+from nano_npu.server.transport import (
+    BODY_BYTE,
+    JSON_VALUE,
+    PARSED_BODY_BYTE,
+    ApiError,
+    Budget,
+    client_has_gone,
+    count_json_values,
+    log_refusal,
+    read_body,
+)
 
 T = TypeVar("T")
-JobT = TypeVar("JobT", bound=Job)
+Handler = Callable[["Service", Request], Awaitable[Response]]
 
 _LARGE_BODY = 2**18  # bytes
 
+ROUTES: list[Route] = []
+
+
+def route(methods: str, *paths: str, needs_key: bool = True) -> Callable[[Handler], Handler]:
+    """Serve the decorated function at each of `paths`. This is the one place that checks the API key."""
+
+    def add(handler: Handler) -> Handler:
+        async def endpoint(request: Request) -> Response:
+            service = request.app.state.service
+            if needs_key:
+                service.authorize(request)
+            return await handler(service, request)
+
+        ROUTES.extend(Route(path, endpoint, methods=methods.split()) for path in paths)
+        return handler
+
+    return add
+
 
 class Service:
-    """One served model. A route that generates calls `generate`; another with a body calls `prepare`."""
+    """One served model. A route that generates calls `generate`; another route with a body calls `prepare`."""
 
     def __init__(self, engine: EngineClient, jobs: JobMaker, config: ServerConfig) -> None:
         self.engine = engine
         self.jobs = jobs
         self.config = config
+        self.started = int(time.time())
         self.budget = Budget(config.max_request_memory_mib)
-        self.lanes = Lanes()
+        # Each kind of work has its own thread pool, so it waits only behind its own kind. A pool's size also
+        # bounds the memory of the work in progress.
+        self.ordinary = ThreadPoolExecutor(4)
+        self.large_bodies = ThreadPoolExecutor(2)
+        self.large_replies = ThreadPoolExecutor(2)
+        self.images = ThreadPoolExecutor(32)  # these mostly wait, for a download or for their turn to decode
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop itself holds tasks only weakly
 
     def authorize(self, request: Request) -> None:
@@ -46,7 +79,7 @@ class Service:
             raise ApiError(401, message, code="invalid_api_key")
 
     def model_name(self, requested: str | None) -> str:
-        """The name to answer under: the one requested, which must be ours, or else our first."""
+        """Return the name to answer under: the requested one, which must be ours, or else our first."""
         names = self.config.served_model_name
         if requested is None:
             return names[0]
@@ -56,50 +89,53 @@ class Service:
             raise ApiError(404, message, param="model", code="model_not_found")
         return requested
 
-    async def prepare(self, request: Request, body_class: type[BodyT], work: Callable[[BodyT], T]) -> T:
-        """Parse the body and `work` on it, off the event loop, which has streams to feed."""
-        self.authorize(request)
-        account = account_of(request)
+    async def prepare(
+        self, request: Request, body_class: type[BodyT], work: Callable[[JobMaker, BodyT], T]
+    ) -> T:
+        """Parse the body and run `work` on it. Both run on threads, as the event loop has streams to feed."""
+        account = request.scope["account"]
         data = await read_body(request, self.config.max_body_mib)
 
         def parse_within_limits() -> BodyT:
             account.charge(count_json_values(data) * JSON_VALUE)
             return parse(body_class, data)
 
-        lane = self.lanes.large_bodies if len(data) > _LARGE_BODY else self.lanes.ordinary
+        pool = self.large_bodies if len(data) > _LARGE_BODY else self.ordinary
         try:
-            body = await lane.run(parse_within_limits)
-            self.model_name(body.model)  # refuses any other model
+            body = await asyncio.wrap_future(pool.submit(parse_within_limits))
+            self.model_name(body.model)  # rejects any other model
             if body.has_images:
-                lane = self.lanes.images
-            result = await lane.run(partial(work, body))
+                pool = self.images
+            result = await asyncio.wrap_future(pool.submit(work, self.jobs, body))
         except ValueError as error:
-            raise ApiError(400, str(error)) from None
+            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+            raise ApiError(400, str(error), code=code) from None
         account.refund(len(data) * (BODY_BYTE - PARSED_BODY_BYTE))
         return result
 
     async def generate(
-        self, request: Request, body_class: type[BodyT], make_job: Callable[[JobMaker, BodyT], JobT]
-    ) -> tuple[JobT, Generation]:
-        """Make a job of the request, and hand it to the engine."""
+        self, request: Request, body_class: type[BodyT], make_job: Callable[[JobMaker, BodyT], Job]
+    ) -> Generation:
+        """Make a job of the request, and wait until the engine accepts it."""
         arrival = time.monotonic()
 
-        def make_job_if_room(body: BodyT) -> JobT:
+        def make_job_if_room(jobs: JobMaker, body: BodyT) -> Job:
             self.engine.check_room(1)  # before the work of tokenising it and decoding its images
-            return make_job(self.jobs, body)
+            return make_job(jobs, body)
 
         job = await self.prepare(request, body_class, make_job_if_room)
-        stream = self.engine.submit(job.prompts, job.params, account_of(request), arrival)
-        watcher = asyncio.create_task(self._watch(request, stream))
+        generation = self.engine.open(job, self.jobs.tokenizer, request.scope["account"], arrival)
+        watcher = asyncio.create_task(self._watch(request, generation))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
-        return job, Generation(job, self.jobs.tokenizer, self.engine, stream, self.lanes.large_replies)
+        await self.engine.submit(generation)
+        return generation
 
-    async def _watch(self, request: Request, stream: RequestStream) -> None:
-        """Free what is left of a request when its exchange ends, whether by a reply or a disconnect."""
+    async def _watch(self, request: Request, generation: Generation) -> None:
+        """Free what is left of a request when its reply has been sent, or its client has disconnected."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
-        self.engine.drop(stream.ids, "abort")
-        if stream.error:  # a stream's status line has gone by the time it fails, so no handler has seen this
-            log_refusal(request.scope, stream.error.status, stream.error.cause)
-        stream.fail(client_has_gone())
+        self.engine.close(generation)
+        if generation.error:  # a stream that fails has sent its status already, so no handler has seen this
+            log_refusal(request.scope, generation.error.status, generation.error.cause)
+        generation.fail(client_has_gone())

@@ -1,19 +1,156 @@
-"""Bytes in and out: a request's body, a JSON response and server-sent events."""
+"""Bytes in and out: errors, the memory that requests may hold, a request's body, JSON and server-sent events."""
 
 import json
+import logging
 import threading
-from collections.abc import AsyncIterator
-from contextlib import closing
+from collections.abc import AsyncIterator, Iterator, MutableMapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
-from fastapi import Request, Response
-from fastapi.responses import StreamingResponse
+from starlette.requests import Request
+from starlette.responses import Response, StreamingResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from nano_npu.server.budget import BODY_BYTE, MIB, Account, Budget
-from nano_npu.server.errors import ApiError
+from nano_npu.request import Prompt, SamplingParams, Update
+
+logger = logging.getLogger(__name__)
+
+# Failures, as OpenAI's API reports them.
+
+
+CLIENT_HAS_GONE = 499  # nginx's status for it; nobody is there to read it
+
+_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+
+
+class ApiError(Exception):
+    """Raised anywhere in the HTTP process, it becomes the reply, or the last event of a stream."""
+
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.cause = code or _error_type(status)  # unlike the message and `param`, it never quotes the client
+        self.body = {"error": {"message": message, "type": _error_type(status), "param": param, "code": code}}
+
+
+def client_has_gone() -> ApiError:
+    return ApiError(CLIENT_HAS_GONE, "the client has gone")
+
+
+def log_refusal(scope: MutableMapping[str, Any], status: int, cause: str) -> None:
+    """The one line that a refused or failed request leaves. It names our route, and not the path as sent."""
+    if status == CLIENT_HAS_GONE or scope.get("is_logged"):
+        return
+    scope["is_logged"] = True
+    route = scope["route"].path if "route" in scope else "no route"
+    host, _ = scope.get("client") or ("an unknown host", None)
+    logger.warning("refused a request from %s to %s: %d %s", host, route, status, cause)
+
+
+def _error_type(status: int) -> str:
+    if status >= 500:
+        return "server_error"
+    return _ERROR_TYPES.get(status, "invalid_request_error")
+
+
+# The memory that requests may hold in the HTTP process, each alone and all together.
+#
+# It is estimated from sizes, and charged before it is spent. The prices are those of CPython's objects.
+
+
+MIB = 2**20
+
+# Prices, in bytes.
+BODY_BYTE = 8  # while a body becomes a prompt: as it came, parsed, rendered and tokenised
+PARSED_BODY_BYTE = 2  # after that
+JSON_VALUE = 48
+_TOKEN = 48
+_LOGPROB = 512  # as the engine sent it, as an entry of a reply, and as JSON
+
+# Large requests leave a part of the budget alone, so that they can never shut out ordinary ones.
+_LARGE_REQUEST = MIB
+_SHARE_OF_LARGE_REQUESTS = 0.75
+
+
+class Budget:
+    """The bytes that all the open requests share."""
+
+    def __init__(self, size_mib: float) -> None:
+        self.size = int(size_mib * MIB)
+        self.used = 0
+        self.lock = threading.RLock()  # workers charge too
+
+
+class Account:
+    """What one request holds of the budget, from its first byte until its reply has been sent."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.held = 0
+        self.is_closed = False
+
+    def charge(self, num_bytes: int) -> None:
+        """Raises ApiError if there is no room. Only the request that asks for more is ever refused."""
+        budget = self.budget
+        with budget.lock:
+            needed = self.held + num_bytes
+            limit = budget.size
+            if needed > _LARGE_REQUEST:
+                limit = int(limit * _SHARE_OF_LARGE_REQUESTS)
+            if needed > limit:
+                problem = f"the request needs over {limit / MIB:.0f} MiB of memory"
+                remedy = "split it, ask for fewer logprobs, or raise --max-request-memory-mib"
+                raise ApiError(413, f"{problem}; {remedy}", code="request_too_large")
+            if budget.used + num_bytes > limit:
+                message = "other requests hold the memory (--max-request-memory-mib); try again later"
+                raise ApiError(429, message, code="memory_full")
+            self._add(num_bytes)
+
+    def charge_output(self, update: Update, params: SamplingParams) -> None:
+        """Output is charged as it comes, since most requests stop far short of their `max_tokens`."""
+        if self.is_closed:  # the abort is on its way
+            return
+        price = len(update.token_ids) * _price_of_position(params.logprobs)
+        if params.logprobs is None:
+            self._add(price)  # bare tokens are cheap, so a request that was admitted is never ended for them
+        else:
+            self.charge(price)
+
+    @contextmanager
+    def holding(self, num_bytes: int) -> Iterator[None]:
+        """Count memory that is spent already, so that a refusal would save nothing."""
+        self._add(num_bytes)
+        try:
+            yield
+        finally:
+            self.refund(num_bytes)
+
+    def refund(self, num_bytes: int) -> None:
+        self._add(-num_bytes)
+
+    def close(self) -> None:
+        self.is_closed = True
+        self.refund(self.held)
+
+    def _add(self, num_bytes: int) -> None:
+        with self.budget.lock:
+            self.held += num_bytes
+            self.budget.used += num_bytes
+
+
+def price_of_prompt(prompt: Prompt, params: SamplingParams) -> int:
+    """With its `n` choices, each of which may repeat it in the reply."""
+    pixels = sum(image.pixels.nbytes for image in prompt.images)
+    return pixels + params.n * len(prompt.token_ids) * _price_of_position(params.prompt_logprobs)
+
+
+def _price_of_position(num_top_logprobs: int | None) -> int:
+    if num_top_logprobs is None:
+        return _TOKEN
+    return _TOKEN + (1 + num_top_logprobs) * _LOGPROB
+
 
 Json = dict[str, Any]
 
@@ -54,10 +191,6 @@ class Accounting:
             await self.app(scope, receive, send_in_pieces)
 
 
-def account_of(request: Request) -> Account:
-    return request.scope["account"]
-
-
 # In
 
 
@@ -68,7 +201,7 @@ async def read_body(request: Request, max_mib: float) -> bytes:
         if max(announced_size, len(data) + len(part)) > max_mib * MIB:
             message = f"the body is above {max_mib:g} MiB; send less or raise --max-body-mib"
             raise ApiError(413, message, code="body_too_large")
-        account_of(request).charge(len(part) * BODY_BYTE)
+        request.scope["account"].charge(len(part) * BODY_BYTE)
         data += part
     return bytes(data)
 

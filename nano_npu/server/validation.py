@@ -2,12 +2,12 @@
 
 import difflib
 import logging
-from typing import Annotated, Any, ClassVar, NamedTuple, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from nano_npu.server.errors import ApiError
+from nano_npu.server.transport import ApiError
 
 logger = logging.getLogger(__name__)
 
@@ -22,20 +22,8 @@ _MAX_LOGGED_NAMES = 256  # so that no client can fill the log
 _logged_names: set[str] = set()
 
 
-class Unsupported(NamedTuple):
-    """A field that some server honours and this one cannot. Ignoring it would change the result."""
-
-    remedy: str = "remove it"
-    neutral: Any = None  # the value with which it asks for nothing
-
-
 class RefusedField(ValueError):
-    """Raised while an object is validated. `explain` adds where that object lies in the body."""
-
-    def __init__(self, name: str, remedy: str) -> None:
-        super().__init__(name)
-        self.name = name
-        self.remedy = remedy
+    """Raised with a field's name and a remedy. `explain` adds where the field lies in the body."""
 
 
 class Strict(BaseModel):
@@ -43,7 +31,8 @@ class Strict(BaseModel):
 
     model_config = ConfigDict(strict=True, extra="ignore")
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {}
+    # Fields that some server honours and this one cannot, each with a remedy. To ignore one would change the result.
+    unsupported: ClassVar[dict[str, str]] = {}
 
     @model_validator(mode="before")
     @classmethod
@@ -52,7 +41,9 @@ class Strict(BaseModel):
             return given
         # Clients send null for what they leave unset. For max_tokens it means no limit.
         fields = {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
-        known = cls._known_names()
+        known: set[str] = set()
+        for name, field in cls.model_fields.items():
+            known.update(getattr(field.validation_alias, "choices", [field.alias or name]))
         unknown = [name for name in fields if name not in known and fields[name] is not None]
         if len(unknown) > _MAX_UNKNOWN_FIELDS:
             raise ValueError(
@@ -63,20 +54,10 @@ class Strict(BaseModel):
         return fields
 
     @classmethod
-    def _known_names(cls) -> set[str]:
-        names: set[str] = set()
-        for name, field in cls.model_fields.items():
-            if isinstance(field.validation_alias, AliasChoices):
-                names.update(map(str, field.validation_alias.choices))
-            else:
-                names.add(field.alias or name)
-        return names
-
-    @classmethod
     def _ignore_or_refuse(cls, name: str, value: Any, known: set[str]) -> None:
-        if unsupported := cls.unsupported.get(name):
-            if value != unsupported.neutral:
-                raise RefusedField(name, unsupported.remedy)
+        if name in cls.unsupported:
+            if value != _NEUTRAL.get(name):
+                raise RefusedField(name, cls.unsupported[name])
         elif close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=_MISSPELLING_SIMILARITY):
             raise RefusedField(name, f"did you mean {close[0]}?")
         elif name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
@@ -87,15 +68,17 @@ class Strict(BaseModel):
 def explain(failure: ValidationError) -> ApiError:
     """One sentence on the first field that is wrong."""
     error = _most_telling(failure.errors(include_url=False))
-    parts = [str(part)[:_MAX_NAME_LEN] for part in error["loc"] if not _is_type_name(str(part))]
+    parts = [str(part)[:_MAX_NAME_LEN] for part in error["loc"]]
+    # Where a field is a union, pydantic puts the name of the branch's type into the path.
+    parts = [part for part in parts if not (part == "str" or part[:1].isupper() or "[" in part)]
     cause = error.get("ctx", {}).get("error")  # what one of our own validators raised
     if isinstance(cause, RefusedField):
-        parts.append(cause.name)
-    path = ".".join(parts) or "the body"
+        name, remedy = cause.args
+        parts.append(name)
+        return ApiError(400, f"the parameter {'.'.join(parts)} is not supported; {remedy}", param=parts[0])
 
-    if isinstance(cause, RefusedField):
-        message = f"the parameter {path} is not supported; {cause.remedy}"
-    elif isinstance(cause, ValueError):
+    path = ".".join(parts) or "the body"
+    if isinstance(cause, ValueError):
         message = f"{path}: {cause}"
     elif error["type"] == "missing":
         message = f"{path} is required"
@@ -116,6 +99,111 @@ def _most_telling(errors: list[ErrorDetails]) -> ErrorDetails:
     return max(meant or branches, key=lambda error: (len(error["loc"]), error["type"] == "too_long"))
 
 
-def _is_type_name(part: str) -> bool:
-    """Where a field is a union, pydantic puts the name of the branch into an error's path."""
-    return part == "str" or part[:1].isupper() or "[" in part
+# Fields of other servers, and of our other routes, that a route must not ignore.
+#
+# Each is refused only where the body does not have it, and only with a value that asks for something.
+
+
+_USE_STRUCTURED_OUTPUTS = "use structured_outputs"
+_USE_REASONING_EFFORT = "use reasoning_effort, or reasoning.effort in /v1/responses"
+_USE_MAX_TOKENS = "use max_tokens"
+_NO_BUDGET = "a thought has no limit of its own; limit the whole output"
+_NO_TRUNCATION = "shorten the input yourself"
+_TEXT_ONLY = "the models write only text"
+
+VERBOSITY = "ask for a length in the prompt"
+NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation in input"
+
+UNSUPPORTED_FIELDS = {
+    # OpenAI's
+    "audio": _TEXT_ONLY,
+    "modalities": _TEXT_ONLY,
+    "verbosity": VERBOSITY,
+    "functions": "use tools",
+    "function_call": "use tool_choice",
+    "web_search_options": "this server runs no tools; give the model a function",
+    "moderation": "remove it",
+    "previous_response_id": NOTHING_IS_STORED,
+    "conversation": NOTHING_IS_STORED,
+    "background": "this server stores nothing, so wait for the reply",
+    "truncation": _NO_TRUNCATION,
+    "context_management": _NO_TRUNCATION,
+    # Of our other routes
+    "prompt": "it belongs to /v1/completions",
+    "echo": "it belongs to /v1/completions",
+    "suffix": "remove it",
+    "add_special_tokens": "the chat template writes them",
+    "messages": "it belongs to /v1/chat/completions",
+    "tools": "it belongs to /v1/chat/completions",
+    "input": "it belongs to /v1/responses",
+    "instructions": "use a system message",
+    "text": "use response_format",
+    "reasoning": _USE_REASONING_EFFORT,
+    "max_output_tokens": _USE_MAX_TOKENS,
+    # vLLM's and SGLang's
+    "guided_json": _USE_STRUCTURED_OUTPUTS,
+    "guided_regex": _USE_STRUCTURED_OUTPUTS,
+    "guided_choice": _USE_STRUCTURED_OUTPUTS,
+    "guided_grammar": _USE_STRUCTURED_OUTPUTS,
+    "structural_tag": _USE_STRUCTURED_OUTPUTS,
+    "json_schema": _USE_STRUCTURED_OUTPUTS,
+    "regex": _USE_STRUCTURED_OUTPUTS,
+    "ebnf": _USE_STRUCTURED_OUTPUTS,
+    "use_beam_search": "remove it",
+    "length_penalty": "remove it",
+    "allowed_token_ids": "use logit_bias",
+    "bad_words": "use logit_bias",
+    "stop_regex": "use stop",
+    "no_stop_trim": "use include_stop_str_in_output",
+    "truncate_prompt_tokens": _NO_TRUNCATION,
+    "prompt_embeds": "remove it",
+    "chat_template": "a template is a program, so only the server's is run",
+    "documents": "put it in chat_template_kwargs",
+    "mm_processor_kwargs": "see --max-image-tokens",
+    "logits_processors": "see --logits-processors",
+    "custom_logit_processor": "see --logits-processors",
+    "lora_path": "merge the adapter into the model",
+    "cache_salt": "all clients share the cache; see --no-enable-prefix-caching",
+    "include_reasoning": "remove it",
+    "separate_reasoning": "remove it",
+    "thinking_token_budget": _NO_BUDGET,
+    "return_tokens_as_token_ids": "use return_token_ids",
+    "return_hidden_states": "remove it",
+    # Of other servers
+    "system": "use a system message",
+    "thinking": _USE_REASONING_EFFORT,
+    "think": _USE_REASONING_EFFORT,
+    "thinking_budget": _NO_BUDGET,
+    "reasoning_format": "a thought always comes apart from the content",
+    "stop_sequences": "use stop",
+    "n_predict": _USE_MAX_TOKENS,
+    "grammar": _USE_STRUCTURED_OUTPUTS,
+    "do_sample": "set temperature to 0",
+    "num_beams": "remove it",
+    "repeat_penalty": "use repetition_penalty",
+    "no_repeat_ngram_size": "remove it",
+    "typical_p": "remove it",
+    "top_a": "remove it",
+    "mirostat": "remove it",
+}
+
+
+# The value with which a field asks for nothing. For any other field, that is only null.
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(["background", "echo", "add_special_tokens", "use_beam_search", "no_stop_trim"], False),
+    **dict.fromkeys(["return_tokens_as_token_ids", "return_hidden_states", "return_token_ids"], False),
+    **dict.fromkeys(["logprobs", "continue_final_message"], False),
+    **dict.fromkeys(["include_reasoning", "separate_reasoning", "do_sample", "add_generation_prompt"], True),
+    **dict.fromkeys(["no_repeat_ngram_size", "top_a", "mirostat", "top_logprobs"], 0),
+    **dict.fromkeys(["length_penalty", "num_beams", "repeat_penalty", "typical_p"], 1),
+    **dict.fromkeys(["suffix", "instructions", "system"], ""),
+    **{name: [] for name in ("functions", "context_management", "tools", "bad_words", "documents")},
+    **{name: {} for name in ("mm_processor_kwargs", "logit_bias", "reasoning", "thinking", "think")},
+    "logits_processors": [],
+    "stop_sequences": [],
+    "modalities": ["text"],
+    "function_call": "none",
+    "truncation": "disabled",
+    "reasoning_format": "auto",
+    "verbosity": "medium",
+}

@@ -1,16 +1,16 @@
 """Chat templates: where a model's folder keeps them, and rendering one in a sandbox."""
 
 import json
+from collections.abc import Callable
 from datetime import datetime
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import jinja2.ext
 import jinja2.sandbox
 
-from nano_npu.model_config import read_json_if_present
-from nano_npu.text.tokenizer_files import read_text
+from nano_npu.model_config import read_json_if_present, read_text
 
 # To continue a final message, this is appended to it, and the rendered text is cut where it appears.
 _END_MARK = "THE_FINAL_MESSAGE_ENDS_HERE"
@@ -54,16 +54,15 @@ def render_continued(source: str, variables: dict[str, Any]) -> str:
 
 def render_template(source: str, variables: dict[str, Any]) -> str:
     """Run a template. Raises ValueError however it fails."""
+    template = compile_template(source)
     try:
-        return _compile(source).render(variables)
-    except jinja2.TemplateSyntaxError as error:
-        raise ValueError(f"the chat template is broken at line {error.lineno}: {error}") from error
+        return template.render(variables)
     except Exception as error:  # a template is a program, and can fail in any way
         raise ValueError(f"the chat template cannot render these messages: {error}") from error
 
 
 @lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def compile_template(source: str) -> jinja2.Template:
     """Templates are written for transformers, so they get the settings and helpers that it gives them."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
@@ -71,7 +70,10 @@ def _compile(source: str) -> jinja2.Template:
     sandbox.filters["tojson"] = _to_json
     sandbox.globals["raise_exception"] = _raise_exception
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox.from_string(source)
+    try:
+        return sandbox.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise ValueError(f"the chat template is broken at line {error.lineno}: {error}") from error
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -91,3 +93,108 @@ def _raise_exception(message: str) -> NoReturn:
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+# What a chat template can take. Its source does not say, so it is tried on short conversations.
+
+
+Message = dict[str, Any]
+
+_MARKS = ("first_probe_mark", "second_probe_mark")
+_USER: Message = {"role": "user", "content": "?"}
+_ASSISTANT: Message = {"role": "assistant", "content": "!"}
+_ARGUMENTS = {"x": 1}
+_ARGUMENTS_AS_TEXT = '{"x": 1}'
+
+
+class CallStyle(NamedTuple):
+    """How a template wants an assistant's past tool calls. The defaults are the commonest."""
+
+    empty_content: str | None = ""  # the content of a message that holds only calls
+    arguments_as_text: bool = False
+
+
+class TemplateTraits:
+    """Each trait is tried only when a conversation needs it. `render` runs the template on messages."""
+
+    def __init__(self, source: str, render: Callable[[list[Message]], str]) -> None:
+        self.source = source
+        self._render = render
+        self._takes_parts: dict[str, bool] = {}
+
+    def names(self, role: str) -> bool:
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
+
+    @cached_property
+    def knows_developer(self) -> bool:
+        """Some print any role, which the model never saw. Others name this one, and print nothing."""
+        developer = {"role": "developer", "content": _MARKS[0]}
+        return self.names("developer") and _MARKS[0] in self._try([developer, _USER])
+
+    def shows_instructions(self, first_role: str, second_role: str, *, adjacent: bool) -> bool:
+        """Whether a second system or developer message reaches the prompt, as well as the first."""
+        between = [] if adjacent else [_USER, _ASSISTANT]
+        first = {"role": first_role, "content": _MARKS[0]}
+        second = {"role": second_role, "content": _MARKS[1]}
+        return self._shows_both([first, *between, second, _USER])
+
+    def takes_parts(self, role: str) -> bool:
+        """Whether this role's content may be a list. If the list were printed, its newline would not be."""
+        if role not in self._takes_parts:
+            text = "\n".join(_MARKS)
+            message: Message = {"role": role, "content": [{"type": "text", "text": text}]}
+            if role in ("system", "developer"):
+                messages = [message, _USER]
+            elif role == "user":
+                messages = [message]
+            elif role == "assistant":
+                messages = [_USER, message]
+            else:
+                messages = [_USER, _calling(_MARKS[:1], self.call_style), message]
+            self._takes_parts[role] = text in self._try(messages)
+        return self._takes_parts[role]
+
+    @cached_property
+    def call_style(self) -> CallStyle:
+        for empty_content in ("", None):
+            for arguments_as_text in (False, True):
+                style = CallStyle(empty_content, arguments_as_text)
+                text = self._try([_USER, _calling(_MARKS[:1], style)])
+                shows_call = _MARKS[0] in text or _ARGUMENTS_AS_TEXT in text
+                if shows_call and repr(_ARGUMENTS) not in text:  # a pasted dict has Python's spelling
+                    return style
+        return CallStyle()
+
+    @cached_property
+    def hides_calls_beside_text(self) -> bool:
+        with_text = _calling(_MARKS[:1], self.call_style) | {"content": "!"}
+        return self._shows_calls and _MARKS[0] not in self._try([_USER, with_text])
+
+    @cached_property
+    def takes_one_call_a_turn(self) -> bool:
+        return self._shows_calls and not self._shows_both([_USER, _calling(_MARKS, self.call_style)])
+
+    @cached_property
+    def _shows_calls(self) -> bool:
+        return _MARKS[0] in self._try([_USER, _calling(_MARKS[:1], self.call_style)])
+
+    def _shows_both(self, messages: list[Message]) -> bool:
+        text = self._try(messages)
+        return all(mark in text for mark in _MARKS)
+
+    def _try(self, messages: list[Message]) -> str:
+        """The text, or nothing if the template refuses these messages."""
+        try:
+            return self._render(messages)
+        except ValueError:
+            return ""
+
+
+def _calling(names: tuple[str, ...], style: CallStyle) -> Message:
+    arguments = _ARGUMENTS_AS_TEXT if style.arguments_as_text else _ARGUMENTS
+    calls = [
+        # Some templates insist on an id of nine characters.
+        {"id": f"{index:09}", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for index, name in enumerate(names)
+    ]
+    return {"role": "assistant", "content": style.empty_content, "tool_calls": calls}

@@ -8,9 +8,24 @@ from concurrent.futures import Future
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nano_npu.text.marks import END_THINK
-from nano_npu.text.schema_parts import Schema
-from nano_npu.text.schemas import enforceable
+from nano_npu.config import EngineError
+from nano_npu.model_config import ModelConfig
+from nano_npu.text.schemas import Schema, enforceable
+from nano_npu.text.tokenizer import Tokenizer
+
+# The marks that give a reply its structure.
+
+
+THINK = "<think>"
+END_THINK = "</think>"
+
+_MARK = re.compile(r"</?(think|tool_call|arg_key|arg_value)>|<｜tool▁(calls?▁\w+|sep)｜>|｜DSML｜")  # noqa: RUF001
+
+
+def is_mark(token: str) -> bool:
+    """Whether parsers and grammars must take a token as text, even where a tokenizer calls it special."""
+    return bool(_MARK.fullmatch(token))
+
 
 if TYPE_CHECKING:
     from llguidance import LLParserLimits
@@ -20,8 +35,6 @@ T = TypeVar("T")
 MAX_CHOICES = 10_000
 MAX_GRAMMAR_LEN = 2**20  # characters
 
-# What a request is told if its grammar passes the checks, and later finds no way to go on.
-BREAKDOWN = "the grammar cannot go on; simplify structured_outputs or the schema"
 
 ANY_TEXT = "/(?s:.*)/"
 # The opposite of nothing. Only with this ending does the lexer see at once that barred text stays barred.
@@ -39,6 +52,12 @@ _EXCERPT = re.compile(r"\n *\d+ \|.*", re.DOTALL)  # an error's quotation of Lar
 # Cycles can make that chain longer than a schema's depth, but never longer than its number of parts.
 _STACK_BYTES = 128 * 2**20
 _stack_size_lock = threading.Lock()
+
+
+def check_can_constrain(tokenizer: Tokenizer, config: ModelConfig) -> None:
+    tokenizer.require("structured_outputs")
+    if not config.eos_token_ids:
+        raise ValueError("structured output needs a token to end with; set eos_token_id in config.json")
 
 
 def to_grammar(structured_outputs: Any) -> str:
@@ -61,14 +80,18 @@ def translate(structured_outputs: Any, strict: bool = True) -> str:
     match list(given.items()):
         case [("json", schema)]:
             grammar = _from_json_schema(schema, strict)
-        case [("json_object", wanted)]:
-            grammar = _from_json_object(wanted)
-        case [("regex", pattern)]:
-            grammar = f"start: {regex(_as_text('regex', pattern))}"
+        case [("json_object", True)]:
+            grammar = f"start: {json_value({'type': 'object'}, compact=True)}"
+        case [("json_object", other)]:
+            raise ValueError(f"json_object must be true, not {other!r:.80}")
+        case [("regex", str(pattern))]:
+            grammar = f"start: {regex(pattern)}"
         case [("choice", choices)]:
             grammar = _from_choice(choices)
-        case [("grammar", lark)]:
-            grammar = _as_text("grammar", lark)
+        case [("grammar", str(grammar))]:
+            pass
+        case [("regex" | "grammar" as kind, other)]:
+            raise ValueError(f"{kind} in structured_outputs must be a string, not {other!r:.80}")
         case _:
             raise ValueError(
                 "structured_outputs must have exactly one of json, json_object, regex, choice, grammar, "
@@ -95,12 +118,6 @@ def _from_json_schema(schema: Any, strict: bool) -> str:
         raise ValueError(f"cannot use structured_outputs: {error}") from None
 
 
-def _from_json_object(wanted: Any) -> str:
-    if wanted is not True:
-        raise ValueError(f"json_object must be true, not {wanted!r:.80}")
-    return f"start: {json_value({'type': 'object'}, compact=True)}"
-
-
 def _from_choice(choices: Any) -> str:
     is_list_of_strings = isinstance(choices, list | tuple) and all(isinstance(text, str) for text in choices)
     if not is_list_of_strings or not choices:
@@ -109,12 +126,6 @@ def _from_choice(choices: Any) -> str:
         raise ValueError(f"choice has {len(choices)} strings, above the limit of {MAX_CHOICES}")
     # As one terminal they cost the parser one item, and not one each.
     return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
-
-
-def _as_text(kind: str, value: Any) -> str:
-    if not isinstance(value, str):
-        raise ValueError(f"{kind} in structured_outputs must be a string, not {value!r:.80}")
-    return value
 
 
 # Pieces of Lark. The lexer is greedy and never backs up, so no terminal may run into what follows another.
@@ -187,7 +198,9 @@ def start_compiling(compile_grammar: Callable[[str], T], grammar: str) -> Future
         try:
             threading.Thread(target=run, daemon=True).start()
         except RuntimeError as error:  # the process is at its limit of memory or threads
-            future.set_exception(ValueError(f"no grammar can be compiled now: {error}"))
+            # This is no ValueError. In a step, that would fail the request on this rank alone, and the
+            # ranks would then sample different tokens.
+            raise EngineError(f"no grammar can be compiled now: {error}") from None
         finally:
             threading.stack_size(usual_size)
     return future
@@ -199,7 +212,7 @@ def find_problem(grammar: str) -> str | None:
         return f"its grammar has {len(grammar)} characters, above the limit of {MAX_GRAMMAR_LEN}"
     try:
         return start_compiling(_validate, grammar).result()
-    except ValueError as error:
+    except (ValueError, EngineError) as error:
         return f"{error!s:.500}"
 
 
@@ -212,3 +225,22 @@ def _validate(grammar: str) -> str | None:
     if not failed:
         return None
     return _EXCERPT.sub("", messages[0])[:500]
+
+
+# A server calls these two on every rank, so that no step waits for a compilation.
+
+
+def prepare_grammar(worker: Any, number: int, grammar: str | None) -> bool:
+    """Start compiling `grammar` and keep it under `number`. Returns whether it is ready.
+
+    Pass None to ask again. Raises the compiler's error, if there is one.
+    """
+    processor = worker.processors[-1]
+    if grammar is not None:
+        processor.kept[number] = processor.compile(grammar)
+    compilation = processor.kept[number]
+    return compilation.done() and compilation.result() is not None
+
+
+def release_grammar(worker: Any, number: int) -> None:
+    worker.processors[-1].kept.pop(number, None)

@@ -14,11 +14,17 @@ import PIL.Image
 
 from nano_npu.config import check_number
 from nano_npu.model_config import ModelConfig, read_json
-from nano_npu.request import Image, Prompt
+from nano_npu.request import Image, Prompt, PromptTooLong
 from nano_npu.text.images import ImageLoader
 
 _CHANNELS = 3  # red, green, blue
 _ROPE_AXES = 3  # time, row, column
+
+_SIZE_KEYS = {  # in the processor's settings, and in the model's `vision_config`
+    "patch_size": "patch_size",
+    "merge_size": "spatial_merge_size",
+    "temporal_patch_size": "temporal_patch_size",
+}
 
 
 class ImageProcessor:
@@ -31,7 +37,10 @@ class ImageProcessor:
         try:
             self.patch_size = config.vision_config["patch_size"]
             self.merge_size = config.vision_config["spatial_merge_size"]
-            _check_sizes_agree(settings, config.vision_config)
+            for name, key in _SIZE_KEYS.items():
+                size = config.vision_config[key]
+                if settings.get(name, size) != size:
+                    raise ValueError(f"its {name} is {settings[name]!r}, but the model's is {size}")
             self.min_pixels = _area(settings, "min_pixels", "shortest_edge")
             self.max_pixels = _area(settings, "max_pixels", "longest_edge")
             self.resample = PIL.Image.Resampling(settings.get("resample", PIL.Image.Resampling.BICUBIC))
@@ -62,7 +71,11 @@ class ImageProcessor:
                 start = index + num_added
                 repeats[index] = rows * columns
                 num_added += rows * columns - 1
-                _check_fits(len(token_ids) + num_added, max_model_len)
+                if len(token_ids) + num_added >= max_model_len:
+                    size = (
+                        f"at least {len(token_ids) + num_added} tokens with its images (see max_image_tokens)"
+                    )
+                    raise PromptTooLong(size, max_model_len)
                 images.append(self._patchify(image, rows, columns, start))
         # The ids are not yet checked against the vocabulary, so they may not fit a machine integer.
         expanded = np.repeat(np.array(token_ids, object), repeats).tolist()
@@ -77,22 +90,19 @@ class ImageProcessor:
         if area > self.max_pixels:
             rows, columns = self._shrink_to(self.max_pixels, height, width)
         elif area < self.min_pixels:
-            rows, columns = self._grow_to(self.min_pixels, height, width)
+            factor = math.sqrt(self.min_pixels / (height * width))
+            rows = math.ceil(height * factor / side)
+            columns = math.ceil(width * factor / side)
+            rows, columns = self._squeeze(rows, columns, self.max_pixels)
         if rows * columns > self.max_image_tokens:
             rows, columns = self._shrink_to(self.max_image_tokens * side**2, height, width)
         return rows, columns
 
     def _shrink_to(self, area: int, height: int, width: int) -> tuple[int, int]:
         factor = math.sqrt(height * width / area)
-        rows = max(1, math.floor(height / factor / self.token_side))
-        columns = max(1, math.floor(width / factor / self.token_side))
+        rows = max(1, int(height / factor / self.token_side))
+        columns = max(1, int(width / factor / self.token_side))
         return self._squeeze(rows, columns, area)
-
-    def _grow_to(self, area: int, height: int, width: int) -> tuple[int, int]:
-        factor = math.sqrt(area / (height * width))
-        rows = math.ceil(height * factor / self.token_side)
-        columns = math.ceil(width * factor / self.token_side)
-        return self._squeeze(rows, columns, self.max_pixels)
 
     def _squeeze(self, rows: int, columns: int, area: int) -> tuple[int, int]:
         """A very long image loses its shape to fit `area`, as it cannot get thinner than one token."""
@@ -135,15 +145,6 @@ class ImageProcessor:
         return offsets + shifts.cumsum(axis=0, dtype=np.int32)
 
 
-def _check_fits(num_tokens: int, max_model_len: int) -> None:
-    if num_tokens >= max_model_len:
-        raise ValueError(
-            f"the prompt is too long: with its images it has at least {num_tokens} tokens, which "
-            f"leave no room for output within max_model_len={max_model_len}; send fewer or smaller "
-            "images, or lower max_image_tokens"
-        )
-
-
 def _read_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
     """The image processor's file and settings. transformers 5 saves them inside the whole processor's."""
     path = folder / "processor_config.json"
@@ -152,17 +153,6 @@ def _read_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
         path = folder / "preprocessor_config.json"
         settings = read_json(path)
     return path, {name: value for name, value in settings.items() if value is not None}
-
-
-def _check_sizes_agree(settings: dict[str, Any], vision_config: dict[str, Any]) -> None:
-    model_sizes = {
-        "patch_size": vision_config["patch_size"],
-        "merge_size": vision_config["spatial_merge_size"],
-        "temporal_patch_size": vision_config["temporal_patch_size"],
-    }
-    for name, size in model_sizes.items():
-        if settings.get(name, size) != size:
-            raise ValueError(f"its {name} is {settings[name]!r}, but the model's is {size}")
 
 
 def _area(settings: dict[str, Any], name: str, newer_name: str) -> int:

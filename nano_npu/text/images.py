@@ -48,7 +48,9 @@ class ImageLoader:
         """An upright RGB image from a URL, a path, a file's bytes or a PIL image. It is freed on exit."""
         image = source
         if not isinstance(source, PIL.Image.Image):
-            image = _read_header(self._file_of(source))
+            file = io.BytesIO(self._file_of(source))
+            with _explaining_failures():
+                image = PIL.Image.open(file, formats=FORMATS)  # this reads only the header
         self._check_size(image)
         is_large = image.width * image.height > _LARGE_IMAGE
         turn = _TURNS_FOR_LARGE_IMAGES if is_large else _TURNS_FOR_SMALL_IMAGES
@@ -87,11 +89,6 @@ class ImageLoader:
 # Decoding
 
 
-def _read_header(data: bytes) -> PIL.Image.Image:
-    with _explaining_failures():
-        return PIL.Image.open(io.BytesIO(data), formats=FORMATS)
-
-
 def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
     """This uses `image` up. At most two copies of its pixels exist at any time."""
     if image.mode == "RGB" and not image.has_transparency_data:
@@ -101,7 +98,13 @@ def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
         strip_height = _STRIP_PIXELS // image.width
         for top in range(0, image.height, strip_height):
             bottom = min(top + strip_height, image.height)
-            rgb.paste(_convert(image.crop((0, top, image.width, bottom))), (0, top))
+            strip = image.crop((0, top, image.width, bottom))
+            if strip.mode.startswith("I;16"):  # pillow would clip 16-bit grey, which leaves it white
+                strip = PIL.Image.fromarray((np.asarray(strip) >> 8).astype(np.uint8))
+            if strip.has_transparency_data:
+                white = PIL.Image.new("RGBA", strip.size, "white")
+                strip = PIL.Image.alpha_composite(white, strip.convert("RGBA"))
+            rgb.paste(strip.convert("RGB"), (0, top))
         return rgb
 
 
@@ -124,44 +127,20 @@ def _too_large() -> ValueError:
     return ValueError(f"the image is past the limit of {limits}; scale it down")
 
 
-def _convert(image: PIL.Image.Image) -> PIL.Image.Image:
-    if image.mode.startswith("I;16"):  # pillow would clip 16-bit grey, which leaves it white
-        image = PIL.Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        white = PIL.Image.new("RGBA", image.size, "white")
-        image = PIL.Image.alpha_composite(white, image.convert("RGBA"))
-    return image.convert("RGB")
-
-
 # Fetching
 
 
 def _fetch(source: Any, allowed_hosts: Sequence[str], allow_paths: bool) -> bytes:
-    scheme = _scheme(source)
-    if scheme == "data":
+    start = source[:6].lower() if isinstance(source, str) else ""  # a data URL is megabytes long
+    if start.startswith("data:"):
         return _decode_data_url(source)
-    if scheme in ("http", "https"):
+    if start.startswith(("http:", "https:")):
         return _download(source, allowed_hosts)
     if not allow_paths:
         raise ValueError(f"an image must be a data: or http(s) URL, never a local file; got {source!r:.80}")
     if not isinstance(source, str | os.PathLike):
         raise ValueError(f"an image must be a PIL image, a path, a URL or a file's bytes, not {source!r:.80}")
-    if scheme == "file":
-        return _read_file(Path(unquote(urlsplit(str(source)).path)))
-    return _read_file(Path(source))
-
-
-def _scheme(source: Any) -> str | None:
-    """A URL's scheme, if it is one of ours. A data URL is megabytes long, so only its start is looked at."""
-    if not isinstance(source, str):
-        return None
-    for scheme in ("data", "http", "https", "file"):
-        if source[: len(scheme) + 1].lower() == f"{scheme}:":
-            return scheme
-    return None
-
-
-def _read_file(path: Path) -> bytes:
+    path = Path(unquote(urlsplit(str(source)).path) if start.startswith("file:") else source)
     try:
         return path.expanduser().read_bytes()
     except OSError as error:
@@ -214,14 +193,10 @@ def _get(client: httpx.Client, url: str, allowed_hosts: Sequence[str]) -> bytes:
                 continue
             if not response.is_success:
                 raise ValueError(f"the server answered {response.status_code}")
-            return _read_body(response)
+            data = bytearray()
+            for chunk in response.iter_raw():
+                data += chunk
+                if len(data) > MAX_DOWNLOAD_BYTES:
+                    raise ValueError(f"it is larger than {MAX_DOWNLOAD_BYTES / 2**20:g} MiB")
+            return bytes(data)
     raise ValueError(f"it redirects more than {MAX_REDIRECTS} times")
-
-
-def _read_body(response: httpx.Response) -> bytes:
-    data = bytearray()
-    for chunk in response.iter_raw():
-        data += chunk
-        if len(data) > MAX_DOWNLOAD_BYTES:
-            raise ValueError(f"it is larger than {MAX_DOWNLOAD_BYTES / 2**20:g} MiB")
-    return bytes(data)

@@ -4,8 +4,8 @@ import json
 from itertools import groupby
 from typing import Any
 
+from nano_npu.text.chat_templates import Message, TemplateTraits
 from nano_npu.text.special_tokens import Masks
-from nano_npu.text.template_traits import Message, TemplateTraits
 
 _ROLES = ("system", "user", "assistant", "tool")
 _INSTRUCTING_ROLES = ("system", "developer")
@@ -118,7 +118,14 @@ class MessageConverter:
         function = call.get("function")
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ValueError(f"a tool call needs a function with a name, not {call!r:.80}")
-        as_text, as_dict = _read_arguments(function.get("arguments") or "{}")
+        given = function.get("arguments") or "{}"  # clients send JSON text or a dict
+        try:
+            as_text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+            as_dict = json.loads(as_text)
+        except (TypeError, ValueError, RecursionError):
+            as_dict = None
+        if not isinstance(as_dict, dict):
+            raise ValueError(f"the arguments of a tool call must be a JSON object, not {given!r:.80}")
         arguments = as_text if self.traits.call_style.arguments_as_text else as_dict
         return {"type": "function", **call, "function": {**function, "arguments": arguments}}
 
@@ -150,16 +157,17 @@ def _with_one_instruction(messages: list[Message]) -> list[Message]:
     """The system and developer messages as one, which comes first."""
     instructions = [message for message in messages if message["role"] in _INSTRUCTING_ROLES]
     others = [message for message in messages if message["role"] not in _INSTRUCTING_ROLES]
-    text = "\n\n".join(_instruction_text(message["content"]) for message in instructions)
-    return [instructions[0] | {"content": text}, *others]
-
-
-def _instruction_text(content: str | list[dict[str, str]]) -> str:
-    if isinstance(content, str):
-        return content
-    if any(part["type"] == "image" for part in content):
-        raise ValueError("this chat template takes one system message; put the images in a user message")
-    return "\n".join(part["text"] for part in content)
+    texts = []
+    for message in instructions:
+        content = message["content"]
+        if not isinstance(content, str):
+            if any(part["type"] == "image" for part in content):
+                raise ValueError(
+                    "this chat template takes one system message; put the images in a user message"
+                )
+            content = "\n".join(part["text"] for part in content)
+        texts.append(content)
+    return [instructions[0] | {"content": "\n\n".join(texts)}, *others]
 
 
 def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
@@ -173,16 +181,12 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
             continue
         for message in run:
             turns += calls
-            calls = _one_for_each_call(message)
+            calls = [message]
+            if "tool_calls" in message:
+                first, *others = message["tool_calls"]
+                calls = [message | {"tool_calls": [first]}]
+                calls += [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
     return turns + calls
-
-
-def _one_for_each_call(message: Message) -> list[Message]:
-    if "tool_calls" not in message:
-        return [message]
-    first, *others = message["tool_calls"]
-    later = [{"role": message["role"], "content": "", "tool_calls": [call]} for call in others]
-    return [message | {"tool_calls": [first]}, *later]
 
 
 def _interleave(calls: list[Message], results: list[Message]) -> list[Message]:
@@ -198,15 +202,3 @@ def _interleave(calls: list[Message], results: list[Message]) -> list[Message]:
             place = place_of.get(str(result.get("tool_call_id")), place)
         groups[place].append(result)
     return [turn for group in groups for turn in group]
-
-
-def _read_arguments(given: Any) -> tuple[str, dict[str, Any]]:
-    """A call's arguments both as JSON text and as a dict. Clients send either."""
-    try:
-        text = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-        arguments = json.loads(text)
-    except (TypeError, ValueError, RecursionError):
-        arguments = None
-    if not isinstance(arguments, dict):
-        raise ValueError(f"the arguments of a tool call must be a JSON object, not {given!r:.80}")
-    return text, arguments

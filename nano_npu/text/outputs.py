@@ -1,19 +1,12 @@
 """The results that `LLM` returns, and how the engine's updates are collected into them."""
 
+import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from nano_npu import request
-from nano_npu.request import Logprobs, SamplingParams, Update
-from nano_npu.text.detokenizer import Detokenizer
+from nano_npu.request import Logprob, Logprobs, SamplingParams, Update
 from nano_npu.text.tokenizer import Tokenizer
-
-
-class Logprob(request.Logprob):
-    """The engine's entry, with its token's text. That is None with `detokenize=False`."""
-
-    decoded_token: str | None = None
 
 
 @dataclass
@@ -57,7 +50,7 @@ class Completion:
         self.logprobs: list[Logprobs] | None = None if params.logprobs is None else []
         self.finish_reason: str | None = None
         self.stop_reason: int | str | None = None
-        self.error: str | None = None
+        self.error: Exception | None = None
         self.num_cached_tokens = 0
         self.prompt_logprobs: list[Logprobs | None] | None = None
 
@@ -84,21 +77,18 @@ class Completion:
             logprobs=self.with_texts(self.logprobs),
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
-            error=self.error,
+            error=str(self.error) if self.error else None,
         )
 
-    def with_texts(self, positions: Sequence[Logprobs | None] | None) -> Any:
-        """The same log-probabilities, as `LLM` reports them."""
-        if positions is None:
-            return None
-        return [position and self._with_text(position) for position in positions]
+    def with_texts(self, positions: Any) -> Any:
+        """Fill in each `decoded_token` of a list of log-probabilities, as `LLM` reports them."""
+        if positions is None or not self.params.detokenize:
+            return positions
 
-    def _with_text(self, position: Logprobs) -> dict[int, Logprob]:
-        entries = {token_id: Logprob(*entry) for token_id, entry in position.items()}
-        if self.params.detokenize:
-            for token_id, entry in entries.items():
-                entry.decoded_token = self.tokenizer.token_bytes(token_id).decode(errors="replace")
-        return entries
+        def with_text(token: int, entry: Logprob) -> Logprob:
+            return entry._replace(decoded_token=self.tokenizer.token_bytes(token).decode(errors="replace"))
+
+        return [row and {token: with_text(token, entry) for token, entry in row.items()} for row in positions]
 
     def feed(self, update: Update) -> str:
         """Take in an update, and return the text that has become safe to show."""
@@ -119,7 +109,10 @@ class Completion:
             num_taken = len(self.token_ids) - len(self.logprobs)  # a stop string drops the tokens after it
             self.logprobs += update.logprobs[:num_taken]
         if update.finish_reason and not self.finish_reason:
-            self._finish(update)
+            self.finish_reason = update.finish_reason
+            self.error = update.error
+            if update.finish_reason == "stop" and self.token_ids[-1] in (self.params.stop_token_ids or ()):
+                self.stop_reason = self.token_ids[-1]
         return text
 
     def _decode(self, update: Update) -> str:
@@ -142,10 +135,46 @@ class Completion:
             text += self._detokenizer.flush()
         return text
 
-    def _finish(self, update: Update) -> None:
-        """Record why the engine ended the request."""
-        self.finish_reason = update.finish_reason
-        self.error = update.error
-        stop_token_ids = self.params.stop_token_ids or ()
-        if update.finish_reason == "stop" and self.token_ids[-1] in stop_token_ids:
-            self.stop_reason = self.token_ids[-1]
+
+# From tokens to text as they come, holding back what may yet prove to be a stop string.
+
+
+class Detokenizer:
+    """Decodes one choice's tokens. The text that it has returned is never taken back."""
+
+    def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
+        self.tokenizer = tokenizer
+        self.stop_strings = params.stop_strings
+        self.includes_stop = params.include_stop_str_in_output
+        self.skipped_ids = tokenizer.special_ids if params.skip_special_tokens else frozenset()
+        self.matched_stop: str | None = None  # once it is set, the text has ended
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # keeps an unfinished character
+        self._held = ""  # text that may be the start of a stop string
+
+    def add(self, token_id: int, may_stop: bool) -> str:
+        """Take in a token, and return the text that has become safe to show."""
+        if token_id in self.skipped_ids:
+            return ""
+        text = self._held + self._utf8.decode(self.tokenizer.token_bytes(token_id))
+        if not self.stop_strings:
+            return text
+
+        matches = []
+        for stop in self.stop_strings:
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # it must end in the new text
+            if start >= 0:
+                matches.append((start + len(stop), start, stop))
+        if may_stop and matches:
+            # The match that ends first wins, so that the result does not depend on how tokens are cut.
+            end, start, self.matched_stop = min(matches)
+            return text[: end if self.includes_stop else start]
+
+        num_safe = 0
+        while not any(stop.startswith(text[num_safe:]) for stop in self.stop_strings):
+            num_safe += 1
+        self._held = text[num_safe:]
+        return text[:num_safe]
+
+    def flush(self) -> str:
+        """What is still held back when the output ends without a stop string."""
+        return self._held + self._utf8.decode(b"", final=True)

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import Prompt, SamplingParams, as_token_ids
-from nano_npu.text.grammars import to_grammar
+from nano_npu.text.chat_templates import Message, TemplateTraits
+from nano_npu.text.grammars import check_can_constrain, to_grammar
 from nano_npu.text.messages import MessageConverter, is_list_of_dicts, mask_typed_tokens
 from nano_npu.text.special_tokens import Masks, Span, SpecialTokens
-from nano_npu.text.template_traits import Message, TemplateTraits
 from nano_npu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -49,8 +49,11 @@ class PromptBuilder:
         self.allow_paths = allow_paths
         self.escape_special_tokens = escape_special_tokens
         self.takes_images = bool(model_config.get("vision_config"))
-        # Once the engine knows it, set this: no memory is then spent on images that cannot fit.
-        self.max_model_len: int | None = None
+
+    @cached_property
+    def max_model_len(self) -> int:
+        """Assign the engine's own value once it is known, so that no memory goes to images that cannot fit."""
+        return self.model_config.context_len
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -72,11 +75,7 @@ class PromptBuilder:
         if params.stop:
             self.tokenizer.require("stop")
         if params.structured_outputs is not None:
-            self.tokenizer.require("structured_outputs")
-            if not self.model_config.eos_token_ids:
-                raise ValueError(
-                    "structured output needs a token to end with; set eos_token_id in config.json"
-                )
+            check_can_constrain(self.tokenizer, self.model_config)
             to_grammar(params.structured_outputs)
 
     def from_ids(self, ids: Any, images: Sequence[Any] = ()) -> Prompt:
@@ -98,8 +97,7 @@ class PromptBuilder:
         from nano_npu.text.images import ImageLoader
 
         loader = ImageLoader(self.allowed_image_hosts, self.allow_paths)
-        max_model_len = self.max_model_len or self.model_config.context_len
-        return self.image_processor.expand(ids, images, loader, max_model_len)
+        return self.image_processor.expand(ids, images, loader, self.max_model_len)
 
     def from_text(self, text: str, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
         return self.from_ids(self.tokenizer.encode(text, add_special_tokens), images)
@@ -133,7 +131,7 @@ class PromptBuilder:
         messages = converter.convert(messages)
         self._check_text_only(converter.images)
 
-        masks = Masks(self.special_tokens, self.max_model_len or self.model_config.context_len)
+        masks = Masks(self.special_tokens, self.max_model_len)
         if self.escape_special_tokens:
             for message in messages:
                 mask_typed_tokens(message, masks)

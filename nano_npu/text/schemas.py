@@ -2,20 +2,88 @@
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
-from nano_npu.text.schema_parts import (
-    MAX_PARTS,
-    TYPES,
-    Schema,
-    listed_values,
-    parts,
-    properties_of,
-    required_of,
-    resolve,
-    type_names,
-)
-from nano_npu.text.string_formats import FORMAT_PATTERNS
+# Finding one's way in a JSON schema that nobody has checked: its references, branches and fields.
+
+
+Schema = dict[str, Any]
+
+MAX_PARTS = 10_000  # subschemas, and the values in `enum` and `const`
+
+TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
+
+
+def resolve(reference: Any, root: Schema) -> Any:
+    """What a `$ref` points to, or None if that is not in `root`."""
+    if not isinstance(reference, str):
+        return None
+    document, _, fragment = reference.partition("#")
+    if document and document != root.get("$id"):
+        return _find_definition(root, "$id", reference)
+    if fragment and not fragment.startswith("/"):
+        return _find_definition(root, "$anchor", fragment)
+
+    target: Any = root
+    for step in unquote(fragment).split("/")[1:]:
+        if isinstance(target, list) and step.isdecimal() and int(step) < len(target):
+            target = target[int(step)]
+        elif isinstance(target, dict):
+            target = target.get(step.replace("~1", "/").replace("~0", "~"))
+        else:
+            return None
+    return target
+
+
+def _find_definition(root: Schema, keyword: str, name: str) -> Schema | None:
+    definitions = root.get("$defs", root.get("definitions"))
+    if isinstance(definitions, dict) and len(definitions) <= MAX_PARTS:
+        for definition in definitions.values():
+            if isinstance(definition, dict) and definition.get(keyword) == name:
+                return definition
+    return None
+
+
+def parts(schema: Any, root: Schema) -> Iterator[Schema]:
+    """`schema`, and all that describe the same value through `$ref`, `anyOf`, `oneOf` and `allOf`."""
+    waiting = [schema]
+    seen: set[int] = set()
+    while waiting and len(seen) < MAX_PARTS:
+        part = waiting.pop()
+        if not isinstance(part, dict) or id(part) in seen:
+            continue
+        seen.add(id(part))
+        yield part
+        waiting.append(resolve(part.get("$ref"), root))
+        for keyword in ("anyOf", "oneOf", "allOf"):
+            if isinstance(part.get(keyword), list):
+                waiting += reversed(part[keyword])
+
+
+def type_names(schema: Schema) -> list[Any]:
+    names = schema.get("type", [])
+    return names if isinstance(names, list) else [names]
+
+
+def listed_values(schema: Schema) -> list[Any]:
+    """Those of `const` or `enum`."""
+    if "const" in schema:
+        return [schema["const"]]
+    values = schema.get("enum")
+    return values if isinstance(values, list) else []
+
+
+def properties_of(schema: Schema) -> Schema:
+    properties = schema.get("properties")
+    return properties if isinstance(properties, dict) else {}
+
+
+def required_of(schema: Schema) -> list[Any]:
+    required = schema.get("required")
+    return required if isinstance(required, list) else []
+
 
 MAX_DEPTH = 100  # through references too
 MAX_OPTIONAL_FIELDS = 1000  # of one object: a mask's cost grows with their square
@@ -65,7 +133,10 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
     rewritten = rewriter.rewrite(schema, depth=1)
     if rewritten is False:
         raise ValueError("no value fits the schema")
-    rewriter.require_tags()
+    # pydantic gives a union's tag a default, and so leaves it optional, but cannot read a value without it.
+    for original, copy in rewriter.copies:
+        if original in rewriter.tags and rewriter.tags[original] not in required_of(copy):
+            copy["required"] = [*required_of(copy), rewriter.tags[original]]
     rewritten = rewritten | {"$defs": rewriter.definitions}
     for reference in rewriter.recursive:
         if any(part.get("$ref") == reference for part in parts(resolve(reference, rewritten), rewritten)):
@@ -110,12 +181,19 @@ class _Rewriter:
 
         rewritten: Schema = {}
         self.copies.append((id(schema), rewritten))
-        schema = self._with_tagged_union(self._with_property_names(_without_nulls(schema)))
+        # Some tools write null for a keyword that they leave unset.
+        schema = {
+            keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"
+        }
+        schema = self._with_tagged_union(self._with_property_names(schema))
         for keyword, value in schema.items():
             rewritten |= self._rewrite_keyword(keyword, value, schema, depth + 1)
         if "patternProperties" in schema and "patternProperties" not in rewritten:
             rewritten.pop("additionalProperties", None)  # it would now bar the fields of those patterns
-        self._check_optional_fields(rewritten)
+        if len(properties_of(rewritten).keys() - set(required_of(rewritten))) > MAX_OPTIONAL_FIELDS:
+            raise SchemaTooLarge(
+                f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields"
+            )
         return rewritten
 
     def _rewrite_keyword(self, keyword: str, value: Any, schema: Schema, depth: int) -> Schema:
@@ -204,12 +282,6 @@ class _Rewriter:
             return union
         return schema
 
-    def require_tags(self) -> None:
-        """pydantic gives a tag a default, and so leaves it optional, but cannot read a union without it."""
-        for original, copy in self.copies:
-            if original in self.tags and self.tags[original] not in required_of(copy):
-                copy["required"] = [*required_of(copy), self.tags[original]]
-
     def _tells_apart(self, tag: str, branches: list[Schema]) -> bool:
         seen: set[str] = set()
         for branch in branches:
@@ -230,6 +302,8 @@ class _Rewriter:
     def _give_up(self, keyword: str, reason: str) -> None:
         if self.strict:
             raise ValueError(f"{keyword} in a strict schema cannot be enforced: {reason}")
+
+    # The limits
 
     # The limits
 
@@ -254,17 +328,6 @@ class _Rewriter:
         if self.num_parts + num_parts > MAX_PARTS:
             raise SchemaTooLarge(f"the schema has more than {MAX_PARTS} subschemas and listed values")
 
-    def _check_optional_fields(self, schema: Schema) -> None:
-        if len(properties_of(schema).keys() - set(required_of(schema))) > MAX_OPTIONAL_FIELDS:
-            raise SchemaTooLarge(
-                f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields"
-            )
-
-
-def _without_nulls(schema: Schema) -> Schema:
-    """Some tools write null for a keyword that they leave unset."""
-    return {keyword: value for keyword, value in schema.items() if value is not None or keyword == "const"}
-
 
 def _can_enforce(keyword: str, schema: Schema) -> bool:
     """Compile one keyword alone, or for an object's keywords, with the names of its fields."""
@@ -278,3 +341,30 @@ def _can_enforce(keyword: str, schema: Schema) -> bool:
         trial[keyword] = dict.fromkeys(schema[keyword], True)
     failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: %json {json.dumps(trial)}")
     return not failed
+
+
+# The values of a schema's `format` that are enforced. Any other is only a label.
+#
+# llguidance has its own patterns for JSON strings. These are for strings that a call format writes without
+# quotes, and each allows the usual spellings.
+
+
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOSTNAME = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+_URI_TEXT = rf"([\w.~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})*"
+FORMAT_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": r"P(\d+W|\d+[YMD]|\d+Y\d+M|(\d+Y)?\d+M\d+D|(\d+D)?T(\d+[HMS]|\d+H\d+M|(\d+H)?\d+M\d+S))",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOSTNAME}",
+    "hostname": _HOSTNAME,
+    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
+    "ipv6": rf"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
+    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
+}

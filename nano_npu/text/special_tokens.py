@@ -12,6 +12,7 @@ from itertools import groupby
 
 import tokenizers
 
+from nano_npu.request import PromptTooLong
 from nano_npu.text.tokenizer import Tokenizer
 
 Span = tuple[int, int]  # a start and an end in a text
@@ -111,10 +112,7 @@ class Masks:
 
     def _mask(self, match: re.Match[str]) -> str:
         if len(self._typed) == self.max_model_len:  # each will be a token at least
-            raise ValueError(
-                f"the prompt is too long: it has more than max_model_len={self.max_model_len} tokens; "
-                "shorten it"
-            )
+            raise PromptTooLong(f"more than {self.max_model_len} tokens", self.max_model_len)
         self._typed.append(match[0])
         return f"{self._edge}{len(self._typed) - 1}{self._edge}"
 

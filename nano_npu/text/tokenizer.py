@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import tokenizers
+from tokenizers import decoders, normalizers, pre_tokenizers, processors
 
-from nano_npu.model_config import read_tokenizer_config
-from nano_npu.text.chat_templates import load_templates, render_continued, render_template
-from nano_npu.text.tokenizer_files import find_named_tokens, load_backend, read_text
+from nano_npu.model_config import read_json, read_json_if_present, read_text, read_tokenizer_config
+from nano_npu.text.chat_templates import compile_template, load_templates, render_continued, render_template
 
 # A byte-level vocabulary writes printable bytes as themselves and the rest, in order, from U+0100.
 _PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
@@ -66,6 +66,7 @@ class Tokenizer:
             if not Path(source).is_file():
                 raise ValueError(f"chat_template is neither a file nor Jinja text: {source!r:.200}")
             source = read_text(Path(source))
+        compile_template(source)  # a syntax error is reported now, and not to every chat
         self.chat_template = source
         self.templates = {"default": source}
 
@@ -113,7 +114,10 @@ class Tokenizer:
         if token is None:
             return b""
         if '"ByteLevel"' in self._decoder_json:
-            return _from_byte_level(token)
+            try:
+                return token.translate(_BYTE_OF_STAND_IN).encode("latin-1")
+            except UnicodeEncodeError:  # a special token that was written into the vocabulary as it is
+                return token.encode()
         if '"ByteFallback"' in self._decoder_json and (match := _FALLBACK_BYTE.fullmatch(token)):
             return bytes.fromhex(match[1])
         if not self._decoder_json:  # without a decoder, the library joins tokens with spaces
@@ -178,8 +182,93 @@ class Tokenizer:
         return self.chat_template
 
 
-def _from_byte_level(token: str) -> bytes:
-    try:
-        return token.translate(_BYTE_OF_STAND_IN).encode("latin-1")
-    except UnicodeEncodeError:  # a special token that was written into the vocabulary as it is
-        return token.encode()
+# Builds a `tokenizers.Tokenizer` from a model's files, old or new. No code of the model's is run.
+
+
+_WORD_PATTERNS = Path(__file__).parents[1] / "models" / "word_patterns.json"
+_ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def find_named_tokens(config: dict[str, Any]) -> dict[str, str]:
+    """The texts of `bos_token` and its kin, which are saved as strings or as objects."""
+    named = {}
+    for name, token in config.items():
+        if not name.endswith("_token"):
+            continue
+        text = token["content"] if isinstance(token, dict) else token
+        if isinstance(text, str):  # add_bos_token, for one, is a switch
+            named[name] = text
+    return named
+
+
+def load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer | None:
+    """From tokenizer.json, or else from vocab.json and merges.txt. None if the folder has neither."""
+    if (folder / "tokenizer.json").exists():
+        backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
+        backend.no_truncation()  # both may have been saved from training
+        backend.no_padding()
+        _add_missing_tokens(backend, folder, config)
+        return backend
+    if (folder / "vocab.json").exists():
+        backend = _byte_level_bpe(folder, config)
+        _add_missing_tokens(backend, folder, config)
+        bos = find_named_tokens(config).get("bos_token")
+        if bos and config.get("add_bos_token"):
+            token = {"id": "bos", "ids": [backend.token_to_id(bos)], "tokens": [bos]}
+            backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[token])
+        return backend
+    return None
+
+
+def _add_missing_tokens(backend: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]) -> None:
+    """Add the tokens that only the folder's other files know."""
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    listed = config.get("added_tokens_decoder")
+    if not listed:
+        ids_by_text = read_json_if_present(folder / "added_tokens.json")
+        listed = {token_id: {"content": text} for text, token_id in ids_by_text.items()}
+
+    for token_id in sorted(listed, key=int):  # a new token takes the next free id, so order matters
+        fields = {key: value for key, value in listed[token_id].items() if key in _ADDED_TOKEN_FIELDS}
+        text = fields["content"]
+        if text in known:
+            continue
+        known.add(text)
+        backend.add_tokens([tokenizers.AddedToken(**fields)])
+        if backend.token_to_id(text) != int(token_id):
+            raise ValueError(f"the added token {text} is listed as id {token_id}, which does not fit")
+
+    named = find_named_tokens(config).values()
+    backend.add_special_tokens([text for text in named if text and text not in known])
+
+
+def _byte_level_bpe(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    # The two files do not say how text is split into words: the tokenizer's class implies it. The table is
+    # kept with the families, and is JSON because importing `models` would load torch.
+    patterns = read_json(_WORD_PATTERNS)
+    tokenizer_class = str(config.get("tokenizer_class")).removesuffix("Fast")
+    if tokenizer_class not in patterns:
+        raise ValueError(
+            f"without tokenizer.json, tokenizer_config.json must name one of {', '.join(patterns)} "
+            f"as its tokenizer_class, not {tokenizer_class}"
+        )
+    word_pattern = patterns[tokenizer_class]  # None is the byte-level pre-tokenizer's own pattern
+
+    lines = read_text(folder / "merges.txt").splitlines()
+    merges: Any = [tuple(line.split()) for line in lines if line.strip() and not line.startswith("#version")]
+    if set(map(len, merges)) != {2}:
+        raise ValueError("merges.txt must list pairs of tokens")
+    vocab = read_json(folder / "vocab.json")
+    if set(map(type, vocab.values())) != {int}:
+        raise ValueError("vocab.json must map tokens to integers")
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, merges))
+
+    steps: list[Any] = []
+    if word_pattern:
+        backend.normalizer = normalizers.NFC()
+        steps.append(pre_tokenizers.Split(tokenizers.Regex(word_pattern), "isolated"))
+    add_prefix_space = bool(config.get("add_prefix_space"))
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space, use_regex=not word_pattern))
+    backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    backend.decoder = decoders.ByteLevel()
+    return backend

@@ -1,4 +1,11 @@
-"""The engine's `Executor`. Rank 0 runs in the caller's process, and the other ranks repeat its calls."""
+"""The devices, as the engine sees them. Each has a process, which is called a *rank*.
+
+Rank 0 runs in the caller's process, so with one device `Executor.launch` just calls `Runner.launch`. With
+more devices, the other ranks repeat each call.
+
+The ranks form `dp_size` data-parallel *attention groups*, usually one. Each group serves its own requests.
+So a list of plans or results has one entry for each group, and a rank gets only its own group's entry.
+"""
 
 import os
 import pickle
@@ -16,18 +23,17 @@ from typing import Any, NoReturn, TypeVar
 import torch
 import torch.distributed as dist
 
-from nano_npu.config import EngineConfig, EngineError
-from nano_npu.device.registry import importable_name
-from nano_npu.logits.grammar import GrammarOrder
-from nano_npu.logits.processors import LogitsProcessor
+from nano_npu.config import EngineConfig, EngineError, importable_name
+from nano_npu.device import portable_device
+from nano_npu.logits import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import check_layout
-from nano_npu.plan import BatchShape, GraphKey, Plan, Result, SamplingBatch
+from nano_npu.plan import BatchShape, GraphKey, Plan, Result
 from nano_npu.runner import Runner
+from nano_npu.sampler import SamplingBatch
 from nano_npu.workers import channel as channels
-from nano_npu.workers.process import ONE_NODE_DEFAULTS, torchrun_rank
-from nano_npu.workers.watchdog import Watchdog
-from nano_npu.workers.worker import LINGER, Call, Worker, serve
+from nano_npu.workers.process import ONE_NODE_DEFAULTS, Watchdog, torchrun_rank
+from nano_npu.workers.worker import LINGER, STEP_HUNG, Call, Worker, serve
 
 T = TypeVar("T")
 
@@ -35,7 +41,7 @@ _EXIT_TIMEOUT = 10.0  # seconds that the other ranks get to leave by themselves
 _DEATH_TIMEOUT = LINGER / 5  # for a death to show; well before the deaths that it causes
 
 
-class RankExecutor:
+class Executor:
     """A failure on any rank stops them all. The caller gets an exception, or else the watchdog exits."""
 
     def __init__(
@@ -46,6 +52,7 @@ class RankExecutor:
         rank = torchrun_rank()
         local_rank = 0 if rank is None else int(os.environ["LOCAL_RANK"])
         self.config = config
+        self.processor_types = processors
         self.worker = Worker(rank or 0, local_rank, config, model_config, processors)
 
         self.channels: list[Connection] = []  # to ranks 1, 2, ...
@@ -55,7 +62,7 @@ class RankExecutor:
         self.first_dead: Connection | None = None
         self.stopped: str | None = None  # why no more calls are taken
         self.cleanup = ExitStack()
-        self.watchdog = Watchdog(config.step_timeout, self._find_death, self._kill)
+        self.watchdog = Watchdog(config.step_timeout, STEP_HUNG, self._kill, self._find_death)
         try:
             self._start(under_torchrun=rank is not None)
         except BaseException as error:
@@ -87,11 +94,12 @@ class RankExecutor:
     def forget(self, request_id: int) -> None:
         self._call(Call(Runner.forget, (request_id,)))
 
-    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]:
-        """Those of `order.check` that every rank has compiled, and what is wrong with each, if anything."""
-        answers = self._call(Call(Worker.order_grammars, (order,), is_for_worker=True))
-        done = [number for number in order.check if all(number in answer for answer in answers)]
-        return {number: answers[0][number] for number in done}
+    def on_every_rank(self, function: Callable[..., T], *arguments: Any) -> list[T]:
+        outcomes = self._call(Call(Worker.attempt, (function, *arguments), is_for_worker=True))
+        for _, error in outcomes:
+            if error:
+                raise error
+        return [result for result, _ in outcomes]
 
     def close(self) -> None:
         if self.stopped:
@@ -129,8 +137,8 @@ class RankExecutor:
 
     def _spawn(self) -> str:
         """Start the other ranks on this node. They meet through a file, whose path is returned."""
-        names = [_importable_name(processor) for processor in self.worker.processor_types]
-        config = replace(self.config, device=importable_name(self.config.device), logits_processors=())
+        names = [importable_name(processor, "logits processor") for processor in self.processor_types]
+        config = replace(self.config, device=portable_device(self.config.device), logits_processors=())
         for name in ONE_NODE_DEFAULTS.keys() - os.environ.keys():
             os.environ[name] = ONE_NODE_DEFAULTS[name]
             self.cleanup.callback(os.environ.pop, name, None)
@@ -183,7 +191,7 @@ class RankExecutor:
                     to_group_leaders = self.channels[group_size - 1 :: group_size]  # rank 0 has no channel
                     results += map(self._receive, to_group_leaders)
         except BaseException as error:
-            self.watchdog.call = None  # in case a signal handler has raised just as the call ended
+            self.watchdog.pause()  # in case a signal handler has raised just as the call ended
             if self.channels:  # the ranks are out of step now
                 self._fail(error)
             raise
@@ -283,12 +291,3 @@ def _check_launch(config: EngineConfig) -> None:
             "torch.distributed is already in use in this process, which can hold one engine of several "
             "ranks at a time; close the other one, or start this one in a process of its own"
         )
-
-
-def _importable_name(processor: type[LogitsProcessor]) -> str:
-    if processor.__module__ == "__main__" or "." in processor.__qualname__:
-        raise ValueError(
-            f"the other ranks cannot import the logits processor {processor.__qualname__}; "
-            "define it at the top level of a module other than the main script"
-        )
-    return f"{processor.__module__}:{processor.__qualname__}"

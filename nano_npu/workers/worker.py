@@ -14,24 +14,23 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 import torch.distributed as dist
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import EngineConfig, import_class
 from nano_npu.device import open_device
-from nano_npu.device.exchange import open_exchange
 from nano_npu.device.host_memory import refusing_what_does_not_fit
-from nano_npu.device.parallel import Parallel
-from nano_npu.logits.grammar import GrammarOrder, find_grammar
-from nano_npu.logits.processors import LogitsProcessor, import_processor
+from nano_npu.device.parallel import Parallel, open_exchange
+from nano_npu.logits import LogitsProcessor
 from nano_npu.memory import start_runner, wanted_capacity
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
 from nano_npu.workers.channel import first_closed
-from nano_npu.workers.process import portable, start_logging
-from nano_npu.workers.watchdog import GRACE, Watchdog
+from nano_npu.workers.process import GRACE, Watchdog, portable, start_logging
 
 logger = logging.getLogger(__name__)
 
 # A rank that fails stays this long, so that the first channel to close is the cause and not a consequence.
 LINGER = 0.5
+
+STEP_HUNG = "a step hung for step_timeout={:g} s (raise it if steps are that slow)"
 
 
 class Call(NamedTuple):
@@ -52,7 +51,7 @@ class Worker:
         local_rank: int,
         config: EngineConfig,
         model_config: ModelConfig,
-        processor_types: Sequence[type[LogitsProcessor]],
+        processor_types: Sequence[type | str],
     ) -> None:
         self.rank = rank
         self.local_rank = local_rank  # which of this node's devices it has
@@ -86,7 +85,8 @@ class Worker:
         exchange = open_exchange(config, self.model_config, self.device, self.wanted, self.connected)
         parallel = Parallel.of(config, self.rank, self.connected, exchange)
         self.loaded = load(config, self.model_config, self.device, parallel)
-        self.processors = [make(self.model_config, self.device) for make in self.processor_types]
+        types = [import_class(entry, LogitsProcessor, "logits processor") for entry in self.processor_types]
+        self.processors = [make(self.model_config, self.device) for make in types]
 
     @refusing_what_does_not_fit()
     def prepare(self) -> None:
@@ -97,8 +97,12 @@ class Worker:
     def run(self, call: Call) -> Any:
         return call.method(self if call.is_for_worker else self.runner, *call.arguments)
 
-    def order_grammars(self, order: GrammarOrder) -> dict[int, str | None]:
-        return find_grammar(self.processors).follow(order)
+    def attempt(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
+        """Return the result of `function(self, *arguments)`, or its error, which does not stop the rank."""
+        try:
+            return function(self, *arguments), None
+        except Exception as error:
+            return None, portable(error, f"rank {self.rank} failed")
 
     def close(self) -> None:
         """Let go of whatever the start has made. Graphs go before the communicators that they use."""
@@ -125,7 +129,7 @@ def serve(worker: Worker, channel: Connection, parent: int | None = None) -> NoR
         return "rank 0 has gone" if is_closed or is_orphan else None
 
     timeout = worker.config.step_timeout + GRACE  # so that rank 0 is the one to report a hang
-    watchdog = Watchdog(timeout, find_death, lambda: None)
+    watchdog = Watchdog(timeout, STEP_HUNG, lambda: None, find_death)
     try:
         _follow_start(worker, channel)
         _follow_calls(worker, channel, watchdog)
@@ -178,10 +182,4 @@ def main() -> None:
     start_logging(prefix=f"rank {rank}: ")
     channel = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
-        config, model_config, names = channel.recv()
-        try:
-            processor_types = [import_processor(name) for name in names]
-        except ValueError as error:
-            channel.send(error)
-            return
-        serve(Worker(rank, rank, config, model_config, processor_types), channel, os.getppid())
+        serve(Worker(rank, rank, *channel.recv()), channel, os.getppid())

@@ -9,7 +9,7 @@ import torch
 
 from nano_npu import bench, operators
 from nano_npu.bench.check import collectives
-from nano_npu.bench.check.findings import Finding, difference
+from nano_npu.bench.check.audit import Finding, difference
 
 
 def test_kernels_graphs_and_collectives_pass(tmp_path, monkeypatch, capsys):

@@ -8,13 +8,13 @@ from nano_npu import quant
 from nano_npu.checkpoint import ExpertNames, Shard, Weights, matrices, read_matrix
 from nano_npu.checkpoint.base import Format, TensorInfo
 from nano_npu.checkpoint.files import SafetensorsCheckpoint
+from nano_npu.cli.meta_device import MetaCheckpoint
 from nano_npu.device import open_device
 from nano_npu.device.parallel import Parallel
-from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
-from nano_npu.layers.dense import ConcatLinear
+from nano_npu.layers.dispatch import ExpertGroups
 from nano_npu.layers.moe import MoE, softmax_router
-from nano_npu.layers.token_dispatch import ExpertGroups
 from nano_npu.model_config import ModelConfig
+from nano_npu.quant import ConcatLinear
 from tests.support import judge, tiny
 
 

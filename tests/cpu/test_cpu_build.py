@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from nano_npu import cpu
-from nano_npu.cpu import build, loader, native
+from nano_npu.cpu import build, native
+from nano_npu.models import loader
 
 
 @pytest.fixture

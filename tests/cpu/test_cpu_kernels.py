@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_leaves
 
 from nano_npu import cpu, operators
 from nano_npu.cpu import build as builder
-from nano_npu.cpu import extras, kernels, loader, native
+from nano_npu.cpu import extras, kernels, native
 from nano_npu.cpu.kernels import launch
-from nano_npu.cpu.kernels.aten import launch_for
 from nano_npu.cpu.native import encode
 from nano_npu.cpu.packing import PackedScales
+from nano_npu.models import loader
 from tests.support import kernel_builds
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]

@@ -4,7 +4,7 @@ import pytest
 
 from nano_npu import LLM
 from nano_npu.cpu.recording import NativeCalls
-from tests.support import quantized, tiny
+from tests.support import inside, quantized, tiny
 
 
 @pytest.mark.parametrize(
@@ -29,8 +29,8 @@ def test_int4_layers_and_experts_are_one_native_call(tmp_path):
 
 def assert_native(folder, **options):
     with LLM(folder, device="cpu", max_model_len=64, num_blocks=8, graph_bs_decode=[1, 4], **options) as llm:
-        num_axes = llm.engine.executor.runner.model.rope.num_axes
-        for graph in llm.engine.executor.runner.graphs.graphs.values():
+        num_axes = inside.model(llm).rope.num_axes
+        for graph in inside.graphs(llm).values():
             recording = graph.graph._recording
             names = [
                 "C" if isinstance(entry, NativeCalls) else entry.call.func.__name__

@@ -7,8 +7,8 @@ import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
 
 from nano_npu import operators
-from nano_npu.device import limits, op_checks
-from nano_npu.device.limits import LimitError
+from nano_npu.operators import limits
+from nano_npu.operators.limits import LimitError
 
 
 def t(*shape, dtype=bfloat16):

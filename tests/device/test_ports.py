@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from nano_npu import bench, cpu, operators
-from nano_npu.device import Device, open_device, register_device, registry
-from tests.support import judge, tiny
+from nano_npu.device import DEVICES, Device, open_device, register_device
+from tests.support import inside, judge, tiny
 from tests.support.forking import forked_ranks  # noqa: F401
 from tests.support.plain_device import Plain
 
@@ -17,7 +17,7 @@ BY_PATH = "tests.support.plain_device:Plain"
 
 @pytest.fixture(autouse=True)
 def registered(monkeypatch):
-    monkeypatch.setattr(registry, "DEVICES", dict(registry.DEVICES))
+    monkeypatch.setattr("nano_npu.device.DEVICES", dict(DEVICES))
     register_device("plain", Plain)
 
 
@@ -34,7 +34,7 @@ def test_a_port_with_only_definitions_gives_transformers_tokens(family, options)
     with judge.engine(folder, **judge.STARVED, **options) as llm:
         judge.check(folder, judge.generate(llm, judge.related_prompts(), 6))
         assert llm.stats()["graph_replays"] == 0
-        assert isinstance(llm.engine.executor.worker.device, Plain)
+        assert isinstance(inside.worker(llm).device, Plain)
 
         seeded = {"temperature": 1, "top_k": 50, "top_p": 0.9, "seed": 3}
         first, second = judge.generate(llm, [[7], [7]], 8, **seeded)
@@ -49,7 +49,7 @@ def test_it_passes_the_check_without_the_cpus_kernels(tmp_path, monkeypatch):
     checks = {row["check"] for row in json.loads(path.read_text())["results"]["checks"]}
     collectives = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "mc2", "mc2 with int8 rows"}
     beside_a_nan = {"the row itself", "the other rows"}
-    only_on_a_card = {*operators.MC2, "npu_mla_prolog_v3"}
+    only_on_a_card = {*operators.MC2_OPERATORS, "npu_mla_prolog_v3"}
     assert checks == {*operators.__all__, "linear", *collectives, *beside_a_nan} - only_on_a_card
 
 

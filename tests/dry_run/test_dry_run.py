@@ -10,12 +10,10 @@ import pytest
 import torch
 
 from nano_npu import cli
+from nano_npu.cli.meta_device import Footprint, Meta, MetaCheckpoint
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Device, DeviceOptions
 from nano_npu.device.parallel import Parallel
-from nano_npu.dry_run.footprint import Footprint
-from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
-from nano_npu.dry_run.meta_device import Meta
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
 from tests.support import formats, tiny

@@ -13,7 +13,7 @@ from nano_npu.graph_runner import FullGraph, choose_graph, graph_keys
 from nano_npu.kv_cache import Capacity
 from nano_npu.plan import BatchShape, GraphKey
 from nano_npu.request import Prompt
-from tests.support import tiny
+from tests.support import inside, tiny
 from tests.support.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
 SMALL = {
@@ -96,9 +96,7 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(family, monkeypatch):
     def caches():
         with LLM(tiny.build(family), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
             tokens = [tokens for _, tokens, _ in grow_and_shrink(llm)]
-            return tokens, [
-                cache for layer in llm.engine.executor.worker.loaded.layers for cache in layer.cache
-            ]
+            return tokens, [cache for layer in inside.loaded(llm).layers for cache in layer.cache]
 
     tokens, clean = caches()
     poison_padding(monkeypatch)
@@ -118,7 +116,7 @@ def test_the_largest_graph_is_captured_first_and_all_share_a_pool(monkeypatch):
 
     monkeypatch.setattr(FullGraph, "__init__", noting_capture)
     with LLM(tiny.build("qwen3"), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
-        graphs = llm.engine.executor.runner.graphs.graphs
+        graphs = inside.graphs(llm)
         assert sizes == sorted(sizes, reverse=True) and len(sizes) == 6
         assert len({graph.graph.pool for graph in graphs.values()}) == 1
 
@@ -137,7 +135,7 @@ def test_each_step_fences_then_replays_then_updates(monkeypatch):
         monkeypatch.setattr(owner, name, lambda *a, **k: (order.append(name), original(*a, **k))[1])
 
     with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as llm:
-        (graph,) = llm.engine.executor.runner.graphs.graphs.values()
+        (graph,) = inside.graphs(llm).values()
         fence = graph.pool.fence
         for owner, name in (
             (fence, "synchronize"),
@@ -184,7 +182,7 @@ def test_an_interrupt_between_replay_and_update_leaves_the_device_usable(monkeyp
 def test_closing_frees_the_model_without_the_garbage_collector():
     with LLM(tiny.build("qwen3"), graph_bs_decode=[1], **SMALL) as llm:
         llm.generate([[1, 2, 3]])
-        model = weakref.ref(llm.engine.executor.runner.model)
+        model = weakref.ref(inside.model(llm))
     assert model() is None
 
 
@@ -194,7 +192,7 @@ def test_the_next_step_is_launched_before_the_last_one_is_read():
         engine.add(0, Prompt([1, 2, 3]), SamplingParams(max_tokens=5, ignore_eos=True))
         assert engine.step() == []
         assert len(engine.step()) == 1
-        (plan,) = engine.in_flight.plans
+        (plan,) = inside.in_flight(engine).plans
         assert plan.token_ids == [~0]  # its input never came to the host
 
 
@@ -215,9 +213,9 @@ def test_endings_with_a_step_in_flight_free_once_and_repeat_no_token():
                 assert update.request_id not in aborted
                 outputs[update.request_id] += update.token_ids
                 if update.request_id % 4 == 0 and len(outputs[update.request_id]) == 5:
-                    overlapped += bool(engine.in_flight)
+                    overlapped += bool(inside.in_flight(engine))
                     engine.abort(update.request_id)
                     aborted.add(update.request_id)
         assert overlapped >= 2 and llm.stats()["preemptions"] and not llm.stats()["used_blocks"]
-        assert set(engine.schedulers[0].cache.pool.refs.values()) == {0}
+        assert set(inside.schedulers(engine)[0].cache.pool.refs.values()) == {0}
     assert outputs == [tokens[:5] if id % 4 == 0 else tokens for id, tokens in enumerate(expected)]

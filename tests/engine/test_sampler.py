@@ -14,8 +14,7 @@ import transformers
 
 from nano_npu import LLM, LogitsProcessor, SamplingParams
 from nano_npu.device import open_device
-from nano_npu.plan import SamplingBatch
-from nano_npu.sampler import Sampler
+from nano_npu.sampler import Sampler, SamplingBatch
 from tests.support import tiny
 
 SETUPS = {

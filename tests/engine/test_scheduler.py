@@ -16,6 +16,7 @@ from nano_npu.engine import Engine
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.plan import EAGER, BatchShape, GraphKey, Result
 from nano_npu.request import Image, Prompt, SamplingParams
+from tests.support import inside
 
 VOCAB_SIZE, PLACEHOLDER, POISON, STOP = 23, 23, 24, 0
 
@@ -122,12 +123,12 @@ class Model:
             for request_id, first_row, following, _ in plan.prompt_logprobs_specs
         }
         self.num_computed += len(tokens)
-        return Result(self.samples, {}, {}, scores, failed, set(failed))
+        return Result(self.samples, {}, {}, scores, failed)
 
     def draft(self, passes):
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
         ((first, *later),) = passes
-        (chunks,) = self.loop.engine.proposer.step.chunks_by_group
+        (chunks,) = inside.proposer(self.loop.engine).step.chunks_by_group
         tokens = iter(first.token_ids)
         for (request, start, end, _), blocks in zip(chunks, first.block_table.tolist(), strict=True):
             slots = self.slots(blocks, end)
@@ -178,7 +179,7 @@ class Loop:
         self.model = Model(self)
         model_config = SimpleNamespace(vocab_size=POISON + 1, eos_token_ids=frozenset())
         self.engine = Engine(self.config, model_config, self.model)
-        (self.scheduler,) = self.engine.schedulers
+        (self.scheduler,) = inside.schedulers(self.engine)
         self.cache = self.scheduler.cache
         self.requests, self.updates, self.traces = [], defaultdict(list), []
         self.engine.tracers.append(self.traces.append)
@@ -188,7 +189,7 @@ class Loop:
         prompt = prompt if isinstance(prompt, Prompt) else Prompt(list(prompt))
         params = SamplingParams(max_tokens=max_tokens, stop_token_ids=stop_ids, **params)
         self.engine.add(len(self.requests), prompt, params)
-        self.requests.append(self.engine.requests[len(self.requests)][0])
+        self.requests.append(inside.requests(self.engine)[len(self.requests)][0])
         return self.requests[-1]
 
     @property
@@ -198,7 +199,7 @@ class Loop:
     def step(self):
         """Returns the rows launched, as (request, start, end)."""
         self.traces.clear()
-        had_work = self.engine.in_flight
+        had_work = inside.in_flight(self.engine)
         for update in self.engine.step():
             self.updates[update.request_id].append(update)
         assert self.traces or had_work or not self.busy, "requests wait, but nothing runs"

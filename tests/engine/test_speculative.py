@@ -10,7 +10,7 @@ import torch
 from nano_npu import SamplingParams
 from nano_npu.models.base import DraftHead
 from nano_npu.request import Prompt
-from tests.support import heads, judge, tiny
+from tests.support import heads, inside, judge, tiny
 
 NUM_DRAFTS = 3
 KINDS_OF_ATTENTION = ("qwen3_moe", "deepseek_v3", "deepseek_v32", "qwen3_5")
@@ -42,12 +42,12 @@ def echoing(folder, seed):
 
 def admissions(llm):
     """Counts, from now on, how many drafts each full verification accepts."""
-    counts, scheduler = Counter(), llm.engine.schedulers[0]
+    counts, scheduler = Counter(), inside.schedulers(llm)[0]
     commit = scheduler.commit
 
     def spy(chunks, result):
         updates = commit(chunks, result)
-        verified = {chunk.request.id for chunk in chunks if chunk.num_samples == 1 + NUM_DRAFTS}
+        verified = {chunk.request.id for chunk in chunks if len(chunk.samples) == 1 + NUM_DRAFTS}
         counts.update(
             len(u.token_ids) - 1 for u in updates if u.request_id in verified and not u.finish_reason
         )
@@ -92,7 +92,7 @@ def head_logits(monkeypatch):
 
 def check_head(llm, reference, head_logits):
     """Hold every proposal against the reference, across chunks, hits, rejections and preemptions."""
-    proposals, proposer, accepted = [], llm.engine.proposer, admissions(llm)
+    proposals, proposer, accepted = [], inside.proposer(llm), admissions(llm)
     collect = proposer.collect
 
     def spy():
@@ -245,7 +245,7 @@ def test_the_sampled_distribution_is_the_models_own(folder, mtp):
 def test_a_steps_tokens_are_returned_before_the_next_drafts_are_made(mtp, monkeypatch):
     list(runs(mtp, [1], 1))
     mtp.engine.step()  # an idle step takes the last request's rows to the head
-    events, drafter = [], mtp.engine.executor.runner.drafter
+    events, drafter = [], inside.runner(mtp).drafter
     draft = drafter.run
     monkeypatch.setattr(drafter, "run", lambda passes: events.append("drafts") or draft(passes))
     for _ in runs(mtp, tiny.prompt(5), 12):

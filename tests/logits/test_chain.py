@@ -5,11 +5,9 @@ import torch
 
 from nano_npu import LogitsProcessor, SamplingParams
 from nano_npu.device import open_device
-from nano_npu.logits.chain import ProcessorChain
-from nano_npu.logits.grammar import Cursor, Grammar
-from nano_npu.logits.processors import LogitBias, Penalties
+from nano_npu.logits import LogitBias, Penalties, ProcessorChain, ProcessorInput
 from nano_npu.model_config import ModelConfig
-from nano_npu.plan import ProcessorInput
+from nano_npu.text.grammar_processor import Cursor, Grammar
 from tests.support import tiny
 
 VOCAB_SIZE = 260

@@ -9,9 +9,9 @@ import tokenizers
 import torch
 
 from nano_npu.device import open_device
-from nano_npu.logits.grammar import Grammar, PreparedGrammar
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import SamplingParams
+from nano_npu.text.grammar_processor import Grammar, PreparedGrammar
 from nano_npu.text.grammars import to_grammar
 from tests.support import tiny
 from tests.support.sentencepiece import write_sentencepiece

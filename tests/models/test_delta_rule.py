@@ -8,9 +8,9 @@ import torch
 
 from nano_npu import cli, cpu, operators
 from nano_npu.device import open_device
-from nano_npu.device.state_dtype import choose_state_dtype
 from nano_npu.layers import gated_delta
-from tests.support import delta_cases, heads, judge, tiny
+from nano_npu.memory import choose_state_dtype
+from tests.support import delta_cases, heads, inside, judge, tiny
 from tests.support.rounding import assert_close
 
 RECURRENT = "npu_recurrent_gated_delta_rule"
@@ -47,7 +47,7 @@ def test_bfloat16_state_halves_the_pool_and_changes_little():
     folder = tiny.build("qwen3_5")
     with judge.engine(folder, mamba_ssm_dtype="bfloat16") as llm:
         (result,) = judge.generate(llm, [tiny.prompt(70)], 20, logprobs=tiny.VOCAB_SIZE)
-        pools = llm.engine.executor.worker.loaded.layers[0].cache
+        pools = inside.loaded(llm).layers[0].cache
     assert {pool.dtype for pool in pools} == {torch.bfloat16}
     assert_close(folder, result.prompt_token_ids, result.outputs[0].token_ids, result.outputs[0].logprobs)
 

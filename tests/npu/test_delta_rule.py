@@ -6,7 +6,7 @@ import torch
 import torch_npu
 
 from nano_npu import LLM, SamplingParams
-from tests.support import heads, tiny
+from tests.support import heads, inside, tiny
 from tests.support.rounding import assert_close
 
 RECURRENT = "npu_recurrent_gated_delta_rule"
@@ -52,7 +52,7 @@ def test_drafts_snapshots_and_replays(cann, options, num_drafts, state_dtype, de
     with LLM(folder, device="npu", speculative_config=speculation, **sizes, **options) as llm:
         results = [llm.generate({"prompt_token_ids": prompt}, params)[0] for prompt in prompts]
         stats = llm.stats()
-        worker = llm.engine.executor.worker
+        worker = inside.worker(llm)
         assert worker.loaded.layers[0].cache[1].dtype == state_dtype
         assert worker.device.table.defined & {CHUNK, RECURRENT} == defined
     assert results[1].num_cached_tokens == 128

@@ -7,8 +7,8 @@ from nano_npu import LLM, SamplingParams
 from nano_npu.attention import Attention, LatentAttention
 from nano_npu.batch import InputBuffer
 from nano_npu.config import GRAPH_MODES
-from nano_npu.device.limits import LimitError
-from tests.support import heads, tiny
+from nano_npu.operators.limits import LimitError
+from tests.support import heads, inside, tiny
 from tests.support.rounding import assert_close
 from tests.support.workloads import GRAPH_SIZES, grow_and_shrink, poison_padding
 
@@ -97,9 +97,7 @@ def test_padding_full_of_nan_changes_no_live_cache_entry(monkeypatch):
     def caches():
         with LLM(tiny.build("qwen3", real_heads=True), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
             grow_and_shrink(llm)
-            return [
-                cache.cpu() for layer in llm.engine.executor.worker.loaded.layers for cache in layer.cache
-            ]
+            return [cache.cpu() for layer in inside.loaded(llm).layers for cache in layer.cache]
 
     clean = caches()
     poison_padding(monkeypatch)

@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 
 from nano_npu import LLM, SamplingParams
 from nano_npu.device import open_device
-from tests.support import fallbacks, quantized, tiny
+from tests.support import fallbacks, inside, quantized, tiny
 from tests.support.rounding import assert_close
 
 pytestmark = pytest.mark.usefixtures("values")
@@ -74,7 +74,7 @@ def test_a_kernel_that_cann_lacks_gets_its_weights_back_from_nz(shared, monkeypa
     with quantized.engine(folder, device="npu") as llm:
         found = quantized.logprobs(llm, expected["input_ids"].tolist())
         assert quantized.cosines(found, expected["logits"]).mean() >= 0.995
-        device = llm.engine.executor.worker.device
+        device = inside.worker(llm).device
     assert layouts == [29] and caplog.text.count("CANN lacks its kernel") == 1
 
     weight = device.place(torch.randint(-99, 99, (2, 16, 8), dtype=torch.int32))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nano_npu.request import Prompt
+from tests.support import inside
 from tests.tools.host_cost import PARAMS, QWEN3_0_6B, decoding, dummy_llm, per_step
 
 QWEN3_8B = QWEN3_0_6B | {
@@ -71,7 +72,7 @@ def test_published_configs_decode_in_one_replay(name, changes, options, shared, 
     sizes = {"max_model_len": 4096, "max_num_seqs": 8, "max_num_batched_tokens": 256, "max_image_tokens": 256}
     with dummy_llm(config, graph_bs_decode=[4], **sizes, **options) as llm:
         if "vision_config" in config:
-            image = llm.engine.executor.runner.model.vision.noise((4, 6))
+            image = inside.model(llm).vision.noise((4, 6))
             llm.engine.add(-1, Prompt([1] * 10, [image], np.zeros((11, 3), np.int32)), PARAMS)
             llm.engine.step()
             llm.engine.abort(-1)

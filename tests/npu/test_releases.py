@@ -9,7 +9,8 @@ import torch
 import torch_npu
 
 from nano_npu import LLM, SamplingParams
-from nano_npu.device import ascend, limits, open_device
+from nano_npu.device import ascend, open_device
+from nano_npu.operators import limits
 from tests.support import fallbacks, quantized, tiny
 from tests.support.rounding import assert_close
 

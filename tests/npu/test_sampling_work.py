@@ -5,9 +5,8 @@ import torch
 
 from nano_npu import SamplingParams
 from nano_npu.device import open_device
-from nano_npu.logits.processors import Penalties
-from nano_npu.plan import ProcessorInput, SamplingBatch
-from nano_npu.sampler import Sampler
+from nano_npu.logits import Penalties, ProcessorInput
+from nano_npu.sampler import Sampler, SamplingBatch
 from tests.tools.host_cost import QWEN3_0_6B
 
 ROWS = 256

@@ -6,7 +6,6 @@ import pytest
 import torch
 
 from nano_npu import cpu, operators
-from nano_npu.operators.common import Unsupported
 
 PARAMETERS = {name: inspect.signature(getattr(cpu, name)).parameters for name in operators.__all__}
 ROWS, HEADS, IDS = torch.ones(2, 16), torch.ones(2, 1, 16), torch.tensor([[0], [1]], dtype=torch.int32)

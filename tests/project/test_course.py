@@ -12,7 +12,7 @@ import pytest
 
 from nano_npu.config import EngineConfig
 from nano_npu.server.channel import max_silence
-from nano_npu.workers.watchdog import GRACE
+from nano_npu.workers.process import GRACE
 from tests.support import tiny
 from tests.support.serving import ROOT, serve, wait_for
 

@@ -10,7 +10,7 @@ from nano_npu import SamplingParams
 from nano_npu.config import EngineConfig, SpeculativeConfig
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.metrics import Metrics
-from nano_npu.server.parsers.formats import FORMATS
+from nano_npu.server.parsers import FORMATS
 from tests.support.serving import ROOT
 
 

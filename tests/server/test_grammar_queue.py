@@ -5,11 +5,9 @@ import threading
 import pytest
 
 from nano_npu import LLM, SamplingParams
-from nano_npu.logits.grammar import Grammar, GrammarOrder, find_grammar
 from nano_npu.request import Prompt
-from nano_npu.server.channel import Add
-from nano_npu.server.grammar_queue import GrammarQueue
-from tests.support import tiny
+from nano_npu.text.grammar_processor import Grammar
+from tests.support import inside, tiny
 from tests.support.forking import forked_ranks  # noqa: F401
 from tests.support.serving import wait_for
 
@@ -32,7 +30,7 @@ def test_a_slow_grammar_holds_up_only_its_own_request(monkeypatch):
 
     monkeypatch.setattr(Grammar, "_compile", slowly)
     with LLM(tiny.build("llama"), **SMALL) as llm:
-        queue = GrammarQueue(llm.engine.executor.order_grammars)
+        queue = GrammarQueue(inside.executor(llm).order_grammars)
         slow, dropped, quick = add(0, "slow"), add(2, "slower"), add(4, "quick")
         for request in (slow, dropped, quick):
             queue.put(request)
@@ -41,7 +39,7 @@ def test_a_slow_grammar_holds_up_only_its_own_request(monkeypatch):
         may_finish.set()
         assert wait_for(lambda: queue.take_compiled({5})) == [(slow, None)]
 
-        grammar = find_grammar(llm.engine.executor.processors)
+        grammar = find_grammar(inside.executor(llm).processors)
         grammar.compile.cache_clear()  # as after 64 others
         assert (
             grammar.kept.keys() == {0, 4}
@@ -53,7 +51,7 @@ def test_a_slow_grammar_holds_up_only_its_own_request(monkeypatch):
 @pytest.mark.parametrize("dp_size", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_every_rank_compiles_between_steps(dp_size):
     with LLM(tiny.build("llama"), tp_size=2, dp_size=dp_size, **SMALL) as llm:
-        executor = llm.engine.executor
+        executor = inside.executor(llm)
         executor.order_grammars(GrammarOrder({7: 'start: "ab"', 8: "start: missing"}, [], []))
         check = GrammarOrder({}, [7, 8], [])
         wait_for(lambda: len(executor.order_grammars(check)) == 2)

@@ -6,9 +6,9 @@ import pytest
 
 from nano_npu.model_config import ModelConfig
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.errors import ApiError
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.protocol import ChatBody, parse
+from nano_npu.server.transport import ApiError
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 

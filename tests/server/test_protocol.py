@@ -13,11 +13,11 @@ from nano_npu import SamplingParams
 from nano_npu.model_config import ModelConfig
 from nano_npu.server import validation
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.conversations import Conversations
-from nano_npu.server.errors import ApiError
+from nano_npu.server.jobs import Conversations
 from nano_npu.server.protocol import ChatBody, CompletionBody, parse
-from nano_npu.server.routes.generate import GenerateBody
 from nano_npu.server.routes.responses_input import ResponsesBody
+from nano_npu.server.routes.sglang import GenerateBody
+from nano_npu.server.transport import ApiError
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 

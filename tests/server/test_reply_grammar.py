@@ -5,7 +5,8 @@ import random
 import jsonschema
 import pytest
 
-from nano_npu.server.parsers import BARE, FORMATS, Parser, ReplyGrammar, ToolSpec
+from nano_npu.server.parsers import BARE, FORMATS, Parser
+from nano_npu.server.parsers.reply_grammar import ReplyGrammar, ToolSpec
 from nano_npu.text.grammars import find_problem, translate
 from tests.support.replies import allows, matcher_for, random_sentence, read
 

@@ -14,9 +14,8 @@ import pytest
 
 from nano_npu.request import Logprob, SamplingParams, Update
 from nano_npu.server import transport
-from nano_npu.server.budget import MIB, Account, Budget
-from nano_npu.server.errors import ApiError
-from nano_npu.server.packed_logprobs import PackedLogprobs
+from nano_npu.server.channel import PackedLogprobs
+from nano_npu.server.transport import MIB, Account, ApiError, Budget
 from tests.support import tiny
 from tests.support.images import encoded
 from tests.support.serving import serve, wait_for

@@ -34,7 +34,11 @@ QUANTISED = {  # with a ModelSlim checkpoint that calls each
     "npu_weight_quant_batchmatmul": None,
 }
 # Without the prolog, a model calls the operators that it fuses, and never its definition.
-FLOAT = [name for name in operators.__all__ if name not in (*QUANTISED, *operators.MC2, "npu_mla_prolog_v3")]
+FLOAT = [
+    name
+    for name in operators.__all__
+    if name not in (*QUANTISED, *operators.MC2_OPERATORS, "npu_mla_prolog_v3")
+]
 _MODES = {
     "npu_fused_infer_attention_score": "piecewise",
     "npu_fused_infer_attention_score_v2": "piecewise",

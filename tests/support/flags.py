@@ -3,8 +3,8 @@
 import shlex
 
 from nano_npu.cli import flags
+from nano_npu.cli.flags import Parser
 from nano_npu.config import EngineConfig
-from nano_npu.other_engines.parser import Parser
 
 
 def engine_config(line):

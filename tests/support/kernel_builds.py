@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from nano_npu.cpu import build, loader, native
+from nano_npu.cpu import build, native
+from nano_npu.models import loader
 
 HERE = Path(__file__).parent
 PORTABLE = ["-march=native", "-O1", "-DPORTABLE"]  # without OpenMP, so these use the kernels' own threads

@@ -4,12 +4,13 @@ import inspect
 from pathlib import Path
 
 from nano_npu import operators
-from nano_npu.device.older_operators import IN_OLDER_OPERATORS
+from nano_npu.operators.common import OPERATORS
 
 LINES = Path(__file__).with_name("torch_npu_2.8.0.post2.txt").read_text().splitlines()
 OLDEST = {name: arguments for name, *arguments in map(str.split, LINES) if name != "#"}
 
-LATER = {*IN_OLDER_OPERATORS, "npu_chunk_gated_delta_rule"}  # there, a fallback gets their calls
+# There, a fallback gets their calls.
+LATER = {name for name, declared in OPERATORS.items() if declared.older} | {"npu_chunk_gated_delta_rule"}
 
 
 def check_call(name, num_positional, keywords):

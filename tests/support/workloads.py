@@ -6,7 +6,7 @@ from nano_npu import SamplingParams
 from nano_npu.batch import InputBuffer
 from nano_npu.layers.dense import Embedding
 from nano_npu.request import Prompt
-from tests.support import tiny
+from tests.support import inside, tiny
 
 GRAPH_SIZES = {"graph_bs_decode": [1, 2, 4, 8], "graph_bs_prefill": [8, 24]}
 # When each request arrives, its prompt's length, and its output's.
@@ -40,7 +40,7 @@ def grow_and_shrink(llm, graph_mode=None, logprobs=None):
     if graph_mode:
         assert {step.mode for step in steps} == MODES[graph_mode]
         used = {(step.mode, step.shape.num_tokens) for step in steps if step.mode != "eager"}
-        assert used == {(mode, shape.num_tokens) for mode, shape in engine.executor.runner.graphs.graphs}
+        assert used == {(mode, shape.num_tokens) for mode, shape in inside.graphs(engine)}
     return results
 
 

@@ -15,7 +15,7 @@ import pydantic
 import pytest
 
 from nano_npu.text.grammars import MAX_CHOICES, MAX_GRAMMAR_LEN, regex, to_grammar, translate
-from nano_npu.text.string_formats import FORMAT_PATTERNS
+from nano_npu.text.schemas import FORMAT_PATTERNS
 from tests.support.replies import allows, matcher_for, random_sentence
 
 STRING = {"type": "string"}

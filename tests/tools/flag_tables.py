@@ -1,7 +1,7 @@
 """Print the tables of docs/moving-over.md from the code's: `python -m tests.tools.flag_tables`."""
 
+from nano_npu.cli.flags import as_flag
 from nano_npu.other_engines import table
-from nano_npu.other_engines.parser import as_flag
 
 
 def code(words):

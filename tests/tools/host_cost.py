@@ -19,6 +19,7 @@ from pathlib import Path
 
 from nano_npu import LLM, SamplingParams
 from nano_npu.request import Prompt
+from tests.support import inside
 
 QWEN3_0_6B = {
     "architectures": ["Qwen3ForCausalLM"],
@@ -54,7 +55,7 @@ def decoding(engine, num_requests, prompt_len, params=PARAMS):
         engine.add(id, Prompt(random.Random(id).choices(range(256), k=prompt_len)), params)
     for _ in range(3):
         while len(engine.step()) < num_requests:
-            assert len(engine.requests) == num_requests and not engine.stats()["preemptions"]
+            assert len(inside.requests(engine)) == num_requests and not engine.stats()["preemptions"]
     yield
     for id in ids:
         engine.abort(id)

@@ -23,6 +23,7 @@ import nano_npu
 from nano_npu import SamplingParams
 from nano_npu.hub import find_folder
 from nano_npu.memory import CacheMemory
+from tests.support import inside
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXTS = [topics[name] for name in ("objects", "execmodel", "exceptions", "import")]  # Python's manual
@@ -99,7 +100,7 @@ def divergences(texts, settings):
 
     def divergence(options):
         with start(**options) as llm:
-            model, logits = llm.engine.executor.runner.model, []
+            model, logits = inside.model(llm), []
             head = model.lm_head
             model.lm_head = lambda x: logits.append(head(x)) or logits[-1]
             for ids in prompts:
@@ -141,7 +142,7 @@ def launch():
 def overhead(quantization):
     with start(quantization=quantization, max_num_seqs=32, max_model_len=2048, num_blocks=32) as llm:
         seconds(llm, 32, 32, 4)
-        memory = CacheMemory(llm.engine.config, llm.engine.executor.worker.loaded)
+        memory = CacheMemory(llm.engine.config, inside.loaded(llm))
         cache = memory.num_bytes(llm.engine.capacity) / MIB
     weights = (1 if quantization else 2) * (HEAD_WEIGHTS + 30 * LAYER_WEIGHTS) / MIB
     return (

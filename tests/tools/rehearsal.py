@@ -20,16 +20,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 from nano_npu import SamplingParams
+from nano_npu.cli.dry_run import dry_run
 from nano_npu.cli.flags import add_engine_flags, engine_options
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB
 from nano_npu.device.ascend import Npu
-from nano_npu.dry_run.report import dry_run
 from nano_npu.llm import start_engine
 from nano_npu.memory import CacheMemory
 from nano_npu.request import Prompt
 from nano_npu.workers import channel as links
 from nano_npu.workers import worker
+from tests.support import inside
 
 _COMMON = {
     "head_dim": 128,
@@ -130,7 +131,7 @@ def fill(engine, count):
         engine.add(id, Prompt(random.Random(id).choices(range(MODEL["vocab_size"]), k=REQUEST_LEN)), params)
     for _ in range(3):
         while len(engine.step()) < count:
-            assert len(engine.requests) == count and not engine.stats()["preemptions"], engine.stats()
+            assert len(inside.requests(engine)) == count and not engine.stats()["preemptions"], engine.stats()
 
 
 def rehearse(config, num_layers):
@@ -139,7 +140,7 @@ def rehearse(config, num_layers):
     from null_device import count_calls
 
     with closing(engine):
-        runner, count, traces, times = engine.executor.runner, config.max_num_seqs, [], []
+        runner, count, traces, times = inside.runner(engine), config.max_num_seqs, [], []
         fill(engine, count)
         engine.tracers.append(traces.append)
         with count_calls() as calls:
@@ -152,7 +153,7 @@ def rehearse(config, num_layers):
         graphs = [owner.graphs[key].graph for owner in (runner.graphs, runner.drafter) if owner]
         inside = [contents[id(graph)] for graph in graphs]
         num_mc2_calls = sum(count for name, count in inside[0].items() if "MoeDistribute" in name)
-        cache = CacheMemory(config, engine.executor.worker.loaded).num_bytes(engine.capacity) / GIB
+        cache = CacheMemory(config, inside.loaded(engine)).num_bytes(engine.capacity) / GIB
         planned = planned_weights + planned_cache
         figures = {
             "Weights, GiB": f"{weights / GIB:.2f} (planned {planned_weights:.2f})",

@@ -10,7 +10,8 @@ from nano_npu.engine import Engine
 from nano_npu.kv_cache import Capacity
 from nano_npu.plan import EAGER, BatchShape, GraphKey, Result
 from nano_npu.request import Prompt, SamplingParams
-from nano_npu.workers.balancer import MAX_EXTRA_REQUESTS, PREFILL_INTERVAL
+from nano_npu.scheduler import MAX_EXTRA_REQUESTS, PREFILL_INTERVAL
+from tests.support import inside
 
 VOCAB_SIZE = 1000
 REPLY_TOKEN = 7
@@ -30,7 +31,7 @@ class Executor:
         self.counts = [len(sampling.filters) for sampling in samplings]
 
     def collect(self):
-        return [Result([REPLY_TOKEN] * count, {}, {}, {}, {}, set()) for count in self.counts]
+        return [Result([REPLY_TOKEN] * count, {}, {}, {}, {}) for count in self.counts]
 
 
 def make_engine(num_groups, max_num_tokens=512):
@@ -48,7 +49,7 @@ def text(length, seed):
 def add(engine, id, tokens, max_tokens=900):
     """Returns the number of the request's group."""
     engine.add(id, Prompt(tokens), SamplingParams(max_tokens=max_tokens))
-    return engine.schedulers.index(engine.requests[id][1])
+    return inside.schedulers(engine).index(inside.requests(engine)[id][1])
 
 
 def chat(num_groups, system_prompt):
@@ -60,15 +61,15 @@ def chat(num_groups, system_prompt):
     later_turns = []
     while min(turns) < 6 or engine.busy:
         for id, history in enumerate(histories):
-            if id not in engine.requests and turns[id] < 6 and rng.random() < 0.2:
+            if id not in inside.requests(engine) and turns[id] < 6 and rng.random() < 0.2:
                 history += text(10, f"{id} {turns[id]}")
                 add(engine, id, list(history), max_tokens=5 + id)
                 if turns[id]:
-                    later_turns.append(engine.requests[id][0])
+                    later_turns.append(inside.requests(engine)[id][0])
                 turns[id] += 1
         for update in engine.step():
             histories[update.request_id] += update.token_ids
-    assert all(scheduler.totals["output_tokens"] for scheduler in engine.schedulers)
+    assert all(scheduler.totals["output_tokens"] for scheduler in inside.schedulers(engine))
     return [request.num_cached_tokens for request in later_turns]
 
 
@@ -87,7 +88,7 @@ def test_a_prefix_attracts_requests_while_it_is_computed_until_its_group_is_much
     add(engine, 0, text(3, "other"))
     assert add(engine, 1, text(40, "shared")) == 1
     engine.step()
-    assert not engine.schedulers[1].cache.pool.by_hash
+    assert not inside.schedulers(engine)[1].cache.pool.by_hash
     groups = [add(engine, id, [*text(40, "shared"), id]) for id in range(2, 4 + MAX_EXTRA_REQUESTS)]
     assert groups == [1] * MAX_EXTRA_REQUESTS + [2, 3]
 
@@ -100,7 +101,9 @@ def run_arrivals(engine, arrivals, num_steps=60):
             if arrival == step:
                 add(engine, id, text(10, id))
         engine.step()
-        starts = {id: step for id, (request, _) in engine.requests.items() if request.is_running} | starts
+        starts = {
+            id: step for id, (request, _) in inside.requests(engine).items() if request.is_running
+        } | starts
     return [starts[id] for id in range(len(arrivals))]
 
 
@@ -116,10 +119,10 @@ def run_arrivals(engine, arrivals, num_steps=60):
 def test_groups_start_their_prefills_together(num_groups, arrivals, starts):
     engine = make_engine(num_groups)
     assert run_arrivals(engine, arrivals) == starts
-    assert sum(map(bool, engine.executor.prefilling)) == len(set(starts))
+    assert sum(map(bool, inside.executor(engine).prefilling)) == len(set(starts))
 
 
 def test_a_prompt_joins_a_prefill_that_is_under_way():
     engine = make_engine(4, max_num_tokens=4)
     assert run_arrivals(engine, [0, 1]) == [0, 1]
-    assert engine.executor.prefilling[:4] == [{0}, {0, 1}, {0, 1}, {1}]
+    assert inside.executor(engine).prefilling[:4] == [{0}, {0, 1}, {0, 1}, {1}]

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from nano_npu import LogitsProcessor
-from tests.support import judge, tiny
+from tests.support import inside, judge, tiny
 from tests.support.forking import forked_ranks  # noqa: F401
 from tests.support.serving import ROOT, wait_for
 
@@ -45,7 +45,7 @@ def has_ended(process):
 
 
 def other_ranks(llm):
-    return [psutil.Process(process.pid) for process in llm.engine.executor.processes]
+    return [psutil.Process(process.pid) for process in inside.executor(llm).processes]
 
 
 def expected_tokens():
@@ -135,7 +135,7 @@ def test_torchrun_must_agree_with_tp_size(monkeypatch):
 def test_the_caller_is_told_of_a_death_or_a_hang(fault, options, message):
     with judge.engine(tiny.build("qwen3_moe"), graph_mode="none", **options) as llm:
         ranks = other_ranks(llm)
-        llm.engine.executor.watchdog.timeout = 2 if fault == "suspend" else 600
+        inside.executor(llm).watchdog.timeout = 2 if fault == "suspend" else 600
         getattr(ranks[-1], fault)()
         for _ in range(2):
             with pytest.raises(RuntimeError, match=message):
@@ -146,9 +146,9 @@ def test_the_caller_is_told_of_a_death_or_a_hang(fault, options, message):
 def test_an_idle_engine_has_no_deadline():
     with judge.engine(tiny.build("qwen3_moe"), graph_mode="none") as llm:
         judge.generate(llm, PROMPTS, 1)
-        llm.engine.executor.watchdog.timeout = 0.25
+        inside.executor(llm).watchdog.timeout = 0.25
         time.sleep(1.5)
-        llm.engine.executor.watchdog.timeout = 600
+        inside.executor(llm).watchdog.timeout = 600
         assert judge.generate(llm, PROMPTS, 1)[0].outputs[0].token_ids
 
 
@@ -178,5 +178,5 @@ def test_what_cannot_reach_the_other_ranks_is_refused_and_harms_nothing():
         with pytest.raises(ValueError, match="one engine of several ranks at a time"):
             judge.engine(folder, tp_size=2)
         assert judge.generate(llm, PROMPTS, 2, extra_args={"say": "hi"})[0].outputs[0].text == "hi"
-        ranks, processes = other_ranks(llm), llm.engine.executor.processes
+        ranks, processes = other_ranks(llm), inside.executor(llm).processes
     assert all(map(has_ended, ranks)) and [process.wait() for process in processes] == [0]

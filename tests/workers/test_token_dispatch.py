@@ -7,18 +7,17 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from nano_npu import SamplingParams
+from nano_npu.cli.meta_device import Meta
 from nano_npu.config import EngineConfig
-from nano_npu.device import DeviceOptions, limits
-from nano_npu.device.exchange import ALL_GATHER, ALL_TO_ALL, MC2, Exchange, open_exchange
-from nano_npu.device.parallel import Group
-from nano_npu.dry_run.meta_device import Meta
+from nano_npu.device import DeviceOptions
+from nano_npu.device.parallel import ALL_GATHER, ALL_TO_ALL, MC2, Exchange, Group, open_exchange
 from nano_npu.kv_cache import Capacity
-from nano_npu.layers.moe import Experts
-from nano_npu.layers.token_dispatch.all_to_all import rounds
+from nano_npu.layers.dispatch import Experts, rounds
 from nano_npu.model_config import ModelConfig
-from nano_npu.operators import MC2 as MC2_OPERATORS
+from nano_npu.operators import limits
+from nano_npu.operators.mc2 import MC2_OPERATORS
 from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey
-from tests.support import heads, judge, quantized, tiny
+from tests.support import heads, inside, judge, quantized, tiny
 from tests.support.forking import forked_ranks  # noqa: F401
 from tests.tools import rehearsal
 
@@ -113,9 +112,9 @@ def test_experts_compute_the_real_tokens_choices_and_no_more(method, monkeypatch
     with engine(folder, method, 2, 2, graph_mode="none", max_num_batched_tokens=40, overlap=False) as llm:
         monkeypatch.setattr(Experts, "activate", counting)
         steps = judge.traced(llm)
-        embed = llm.engine.executor.runner.model.embed_inputs
+        embed = inside.model(llm).embed_inputs
         monkeypatch.setattr(
-            llm.engine.executor.runner.model,
+            inside.model(llm),
             "embed_inputs",
             lambda ids, batch: batch_rows.append(len(ids)) or embed(ids, batch),
         )
@@ -153,7 +152,7 @@ def test_a_step_whose_tokens_all_choose_the_same_experts_takes_rounds(monkeypatc
     monkeypatch.setattr(Group, "all_to_all", counting)
     # A prompt of one repeated token gives every row the same state. Some token's two experts share a rank.
     with engine(folder, ALL_TO_ALL, 4, 4, enable_prefix_caching=False) as llm:
-        round_rows = llm.engine.executor.worker.loaded.parallel.exchange.round_rows
+        round_rows = inside.loaded(llm).parallel.exchange.round_rows
         num_calls = []
         for token in range(1, 30):
             received.clear()

@@ -11,11 +11,10 @@ import torch
 
 from nano_npu import operators
 from nano_npu.bench import report
-from nano_npu.bench.check.audit import Audit
+from nano_npu.bench.check.audit import TOLERANCE, Audit, Finding, worst
 from nano_npu.bench.check.collectives import compare_collectives
-from nano_npu.bench.check.findings import TOLERANCE, Finding, worst
 from nano_npu.bench.check.recipes import Recipe, all_recipes
-from nano_npu.config import check_number
+from nano_npu.cli.flags import check_at_least
 from nano_npu.device import Device, open_device
 
 _ROW = "{:<8}{:>7}  {:<36}{}"
@@ -36,7 +35,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    check_number("--tp-size", args.tp_size, 1, whole=True)
+    check_at_least(args, tp_size=1)
     checks = _chosen(args)
     device = _open(args, "auto")
     versions = report.versions() | device.versions()
@@ -48,9 +47,12 @@ def run(args: argparse.Namespace) -> int:
     for feature, find in checks:
         for finding in find():
             rows.append({"feature": feature, **finding._asdict()})
-            _show(feature, finding)
-            if finding.status != "pass" and _has_remedy(finding.check, args):
-                print(f"    remedy: --fallback-ops {finding.check}")
+            check, status, error, detail = finding
+            print(_ROW.format(status, "-" if error is None else f"{error:.4f}", check, feature), flush=True)
+            if error is None:
+                print(f"    {detail.splitlines()[0]:.200}")
+            if status != "pass" and _has_remedy(check, args):
+                print(f"    remedy: --fallback-ops {check}")
         # After each, in case the next one hangs the card or ends the process.
         report.save(args, device.name, {"versions": versions, "checks": rows})
     return _summarise(rows, args)
@@ -86,7 +88,9 @@ def _has_remedy(check: str, args: argparse.Namespace) -> bool:
 def _chosen(args: argparse.Namespace) -> Sequence[tuple[str, Callable[[], list[Finding]]]]:
     checks = [(recipe.feature, partial(_follow, recipe, args)) for recipe in all_recipes(args.tiny)]
     if args.tp_size > 1:
-        checks.append(("several devices", partial(compare_collectives, args.device, args.tp_size)))
+        checks.append(
+            ("several devices", partial(compare_collectives, args.device, args.tp_size, args.fallback_ops))
+        )
     features = dict.fromkeys(feature for feature, _ in checks)
     for text in args.only or ():
         if not any(text.lower() in feature.lower() for feature in features):
@@ -108,10 +112,3 @@ def _follow(recipe: Recipe, args: argparse.Namespace) -> list[Finding]:
     except Exception as error:
         findings.append(Finding.raised("the code between operators", error, traceback.format_exc()))
     return worst(findings)
-
-
-def _show(feature: str, finding: Finding) -> None:
-    check, status, error, detail = finding
-    print(_ROW.format(status, "-" if error is None else f"{error:.4f}", check, feature), flush=True)
-    if error is None:
-        print(f"    {detail.splitlines()[0]:.200}")

@@ -1,5 +1,6 @@
 """A device's operators, each call of which is compared with its definition on the host."""
 
+import math
 import os
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -11,9 +12,72 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from nano_npu import operators
-from nano_npu.bench.check.findings import Finding, describe, difference
 from nano_npu.cpu import extras
 from nano_npu.device import Device
+from nano_npu.device.fallbacks import is_missing_kernel
+from nano_npu.operators.common import OPERATORS, Declaration
+
+# The outcome of a check, and how far a result may stray from the expected one.
+
+
+# Of a row's largest value. One step of bfloat16 is up to 0.008 of it, and a card rounds in other places.
+TOLERANCE = 0.02
+
+
+class Finding(NamedTuple):
+    """One row of the report."""
+
+    check: str  # an operator, a graph or a collective
+    status: str  # "pass", "fail" or "missing"
+    error: float | None = None
+    detail: str = ""
+
+    @classmethod
+    def measured(cls, check: str, error: float | None, detail: str = "") -> "Finding":
+        if error is None:
+            return cls(check, "fail", None, "the expected result has no finite value to compare")
+        return cls(check, "pass" if error <= TOLERANCE else "fail", error, detail)
+
+    @classmethod
+    def raised(cls, check: str, error: Exception, detail: str = "") -> "Finding":
+        status = "missing" if is_missing_kernel(error) else "fail"
+        return cls(check, status, None, f"{type(error).__name__}: {error}\n{detail}".strip())
+
+
+def worst(findings: Sequence[Finding]) -> list[Finding]:
+    """One finding for each check."""
+    ranked = sorted(findings, key=lambda finding: (finding.status != "pass", finding.error or 0))
+    return sorted({finding.check: finding for finding in ranked}.values())
+
+
+def difference(actual: Tensor, expected: Tensor) -> float | None:
+    """The largest error, relative to its row. NaN and an integer's maximum mark what may be anything."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise ValueError(f"got {describe(actual)} in place of {describe(expected)}")
+    if expected.is_floating_point():
+        defined = expected.isfinite()
+        sizes = expected.float().nan_to_num(0, 0, 0).abs()
+        unit = sizes.amax(-1, keepdim=True).clamp(min=float(sizes.mean()) or 1)
+        errors = (actual.float() - expected.float()).abs() / unit
+    elif expected.dtype == torch.int8:  # quantised values may round the other way
+        defined = (expected != 127).any(-1, keepdim=True)
+        errors = ((actual.float() - expected).abs() - 1).clamp(min=0) / 127
+    else:
+        defined = expected != torch.iinfo(expected.dtype).max
+        errors = (actual != expected).float()
+    return float(errors.nan_to_num(math.inf, math.inf).where(defined, 0).max()) if defined.any() else None
+
+
+def describe(value: Any) -> str:
+    """Arguments or results without their values, for a bug report."""
+    if isinstance(value, dict):
+        return ", ".join(f"{name}={describe(item)}" for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(describe, value))}]"
+    if isinstance(value, Tensor):
+        return f"{str(value.dtype).removeprefix('torch.')}{list(value.shape)}"
+    return repr(value)
+
 
 Errors = list[float | None]
 
@@ -55,9 +119,16 @@ class Audit:
         call = f"called with {describe(host_args)} {describe(host_kwargs)}"
         try:
             actual = tree_leaves(tree_map(self._to_host, operator(*args, **kwargs)))
-            errors = _COMPARISONS.get(name, _compare)(actual, tree_leaves(expected), host_args)
-            if name in _WRITERS:
-                errors += _compare_caches(_WRITERS[name], args, host_args, host_kwargs)
+            declared = OPERATORS.get(name)
+            errors = []
+            outputs = tree_leaves(expected)
+            if declared and declared.writes:
+                on_host = declared.bind(*host_args, **host_kwargs)
+                errors = _compare_caches(declared, declared.bind(*args, **kwargs), on_host)
+                outputs = [
+                    None if any(x is on_host[cache] for cache in declared.writes) else x for x in outputs
+                ]
+            errors += _COMPARISONS.get(name, _compare)(actual, outputs, host_args)
             error = max((error for error in errors if error is not None), default=None)
             finding = Finding.measured(name, error, call)
             if finding.status == "pass" and name in self._device.table.missing:  # its definition has run
@@ -75,44 +146,21 @@ def _compare(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) ->
     return [difference(ours, theirs) for ours, theirs in pairs if theirs is not None and theirs.numel()]
 
 
-class _Writer(NamedTuple):
-    """Where an operator that writes to caches has them, among its arguments."""
-
-    slots: int | str  # a position, or a keyword
-    caches: tuple[int, ...]
-    slot_axes: int = 2  # the first axes of a cache, which a slot counts through
-
-
-_WRITERS = {
-    "npu_scatter_nd_update_": _Writer(slots=1, caches=(0,), slot_axes=1),
-    "npu_scatter_pa_kv_cache": _Writer(slots=4, caches=(2, 3)),
-    "npu_kv_rmsnorm_rope_cache": _Writer(slots=4, caches=(5, 6)),
-    "npu_recurrent_gated_delta_rule": _Writer(slots="ssm_state_indices", caches=(3,), slot_axes=1),
-    "npu_mla_prolog_v3": _Writer(slots="cache_index", caches=(9, 10)),
-}
-
-
-def _compare_caches(writer: _Writer, args: Any, host_args: Any, host_kwargs: Any) -> Errors:
-    """Every slot that differs counts, except that any of several writes to one slot may win."""
-    given = dict(enumerate(host_args)) | host_kwargs
-    slots, counts = given[writer.slots].long().unique(return_counts=True)
+def _compare_caches(declared: Declaration, on_device: dict[str, Any], on_host: dict[str, Any]) -> Errors:
+    """Compare every slot, except a slot that is written several times: any of those writes may win."""
+    slots, counts = on_host[declared.slots].long().unique(return_counts=True)
     contested = slots[counts > 1]
 
     def by_slot(cache: Tensor) -> Tensor:
-        return cache.cpu().flatten(0, writer.slot_axes - 1).flatten(1).index_fill(0, contested, 0)
+        return cache.cpu().flatten(0, declared.slot_axes - 1).flatten(1).index_fill(0, contested, 0)
 
     errors: Errors = [0.0]
-    for position in writer.caches:
-        ours = by_slot(args[position])
-        theirs = by_slot(host_args[position])
+    for name in declared.writes:
+        ours = by_slot(on_device[name])
+        theirs = by_slot(on_host[name])
         if not torch.equal(ours, theirs):
             errors.append(difference(ours, theirs))
     return errors
-
-
-def _only_its_writes(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
-    """It returns nothing but its caches."""
-    return []
 
 
 def _compare_quantised(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
@@ -158,9 +206,6 @@ def _compare_filtered(actual: Sequence[Tensor], expected: Sequence[Tensor], args
 
 
 _COMPARISONS = {
-    "npu_scatter_nd_update_": _only_its_writes,
-    "npu_scatter_pa_kv_cache": _only_its_writes,
-    "npu_kv_rmsnorm_rope_cache": _only_its_writes,
     "npu_dynamic_quant": _compare_quantised,
     "npu_dequant_swiglu_quant": _compare_quantised,
     "npu_add_rms_norm_dynamic_quant": _compare_quantised_norm,

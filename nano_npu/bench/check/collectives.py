@@ -5,7 +5,7 @@ import os
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -16,12 +16,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu import operators
-from nano_npu.bench.check.findings import Finding, difference, worst
-from nano_npu.device import Device, limits, open_device
-from nano_npu.device.exchange import Mc2Communicator, connect_mc2
-from nano_npu.device.parallel import Group
-from nano_npu.device.registry import importable_name
-from nano_npu.layers.token_dispatch.mc2 import mc2_options
+from nano_npu.bench.check.audit import Finding, difference, worst
+from nano_npu.device import Device, open_device, portable_device
+from nano_npu.device.parallel import Group, Mc2Communicator, connect_mc2
+from nano_npu.operators.mc2 import check_mc2, mc2_buffer_mib
 from nano_npu.workers.process import ONE_NODE_DEFAULTS, start_process
 
 TIMEOUT = 300  # seconds; the first collective builds the communicator
@@ -39,10 +37,13 @@ class Case(NamedTuple):
     expected: Tensor
 
 
-def compare_collectives(device_name: str, size: int) -> list[Finding]:
+def compare_collectives(device_name: str, size: int, fallback_ops: Sequence[str] = ()) -> list[Finding]:
     with tempfile.TemporaryDirectory() as folder:
-        name = importable_name(device_name)
-        ranks = [start_process("nano_npu.bench.check", name, folder, rank, size) for rank in range(size)]
+        name = portable_device(device_name)
+        ranks = [
+            start_process("nano_npu.bench.check", name, folder, rank, size, *fallback_ops)
+            for rank in range(size)
+        ]
         try:
             problem = _wait(ranks)
         finally:
@@ -73,8 +74,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
 
 
 @torch.inference_mode()
-def run_rank(device_name: str, folder: str, rank: int, size: int) -> None:
-    device = open_device(device_name, "auto", "bfloat16", rank, seed=0)
+def run_rank(device_name: str, folder: str, rank: int, size: int, fallback_ops: Sequence[str]) -> None:
+    device = open_device(device_name, "auto", "bfloat16", rank, seed=0, fallback_ops=fallback_ops)
     for name, value in ONE_NODE_DEFAULTS.items():
         os.environ.setdefault(name, value)
     dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
@@ -141,32 +142,27 @@ def _check_mc2(device: Device, group: Group) -> Iterator[Finding]:
     sizes = (_HIDDEN_SIZE, num_experts, _TOP_K)
     try:
         if device.limited:
-            limits.check_mc2(device.chip, group.size, *sizes)
-        buffer_mib = limits.mc2_buffer_mib(device.chip, group.size, _MC2_TOKENS, *sizes)
+            check_mc2(device.chip, group.size, *sizes)
+        buffer_mib = mc2_buffer_mib(device.chip, group.size, _MC2_TOKENS, *sizes)
         communicator = connect_mc2(Mc2Communicator(_MC2_TOKENS, buffer_mib), device)
     except Exception as error:
         yield Finding.raised("mc2", error)
         return
 
-    options = mc2_options(device, communicator.name, group.rank, group.size) | {"moe_expert_num": num_experts}
+    options = communicator.options(device, group) | {"moe_expert_num": num_experts}
     # In the replay, the ranks have unequal numbers of tokens, and the first is idle.
-    counts = (_MC2_TOKENS, 3 * group.rank % _MC2_TOKENS)
-    cases = [_mc2_case(device, num_experts, count, seed=group.size * count + group.rank) for count in counts]
-    yield from _compare(device, "mc2", partial(_scale_by_expert, device, options, False), *cases)
-    yield from _compare(
-        device, "mc2 with int8 rows", partial(_scale_by_expert, device, options, True), *cases
-    )
-    for name in device.table.missing.keys() & operators.MC2:  # its definition has run
+    cases = []
+    torch.default_generator.manual_seed(group.rank)
+    for num_tokens in (_MC2_TOKENS, 3 * group.rank % _MC2_TOKENS):
+        x = torch.randn(_MC2_TOKENS, _HIDDEN_SIZE).to(device.dtype)
+        topk_weights, topk_ids = torch.rand(_MC2_TOKENS, num_experts).topk(_TOP_K)
+        mask = torch.arange(_MC2_TOKENS) < num_tokens
+        gain = (topk_weights * (topk_ids + 1)).sum(1) * mask
+        cases.append(Case([x, topk_ids.int(), topk_weights, mask], (x * gain[:, None]).to(device.dtype)))
+    for name, as_int8 in (("mc2", False), ("mc2 with int8 rows", True)):
+        yield from _compare(device, name, partial(_scale_by_expert, device, options, as_int8), *cases)
+    for name in device.table.missing.keys() & operators.MC2_OPERATORS:  # its definition has run
         yield Finding("mc2", "missing", None, f"{name}: {device.table.missing[name]}")
-
-
-def _mc2_case(device: Device, num_experts: int, num_tokens: int, seed: int) -> Case:
-    generator = torch.Generator().manual_seed(seed)
-    x = torch.randn(_MC2_TOKENS, _HIDDEN_SIZE, generator=generator).to(device.dtype)
-    topk_weights, topk_ids = torch.rand(_MC2_TOKENS, num_experts, generator=generator).topk(_TOP_K)
-    mask = torch.arange(_MC2_TOKENS) < num_tokens
-    gain = (topk_weights * (topk_ids + 1)).sum(1) * mask
-    return Case([x, topk_ids.int(), topk_weights, mask], (x * gain[:, None]).to(device.dtype))
 
 
 def _scale_by_expert(

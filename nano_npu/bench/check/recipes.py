@@ -15,8 +15,7 @@ from torch import Tensor
 
 from nano_npu import quant
 from nano_npu.batch import Batch
-from nano_npu.bench.check import quantized
-from nano_npu.bench.check.findings import Finding, difference
+from nano_npu.bench.check.audit import Finding, difference
 from nano_npu.bench.check.samples import (
     DELTA_NET,
     DRAFTING,
@@ -27,17 +26,23 @@ from nano_npu.bench.check.samples import (
     VARIANTS,
     Sample,
 )
+from nano_npu.checkpoint import Weights
+from nano_npu.checkpoint.files import DummyCheckpoint
 from nano_npu.config import MAX_DRAFTS, EngineConfig
-from nano_npu.device import CannotCapture, Device, limits
+from nano_npu.device import CannotCapture, Device
 from nano_npu.device.parallel import Group, Parallel
 from nano_npu.graph_runner import FullGraph, GraphPool, Outputs
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
+from nano_npu.layers.dense import RMSNorm
+from nano_npu.layers.fused_norms import StaticQuantNorm
 from nano_npu.memory import CacheMemory
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.loader import load
-from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey, Plan, SamplingBatch
+from nano_npu.operators import limits
+from nano_npu.plan import EAGER, FULL, PIECEWISE, BatchShape, GraphKey, Plan
+from nano_npu.quant import STATIC, W4A8, W4A16, W8A16
 from nano_npu.runner import Runner
-from nano_npu.sampler import Sampler
+from nano_npu.sampler import Sampler, SamplingBatch
 
 logger = logging.getLogger(__name__)
 
@@ -50,6 +55,19 @@ _GRAPH_CASES = [  # the graph's mode, a name for the batch, and its query length
     (FULL, "mixed", [1, 5, 20]),
     (PIECEWISE, "mixed", [1, 5, 20]),
 ]
+
+# Schemes that only a checkpoint can bring, so dummy weights never reach them.
+_QUANTIZED = {  # the scheme, the group size, and the number of experts or 0 for a linear layer
+    "W8A8 static": (STATIC, 0, 0),
+    "float16 W8A8 static": (STATIC, 0, 0),
+    "W8A16, groups of 128": (W8A16, 128, 0),
+    "W4A16, groups of 128": (W4A16, 128, 0),
+    "W4A16 experts": (W4A16, 32, 3),
+    "W4A8 experts": (W4A8, 0, 3),
+    **{f"W4A8 experts, groups of {size}": (W4A8, size, 3) for size in (32, 128, 256)},
+    "float16 W4A8 experts": (W4A8, 0, 3),
+    "W4A8, one expert a rank": (W4A8, 0, 1),
+}
 
 
 class Recipe(NamedTuple):
@@ -74,18 +92,9 @@ def all_recipes(tiny: bool) -> Iterator[Recipe]:
     yield Recipe("recurrent state under drafts", partial(_drafted_states, DELTA_NET.tiny()))
     yield Recipe("top-k and top-p", partial(_sampling, 4096 if tiny else 151_936))
     shape = (64, 512) if tiny else (1536, 2048)
-    yield Recipe("W8A8 static", partial(quantized.linear, shape, quant.STATIC, 0))
-    yield Recipe("float16 W8A8 static", partial(quantized.linear, shape, quant.STATIC, 0), "float16")
-    yield Recipe("W8A16, groups of 128", partial(quantized.linear, shape, quant.W8A16, 128))
-    yield Recipe("W4A16, groups of 128", partial(quantized.linear, shape, quant.W4A16, 128))
-    yield Recipe("W4A16 experts", partial(quantized.experts, shape, quant.W4A16, 32, 3))
-    yield Recipe("W4A8 experts", partial(quantized.experts, shape, quant.W4A8, 0, 3))
-    for size in (32, 128, 256):
-        yield Recipe(
-            f"W4A8 experts, groups of {size}", partial(quantized.experts, shape, quant.W4A8, size, 3)
-        )
-    yield Recipe("float16 W4A8 experts", partial(quantized.experts, shape, quant.W4A8, 0, 3), "float16")
-    yield Recipe("W4A8, one expert a rank", partial(quantized.experts, shape, quant.W4A8, 0, 1))
+    for feature, layer in _QUANTIZED.items():
+        dtype = "float16" if feature.startswith("float16") else "auto"
+        yield Recipe(feature, partial(_quantized, shape, *layer), dtype)
     for feature, sample in FAMILIES.items():
         yield Recipe(feature, partial(_graphs, sample.tiny()), audited=False)
     for sample in DRAFTING:
@@ -100,8 +109,13 @@ def _runner(sample: Sample, device: Device, num_blocks: int, max_num_seqs: int =
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(sample.config))
         model_config = ModelConfig(Path(folder))
-    config = EngineConfig(folder, load_format="dummy", quantization=sample.quantization)
-    config = replace(config, graph_bs_decode=[4], graph_bs_prefill=[32])
+    config = EngineConfig(
+        folder,
+        load_format="dummy",
+        quantization=sample.quantization,
+        graph_bs_decode=[4],
+        graph_bs_prefill=[32],
+    )
     parallel = Parallel(
         world=Group(size=sample.expert_ranks or sample.tp_size),
         attn_tp=Group(size=sample.tp_size),
@@ -219,30 +233,24 @@ def _graphs(sample: Sample, device: Device) -> list[Finding]:
     for mode, batch, query_lens in _GRAPH_CASES:
         check = f"{mode} graph, {batch}"
         plans = [_plan([130, 7, 0], query_lens), _plan([3, 260, 40], query_lens[::-1])]
+        shape = BatchShape.covering(plans, 0)
+        runner.graphs.mode = mode
+        keys = runner.graphs.wanted_keys()
+        keys = [key for key in keys if key.mode == mode and key.shape.is_uniform == shape.is_uniform]
+        if not keys:  # the model has no such graph
+            continue
         try:
-            for error in _replay_errors(runner, mode, plans):
-                findings.append(Finding.measured(check, error, "against eager"))
+            runner.graphs.capture(keys[-1:])
+            key = runner.graphs.choose(shape)
+            for plan in plans:
+                replayed = _hidden_states(runner, plan, key)
+                eager = _hidden_states(runner, plan, key._replace(mode=EAGER))
+                findings.append(Finding.measured(check, difference(replayed, eager), "against eager"))
         except CannotCapture as reason:
             logger.warning("%s is left out, as the engine would leave it out: %s", check, reason)
         except Exception as failure:
             findings.append(Finding.raised(check, failure))
     return findings
-
-
-def _replay_errors(runner: Runner, mode: str, plans: list[Plan]) -> Iterator[float | None]:
-    """How far each plan's replay is from eager execution, if the model has such a graph."""
-    shape = BatchShape.covering(plans, 0)
-    runner.graphs.mode = mode
-    keys = runner.graphs.wanted_keys()
-    keys = [key for key in keys if key.mode == mode and key.shape.is_uniform == shape.is_uniform]
-    if not keys:
-        return
-    runner.graphs.capture(keys[-1:])
-    key = runner.graphs.choose(shape)
-    for plan in plans:
-        replayed = _hidden_states(runner, plan, key)
-        eager = _hidden_states(runner, plan, key._replace(mode=EAGER))
-        yield difference(replayed, eager)
 
 
 def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
@@ -283,3 +291,40 @@ def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
 def _hidden_states(runner: Runner, plan: Plan, key: GraphKey) -> Tensor:
     _, outputs = runner.run(plan, key)
     return outputs["hidden"][: len(plan.token_ids)].to("cpu", copy=True)
+
+
+# Single layers in the schemes that only a checkpoint can bring, so that dummy weights never reach them.
+
+
+def _quantized(
+    shape: tuple[int, int], scheme: str, group_size: int, num_experts: int, device: Device
+) -> None:
+    """One linear layer, or one layer of experts."""
+    n, k = shape
+
+    def random_matrix() -> quant.Matrix:
+        bound = 8 if scheme in quant.INT4_SCHEMES else 128
+        scale = (1 + torch.rand(n, k // (group_size or k))) / bound / k**0.5
+        weight = torch.randint(-bound, bound, shape, dtype=torch.int8)
+        offset = torch.randint(-3, 4, scale.shape).float() if scheme in (W8A16, W4A16) else None
+        return quant.Matrix(scheme, scheme, weight, scale=scale, offset=offset)
+
+    x = device.place(torch.randn(150, k), device.dtype)
+    if num_experts:  # some rows belong to no expert, as under expert parallelism
+        stack = quant.Stack(num_experts, device)
+        for _ in range(num_experts):
+            stack.add(random_matrix())
+        quant.Grouped(stack)(x[:64], device.place(torch.tensor([9, 0, 40][:num_experts])))
+        return
+
+    matrix = replace(random_matrix(), bias=torch.randn(n))
+    if scheme == STATIC:
+        matrix.bias = torch.randint(-(2**15), 2**15, [n])
+        matrix.input_range = (0.03, 5)
+    layer = quant.make_linear(matrix, device)
+    for rows in (x[:1], x):
+        layer(rows)
+        if isinstance(layer, quant.StaticLinear):  # the norm before it has a bias, as quantisers leave one
+            norm = RMSNorm(Weights(DummyCheckpoint(device), device, Parallel()) / "norm", k, eps=1e-6)
+            norm.bias = device.place(torch.randn(k), device.dtype)
+            StaticQuantNorm(norm, layer, device).add(rows, rows.flip(1))

@@ -13,7 +13,6 @@
 #include "decode.c"
 #include "delta.c"
 #include "sampling.c"
-#include "aten.c"
 #include "run.c"
 
 // What Python must know to lay out weights and to cut work into items.
@@ -62,6 +61,3 @@ KERNEL(delta_rule, DeltaRule);
 KERNEL(gumbel, Gumbel);
 KERNEL(top_k_top_p, TopKTopP);
 KERNEL(argmax, ArgMax);
-KERNEL(pointwise, Pointwise);
-KERNEL(sum_heads, SumHeads);
-KERNEL(gather_rows, Gather);

@@ -1,29 +1,28 @@
-"""Fused attention over a paged cache, or in the TND layout over keys that lie end to end."""
+"""Fused attention, over a paged cache or over keys that lie end to end, and the recurrent delta rule."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, int32
 
 from nano_npu.cpu import native
 from nano_npu.cpu.kernels.launch import (
-    FLOATS,
     FORMATS,
     JOB_ELEMENTS,
-    as_rows,
     converted,
+    dense,
     empty,
-    is_dense,
+    float_rows,
     launch,
     launch_once,
-    widened,
+    require,
 )
+from nano_npu.operators.attention import is_causal_mask
+from nano_npu.operators.limits import FLOAT_DTYPES
 
-MAX_HEAD_SIZE = 512  # the kernel works on the stack, and takes about 1 MiB of it at this size
-SPARSE_MODE_DEFAULT = 0  # without a mask, every query sees every key
-SPARSE_MODE_CAUSAL = 3  # aligned to the last key
-CAUSAL_TEMPLATE_SHAPE = (2048, 2048)
+MAX_HEAD_SIZE = 512  # the kernels work on the stack, and attention takes about 1 MiB of it at this size
+MAX_DELTA_TOKENS = 16  # of one request
 
 
 def npu_fused_infer_attention_score(
@@ -43,74 +42,55 @@ def npu_fused_infer_attention_score(
     block_size: int = 0,
     **others: Any,
 ) -> Any:
-    if others or query.dim() != 3:
-        return None
+    require(not others, query.dim() == 3)
     out_shape = query.shape
-    is_decode = (
-        input_layout == "BSH" and query.shape[1] == 1 and block_table is not None and atten_mask is None
-    )
-    if is_decode:
-        query = query[:, 0].unflatten(1, (num_heads, -1))  # a decode is TND with one token a request
-        actual_seq_lengths = array("q", range(1, len(query) + 1))
-    elif input_layout != "TND":
-        return None
-    rows = as_rows(widened(query))
-    if rows is None:
-        return None
+    is_decode = input_layout != "TND"
+    if is_decode:  # the same as TND with one token a request
+        require(input_layout == "BSH", query.shape[1] == 1, block_table is not None, sparse_mode == 0)
+        query = query[:, 0].unflatten(1, (num_heads, -1))
+        actual_seq_lengths = range(1, len(query) + 1)
+    rows = float_rows(query)
     num_kv_heads = num_key_value_heads or num_heads
-    if rows.heads != num_heads or num_kv_heads < 1 or num_heads % num_kv_heads or rows.width > MAX_HEAD_SIZE:
-        return None
-
-    is_causal = sparse_mode == SPARSE_MODE_CAUSAL and _is_causal_template(atten_mask)
-    is_unmasked = sparse_mode == SPARSE_MODE_DEFAULT and atten_mask is None
-    if not is_causal and not is_unmasked:
-        return None
-
+    require(rows.heads == num_heads, num_heads % num_kv_heads == 0, rows.width <= MAX_HEAD_SIZE)
+    is_causal = sparse_mode == 3 and is_causal_mask(atten_mask)  # the kernel needs no mask, but a card does
+    require(is_causal or (sparse_mode == 0 and atten_mask is None))
     query_ends = _as_array(actual_seq_lengths)
     kv_lengths = _as_array(actual_seq_lengths_kv)
-    if not query_ends or not kv_lengths or len(query_ends) != len(kv_lengths):
-        return None
     num_requests = len(query_ends)
+    require(len(kv_lengths) == num_requests > 0)
 
-    if block_table is None:
-        num_slots = key.shape[0]
-        table_width = 0
-        kv_shape = (num_slots, num_kv_heads, rows.width)
-    else:
-        num_blocks = key.shape[0]
-        num_slots = num_blocks * block_size
+    num_slots = len(key)
+    table_width = 0
+    kv_shape = (num_slots, num_kv_heads, rows.width)
+    if block_table is not None:
+        num_slots *= block_size
         table_width = block_table.shape[-1]
-        kv_shape = (num_blocks, block_size, num_kv_heads * rows.width)
-        if not block_size or not is_dense(block_table, (num_requests, table_width), torch.int32):
-            return None
-    kv_dtype = key.dtype
-    if kv_dtype not in FLOATS or not (
-        is_dense(key, kv_shape, kv_dtype) and is_dense(value, kv_shape, kv_dtype)
-    ):
-        return None
+        kv_shape = (len(key), block_size, num_kv_heads * rows.width)
+        require(num_slots)
 
     out = empty(query.shape)
     library = native.loaded()
     num_parts = num_requests * library.decode_parts
-    partials_shape = (num_parts, num_heads, library.partial_scalars + rows.width)
     fields = {
         "query": rows,
-        "keys": key,
-        "values": value,
+        "keys": dense(key, kv_shape, *FLOAT_DTYPES),
+        "values": dense(value, kv_shape, key.dtype),
         "out": out,
-        "format": FORMATS[kv_dtype],
+        "format": FORMATS[key.dtype],
         "slots": num_slots,
         "kv_heads": num_kv_heads,
         "tokens": rows.num_tokens,
         "requests": num_requests,
         "query_ends": query_ends,
         "kv_lengths": kv_lengths,
-        "table": block_table,
+        "table": dense(block_table, (num_requests, table_width), int32),
         "table_width": table_width,
         "block_size": block_size,
         "causal": is_causal,
         "scale": float(scale),
-        "partials": empty(partials_shape) if is_decode else None,
+        "partials": empty((num_parts, num_heads, library.partial_scalars + rows.width))
+        if is_decode
+        else None,
     }
     launch_once("check_attention", **fields)
     if is_decode:
@@ -118,22 +98,53 @@ def npu_fused_infer_attention_score(
         launch("decode_merge", num_requests, rows.token_elements, **fields)
     else:
         launch("attention", rows.num_tokens * num_kv_heads, JOB_ELEMENTS, **fields)
-    softmax_lse = empty((0,))  # not asked for
-    return converted(out, query.dtype).view(out_shape), softmax_lse
+    return converted(out, query.dtype).view(out_shape), empty((0,))
 
 
-def _as_array(lengths: Any) -> "array[int] | None":
-    """Lengths as C reads them. A graph's arrays are passed on uncopied, since update() writes into them."""
+def _as_array(lengths: Any) -> "array[int]":
+    """Return lengths as C reads them. A graph's own arrays are not copied, since update() writes to them."""
     if isinstance(lengths, array):
         return lengths
-    if isinstance(lengths, list | tuple):
-        return array("q", lengths)
-    return None
+    require(isinstance(lengths, Sequence))
+    return array("q", lengths)
 
 
-def _is_causal_template(mask: Tensor | None) -> bool:
-    """The kernel needs no mask, but the card does. Like the definition, this looks at one corner."""
-    if mask is None or mask.shape != CAUSAL_TEMPLATE_SHAPE or mask.itemsize != 1 or not mask.is_cpu:
-        return False
-    values = mask.numpy()
-    return bool(values[0, 1] and not (values[0, 0] or values[1, 0] or values[1, 1]))
+def npu_recurrent_gated_delta_rule(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    state: Tensor,
+    *,
+    beta: Tensor,
+    scale: float,
+    actual_seq_lengths: Tensor,
+    ssm_state_indices: Tensor,
+    num_accepted_tokens: Tensor | None = None,
+    g: Tensor,
+) -> Tensor:
+    require(key.dim() == value.dim() == 3, query.shape == key.shape, len(key) == len(value))
+    q, k, v = map(float_rows, (query, key, value))
+    num_tokens = len(value)
+    num_requests = len(actual_seq_lengths)
+    require(v.heads % k.heads == 0, k.width <= MAX_HEAD_SIZE, num_tokens <= MAX_DELTA_TOKENS * num_requests)
+    y = empty(value.shape)
+    launch(
+        "delta_rule",
+        num_requests * v.heads,
+        v.width * k.width,
+        q=q,
+        k=k,
+        v=v,
+        log_decay=dense(g, (num_tokens, v.heads)),
+        beta=dense(beta, (num_tokens, v.heads)),
+        lengths=dense(actual_seq_lengths, (num_requests,), int32),
+        accepted=dense(num_accepted_tokens, (num_requests,), int32),
+        slots=dense(ssm_state_indices, (num_tokens,), int32),
+        pool=dense(state, (len(state), v.heads, v.width, k.width), *FLOAT_DTYPES),
+        format=FORMATS[state.dtype],
+        num_slots=len(state),
+        num_tokens=num_tokens,
+        scale=float(scale),
+        y=y,
+    )
+    return converted(y, value.dtype)

@@ -10,13 +10,18 @@ from torch import Tensor
 from nano_npu.cpu import native
 from nano_npu.cpu.memory import eager_empty
 from nano_npu.cpu.native import Rows
-from nano_npu.cpu.streams import stream
+from nano_npu.cpu.recording import stream
+from nano_npu.operators.limits import FLOAT_DTYPES, HALF
 
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}  # C's `enum Format`
-HALVES = (torch.float16, torch.bfloat16)
-FLOATS = (torch.float32, *HALVES)
+
+INDICES = (torch.int32, torch.int64)
 JOB_ELEMENTS = 4096  # a smaller job costs more to hand out than to do
 FILL_BYTES_PER_ELEMENT = 16  # filling so many bytes costs as much as computing one element
+
+
+class NoKernel(Exception):
+    """No kernel covers this call. It must be raised before the call has changed any of its arguments."""
 
 
 def launch(kernel: str, items: int, item_elements: int, /, **fields: Any) -> None:
@@ -47,7 +52,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return eager_empty(shape, dtype)
 
 
-def uninitialised(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+def unwritten(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Room for a result that is written only in part. As in the definitions, the rest is zeros, or poison."""
     if os.environ.get("NANO_NPU_CHECK") != "1":
         byte = 0
@@ -61,52 +66,59 @@ def uninitialised(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return y
 
 
-def is_dense(x: Tensor, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> bool:
-    """Whether C may read `x` as a plain array of this shape and dtype."""
-    return x.dtype is dtype and x.shape == shape and x.is_contiguous() and x.is_cpu
+# Checking arguments. Each function raises `NoKernel` if C cannot read the tensor.
 
 
-def is_dense_or_none(x: Tensor | None, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> bool:
-    return x is None or is_dense(x, shape, dtype)
+def require(*conditions: Any) -> None:
+    if not all(conditions):
+        raise NoKernel
 
 
-def is_matrix(x: Tensor, dtype: torch.dtype = torch.float32) -> bool:
-    """Whether `x` is dense, has two axes and is not empty."""
-    return x.dim() == 2 and 0 not in x.shape and is_dense(x, x.shape, dtype)
+def dense(x: Any, shape: Sequence[int], *dtypes: torch.dtype) -> Any:
+    """Return `x` as a plain array of this shape, in one of `dtypes` or else widened to float32.
+
+    None stays None.
+    """
+    if x is not None:
+        if not dtypes:
+            x = widened(x)
+        require(x.dtype in (dtypes or [torch.float32]), x.shape == shape, x.is_contiguous(), x.is_cpu)
+    return x
 
 
-def as_rows(x: Tensor, dtype: torch.dtype = torch.float32) -> Rows | None:
-    """Describes [D], [T, D], [T, N, D] or [1, T, N, D] to C. None, unless the last axis is dense."""
+def matrix(x: Tensor, *dtypes: torch.dtype) -> Tensor:
+    """Like `dense`, for any two axes that are not empty."""
+    require(x.dim() == 2, x.numel())
+    return dense(x, x.shape, *dtypes)
+
+
+def float_rows(x: Tensor) -> Rows:
+    """Like `rows_of`, widened to float32."""
+    return rows_of(converted(x, torch.float32))
+
+
+def rows_of(x: Tensor) -> Rows:
+    """Describe floats [D], [T, D], [T, N, D] or [1, T, N, D] to C. Only the last axis must be dense."""
     shape = x.shape
     strides = x.stride()
-    if x.dtype is not dtype or not x.is_cpu or 0 in shape or strides[-1:] != (1,):
-        return None
+    require(x.dtype in FLOAT_DTYPES, x.is_cpu, 0 not in shape, strides[-1:] == (1,))
     width = shape[-1]
     if len(shape) == 1:
         return Rows(1, x, token_stride=0, head_stride=0, heads=1, width=width)
     if len(shape) == 2:
         return Rows(shape[0], x, token_stride=strides[0], head_stride=0, heads=1, width=width)
-    if len(shape) == 3 or (len(shape) == 4 and shape[0] == 1):
-        return Rows(shape[-3], x, strides[-3], strides[-2], heads=shape[-2], width=width)
-    return None
+    require(shape[:-3] in ((), (1,)))
+    return Rows(shape[-3], x, strides[-3], strides[-2], heads=shape[-2], width=width)
 
 
 def converted(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """`x` in another dtype of floats. If `as_rows` cannot describe it, it stays as it is."""
-    if x.dtype is dtype:
-        return x
-    rows = as_rows(x, x.dtype)
-    if rows is None:
-        return x
-    return copy_rows(rows, empty(x.shape, dtype))
+    """Return the floats `x` in another float dtype."""
+    return x if x.dtype is dtype else copy_rows(rows_of(x), empty(x.shape, dtype))
 
 
-def contiguous(x: Tensor) -> Tensor | None:
-    """A dense copy of floats, or None if `as_rows` cannot describe them."""
-    rows = as_rows(x, x.dtype)
-    if rows is None or x.dtype not in FLOATS:
-        return None
-    return copy_rows(rows, empty(x.shape, x.dtype))
+def widened(x: Tensor) -> Tensor:
+    """Return 16-bit floats as float32, and any other tensor unchanged."""
+    return converted(x, torch.float32) if x.dtype in HALF else x
 
 
 def copy_rows(x: Rows, y: Tensor) -> Tensor:
@@ -121,10 +133,3 @@ def copy_rows(x: Rows, y: Tensor) -> Tensor:
         y=y,
     )
     return y
-
-
-def widened(x: Any) -> Any:
-    """A tensor of 16-bit floats as float32, and any other tensor, or None, as it is."""
-    if x is not None and x.dtype in HALVES:
-        return converted(x, torch.float32)
-    return x

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.text.grammars import GAP, literal, nested
-from nano_npu.text.schema_parts import Schema
+from nano_npu.text.schemas import Schema
 
 Schemas = dict[str, Schema]  # the parameters of each tool, by its name
 

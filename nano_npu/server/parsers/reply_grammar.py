@@ -8,6 +8,7 @@ from nano_npu.server.parsers.json_calls import BARE
 from nano_npu.text.grammars import (
     GAP,
     MAX_GRAMMAR_LEN,
+    THINK,
     THOUGHT_RULES,
     find_problem,
     literal,
@@ -15,9 +16,7 @@ from nano_npu.text.grammars import (
     text_not_opening_with,
     text_without,
 )
-from nano_npu.text.marks import THINK
-from nano_npu.text.schema_parts import Schema, resolve
-from nano_npu.text.schemas import SchemaTooLarge, enforceable
+from nano_npu.text.schemas import Schema, SchemaTooLarge, enforceable, resolve
 
 _ANY_ARGUMENTS = {"type": "object", "$defs": {}}
 _FIELDS_ELSEWHERE = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "propertyNames"}
@@ -49,7 +48,9 @@ class ReplyGrammar:
         rules = []
         if self.tools and self.call_format is not BARE:
             bodies.append("OPENING calls GAP?")
-            rules.append(f"OPENING: {self._before_calls()} {literal(self.call_format.openings[0])}")
+            # Text may come before a call only if it could also be the whole reply.
+            before = GAP if self.must_call or self.answer else self._free_text()
+            rules.append(f"OPENING: {before} {literal(self.call_format.openings[0])}")
             rules.append(self._call_rules(self.call_format))
         # A model that is made to call may never have learnt its template's format.
         if self.tools and (self.call_format is BARE or self.must_call):
@@ -62,21 +63,13 @@ class ReplyGrammar:
         elif not self.must_call:
             bodies.append("TEXT?")
             rules.append(f"TEXT: {self._free_text()}")
-        start = f"start: {self._thought()} ({' | '.join(bodies)})"
-        return "\n".join([start, THOUGHT_RULES, f"think[lazy]: {GAP} {literal(THINK)}", *rules])
-
-    def _thought(self) -> str:
+        reasoning = ""
         if self.thinking:
-            return "thought GAP?"
-        if self.may_think:
-            return "(think thought GAP?)?"
-        return ""
-
-    def _before_calls(self) -> str:
-        """Text may lead up to a call only if it could also be the whole reply."""
-        if self.must_call or self.answer:
-            return GAP
-        return self._free_text()
+            reasoning = "thought GAP?"
+        elif self.may_think:
+            reasoning = "(think thought GAP?)?"
+        start = f"start: {reasoning} ({' | '.join(bodies)})"
+        return "\n".join([start, THOUGHT_RULES, f"think[lazy]: {GAP} {literal(THINK)}", *rules])
 
     def _free_text(self) -> str:
         """Text in which the parser would find no call."""

@@ -6,7 +6,7 @@ from collections.abc import Container
 from contextlib import suppress
 from typing import Any
 
-from nano_npu.server.parsers.calls import CallFormat, load_json, one_of
+from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall, load_json, make_call, one_of
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.server.parsers.values import Parameter, split_by_type, string_terminal
 from nano_npu.text.grammars import (
@@ -18,8 +18,7 @@ from nano_npu.text.grammars import (
     text_not_opening_with,
     text_without,
 )
-from nano_npu.text.schema_parts import Schema
-from nano_npu.text.schemas import with_definitions
+from nano_npu.text.schemas import Schema, with_definitions
 
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
 _WORD = re.compile(r'[^<>"\s]+( [^<>"\s]+)*')  # a name or a key that no tag can be confused with
@@ -184,20 +183,17 @@ class TaggedFormat(CallFormat):
         if strings:
             grammars.append(self._string_argument(key, text))
         if others:
-            grammars.append(self._json_argument(key, others, tool))
+            value = json_value(with_definitions({"anyOf": others}, tool))
+            if {"type": ["boolean"]} in others and self.prints_python:
+                value += ' | "True" | "False"'
+            end = literal(self.padding + self.value_end)
+            grammars.append(f"start: KEY value {end}\nKEY: {self._key(key, is_string=False)}\nvalue: {value}")
         return grammars
 
     def _string_argument(self, key: str, text: str) -> str:
         marks = [self.value_end, self.key_start, self.arguments_end, self.end]
         value = f"(({text}) & {text_without(marks)}) {literal(self.padding + self.value_end)}"
         return f"start: KEY VALUE\nKEY: {self._key(key, is_string=True)}\nVALUE: {value}"
-
-    def _json_argument(self, key: str, schemas: list[Schema], tool: Schema) -> str:
-        value = json_value(with_definitions({"anyOf": schemas}, tool))
-        if {"type": ["boolean"]} in schemas and self.prints_python:
-            value += ' | "True" | "False"'
-        end = literal(self.padding + self.value_end)
-        return f"start: KEY value {end}\nKEY: {self._key(key, is_string=False)}\nvalue: {value}"
 
     def _key(self, key: str, is_string: bool) -> str:
         return f"{GAP} {literal(self.key_start)} {key} {self.after_key(is_string)}"
@@ -217,16 +213,132 @@ def _told_apart(text: str, strings: list[Schema], others: list[Schema]) -> tuple
         text = f"({text}) & {_NOT_LIKE_BRACKETS}"
     if any("enum" not in string and "const" not in string for string in strings):
         # A number or a boolean would be read as a string.
-        others = _narrowed(others, types & {"array", "object", "null"})
+        narrowed = []
+        for other in others:
+            names = other.get("type", ("array", "object"))
+            if kept := [name for name in names if name in types & {"array", "object", "null"}]:
+                narrowed.append(other | {"type": kept})
+        others = narrowed
     if "null" in types:  # one terminal, or the lexer would take "null" for the start of a string
         text = f'({text}) | "null" | "None"'
     return text, others
 
 
-def _narrowed(schemas: list[Schema], types: set[str]) -> list[Schema]:
-    """Each schema with only these of its types. One that is left with none is dropped."""
-    narrowed = []
-    for schema in schemas:
-        if names := [name for name in schema.get("type", ("array", "object")) if name in types]:
-            narrowed.append(schema | {"type": names})
-    return narrowed
+# Calls as Qwen3.5 and Qwen3-Coder write them, in XML. Earlier Qwens write JSON; see `json_calls`.
+
+
+class QwenXml(TaggedFormat):
+    """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`"""
+
+    name_start = "<function="
+    signs = (name_start,)
+    start = "<tool_call>"
+    end = "</tool_call>"
+    other_starts = (name_start,)
+    key_start = "<parameter="
+    value_end = "</parameter>"
+    arguments_end = "</function>"
+    padding = "\n"
+    prints_python = True
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        is_marked = yield from source.accept(self.start)
+        yield from source.expect(self.name_start)
+        calls = []
+        while True:  # models put several functions in one block
+            name = yield from self.read_word(source, ">")
+            if not is_marked and name not in schemas:
+                raise ValueError("text that only looks like a call")
+            arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+            calls.append(make_call(name, arguments))
+            if not (yield from source.peek(self.end)):
+                yield from source.expect(self.arguments_end)
+            if not (yield from source.accept(self.name_start)):
+                yield from self.read_end(source)
+                return calls
+
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        return (yield from self.read_word(source, ">")), False
+
+    def after_key(self, is_string: bool) -> str:
+        return literal(f">{self.padding}")
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        head = f"{GAP} {literal(f'{self.name_start}{checked_word(name)}>')}"
+        return self.arguments_grammar(head, schema, strict, tail=f"{GAP} {literal(self.arguments_end)}")
+
+
+# Calls as GLM writes them since 4.5.
+
+
+class Glm(TaggedFormat):
+    """`<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`, with line breaks up to 4.6."""
+
+    signs = ("<arg_key>",)
+    start = "<tool_call>"
+    end = "</tool_call>"
+    key_start = "<arg_key>"
+    key_end = "</arg_key>"
+    value_start = "<arg_value>"
+    value_end = "</arg_value>"
+    arguments_end = end
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        yield from source.expect(self.start)
+        yield from source.skip_space()
+        name, _ = yield from source.until("\n", "<")
+        name = name.strip()
+        if name not in schemas and not (yield from source.peek(self.key_start)):
+            raise ValueError("text that only looks like a call")
+        arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+        yield from source.expect(self.end)  # without it, more arguments may have been meant
+        return [make_call(name, arguments)]
+
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        key = yield from self.read_word(source, self.key_end)
+        yield from source.expect(self.value_start)
+        return key, False
+
+    def after_key(self, is_string: bool) -> str:
+        return f"{literal(self.key_end)} {GAP} {literal(self.value_start)}"
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        return self.arguments_grammar(literal(checked_word(name)), schema, strict)
+
+
+# Calls as DeepSeek writes them: JSON between special tokens up to V3.1, and tags since V3.2.
+
+
+_DSML = "｜DSML｜"  # noqa: RUF001
+
+
+class DeepSeekV32(TaggedFormat):
+    """`<invoke name="f"><parameter name="x" string="false">1</parameter></invoke>`, each tag with `_DSML`."""
+
+    signs = (_DSML,)
+    start = f'<{_DSML}invoke name="'
+    end = f"</{_DSML}invoke>"
+    wrappers = (f"<{_DSML}function_calls>", f"</{_DSML}function_calls>")
+    key_start = f'<{_DSML}parameter name="'
+    value_end = f"</{_DSML}parameter>"
+    arguments_end = end
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        yield from source.expect(self.start)
+        name = yield from self.read_word(source, '"')
+        yield from source.expect(">")
+        arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+        yield from source.expect(self.end)  # without it, more arguments may have been meant
+        return [make_call(name, arguments)]
+
+    def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
+        key = yield from self.read_word(source, '"')
+        kind = yield from source.accept('string="true"', 'string="false"')
+        yield from source.expect(">")
+        return key, kind == 'string="true"'
+
+    def after_key(self, is_string: bool) -> str:
+        return literal(f'" string="{str(is_string).lower()}">')
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        return self.arguments_grammar(literal(f'{checked_word(name)}">'), schema, strict)

@@ -6,8 +6,16 @@ from typing import Any
 
 from nano_npu.server.parsers.calls import load_json
 from nano_npu.text.grammars import ANY_TEXT, literal, regex
-from nano_npu.text.schema_parts import TYPES, Schema, listed_values, parts, resolve, type_names
-from nano_npu.text.string_formats import FORMAT_PATTERNS
+from nano_npu.text.schemas import (
+    FORMAT_PATTERNS,
+    TYPES,
+    Schema,
+    listed_values,
+    parts,
+    properties_of,
+    resolve,
+    type_names,
+)
 
 _TYPE_OF = {
     str: "string",
@@ -26,24 +34,17 @@ class Parameter:
     """What a tool's schema says of one argument. Only that can tell the string "1" from the number 1."""
 
     def __init__(self, key: str, tool: Schema) -> None:
-        self.is_declared = False
+        declared = [properties_of(part)[key] for part in parts(tool, tool) if key in properties_of(part)]
+        schema = {"anyOf": declared} if declared else tool.get("additionalProperties")
+        self.is_declared = bool(declared)
         self.types: set[str] = set()  # empty if the schema does not say
         self.listed_strings: set[str] = set()
         self.takes_any_string = False
-        for part in parts(self._find_schema(key, tool), tool):
+        for part in parts(schema, tool):
             values = listed_values(part)
             self.types |= _stated_types(part)
             self.listed_strings.update(value for value in values if isinstance(value, str))
             self.takes_any_string |= "string" in type_names(part) and not values
-
-    def _find_schema(self, key: str, tool: Schema) -> Any:
-        declared = [
-            part["properties"][key]
-            for part in parts(tool, tool)
-            if isinstance(part.get("properties"), dict) and key in part["properties"]
-        ]
-        self.is_declared = bool(declared)
-        return {"anyOf": declared} if declared else tool.get("additionalProperties")
 
     @property
     def may_be_string(self) -> bool:

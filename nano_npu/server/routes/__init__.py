@@ -1,1 +1,4 @@
-"""A file for each family of routes. Each has `add_routes(app, service)`, and is listed in `app.py`."""
+"""A file for each family of routes. A function becomes a route with the decorator `service.route`."""
+
+# ruff: noqa: F401
+from nano_npu.server.routes import chat, completions, info, responses, sglang

@@ -1,16 +1,17 @@
 """`/v1/chat/completions`."""
 
 import uuid
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from fastapi import FastAPI, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from nano_npu.request import Logprobs
 from nano_npu.server.jobs import Job, JobMaker
-from nano_npu.server.parsers import Delta, Parser, ToolCall
+from nano_npu.server.parsers import Delta, ToolCall
 from nano_npu.server.protocol import ChatBody
-from nano_npu.server.replies import Choice, Reply, json_logprob
-from nano_npu.server.service import Service
+from nano_npu.server.replies import Choice, ChoicesReply, json_logprob
+from nano_npu.server.service import Service, route
 from nano_npu.server.transport import Json
 from nano_npu.text.outputs import Completion
 
@@ -18,25 +19,12 @@ _PROMPT_KEYS = ("prompt_logprobs", "prompt_token_ids")
 _FINISH_KEYS = ("finish_reason", "stop_reason")
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        job, generation = await service.generate(request, ChatBody, make_job)
-        choices = [
-            ChatChoice(index, completion, job) for index, completion in enumerate(generation.completions)
-        ]
-        return await ChatReply(generation, choices, job.body, service.model_name(job.body.model)).response()
+@route("POST", "/v1/chat/completions")
+async def chat(service: Service, request: Request) -> Response:
+    return await ChatReply(service, await service.generate(request, ChatBody, make_job)).response()
 
 
-@dataclass(frozen=True)
-class ChatJob(Job):
-    """One rendered conversation."""
-
-    body: ChatBody
-    parser: Parser  # each choice takes a copy
-
-
-def make_job(jobs: JobMaker, body: ChatBody) -> ChatJob:
+def make_job(jobs: JobMaker, body: ChatBody) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise ValueError("top_logprobs needs logprobs set to true")
     logprobs = None
@@ -45,16 +33,14 @@ def make_job(jobs: JobMaker, body: ChatBody) -> ChatJob:
     params = jobs.sampling_params(body, num_prompts=1, max_tokens=body.max_tokens, logprobs=logprobs)
 
     chat, parser = jobs.conversations.prepare(body, params)
-    jobs.check_text_fits(chat.text)
-    prompts = [jobs.prompt_builder.from_rendered(chat)]
-    jobs.check(prompts, params)
-    return ChatJob(prompts, params, body, parser)
+    return jobs.make(body, [chat], params)._replace(parser=parser)
 
 
 class ReplyReader:
     """Splits one sequence's text into reasoning, content and as many calls as the request allows."""
 
-    def __init__(self, job: ChatJob) -> None:
+    def __init__(self, job: Job) -> None:
+        assert job.parser
         self.parser = replace(job.parser)
         self.one_call_only = job.body.parallel_tool_calls is False
         self.num_calls = 0
@@ -74,8 +60,8 @@ def new_call_id() -> str:
 class ChatChoice(Choice):
     """An assistant's message: reasoning, content and tool calls."""
 
-    def __init__(self, index: int, completion: Completion, job: ChatJob) -> None:
-        super().__init__(index, completion, job.body)
+    def __init__(self, index: int, completion: Completion, job: Job) -> None:
+        super().__init__(index, completion, job)
         self.reader = ReplyReader(job)
 
     def stream_chunks(self, text: str) -> list[Json]:
@@ -148,15 +134,16 @@ class ChatChoice(Choice):
         }
 
 
-class ChatReply(Reply):
+class ChatReply(ChoicesReply):
     """A whole one repeats the prompt's fields at its top level, where vLLM puts them in a chat."""
 
+    choice_class = ChatChoice
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole(self) -> Json:
-        reply = super()._whole()
+    def whole(self) -> Json:
+        reply = super().whole()
         first_choice = reply["choices"][0]
         for key in _PROMPT_KEYS:
             if key in first_choice:

@@ -3,69 +3,133 @@
 import time
 import uuid
 from bisect import bisect_left
-from collections.abc import AsyncIterator
-from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate, count
+from typing import Any
 
-from fastapi import FastAPI, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
-from nano_npu.server.errors import ApiError
-from nano_npu.server.generation import Generation
+from nano_npu.server.engine_client import Generation
 from nano_npu.server.jobs import Job, JobMaker
+from nano_npu.server.parsers.calls import ToolCall
+from nano_npu.server.replies import Reply
 from nano_npu.server.routes import chat
+from nano_npu.server.routes.chat import new_call_id
 from nano_npu.server.routes.responses_input import ResponsesBody
-from nano_npu.server.routes.responses_output import Output
-from nano_npu.server.service import Service
-from nano_npu.server.transport import Json, event, event_stream_response, json_response
-from nano_npu.text.marks import END_THINK
+from nano_npu.server.service import Service, route
+from nano_npu.server.transport import ApiError, Json, event
+from nano_npu.text.grammars import END_THINK
 
 # The fields of a request that its response repeats.
 _REPEATED = {"instructions", "max_output_tokens", "metadata", "reasoning", "text", "tool_choice", "tools"}
 
 
-def add_routes(app: FastAPI, service: Service) -> None:
-    @app.post("/v1/responses")
-    async def respond(request: Request) -> Response:
-        job, generation = await service.generate(request, ResponsesBody, make_job)
-        return await ResponsesReply(generation, job, service.model_name(job.chat.body.model)).response()
+@route("POST", "/v1/responses")
+async def respond(service: Service, request: Request) -> Response:
+    return await ResponsesReply(service, await service.generate(request, ResponsesBody, make_job)).response()
 
 
-@dataclass(frozen=True)
-class ResponsesJob(Job):
-    """The chat that a request stands for."""
-
-    chat: chat.ChatJob
-    stream: bool
-    settings: Json  # what the response says of its request
+def make_job(jobs: JobMaker, body: ResponsesBody) -> Job:
+    return chat.make_job(jobs, body.for_chat())._replace(body=body)
 
 
-def make_job(jobs: JobMaker, body: ResponsesBody) -> ResponsesJob:
-    job = chat.make_job(jobs, body.for_chat())
-    settings = body.model_dump(include=_REPEATED, by_alias=True, exclude_none=True) | {
-        "temperature": job.params.temperature,
-        "top_p": job.params.top_p,
-        "parallel_tool_calls": body.parallel_tool_calls is not False,
-        "store": False,
-    }
-    return ResponsesJob(job.prompts, job.params, job, body.stream, settings)
+class Output:
+    """The items of a response as they grow, and the events that tell a stream of each change."""
+
+    def __init__(self) -> None:
+        self.items: list[Json] = []  # the finished ones
+        self.events: list[Json] = []  # those not sent yet
+        self._open: Json | None = None  # the item that is being written
+        self._pieces: list[str] = []  # its text so far
+        self.has_answer = False  # a message or a call
+
+    def add_text(self, item_type: str, text: str) -> None:
+        """`item_type` is "reasoning" or "message"."""
+        if self._open is None or self._open["type"] != item_type:
+            self._start_text(item_type)
+        self._pieces.append(text)
+        self._tell_text("delta", delta=text)
+
+    def add_call(self, call: ToolCall) -> None:
+        """A call comes whole, so it opens and closes at once."""
+        self.end_text()
+        self._start("fc", type="function_call", call_id=new_call_id(), name=call.name, arguments="")
+        self._tell("function_call_arguments.delta", delta=call.arguments)
+        self._tell("function_call_arguments.done", name=call.name, arguments=call.arguments)
+        self._end("completed", arguments=call.arguments)
+
+    def end_text(self, status: str = "completed") -> None:
+        if self._open is None:
+            return
+        text = "".join(self._pieces)
+        self._pieces = []
+        self._tell_text("done", text=text)
+        self._tell("content_part.done", content_index=0, part=self._part(text))
+        self._end(status, content=[self._part(text)])
+
+    def _start_text(self, item_type: str) -> None:
+        self.end_text()
+        if item_type == "reasoning":
+            self._start("rs", type="reasoning", summary=[], content=[])
+        else:
+            self._start("msg", type="message", role="assistant", content=[])
+        self._tell("content_part.added", content_index=0, part=self._part(""))
+
+    def _start(self, id_prefix: str, **fields: Any) -> None:
+        self._open = {"id": f"{id_prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
+        self._tell_item("added", self._open)
+        if self._open["type"] != "reasoning":
+            self.has_answer = True
+
+    def _end(self, status: str, **fields: Any) -> None:
+        item = self._item | {"status": status, **fields}  # a copy, as an unsent event may hold the open one
+        self._tell_item("done", item)
+        self.items.append(item)
+        self._open = None
+
+    @property
+    def _item(self) -> Json:
+        assert self._open is not None
+        return self._open
+
+    def _part(self, text: str) -> Json:
+        if self._item["type"] == "reasoning":
+            return {"type": "reasoning_text", "text": text}
+        return {"type": "output_text", "text": text, "annotations": []}
+
+    def _tell_item(self, change: str, item: Json) -> None:
+        name = f"response.output_item.{change}"
+        self.events.append({"type": name, "output_index": len(self.items), "item": item})
+
+    def _tell_text(self, change: str, **fields: Any) -> None:
+        if self._item["type"] == "reasoning":
+            self._tell(f"reasoning_text.{change}", content_index=0, **fields)
+        else:
+            self._tell(f"output_text.{change}", content_index=0, logprobs=[], **fields)
+
+    def _tell(self, change: str, **fields: Any) -> None:
+        place = {"output_index": len(self.items), "item_id": self._item["id"]}
+        self.events.append({"type": f"response.{change}", **place, **fields})
 
 
-class ResponsesReply:
+class ResponsesReply(Reply):
     """Sends a generation's one sequence, whole or as a stream of named events."""
 
-    def __init__(self, generation: Generation, job: ResponsesJob, model_name: str) -> None:
-        self.generation = generation
-        (self.completion,) = generation.completions
-        self.stream = job.stream
-        self.reader = chat.ReplyReader(job.chat)
+    def __init__(self, service: Service, generation: Generation) -> None:
+        super().__init__(service, generation)
+        (self.completion,) = self.completions
+        self.reader = chat.ReplyReader(generation.job)
         self.output = Output()
         self.sequence_numbers = count()
-        self.head: Json = job.settings | {
+        self.head: Json = self.body.model_dump(include=_REPEATED, by_alias=True, exclude_none=True) | {
+            "temperature": self.completion.params.temperature,
+            "top_p": self.completion.params.top_p,
+            "parallel_tool_calls": self.body.parallel_tool_calls is not False,
+            "store": False,
             "id": f"resp_{uuid.uuid4().hex}",
             "object": "response",
             "created_at": int(time.time()),
-            "model": model_name,
+            "model": self.model_name,
             "status": "in_progress",
             "output": [],
             "usage": None,
@@ -73,40 +137,30 @@ class ResponsesReply:
             "incomplete_details": None,
         }
 
-    async def response(self) -> Response:
-        if self.stream:
-            await self.generation.admitted()  # until then, a refusal can still be a status code
-            return event_stream_response(self._events())
-        await self.generation.finished()
-        return await self.generation.shape(self._whole)
-
-    def _whole(self) -> Response:
+    def whole(self) -> Json:
         self._read(self.completion.text)
-        return json_response(self._finished())
+        return self._finished()
 
-    async def _events(self) -> AsyncIterator[str]:
-        yield self._event({"type": "response.created", "response": self.head})
-        yield self._event({"type": "response.in_progress", "response": self.head})
-        try:
-            async for new_texts in self.generation.progress():
-                if events := await self.generation.shape(partial(self._step_events, new_texts[0])):
-                    yield events
-        except ApiError as error:
-            yield self._failure_events(error)
-        else:
-            yield self._event({"type": f"response.{self._status}", "response": self._finished()})
+    def first_events(self) -> str:
+        return self._status_event("created", self.head) + self._status_event("in_progress", self.head)
 
-    def _step_events(self, text: str) -> str:
-        self._read(text)
+    def last_events(self) -> str:
+        return self._status_event(self._status, self._finished())
+
+    def _status_event(self, status: str, response: Json) -> str:
+        return self._event({"type": f"response.{status}", "response": response})
+
+    def step_events(self, new_texts: dict[int, str]) -> str:
+        self._read(new_texts[0])
         events = "".join(map(self._event, self.output.events))
         self.output.events.clear()
         return events
 
-    def _failure_events(self, error: ApiError) -> str:
+    def error_events(self, error: ApiError) -> str:
         """Some clients watch the response's status. OpenAI's raises only at an event with an `error`."""
         cause = {"code": "server_error", "message": str(error)}
         failed = self.head | {"status": "failed", "error": cause, "output": self.output.items}
-        events = self._event({"type": "response.failed", "response": failed})
+        events = self._status_event("failed", failed)
         return events + self._event({"type": "error", "param": None, **cause, **error.body})
 
     def _event(self, content: Json) -> str:
@@ -139,13 +193,13 @@ class ResponsesReply:
         return response
 
     def _usage(self) -> Json:
-        generation = self.generation
+        num_prompt, num_cached, num_output = self.generation.usage()
         return {
-            "input_tokens": generation.num_prompt_tokens,
-            "input_tokens_details": {"cached_tokens": generation.num_cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": generation.num_output_tokens,
+            "input_tokens": num_prompt,
+            "input_tokens_details": {"cached_tokens": num_cached, "cache_write_tokens": 0},
+            "output_tokens": num_output,
             "output_tokens_details": {"reasoning_tokens": self._num_reasoning_tokens()},
-            "total_tokens": generation.num_prompt_tokens + generation.num_output_tokens,
+            "total_tokens": num_prompt + num_output,
         }
 
     def _num_reasoning_tokens(self) -> int:

@@ -15,8 +15,13 @@ from nano_npu.server.protocol import (
     has_image_part,
 )
 from nano_npu.server.transport import Json
-from nano_npu.server.unsupported_fields import NOTHING_IS_STORED, UNSUPPORTED_FIELDS, VERBOSITY
-from nano_npu.server.validation import Items, Strict, Unsupported
+from nano_npu.server.validation import (
+    NOTHING_IS_STORED,
+    UNSUPPORTED_FIELDS,
+    VERBOSITY,
+    Items,
+    Strict,
+)
 from nano_npu.text.messages import is_list_of_dicts
 
 _CHAT_ONLY = "it belongs to /v1/chat/completions"
@@ -73,7 +78,7 @@ class TextFormat(Strict):
 class TextOptions(Strict):
     """The form of the answer."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = {"verbosity": VERBOSITY}
+    unsupported: ClassVar[dict[str, str]] = {"verbosity": VERBOSITY}
 
     format: TextFormat = TextFormat()
 
@@ -88,19 +93,19 @@ class ReasoningOptions(Strict):
 class ResponsesBody(Body, SamplingFields, Labels):
     """For /v1/responses."""
 
-    unsupported: ClassVar[dict[str, Unsupported]] = UNSUPPORTED_FIELDS | {
-        "prompt": Unsupported(NOTHING_IS_STORED),
-        "response_format": Unsupported("use text.format"),
-        "structured_outputs": Unsupported("use text.format"),
-        "reasoning_effort": Unsupported("use reasoning.effort"),
-        "max_tokens": Unsupported("use max_output_tokens"),
-        "max_completion_tokens": Unsupported("use max_output_tokens"),
-        "logit_bias": Unsupported(_CHAT_ONLY, neutral={}),
-        "logprobs": Unsupported(_CHAT_ONLY, neutral=False),
-        "top_logprobs": Unsupported(_CHAT_ONLY, neutral=0),
-        "return_token_ids": Unsupported(_CHAT_ONLY, neutral=False),
-        "continue_final_message": Unsupported(_CHAT_ONLY, neutral=False),
-        "add_generation_prompt": Unsupported(_CHAT_ONLY, neutral=True),
+    unsupported: ClassVar[dict[str, str]] = UNSUPPORTED_FIELDS | {
+        "prompt": NOTHING_IS_STORED,
+        "response_format": "use text.format",
+        "structured_outputs": "use text.format",
+        "reasoning_effort": "use reasoning.effort",
+        "max_tokens": "use max_output_tokens",
+        "max_completion_tokens": "use max_output_tokens",
+        "logit_bias": _CHAT_ONLY,
+        "logprobs": _CHAT_ONLY,
+        "top_logprobs": _CHAT_ONLY,
+        "return_token_ids": _CHAT_ONLY,
+        "continue_final_message": _CHAT_ONLY,
+        "add_generation_prompt": _CHAT_ONLY,
     }
 
     input: str | Items[dict[str, Any]]

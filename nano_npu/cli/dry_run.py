@@ -9,18 +9,17 @@ from math import ceil
 import torch
 
 from nano_npu.checkpoint.matrices import find_format
+from nano_npu.cli.meta_device import Meta, MetaCheckpoint
 from nano_npu.config import EngineConfig, check_number
 from nano_npu.device import GIB, DeviceOptions
-from nano_npu.device.exchange import open_exchange
-from nano_npu.device.limits import MIB
-from nano_npu.device.parallel import Parallel
-from nano_npu.dry_run.meta_checkpoint import MetaCheckpoint
-from nano_npu.dry_run.meta_device import Meta
+from nano_npu.device.parallel import Parallel, open_exchange
+from nano_npu.hub import with_folders
 from nano_npu.kv_cache import Capacity
 from nano_npu.memory import CacheMemory, DoesNotFit, wanted_capacity
 from nano_npu.model_config import ModelConfig
-from nano_npu.models import check_layout, find_family
+from nano_npu.models import check_layout
 from nano_npu.models.loader import load
+from nano_npu.operators.limits import MIB
 from nano_npu.plan import FULL, GraphKey
 from nano_npu.runner import Runner
 
@@ -29,8 +28,8 @@ from nano_npu.runner import Runner
 def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
     """Returns the exit status: 1 if one request of full length does not fit."""
     check_number("--device-memory", device_memory_gib, 0.001)
-    model_config = ModelConfig.of(config, weights=False)
-    find_family(model_config)
+    config = with_folders(config, weights=False)
+    model_config = ModelConfig.of(config)
     check_layout(model_config, config)
     if _print_plan(config, model_config, device_memory_gib):
         return 0

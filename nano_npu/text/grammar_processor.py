@@ -1,21 +1,20 @@
 """Structured output: a logits processor that bars every token that would break a request's grammar."""
 
-from collections.abc import Sequence
+from collections import deque
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, NamedTuple
+from functools import cached_property
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 import numpy as np
 from torch import Tensor
 
 from nano_npu.device import Device
-from nano_npu.logits.processors import LogitsProcessor
+from nano_npu.logits import LogitsProcessor
 from nano_npu.model_config import ModelConfig
-from nano_npu.request import SamplingParams
-from nano_npu.text.grammars import BREAKDOWN, parser_limits, start_compiling, translate
-from nano_npu.text.marks import is_mark
+from nano_npu.request import RequestError, SamplingParams
+from nano_npu.text.grammars import check_can_constrain, is_mark, parser_limits, start_compiling, translate
 from nano_npu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -35,10 +34,8 @@ class Vocabulary:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         self.tokenizer = Tokenizer(config.folder)
-        self.tokenizer.require("structured output")
+        check_can_constrain(self.tokenizer, config)
         eos_token_ids = sorted(config.eos_token_ids)
-        if not eos_token_ids:
-            raise ValueError("structured output needs a token to end with; set eos_token_id in config.json")
 
         # TokenizerWrapper reads these four by name, and calls this object to encode text.
         self.eos_token_id = eos_token_ids[0]
@@ -72,7 +69,9 @@ class Cursor:
         mask = self.matcher.compute_bitmask()
         if self.matcher.is_error():
             problem = self.matcher.get_error().splitlines()[0]
-            raise ValueError(f"{BREAKDOWN} ({problem:.200})")
+            raise RequestError(
+                f"the grammar cannot go on; simplify structured_outputs or the schema ({problem:.200})"
+            )
         return mask
 
     def _move_to(self, output: list[int]) -> None:
@@ -91,23 +90,18 @@ class Cursor:
         self.recent = wanted[num_settling:num_consumed]
 
 
-class GrammarOrder(NamedTuple):
-    """What a server tells every rank between steps, so that no step waits for a compilation."""
-
-    start: dict[int, str]  # grammars to compile and keep, by a number that the server gives them
-    check: list[int]  # those that it is waiting for
-    release: list[int]  # those whose requests have ended
-
-
 class Grammar(LogitsProcessor):
     """Enforces `structured_outputs`. llguidance makes the masks on the host, and the device applies them."""
 
+    # Any other error, such as a signal handler's, leaves the cursors half changed. It must stop the engine.
+    request_errors = ValueError
+
     def __init__(self, config: ModelConfig, device: Device) -> None:
         super().__init__(config, device)
-        # A compilation lives while it is among the latest, or a server has ordered it kept.
+        # A compiled grammar stays in memory while it is among the latest, or a server's request keeps it.
         self.compilations: WeakValueDictionary[str, Future[LLMatcher]] = WeakValueDictionary()
-        self.compile = lru_cache(maxsize=64)(self._find_or_start)
-        self.kept: dict[int, Future[LLMatcher]] = {}
+        self.latest: deque[Future[LLMatcher]] = deque(maxlen=64)
+        self.kept: dict[int, Future[LLMatcher]] = {}  # see `grammars.prepare_grammar`
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -138,23 +132,12 @@ class Grammar(LogitsProcessor):
         biases = biases[:, :vocab_size]  # a mask is padded to whole words
         return logits.clamp_(min=_LAST_RESORT).add_(biases)
 
-    def follow(self, order: GrammarOrder) -> dict[int, str | None]:
-        """Returns at once, with those of `order.check` that are done, and what is wrong with each."""
-        for number, grammar in order.start.items():
-            self.kept[number] = self.compile(grammar)
-        for number in order.release:
-            del self.kept[number]
-
-        problems = {}
-        for number in order.check:
-            if self.kept[number].done():
-                error = self.kept[number].exception()
-                problems[number] = str(error) if error else None
-        return problems
-
-    def _find_or_start(self, grammar: str) -> Future["LLMatcher"]:
-        compilation = self.compilations.get(grammar) or start_compiling(self._compile, grammar)
-        self.compilations[grammar] = compilation
+    def compile(self, grammar: str) -> Future["LLMatcher"]:
+        """Find a grammar's compilation, or start it. One that failed is started again."""
+        compilation = self.compilations.get(grammar)
+        if compilation is None or (compilation.done() and compilation.exception()):
+            compilation = self.compilations[grammar] = start_compiling(self._compile, grammar)
+            self.latest.append(compilation)
         return compilation
 
     def _compile(self, grammar: str) -> "LLMatcher":
@@ -175,8 +158,3 @@ class PreparedGrammar(Grammar):
         super().__init__(config, device)
         with suppress(ValueError):  # the model cannot do structured output, and a request for it is told why
             self.vocabulary = Vocabulary(config)
-
-
-def find_grammar(processors: Sequence[LogitsProcessor]) -> Grammar:
-    (grammar,) = [processor for processor in processors if isinstance(processor, Grammar)]
-    return grammar

@@ -1,6 +1,7 @@
 """Logits processors: the way to steer sampling, and the built-in ones."""
 
-import importlib
+import logging
+import sys
 from array import array
 from collections import Counter
 from collections.abc import Sequence
@@ -10,10 +11,31 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from nano_npu.config import MAX_DRAFTS
+from nano_npu.config import MAX_DRAFTS, import_class
 from nano_npu.device import Device
 from nano_npu.model_config import ModelConfig
-from nano_npu.request import SamplingParams
+from nano_npu.request import Request, RequestError, SamplingParams
+
+logger = logging.getLogger(__name__)
+
+
+class ProcessorInput(NamedTuple):
+    """What is new about a request, for its logits processors. The ranks remember the rest."""
+
+    request_id: int
+    first_sample: int
+    processors: tuple[int, ...]
+    params: SamplingParams | None  # only the first time
+    new_tokens: list[int]  # the first time, the prompt
+    drafts: list[int]  # each of which gives a further sample
+
+    @classmethod
+    def take_from(cls, request: Request, samples: range) -> "ProcessorInput":
+        params = request.params if request.num_processed == 0 else None
+        new_tokens = request.tokens[request.num_processed :]
+        request.num_processed = len(request.tokens)
+        drafts = request.drafts[: len(samples) - 1]
+        return cls(request.id, samples.start, request.processors, params, new_tokens, drafts)
 
 
 class LogitsProcessor:
@@ -21,6 +43,9 @@ class LogitsProcessor:
 
     Every rank has its own instance, so it must be deterministic.
     """
+
+    # The errors that fail only the request. Any other error stops the engine.
+    request_errors: type[Exception] = Exception
 
     def __init__(self, config: ModelConfig, device: Device) -> None:
         self.config = config
@@ -173,18 +198,6 @@ class LogitBias(SparseProcessor):
         logits.view(-1).scatter_add_(0, indices, values)
 
 
-class _MinTokensState(NamedTuple):
-    """The tokens that end one request, and how long its output must be before they may."""
-
-    min_tokens: int
-    stop_token_ids: list[int]
-
-    def barred_after(self, output: list[int]) -> list[int]:
-        if len(output) < self.min_tokens:
-            return self.stop_token_ids
-        return []
-
-
 class MinTokens(SparseProcessor):
     """Bars the tokens that would end a request too early."""
 
@@ -192,13 +205,13 @@ class MinTokens(SparseProcessor):
     def applies_to(cls, params: SamplingParams) -> bool:
         return params.min_tokens > 0
 
-    def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> _MinTokensState:
-        return _MinTokensState(params.min_tokens, list(params.stop_ids(self.config.eos_token_ids)))
-
     def apply_to_rows(
-        self, logits: Tensor, rows: list[int], states: list[_MinTokensState], outputs: list[list[int]]
+        self, logits: Tensor, rows: list[int], states: list[SamplingParams], outputs: list[list[int]]
     ) -> None:
-        barred = [state.barred_after(output) for state, output in zip(states, outputs, strict=True)]
+        barred = [
+            list(params.stop_ids(self.config.eos_token_ids)) if len(output) < params.min_tokens else []
+            for params, output in zip(states, outputs, strict=True)
+        ]
         if any(barred):
             logits.view(-1).scatter_(0, self._flat_indices(logits, rows, barred), -torch.inf)
 
@@ -213,22 +226,148 @@ class StandInProcessor(LogitsProcessor):
 
 
 def find_processors(extra: Sequence[type | str]) -> list[type[LogitsProcessor]]:
-    """The built-in processors and then the user's, in the order in which they run."""
-    return [LogitBias, Penalties, MinTokens, *map(import_processor, extra)]
+    """List the built-in processors and then the user's, in the order in which they run."""
+    theirs = [import_class(entry, LogitsProcessor, "logits processor") for entry in extra]
+    return [LogitBias, Penalties, MinTokens, *theirs]
 
 
-def import_processor(entry: type | str) -> type[LogitsProcessor]:
-    """A processor's class, given as itself or as "module:Class"."""
-    processor = entry
-    if isinstance(entry, str):
-        module, _, name = entry.partition(":")
+# Runs the logits processors over a batch, so that one that fails ends only the request that it failed on.
+
+
+_OWN_REFERENCES = 2  # to a view's list: the view's, and the argument of `getrefcount`
+
+
+class _View:
+    """The list in which processors get one row's output. Each step changes only its end, to save a copy."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.num_committed = 0
+        self.num_drafts = 0
+
+    def show(self, output: list[int], drafts: list[int]) -> list[int]:
+        """Return `output + drafts`, reusing the last step's list if possible.
+
+        If a processor kept or resized that list, build a new one. The reference count shows whether it was kept.
+        """
+        is_kept = sys.getrefcount(self.tokens) > _OWN_REFERENCES
+        if is_kept or len(self.tokens) != self.num_committed + self.num_drafts:
+            self.tokens = output + drafts
+        else:
+            self.tokens[self.num_committed :] = output[self.num_committed :] + drafts
+        self.num_committed = len(output)
+        self.num_drafts = len(drafts)
+        return self.tokens
+
+
+class _Member:
+    """What a rank remembers of a request that has processors."""
+
+    def __init__(self, request_id: int, params: SamplingParams, prompt: list[int]) -> None:
+        self.request_id = request_id
+        self.params = params
+        self.prompt = prompt
+        self.states: dict[int, Any] = {}  # by processor
+        self.output: list[int] = []
+        self.views: list[_View] = []  # the i-th shows the output and i drafts
+
+    def outputs(self, drafts: list[int]) -> list[list[int]]:
+        """The output before each of the step's samples."""
+        while len(self.views) <= len(drafts):
+            self.views.append(_View())
+        return [self.views[count].show(self.output, drafts[:count]) for count in range(len(drafts) + 1)]
+
+
+class _Row(NamedTuple):
+    """One row of logits that a processor gets."""
+
+    sample: int
+    member: _Member
+    output: list[int]
+
+
+class ProcessorChain:
+    """A rank's processors, in the order in which they run, and what each keeps for each request."""
+
+    def __init__(self, device: Device, processors: Sequence[LogitsProcessor]) -> None:
+        self.device = device
+        self.processors = processors
+        self.members: dict[int, _Member] = {}  # by request id
+
+    def apply(self, logits: Tensor, inputs: list[ProcessorInput]) -> dict[int, Exception]:
+        """Change `logits` in place. Returns what went wrong, by sample."""
+        rows_by_processor: dict[int, list[_Row]] = {}
+        for news in inputs:
+            if news.params is None:
+                member = self.members[news.request_id]
+                member.output += news.new_tokens
+            else:
+                member = self.members[news.request_id] = _Member(
+                    news.request_id, news.params, news.new_tokens
+                )
+            outputs = enumerate(member.outputs(news.drafts), start=news.first_sample)
+            rows = [_Row(sample, member, output) for sample, output in outputs]
+            for index in news.processors:
+                rows_by_processor.setdefault(index, []).extend(rows)
+
+        errors: dict[int, Exception] = {}
+        for index, rows in sorted(rows_by_processor.items()):
+            processor = self.processors[index]
+            if isinstance(processor, SparseProcessor):  # no request can make it raise
+                processor.apply_to_rows(logits, [row.sample for row in rows], *self._arguments(index, rows))
+            else:
+                self._apply_safely(index, logits, rows, errors)
+        return errors
+
+    def forget(self, request_id: int) -> None:
+        if request_id not in self.members:
+            return
+        for index, state in self.members.pop(request_id).states.items():
+            try:
+                self.processors[index].leave(state)
+            except Exception:
+                logger.exception("a logits processor failed as request %d left", request_id)
+
+    def _apply_safely(
+        self, index: int, logits: Tensor, rows: list[_Row], errors: dict[int, Exception]
+    ) -> None:
+        """The processor gets a copy of its rows, so that it can be tried again if it fails halfway."""
+        processor = self.processors[index]
+        samples = self.device.upload(np.array([row.sample for row in rows]))
+        given = logits.index_select(0, samples)
         try:
-            processor = getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise ValueError(
-                f"cannot load the logits processor {entry!r} ({error}); "
-                "write it as module:Class, with the module on PYTHONPATH"
-            ) from error
-    if not (isinstance(processor, type) and issubclass(processor, LogitsProcessor)):
-        raise ValueError(f"the logits processor {entry!r} must be a subclass of nano_npu.LogitsProcessor")
-    return processor
+            result = processor.apply(given, *self._arguments(index, rows))
+            _check_result(result, given)
+        except processor.request_errors as error:
+            if len(rows) == 1:
+                errors[rows[0].sample] = _report_failure(processor, rows[0].member.request_id, error)
+                return
+            for row in rows:  # find the rows at fault; one that follows a rejected draft will fail nothing
+                self._apply_safely(index, logits, [row], errors)
+        else:
+            logits.index_copy_(0, samples, result)
+
+    def _arguments(self, index: int, rows: list[_Row]) -> tuple[list[Any], list[list[int]]]:
+        """A processor's `states` and `outputs`."""
+        return [self._state(index, row.member) for row in rows], [row.output for row in rows]
+
+    def _state(self, index: int, member: _Member) -> Any:
+        if index not in member.states:
+            member.states[index] = self.processors[index].join(member.params, member.prompt)
+        return member.states[index]
+
+
+def _check_result(result: Any, given: Tensor) -> None:
+    if not isinstance(result, Tensor):
+        raise TypeError(f"apply must return the logits, not {result!r:.80}")
+    if (result.shape, result.dtype, result.device) != (given.shape, given.dtype, given.device):
+        raise TypeError("apply must return logits of the shape, dtype and device that it was given")
+
+
+def _report_failure(processor: LogitsProcessor, request_id: int, error: Exception) -> Exception:
+    """Return the error that ends the request. It is logged, unless the request itself caused it."""
+    message = f"the logits processor {type(processor).__name__} failed: {error!r}"
+    if isinstance(error, RequestError):
+        return RequestError(message)
+    logger.error("a logits processor failed for request %d", request_id, exc_info=error)
+    return RuntimeError(message)

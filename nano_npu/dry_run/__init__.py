@@ -1,1 +1,0 @@
-"""`--dry-run`: the real engine on tensors without values, to plan a device's memory."""

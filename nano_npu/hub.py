@@ -1,0 +1,101 @@
+"""Finding a model's folder: on the disk, or on a hub, of which only the files that we read are fetched."""
+
+import logging
+import os
+import re
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from nano_npu.config import EngineConfig
+
+logger = logging.getLogger(__name__)
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
+# Subfolders mostly hold other formats or earlier checkpoints, and "consolidated" the same weights again.
+_UNWANTED = ["*/*", "consolidated*.safetensors*"]
+_NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
+_LISTS_OF_WEIGHTS = ("*.safetensors.index.json", "quant_model_description*.json")
+
+
+def with_folders(config: EngineConfig, *, weights: bool = True) -> EngineConfig:
+    """Replace the names of the model and its draft head with folders. The engine itself takes only folders."""
+    weights = weights and config.load_format != "dummy"
+    model = str(find_folder(config.model, config.revision, weights=weights))
+    drafts = config.speculative_config
+    if drafts and drafts.model:
+        drafts = replace(drafts, model=find_folder(str(drafts.model), weights=weights))
+    return replace(config, model=model, speculative_config=drafts)
+
+
+def find_folder(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
+    """The folder of `model`, downloaded first if it is a hub name."""
+    path = Path(model).expanduser()
+    if path.is_dir():
+        return path.resolve()
+    if path.exists():
+        raise ValueError(f"{model} is a file; give the folder that holds the model's config.json")
+    is_hub_name = model.count("/") == 1 and not model.startswith(("/", ".", "~"))
+    if not is_hub_name:
+        raise ValueError(
+            f"the model folder {model} does not exist; give a folder or a hub name like Qwen/Qwen3-0.6B"
+        )
+
+    at_top = [*_SMALL_FILES, "*.safetensors"] if weights else _SMALL_FILES
+    folder = download_files(model, revision, allow_patterns=at_top, ignore_patterns=_UNWANTED)
+    below = [_NAMED_TEMPLATES, "config.json"]  # the hub warns if nothing matches
+    if weights:
+        below += _weights_in_subfolders(folder)
+    return download_files(model, revision, allow_patterns=below)
+
+
+def _weights_in_subfolders(folder: Path) -> list[str]:
+    """Those that the folder's own lists name."""
+    names = set()
+    for pattern in _LISTS_OF_WEIGHTS:
+        for path in folder.glob(pattern):
+            names.update(re.findall(r'"([^"/]+/[^"]+\.safetensors)"', path.read_text(errors="replace")))
+    return sorted(names)
+
+
+# Downloading from the Hugging Face Hub or, if the environment says so, from ModelScope.
+
+
+_MODELSCOPE_SWITCHES = ("VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE")
+
+
+def download_files(model: str, revision: str | None, **patterns: Any) -> Path:
+    """The folder in the hub's cache, with the files that match `allow_patterns` and no `ignore_patterns`."""
+    from huggingface_hub import constants, snapshot_download  # slow to import, and a folder does not need it
+
+    download: Callable[..., Any] = snapshot_download
+    hub = "the hub"
+    token_variable = "HF_TOKEN"
+    if any(os.environ.get(name, "").lower() in ("1", "true") for name in _MODELSCOPE_SWITCHES):
+        download = _modelscope_download()
+        hub = "ModelScope"
+        token_variable = "MODELSCOPE_API_TOKEN"
+
+    try:
+        return Path(download(model, revision=revision, local_files_only=constants.HF_HUB_OFFLINE, **patterns))
+    except Exception as error:  # a hub's errors share no base class with those of its HTTP client
+        reason = str(error).partition("\n")[0]
+        if cached := getattr(error, "snapshot_path", None):  # offline, and what is missing may not be needed
+            logger.warning("using what is cached of %s: %s", model, reason)
+            return Path(cached)
+        raise ValueError(
+            f"{model} is not a folder, and {hub} did not supply it ({reason}); "
+            f"check the name, the revision and the network, or set {token_variable} for a gated model"
+        ) from error
+
+
+def _modelscope_download() -> Callable[..., Any]:
+    try:
+        from modelscope.hub.snapshot_download import snapshot_download
+    except ImportError as error:
+        raise ValueError(
+            f"{' or '.join(_MODELSCOPE_SWITCHES)} is set, but ModelScope cannot be imported ({error}); "
+            "run pip install modelscope"
+        ) from error
+    return snapshot_download

@@ -1,1 +1,0 @@
-"""Logits processors: the built-in ones, structured output, and the base class for a user's own."""
