@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 __version__ = "0.1.0"
 
-# Left alone, `import torch` loads torch_npu, and fails on a missing CANN before we can explain.
+# By default, `import torch` loads torch_npu. Without CANN that fails before we can explain why.
 os.environ.setdefault("TORCH_DEVICE_BACKEND_AUTOLOAD", "0")
 
 if TYPE_CHECKING:

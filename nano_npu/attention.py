@@ -1,8 +1,14 @@
-"""Attention over the paged cache, with Ascend's fused operators.
+"""Attention over the paged KV cache, with Ascend's fused operators.
 
-`Attention` is all that most models need, and a first reader can stop at its end.
+This file decides what each kind of attention caches, which operator it calls, and with which layout and mask:
 
-A step has T tokens. A rank has N query heads and Nkv KV heads of size D, and the cache has P blocks.
+- `Attention`: multi-head and grouped-query attention. Most models need only this, so a first reader can stop
+  after it.
+- `LatentAttention`: multi-head latent attention (MLA). It chooses between the absorbed and expanded forms.
+- `SparseAttention`: MLA over the tokens that an indexer selects.
+- `full_attention`: attention without a cache, for vision towers.
+
+Shapes: a step has T tokens. A rank has N query heads and Nkv KV heads of size D. The cache has P blocks.
 """
 
 from dataclasses import dataclass
@@ -35,11 +41,11 @@ from nano_npu.operators.limits import (
 
 # Values of the operators' `sparse_mode`, which is their name for the kind of mask.
 _NO_MASK = 0
-_CAUSAL = 3  # the mask is aligned to the last key, which is right after a cached prefix too
+_CAUSAL = 3  # the mask is aligned to the last key, so it is also correct after a cached prefix
 
 
 class CachedLayer:
-    """A layer that remembers earlier tokens. It states its shapes, and `memory.py` sets `cache` to match."""
+    """A layer with a cache of earlier tokens. It declares its shapes, and `memory.py` allocates `cache`."""
 
     token_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a paged tensor, [P, block_size, *shape]
     state_shapes: tuple[tuple[int, ...], ...] = ()  # each becomes a pool of states, [slots, *shape]
@@ -47,11 +53,11 @@ class CachedLayer:
     cache: list[Tensor]
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        """The operator's arguments that are host lists, by name. A graph must be updated with them."""
+        """Return the operator's host-list arguments, by name. Each graph replay must be updated with them."""
         return {}
 
     def before_step(self, batch: Batch) -> None:
-        """For a layer with `state_shapes`: work that few steps need, and that so stays outside the graphs."""
+        """Do work that few steps need, outside the graphs. Called only for a layer with `state_shapes`."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class AttentionSpec:
 
 
 class Attention(CachedLayer):
-    """Multi-head and grouped-query attention. One call serves prompts, decodes and drafts, in any mix."""
+    """Multi-head and grouped-query attention. One call serves any mix of prefill, decode and draft tokens."""
 
     captures_mixed = True
 
@@ -85,23 +91,25 @@ class Attention(CachedLayer):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q is [T, N, D], and k and v are [T, Nkv, D]. Returns [T, N * D]."""
-        # The new keys and values go in first, so that attention reads them from the cache with the old ones.
+        # Write the new keys and values first. Attention then reads both old and new ones from the cache.
         keys, values = self.cache
-        slots = batch.on_device.slot_mapping[:, 0]  # rows of a cache that is seen as [P * block_size, Nkv, D]
+        # Row indices into the cache, viewed as [P * block_size, Nkv, D].
+        slots = batch.on_device.slot_mapping[:, 0]
         self.device.ops.npu_scatter_pa_kv_cache(k, v.contiguous(), keys, values, slots, cache_mode="Norm")
         return batch.between_graphs(self._attend, q).flatten(1)
 
     def _attend(self, batch: Batch, q: Tensor) -> Tensor:
-        """For each request i, the operator computes, without gathering anything:
+        """Call the fused operator. It reads the cache in place, and computes for each request i:
 
         rows = q[query_ends[i - 1] : query_ends[i]]
-        k = keys[block_table[i]].flatten(0, 1)[: kv_lens[i]]  # and v alike
+        k = keys[block_table[i]].flatten(0, 1)[: kv_lens[i]]  # and the same for v
         softmax(rows @ k.T * scale + mask) @ v  # for each head
         """
         keys, values = self.cache
         layout: dict[str, Any]
         if batch.query_len == 1:
-            # A lone query sees all its keys. It needs no mask, nor query lengths, which each update copies.
+            # Decode: a single query attends to all its keys, so it needs no mask. This layout also needs no
+            # query lengths, which every graph update would have to copy.
             q = q.view(len(q), 1, -1)
             layout = {"input_layout": "BSH"}  # q's axes: requests, their tokens, heads * head size
         else:
@@ -112,7 +120,7 @@ class Attention(CachedLayer):
             }
         out, _ = self.device.ops.npu_fused_infer_attention_score(
             q,
-            keys.flatten(2),  # with four axes, the operator would take the heads to come before the tokens
+            keys.flatten(2),  # with four axes, the operator would expect the heads before the tokens
             values.flatten(2),
             num_heads=self.spec.num_heads,
             num_key_value_heads=self.spec.num_kv_heads,
@@ -125,7 +133,7 @@ class Attention(CachedLayer):
         return out.view(-1, self.spec.num_heads, self.spec.head_dim)
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        if batch.is_uniform:  # its queries end at the same rows in every step
+        if batch.is_uniform:  # the query lengths are the same in every step
             return {"actual_seq_lengths_kv": batch.kv_lens}
         return {"actual_seq_lengths": batch.query_ends, "actual_seq_lengths_kv": batch.kv_lens}
 
@@ -137,14 +145,15 @@ def _mask_arguments(device: Device, causal: bool) -> dict[str, Any]:
 
 
 # ------------------------------------------------------------------------------------------------------------
-# A step ends here. The rest is for particular models: latent attention, sparse attention and vision towers.
+# Most models need nothing below. The rest is latent attention, sparse attention and vision towers.
 # ------------------------------------------------------------------------------------------------------------
 
 # Multi-head latent attention (MLA)
 #
-# A token caches one latent of size C, and one rotated key of size R that all heads share. Each head's key
-# and value are linear maps of the latent. Its query has a part for that key, and a rotated part.
-# layers/latent.py makes the queries, and has cached the new tokens by the time that attention is called.
+# Each token caches one latent of size C, and one rotated (RoPE) key of size R that all heads share. Each
+# head's key and value are linear projections of the latent. A head's query has two parts: one for that key,
+# and one for the rotated key. layers/latent.py makes the queries, and writes the new tokens to the cache
+# before attention is called.
 
 
 @dataclass(frozen=True)
@@ -165,29 +174,29 @@ class LatentSpec:
 class LatentQueries(NamedTuple):
     """The two parts of each head's query."""
 
-    q: Tensor  # [T, N, D], or once it is absorbed [T, N, C]
+    q: Tensor  # [T, N, D], or [T, N, C] after `UpProjections.absorb`
     q_rope: Tensor  # [T, N, R]
     is_absorbed: bool = False
 
 
 class UpProjections:
-    """The maps from a latent to each head's key and value, and the two ways to apply them."""
+    """The projections from a latent to each head's key and value. Apply them with `expand` or `absorb`."""
 
     def __init__(self, ops: Operators, to_keys: Tensor, to_values: Tensor) -> None:
         self.ops = ops
         self.to_keys = to_keys  # [N, D, C]
-        self.to_values = to_values  # [N, C, D]; each is as the absorbed form multiplies by it
+        self.to_values = to_values  # [N, C, D]; both are stored in the layout that the absorbed form uses
         self.num_heads = len(to_keys)
-        self.padded_heads = 1 << (self.num_heads - 1).bit_length()  # the operators want a power of two
+        self.padded_heads = 1 << (self.num_heads - 1).bit_length()  # the operators need a power of two
 
     def expand(self, latents: Tensor) -> tuple[Tensor, Tensor]:
-        """From latents [T, C] to ordinary keys and values, [T, N, D] each."""
+        """Project latents [T, C] to ordinary keys and values, [T, N, D] each."""
         k = F.linear(latents, self.to_keys.flatten(0, 1)).unflatten(1, (self.num_heads, -1))
         v = torch.bmm(latents.expand(self.num_heads, -1, -1), self.to_values)
         return k, v.transpose(0, 1).contiguous()
 
     def absorb(self, queries: LatentQueries) -> tuple[Tensor, Tensor]:
-        """Apply the keys' map to the queries instead, so that they can attend to the latents themselves."""
+        """Apply the key projection to the queries instead, so that they can attend to the latents."""
         q, q_rope, is_absorbed = queries
         if not is_absorbed:
             q = self._by_head(q.contiguous().transpose(0, 1), self.to_keys)
@@ -198,11 +207,11 @@ class UpProjections:
         return q, q_rope
 
     def values(self, latents: Tensor) -> Tensor:
-        """After `absorb`: from each head's mix of latents, [N, T, C], to its mix of values, [T, N, D]."""
+        """After `absorb`: project each head's weighted sum of latents, [N, T, C], to values, [T, N, D]."""
         return self._by_head(latents[: self.num_heads], self.to_values)
 
     def _by_head(self, x: Tensor, weight: Tensor) -> Tensor:
-        """[N, T, K] by [N, K, F] is [T, N, F]. The operator reads x whichever of N and T is stored first."""
+        """Multiply [N, T, K] by [N, K, F] to get [T, N, F]. Either N or T can be x's outer axis in memory."""
         num_heads, _, size = x.shape
         by_token = x.transpose(0, 1)
         if by_token.is_contiguous() and num_heads * size <= MAX_TOKEN_MAJOR_WIDTH:
@@ -211,7 +220,7 @@ class UpProjections:
 
 
 class _Piece(NamedTuple):
-    """Some of a step's queries, and some of their keys."""
+    """A subset of a step's queries, with a subset of their keys."""
 
     rows: slice
     query_ends: list[int]
@@ -220,9 +229,12 @@ class _Piece(NamedTuple):
 
 
 class LatentAttention(CachedLayer):
-    """MLA. Short queries absorb the maps. Long ones expand the latents, for a third of the arithmetic."""
+    """MLA.
 
-    MAX_ABSORBED = MAX_DRAFTS + 1  # queries of one request
+    Short queries use the absorbed form. Long ones expand the latents, which needs a third of the FLOPs.
+    """
+
+    MAX_ABSORBED = MAX_DRAFTS + 1  # a request with more query tokens uses the expanded form
     PIECE = 4096  # cached tokens that are expanded at once
 
     def __init__(self, spec: LatentSpec, up: UpProjections, device: Device) -> None:
@@ -231,7 +243,7 @@ class LatentAttention(CachedLayer):
         self.spec = spec
         self.up = up
         self.device = device
-        # The two parts get a tensor each, since the operators refuse slices of a wider one.
+        # Each part has its own tensor, because the operators reject slices of a wider one.
         self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim))
 
     def __call__(self, queries: LatentQueries, batch: Batch) -> Tensor:
@@ -241,14 +253,17 @@ class LatentAttention(CachedLayer):
         return batch.between_graphs(self._attend, queries.q, queries.q_rope).flatten(1)
 
     def absorbs_all(self, batch: Batch) -> bool:
-        """Whether all queries may come absorbed. A piecewise graph must serve any batch, so not in one."""
+        """Return whether all queries may arrive absorbed.
+
+        Never in a piecewise graph, because it must serve any batch.
+        """
         return batch.is_uniform and batch.query_len <= self.MAX_ABSORBED
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
         return {"actual_seq_kvlen": batch.kv_lens}
 
     def _attend(self, batch: Batch, q: Tensor, q_rope: Tensor) -> Tensor:
-        # Running requests come first in a batch, so the short ones are at its head.
+        # Running requests come first in a batch, so the requests with short queries are at its start.
         num_short = 0
         short_rows = 0
         for query_len in batch.query_lens:
@@ -266,9 +281,12 @@ class LatentAttention(CachedLayer):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _absorbed(self, batch: Batch, queries: LatentQueries, num_requests: int) -> Tensor:
-        """The first `num_requests` attend to the paged latents, as to one KV head that is key and value."""
+        """Compute the first `num_requests` requests.
+
+        The paged latents act as one KV head: both key and value.
+        """
         q, q_rope = self.up.absorb(queries)
-        # This operator wants the head before the tokens: [P, 1, block_size, size].
+        # This operator expects the head before the tokens: [P, 1, block_size, size].
         latents, k_rope = (cache.view(len(cache), 1, -1, cache.shape[-1]) for cache in self.cache)
         out, _ = self.device.ops.npu_fused_infer_attention_score_v2(
             q,
@@ -289,7 +307,7 @@ class LatentAttention(CachedLayer):
         return self.up.values(out)
 
     def _expanded(self, batch: Batch, q: Tensor, q_rope: Tensor, first_request: int) -> Tensor:
-        """Attend to the new tokens, then to the cached ones a piece at a time, so that memory is bounded."""
+        """Attend to the new tokens, then to the cached tokens one piece at a time, to limit memory use."""
         if "pieces" not in batch.shared:
             batch.shared["pieces"] = self._pieces(batch, first_request)
         new_tokens, *cached_pieces = batch.shared["pieces"]
@@ -297,14 +315,17 @@ class LatentAttention(CachedLayer):
         out, log_sum = self._attend_piece(q, q_rope, new_tokens, causal=True)
         for piece in cached_pieces:
             piece_out, piece_log_sum = self._attend_piece(q, q_rope, piece, causal=False)
-            # Two softmaxes merge in proportion to their denominators.
+            # Merge two softmax results, weighted by their denominators.
             piece_weight = torch.sigmoid(piece_log_sum - log_sum[piece.rows])
             out[piece.rows].lerp_(piece_out, piece_weight)
             log_sum[piece.rows] = torch.logaddexp(log_sum[piece.rows], piece_log_sum)
         return out.to(q.dtype)
 
     def _pieces(self, batch: Batch, first_request: int) -> list[_Piece]:
-        """One piece for the new tokens of all requests from `first_request` on, then their cached tokens."""
+        """Split the keys of the requests from `first_request` on into pieces.
+
+        The first piece has all their new tokens. The other pieces have their cached tokens.
+        """
         block_size = self.cache[0].shape[1]
         query_lens = batch.query_lens[first_request:]
         query_ends = np.cumsum(query_lens).tolist()
@@ -324,7 +345,10 @@ class LatentAttention(CachedLayer):
         return pieces
 
     def _attend_piece(self, q: Tensor, q_rope: Tensor, piece: _Piece, causal: bool) -> tuple[Tensor, Tensor]:
-        """The output over this piece's keys alone, in float32, and the log of its softmax's denominator."""
+        """Attend to one piece's keys.
+
+        Returns the output in float32, and the log of the softmax denominator.
+        """
         num_heads = self.spec.num_heads
         latent_cache, rope_cache = self.cache
         latents = latent_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
@@ -353,7 +377,7 @@ class LatentAttention(CachedLayer):
 
 @dataclass(frozen=True)
 class IndexSpec:
-    """The indexer's heads, and how many keys it picks for each query."""
+    """The indexer's heads, and how many keys it selects for each query."""
 
     num_heads: int
     head_dim: int
@@ -366,7 +390,7 @@ class IndexSpec:
 
 
 class IndexInputs(NamedTuple):
-    """What the indexer scores keys by."""
+    """The tensors from which the indexer scores the keys."""
 
     q: Tensor  # [T, heads, size]
     k: Tensor  # [T, 1, size]
@@ -374,7 +398,7 @@ class IndexInputs(NamedTuple):
 
 
 class SparseAttention(CachedLayer):
-    """Absorbed MLA, over the few tokens that a small indexer picks for each query.
+    """Absorbed MLA over only the tokens that a small indexer selects for each query.
 
     Its operators read their lengths on the device, so a graph needs no update.
     """
@@ -433,7 +457,7 @@ class SparseAttention(CachedLayer):
             block_table=indices.block_table,
             layout_query="TND",
             layout_kv="PA_BSND",
-            sparse_block_size=1,  # a pick is one token
+            sparse_block_size=1,  # the indexer selects single tokens
             sparse_mode=_CAUSAL,
             attention_mode=2,  # absorbed MLA
         )
@@ -444,9 +468,9 @@ class SparseAttention(CachedLayer):
 
 
 def full_attention(ops: Operators, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """Every token sees every other, and nothing is cached. All three are [T, N, D]."""
+    """Compute attention with no mask and no cache. q, k and v are [T, N, D]."""
     num_tokens, num_heads, head_dim = q.shape
-    padding = (0, -head_dim % 64)  # zeros change nothing, and some kernels refuse sizes such as 72
+    padding = (0, -head_dim % 64)  # some kernels reject head sizes such as 72; zeros have no effect
     out, _ = ops.npu_fused_infer_attention_score(
         F.pad(q, padding).contiguous(),
         F.pad(k, padding).contiguous(),

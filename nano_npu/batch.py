@@ -20,9 +20,9 @@ from nano_npu.plan import FULL, BatchShape, GraphKey, Plan
 
 
 class Indices(NamedTuple):
-    """Views of one int32 buffer. A graph keeps their addresses, and each step refills them."""
+    """Views of one int32 buffer. A graph records their addresses, and each step refills them."""
 
-    # Those that do not depend on B come first, so that their addresses do not either.
+    # The fields that do not depend on B come first, so that their addresses do not depend on B.
     token_ids: Annotated[Tensor, "T"]  # as in the plan
     token_sources: Annotated[Tensor, "T"]  # where in the buffer each token's id really is
     positions: Annotated[Tensor, "T A"]  # for rope
@@ -36,8 +36,9 @@ class Indices(NamedTuple):
     query_ends: Annotated[Tensor, "B"]  # their running total
     kv_lens: Annotated[Tensor, "B"]  # each request's length, these rows included
     block_table: Annotated[Tensor, "B W"]
-    state_reads: Annotated[Tensor, "B"]  # for recurrent layers: the slot that its state comes from
-    state_starts: Annotated[Tensor, "B"]  # and which of its rows, from 1, writes that slot; or else its last
+    state_reads: Annotated[Tensor, "B"]  # for recurrent layers: the slot that a request's state comes from
+    # 1-based index of the token that writes the read slot; `query_len` if none does.
+    state_starts: Annotated[Tensor, "B"]
 
 
 @dataclass
@@ -45,12 +46,12 @@ class Batch:
     """A step's inputs, as the model sees them."""
 
     on_device: Indices
-    on_host: Indices  # the same, as numpy arrays, until the next upload
+    on_host: Indices  # the same values as numpy arrays, valid until the next upload
     query_len: int  # of each request in a uniform batch; 0 in a mixed one
-    step: GraphKey  # what all attention groups share. An eager batch may be smaller than its shape
+    step: GraphKey  # the same in all attention groups; an eager batch may be smaller than its shape
     images: Sequence[tuple[int, Tensor]] = ()  # each image's first row, and its features [depth, rows, H]
     split: Callable[..., Tensor] | None = None  # set while a piecewise graph is captured
-    shared: dict[Any, Any] = field(default_factory=dict)  # what one layer works out for the others
+    shared: dict[Any, Any] = field(default_factory=dict)  # values that one layer computes for the others
 
     def __post_init__(self) -> None:
         # Fused attention takes lengths as host lists. Given a device tensor, it syncs for each element.
@@ -71,9 +72,9 @@ class Batch:
         return self.on_device.wide_slots.view(torch.int64)[:, 0]
 
     def between_graphs(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-        """`function(batch, *tensors)`, for work that depends on the requests and not just on their tokens.
+        """Call `function(batch, *tensors)`. Use this for work that depends on request boundaries.
 
-        Piecewise graphs end before such a call, and leave it to run eagerly.
+        A piecewise graph is split at such a call, and the call runs eagerly.
         """
         if self.split:
             return self.split(function, *tensors)
@@ -81,7 +82,7 @@ class Batch:
 
 
 class InputBuffer:
-    """The one buffer that steps are uploaded to. It begins with the last step's samples; a batch follows.
+    """The one buffer that all steps are uploaded to. It holds the last step's samples, then a batch.
 
     address   0   1   2       16  17        32  33
     value    41  99   7  ...  25  ~2   ...  16   2  ...     so the model gets the tokens 25 and 7
@@ -95,7 +96,7 @@ class InputBuffer:
         self.block_size = config.block_size
         self.rope_axes = rope_axes
         self.is_recurrent = is_recurrent
-        # Padding is a request too, and may be as long as the step.
+        # The padding rows form a request too, which may be as long as the step.
         self.full_width = -(-max(capacity.max_model_len, capacity.max_num_tokens) // self.block_size)
 
         self.batches_start = _aligned(capacity.max_num_seqs * (1 + config.num_drafts))
@@ -103,17 +104,18 @@ class InputBuffer:
         max_batches = max(config.num_drafts, 1)  # a draft head's passes are uploaded together
         self.buffer = device.zeros([self.batches_start + max_batches * largest.size], torch.int32)
         self.host_buffer = np.zeros(len(self.buffer), np.int32)  # where the batches are put together
-        # A step's slices are those of the step before, and making one costs the host more than a launch.
+        # Steps reuse the same slices. Cache them, because making one costs the host more than a kernel
+        # launch.
         self.span = lru_cache(256)(partial(self.buffer.narrow, 0))  # by its start and length
-        self.device_views = lru_cache(256)(partial(_carve, self.buffer))
-        self.host_views = lru_cache(256)(partial(_carve, self.host_buffer))
+        self.device_views = lru_cache(256)(partial(_field_views, self.buffer))
+        self.host_views = lru_cache(256)(partial(_field_views, self.host_buffer))
 
     def keep_samples(self, token_ids: Tensor) -> None:
-        """Leave a step's samples where the next step's pending tokens point."""
+        """Store a step's samples where the next step's pending tokens point."""
         self.span(0, token_ids.numel()).copy_(token_ids)
 
     def token_ids(self, batch: Batch) -> Tensor:
-        """One gather serves the ids that the host sent and those that never left the device."""
+        """Gather the batch's token ids: both those that the host sent and those that stayed on the device."""
         return self.buffer.index_select(0, batch.on_device.token_sources)
 
     def upload(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
@@ -149,7 +151,7 @@ class InputBuffer:
         return _layout(shape.num_tokens, num_requests, width, self.rope_axes)
 
     def _fill(self, host: Any, plan: Plan, shape: BatchShape, address: int) -> None:
-        """`host` is the zeroed `Indices`, as arrays, of a batch that will be at `address` in the buffer."""
+        """Fill `host`, the zeroed `Indices` (as arrays) of a batch that will be at `address`."""
         num_tokens = len(plan.token_ids)
         num_requests = len(plan.query_lens)
 
@@ -184,7 +186,7 @@ class InputBuffer:
 
 
 class _RowIndex(NamedTuple):
-    """What follows from the query lengths alone. The examples are for the lengths 1 and 3."""
+    """Indices that depend only on the query lengths. The examples are for the lengths 1 and 3."""
 
     query_ends: np.ndarray  # [B]  1 4
     in_batch: np.ndarray  # [T]    0 1 2 3
@@ -192,7 +194,7 @@ class _RowIndex(NamedTuple):
     in_request: np.ndarray  # [T]  0 0 1 2
 
 
-@lru_cache(4)  # step after step, they are the same
+@lru_cache(4)  # consecutive steps usually have the same lengths
 def _index_rows(query_lens: tuple[int, ...]) -> _RowIndex:
     query_ends = np.cumsum(query_lens)
     in_batch = np.arange(query_ends[-1], dtype=np.int32)
@@ -214,7 +216,10 @@ def _fill_states(host: Any, plan: Plan, request_of_row: np.ndarray) -> None:
 
 
 def _local_key(plan: Plan, key: GraphKey) -> GraphKey:
-    """Only a graph needs padding. An idle group runs one request of it, since others need its experts."""
+    """Return the shape that this attention group runs. Only a graph needs padding.
+
+    An idle group runs one padding request, because the other groups need its experts.
+    """
     if key.is_graph:
         return key
     num_requests = max(len(plan.query_lens), 1)
@@ -223,7 +228,7 @@ def _local_key(plan: Plan, key: GraphKey) -> GraphKey:
     return key._replace(shape=BatchShape.mixed(max(len(plan.token_ids), 1), num_requests))
 
 
-# Where the fields of `Indices` lie in a buffer
+# The positions of the fields of `Indices` in a buffer
 
 _AXES = [hint.__metadata__[0].split() for hint in get_type_hints(Indices, include_extras=True).values()]
 
@@ -248,12 +253,12 @@ def _layout(num_tokens: int, num_requests: int, table_width: int, rope_axes: int
 
 
 def _aligned(count: int) -> int:
-    """Each field starts on a 64-byte boundary, which is 16 int32s."""
+    """Round up, so that each field starts on a 64-byte boundary (16 int32s)."""
     return -(-count // 16) * 16
 
 
-def _carve(buffer: Any, offset: int, layout: _Layout) -> Indices:
-    """Views of a tensor or an array, from `offset` on."""
+def _field_views(buffer: Any, offset: int, layout: _Layout) -> Indices:
+    """Return the fields of `Indices` as views of a tensor or an array, starting at `offset`."""
     views = []
     for start, end, shape in layout.fields:
         flat = buffer[offset + start : offset + end]

@@ -1,4 +1,7 @@
-"""The engine's options. Each is a keyword of `LLM` and, with dashes, a flag."""
+"""The engine's options, and the validation of users' values and classes.
+
+Each option is a keyword of `LLM` and, with dashes, a command-line flag.
+"""
 
 import difflib
 import math
@@ -14,7 +17,7 @@ import numpy as np
 T = TypeVar("T")
 
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
-MAX_DRAFTS = 15  # with the token before them, the 16 queries that Ascend's decode kernels take
+MAX_DRAFTS = 15  # plus the token before them, this is the 16 queries that Ascend's decode kernels accept
 
 _TYPE_NAMES = {str: "string", Sequence: "list"}
 
@@ -60,9 +63,11 @@ class EngineConfig:
     dtype: str = flag("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
     load_format: str = flag("auto", "dummy makes random weights from config.json", ("auto", "dummy"))
     quantization: str | None = flag(
-        None, "detected; w8a8 and w8a16 quantise float weights at load", (None, "modelslim", "w8a8", "w8a16")
+        None,
+        "detected by default; w8a8 and w8a16 quantise float weights at load",
+        (None, "modelslim", "w8a8", "w8a16"),
     )
-    fallback_ops: Sequence[str] = flag((), "operators to run as their definitions in plain torch")
+    fallback_ops: Sequence[str] = flag((), "operators to run as their plain-torch definitions")
 
     max_model_len: int | None = flag(None, "tokens in a prompt and its output; default: what fits", low=2)
     max_num_seqs: int | None = flag(None, "requests that run at once, over all attention groups")
@@ -74,30 +79,32 @@ class EngineConfig:
         None, "usable cache blocks of one attention group; default: what fits", low=1
     )
     mamba_ssm_dtype: str = flag(
-        "auto", "of recurrent state; auto is float32 if the kernel takes it", ("auto", "float32", "bfloat16")
+        "auto",
+        "dtype of recurrent state; auto is float32 if the kernel supports it",
+        ("auto", "float32", "bfloat16"),
     )
     gpu_memory_utilization: float = flag(0.9, "the share of the device's memory to fill", low=0.001, high=1)
     weights_and_cache_share: float | None = flag(
-        None, "the share that weights and cache may take together", low=0.001, high=1
+        None, "the share of memory for the weights and the cache together", low=0.001, high=1
     )
     enable_prefix_caching: bool = flag(True, "reuse the cache of earlier requests")
-    overlap: bool = flag(True, "plan each step while the one before it runs")
+    overlap: bool = flag(True, "plan each step while the previous step runs")
 
     graph_mode: str = flag("full_decode_only", "which batches replay a graph", GRAPH_MODES)
     graph_bs_decode: Sequence[int] | None = flag(None, "sizes of the decode graphs, in requests", low=1)
     graph_bs_prefill: Sequence[int] | None = flag(None, "sizes of the other graphs, in tokens", low=1)
 
-    tp_size: int = flag(1, "all the devices of the engine", low=1)
-    dp_size: int = flag(1, "attention groups among those devices", low=1)
+    tp_size: int = flag(1, "the total number of devices", low=1)
+    dp_size: int = flag(1, "data-parallel attention groups among those devices", low=1)
     first_device: int = flag(0, "how many of a node's visible devices to skip")
-    enable_expert_parallel: bool = flag(False, "give each device whole experts")
+    enable_expert_parallel: bool = flag(False, "expert parallelism (EP): spread the experts over the devices")
     moe_dispatch: str = flag(
-        "auto", "how tokens reach whole experts", ("auto", "all_gather", "all_to_all", "mc2")
+        "auto", "how EP sends tokens to their experts", ("auto", "all_gather", "all_to_all", "mc2")
     )
 
     speculative_config: SpeculativeConfig | None = flag(None, 'as {"method": "ngram"}')  # noqa: RUF009
     logits_processors: Sequence[type | str] = flag((), "LogitsProcessor classes, or module:Class")
-    seed: int | None = flag(None, "seeds the samples of requests that bring no seed")
+    seed: int | None = flag(None, "the random seed for requests that have no seed")
     step_timeout: float = flag(600.0, "seconds after which a step counts as hung", low=0.1)
     trace: bool = flag(False, "log a line for each step")
 
@@ -121,7 +128,7 @@ class EngineConfig:
 
     @classmethod
     def from_options(cls, model: Any, **options: Any) -> "EngineConfig":
-        """Take options by our own names, with `speculative_config` perhaps as a dict."""
+        """Build a config from options with this engine's names. `speculative_config` may be a dict."""
         if isinstance(speculative := options.get("speculative_config"), dict):
             _check_names(speculative, SpeculativeConfig, "speculative_config key")
             options["speculative_config"] = SpeculativeConfig(**without_numpy(speculative))
@@ -141,14 +148,14 @@ class EngineConfig:
 
 
 class EngineError(RuntimeError):
-    """A failure whose message names the cause and the remedy, so that it needs no traceback."""
+    """A failure whose message gives the cause and the fix, so that it needs no traceback."""
 
 
 # Checks of a user's values, which requests and the server share
 
 
 def check_number(name: str, value: Any, low: float, high: float = math.inf, *, whole: bool = False) -> None:
-    """Refuse anything but a finite number from `low` to `high`."""
+    """Raise ValueError unless the value is a finite number from `low` to `high`. `whole` requires an int."""
     is_number = isinstance(value, int if whole else int | float) and not isinstance(value, bool)
     if not (is_number and low <= value <= high and abs(value) < 2**64):
         bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
@@ -198,7 +205,7 @@ def without_numpy(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _with_python_numbers(value: Any) -> Any:
-    """Convert a number, or a list or dict of numbers. A value without numpy's stays the same object."""
+    """Convert a number, or a list or dict of numbers. A value with no numpy numbers is returned as it is."""
     if isinstance(value, np.ndarray):
         return value.tolist()
     if isinstance(value, list | tuple) and any(isinstance(item, np.generic) for item in value):
@@ -216,12 +223,13 @@ def _python_scalar(value: Any) -> Any:
 
 
 def import_class(entry: type | str, base: type[T], what: str) -> type[T]:
-    """Return the subclass of `base` that is given as itself or as "module:Class"."""
+    """Return the subclass of `base` that `entry` gives, either as a class or as "module:Class"."""
     try:
         found = pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
     except (ImportError, AttributeError, ValueError) as error:
         raise ValueError(
-            f"cannot load the {what} {entry!r} ({error}); write it as module:Class, with the module on PYTHONPATH"
+            f"cannot load the {what} {entry!r} ({error}); "
+            "write it as module:Class, with the module on PYTHONPATH"
         ) from error
     if not (isinstance(found, type) and issubclass(found, base)):
         raise ValueError(f"the {what} {entry!r} must be a subclass of {base.__name__}")

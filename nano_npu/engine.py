@@ -1,4 +1,11 @@
-"""The engine's loop, in token ids: schedule a step, launch it, and commit its result."""
+"""The engine's loop: schedule a step, launch it, and commit its result. It handles token ids, not text.
+
+This file decides:
+
+- The order of the work in a step, and how the host's work overlaps the device's: `Engine.step`.
+- Which requests are accepted, and how they are added and aborted: `Engine.check`, `add` and `abort`.
+- What happens after an exception in the middle of a step: the engine stops. See `_Guard`.
+"""
 
 import logging
 from collections import Counter
@@ -36,17 +43,21 @@ _TOTALS = (
 
 
 class Engine:
-    """Runs on the calling thread: `add` requests, then call `step` while it is `busy`."""
+    """The inference engine.
+
+    It runs on the calling thread: `add` requests, then call `step` while it is `busy`.
+    """
 
     def __init__(self, config: EngineConfig, model_config: ModelConfig, executor: Executor) -> None:
         self.config = config
         self.model_config = model_config
+        self.eos_token_ids = model_config.eos_token_ids  # read now, so that a bad file fails at start-up
         self.executor = executor
         self.capacity = executor.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
         self.balancer = Balancer(self.schedulers)
-        self.proposer = make_proposer(config, self.capacity, executor)  # only speculation has one
-        # After drafts, the next plan needs to know how many were accepted.
+        self.proposer = make_proposer(config, self.capacity, executor)  # None without speculative decoding
+        # Speculative decoding cannot overlap: the next plan depends on how many drafts were accepted.
         self.overlap = config.overlap and not self.proposer
 
         self.requests: dict[int, tuple[Request, Scheduler]] = {}
@@ -66,13 +77,13 @@ class Engine:
     # A step
 
     def step(self) -> list[Update]:
-        """Launch a step, and return the requests' new tokens. With overlap, those are the step before's.
+        """Launch a step, and return the requests' new tokens. With overlap, they come from the previous step.
 
-        The device runs the model while the host commits. Sampling comes last, so that penalties and
-        grammars see every token.
+        The device runs the model while the host commits the previous step. Sampling is launched last, so that
+        penalties and grammars see every earlier token.
         """
         with self.guard:
-            if self.proposer:  # not until now, so that the caller has already sent the last step's tokens
+            if self.proposer:  # done here, so that the caller has already sent the last step's tokens
                 self.proposer.propose()
             step = self._launch()
             updates = self._commit()
@@ -123,10 +134,13 @@ class Engine:
             self.proposer.follow(step)
         return updates
 
-    # Requests come and go between steps
+    # Between steps: adding and removing requests
 
     def check(self, prompts: Sequence[Prompt], params: SamplingParams) -> tuple[int, ...]:
-        """Raise ValueError for a bad request. Returns the logits processors that apply to a good one."""
+        """Raise ValueError for a bad request.
+
+        Otherwise return the indices of the logits processors that it needs.
+        """
         check_request(prompts, params, self.model_config.vocab_size, self.capacity.max_model_len)
         if params.extra_args and not self.config.logits_processors:
             raise ValueError("extra_args are for your own logits processors, and none is loaded; remove them")
@@ -140,9 +154,12 @@ class Engine:
         self.add_choices(request_id, [prompt], params)
 
     def add_choices(self, first_id: int, prompts: Sequence[Prompt], params: SamplingParams) -> None:
-        """Queue the `n` choices of each prompt, under consecutive ids. One bad prompt refuses them all."""
+        """Queue the `n` choices of each prompt, with consecutive ids.
+
+        If one prompt is bad, none is queued.
+        """
         processors = self.check(prompts, params)
-        stop_ids = params.stop_ids(self.model_config.eos_token_ids)
+        stop_ids = params.stop_ids(self.eos_token_ids)
         with self.guard:
             for request_id, (prompt, choice) in enumerate(product(prompts, range(params.n)), first_id):
                 max_len = self.capacity.max_model_len
@@ -154,7 +171,7 @@ class Engine:
                 self.requests[request_id] = request, scheduler
 
     def abort(self, *request_ids: int) -> None:
-        """Drop those of these requests that have not ended yet."""
+        """Abort these requests. Ids of requests that have already ended are ignored."""
         for request_id in request_ids:
             if request_id in self.requests and not self.guard.failure:
                 request, scheduler = self.requests[request_id]
@@ -168,7 +185,7 @@ class Engine:
             self.executor.forget(request_id)
 
     def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix. While there are requests it does nothing, and returns False."""
+        """Clear the prefix cache. If any request is unfinished, do nothing and return False."""
         if self.requests:
             return False
         with self.guard:
@@ -179,13 +196,13 @@ class Engine:
     def on_every_rank(self, function: Callable[..., T], *arguments: Any) -> list[T]:
         """Call `function(worker, *arguments)` on every rank, between steps, and return the ranks' results.
 
-        If it raises on any rank, that error is raised here and the engine goes on. The function is sent by
-        name, so it must be at the top level of a module.
+        If the function raises on any rank, that error is raised here and the engine keeps running. The
+        function is sent by name, so it must be at the top level of a module other than the main script.
         """
         return self.executor.on_every_rank(function, *arguments)
 
     def stats(self) -> dict[str, int]:
-        """Running totals, then the state of the queues and the cache now."""
+        """Return the running totals, and the current state of the queues and the cache."""
         totals = sum((scheduler.totals for scheduler in self.schedulers), self.totals)
         return {name: totals[name] for name in _TOTALS} | {
             "running": sum(len(scheduler.running) for scheduler in self.schedulers),
@@ -199,9 +216,10 @@ class Engine:
 
 
 class _Guard:
-    """Goes around each change of the engine's state. One that is cut short stops the engine for good.
+    """Wraps each change of the engine's state. If a change is interrupted, the engine stops permanently.
 
-    A signal handler can raise between any two lines, and half a step would give wrong tokens in silence.
+    A signal handler can raise between any two lines. A half-finished step would give wrong tokens without an
+    error.
     """
 
     def __init__(self) -> None:

@@ -1,7 +1,16 @@
-"""Graphs, like CUDA's: a forward pass's launches, recorded for each of a few batch sizes and then replayed.
+"""Graph capture and replay, as with CUDA graphs.
 
-A replay runs none of the model's Python. A *full* graph holds the whole pass. A *piecewise* one is cut at
-each attention call, which runs eagerly. On a first reading, follow the eager branch of `GraphRunner.run`.
+A graph records the kernel launches of a forward pass for one batch size. A replay runs none of the model's
+Python code. A *full* graph holds the whole pass. A *piecewise* graph is split at each attention call, and
+attention runs eagerly. On a first reading, follow the eager branch of `GraphRunner.run`.
+
+This file decides:
+
+- Which graphs are captured: `graph_keys`.
+- Which graph a batch gets: the smallest that holds it, and a full graph before a piecewise one. A batch that
+  fits no graph, or that has images, runs eagerly. See `choose_graph`.
+- What happens if a capture fails: `GraphRunner.capture_all`.
+- In which order a graph is replayed and updated: `FullGraph.replay`.
 """
 
 import logging
@@ -40,7 +49,7 @@ Forward = Callable[..., Outputs]  # takes one batch, or one for each pass of a d
 
 
 class GraphRunner:
-    """Runs `forward` on a batch, by the best graph that it has captured. Eager always works."""
+    """Runs `forward` on a batch with the best captured graph, or eagerly if no graph fits."""
 
     def __init__(
         self,
@@ -83,7 +92,10 @@ class GraphRunner:
         return graph_keys(self.mode, self.config, self.capacity, captures_mixed, max_piecewise)
 
     def capture_all(self, only_largest: bool = False) -> None:
-        """Capture the mode's graphs. If some call cannot be captured, step down to a mode without it."""
+        """Capture the graphs of the current mode.
+
+        If a call cannot be captured, fall back to a simpler mode.
+        """
         keys = self.wanted_keys()
         try:
             self.capture(_last_of_each_kind(keys) if only_largest else keys, show_progress=not only_largest)
@@ -93,13 +105,16 @@ class GraphRunner:
             self.capture_all(only_largest)
 
     def capture(self, keys: Sequence[GraphKey], show_progress: bool = False) -> None:
-        """Replace the graphs with these. Each is captured on a batch of nothing but padding."""
+        """Replace the graphs with those for `keys`.
+
+        Each is captured on a batch that has only padding rows.
+        """
         self.graphs = {}
         if not keys:
             return
         pool = GraphPool(self.loaded.device)
         captured: dict[GraphKey, FullGraph | PiecewiseGraph] = {}
-        # Largest first, so that the rest fit in the memory that it took.
+        # Capture the largest graph first, so that the others can reuse its memory.
         largest_first = sorted(keys, key=lambda key: -key.shape.num_tokens)
         is_shown = show_progress and self.loaded.parallel.world.rank == 0
         for key in tqdm(largest_first, "Capturing graphs", unit="graph", disable=not is_shown):
@@ -111,7 +126,10 @@ class GraphRunner:
         self.graphs = {key: captured[key] for key in keys}
 
     def check(self) -> None:
-        """A graph that misses its update raises nothing, so compare the smallest of each kind with eager."""
+        """Compare the smallest graph of each kind with eager execution.
+
+        A graph whose update has no effect gives wrong results without raising an error.
+        """
         for key in _last_of_each_kind(list(reversed(self.graphs))):
             if self.loaded.parallel.world.any(self._differs_from_eager(key)):
                 raise EngineError(
@@ -121,7 +139,7 @@ class GraphRunner:
                 )
 
     def _differs_from_eager(self, key: GraphKey) -> bool:
-        """Run a request with a few tokens in the cache, since the capture had none."""
+        """Run one request both ways. It has a few tokens in the cache, because the capture had none."""
         query_len = max(key.shape.query_len, 1)
         context_len = min(7, self.capacity.max_model_len - query_len, self.capacity.max_num_tokens)
         if context_len < 1:
@@ -137,7 +155,8 @@ class GraphRunner:
             plan.state_writes = [ZERO_STATE + 1] * count  # not the scratch slot, which padding changes
             (batch,) = self.inputs.upload([plan], [key])
             hidden = self.run(key, batch)["hidden"][:count]
-            return hidden.float().nan_to_num()  # a broken model fails its requests instead
+            # NaN from a broken model fails its requests later, not this check.
+            return hidden.float().nan_to_num()
 
         hidden_states(GraphKey(EAGER, BatchShape.mixed(context_len, 1)), 0, context_len)
         eager = hidden_states(GraphKey(EAGER, key.shape), context_len, query_len)
@@ -149,7 +168,7 @@ class GraphRunner:
 
 
 class GraphPool:
-    """What all graphs share: their memory, the buffers that values leave them by, and the fence."""
+    """What all graphs share: a memory pool, the buffers for their outputs, and a fence (a device event)."""
 
     def __init__(self, device: Device) -> None:
         assert device.graphs
@@ -160,20 +179,24 @@ class GraphPool:
         self.buffers: dict[Any, Tensor] = {}
 
     def keep(self, name: Any, x: Tensor) -> Tensor:
-        """Copy `x` out of the pool, so that the next graph can reuse all of that."""
+        """Copy `x` to a buffer outside the pool, so that the next graph can reuse the whole pool."""
         key = (name, x.shape[1:], x.dtype)
-        if key not in self.buffers or len(self.buffers[key]) < len(x):  # in the largest size's warm-up
+        # Happens in the largest size's warm-up.
+        if key not in self.buffers or len(self.buffers[key]) < len(x):
             self.buffers[key] = x.new_empty(x.shape)
         return self.buffers[key][: len(x)].copy_(x)
 
     def run(self, forward: Forward, batches: Sequence[Batch]) -> Outputs:
         for batch in batches:
-            batch.shared.clear()  # the capture must hold what the warm-up left there
+            batch.shared.clear()  # the capture must recompute what the warm-up cached here
         return {name: self.keep(name, x) for name, x in forward(*batches).items()}
 
 
 class FullGraph:
-    """A whole forward pass. Attention's lengths are host values, so each replay must patch in new ones."""
+    """A graph of a whole forward pass.
+
+    Attention's lengths are host values, so each replay must update them.
+    """
 
     def __init__(
         self, pool: GraphPool, forward: Forward, batches: Sequence[Batch], layers: Sequence[CachedLayer]
@@ -181,7 +204,8 @@ class FullGraph:
         self.pool = pool
         self.graph = pool.new_graph()
         self.layers_to_update = [layer for layer in layers if layer.host_lengths(batches[0])]
-        with pool.device.warm_up():  # kernels and communicators are set up on first use, which no graph holds
+        # Kernels and communicators initialise on first use, which a graph cannot record.
+        with pool.device.warm_up():
             pool.run(forward, batches)
         with pool.device.capture(self.graph, pool.handle, updatable=bool(self.layers_to_update)):
             self.outputs = pool.run(forward, batches)
@@ -191,14 +215,16 @@ class FullGraph:
             self.graph.replay()
             return self.outputs
         lengths = [layer.host_lengths(batch) for batch in batches for layer in self.layers_to_update]
-        # An update patches the graph in place, so the replay before this one must be over.
+        # An update changes the graph in place, so the previous replay must have finished.
         self.pool.fence.synchronize()
-        # The replay stops before each attention call until that call has its update. So it goes first, and
-        # the device runs the early layers while the host patches the late ones. A sync in between would hang.
+        # The replay waits before each attention call until that call has been updated. So start the replay
+        # first: the device runs the early layers while the host updates the late ones. Synchronising between
+        # these two lines would hang.
         try:
             self.graph.replay()
             self.graph.update(cpu_update_input=lengths)
-        except BaseException:  # such as a signal handler's. Without its update the device would wait for ever
+        except BaseException:  # such as from a signal handler
+            # Without its update, the device would wait forever.
             with suppress(RuntimeError):
                 self.graph.update(cpu_update_input=lengths)
             raise
@@ -207,7 +233,10 @@ class FullGraph:
 
 
 class _EagerCall(NamedTuple):
-    """What runs between two pieces. Its tensors are the pool's buffers, which the pieces write and read."""
+    """A call that runs eagerly between two pieces.
+
+    Its tensors are pool buffers that the pieces write and read.
+    """
 
     function: Callable[..., Tensor]
     inputs: list[Tensor]
@@ -215,7 +244,7 @@ class _EagerCall(NamedTuple):
 
 
 class PiecewiseGraph:
-    """A graph for each stretch between two attention calls."""
+    """A sequence of graphs: one for each part of the forward pass between two attention calls."""
 
     def __init__(self, pool: GraphPool, forward: Forward, batch: Batch) -> None:
         self.pieces: list[Any] = []
@@ -238,7 +267,7 @@ class PiecewiseGraph:
 def _run_in_pieces(
     pool: GraphPool, forward: Forward, batch: Batch, around_piece: Callable[[], AbstractContextManager[Any]]
 ) -> tuple[Outputs, list[_EagerCall]]:
-    """Run `forward` inside a context, leaving it for each call of `Batch.between_graphs`."""
+    """Run `forward` inside the context `around_piece`, except during each `Batch.between_graphs` call."""
     calls = []
     piece = ExitStack()
 
@@ -264,7 +293,7 @@ def _run_in_pieces(
 def graph_keys(
     mode: str, config: EngineConfig, capacity: Capacity, captures_mixed: bool, max_piecewise: int | None
 ) -> list[GraphKey]:
-    """The graphs of a mode, in such an order that the first to hold a batch is the best."""
+    """List the graphs of a mode, ordered so that the first graph that holds a batch is the best for it."""
     for_uniform, for_mixed = GRAPH_KINDS[mode]
     if for_mixed == FULL and not captures_mixed:
         logger.info("this model's attention cannot be in a full graph of a mixed batch; those run piecewise")
@@ -282,18 +311,18 @@ def graph_keys(
         keys += [GraphKey(FULL, shape) for shape in sorted(uniform_shapes)]
     if for_mixed == FULL:
         for size in token_sizes:
-            num_requests = min(size, capacity.max_num_seqs) + 1  # one more, to own the padding
+            num_requests = min(size, capacity.max_num_seqs) + 1  # one extra request owns the padding rows
             keys.append(GraphKey(FULL, BatchShape.mixed(size, num_requests)))
     if for_mixed == PIECEWISE:
         if for_uniform == PIECEWISE:
             token_sizes = sorted({*token_sizes, *(shape.num_tokens for shape in uniform_shapes)})
-        keys += map(_piecewise_key, _thinned(token_sizes, max_piecewise))
+        keys += map(_piecewise_key, _evenly_spread(token_sizes, max_piecewise))
     return keys
 
 
 def choose_graph(shape: BatchShape, keys: Iterable[GraphKey], max_num_seqs: int) -> GraphKey:
-    """How to run a batch of this shape, given the graphs that exist."""
-    if shape.has_images:  # the host pastes their features in
+    """Return the first graph that holds a batch of this shape, or an eager key if there is none."""
+    if shape.has_images:  # Python code inserts the image features, and a replay would skip it
         return GraphKey(EAGER, shape)
     for key in keys:
         if key.shape.num_tokens < shape.num_tokens:
@@ -307,7 +336,7 @@ def choose_graph(shape: BatchShape, keys: Iterable[GraphKey], max_num_seqs: int)
 
 
 def _padded(shape: BatchShape, num_tokens: int, max_num_seqs: int) -> BatchShape:
-    """Between pieces attention runs eagerly, and faster on a batch that stays uniform."""
+    """Pad a shape to `num_tokens`. Keep it uniform if possible, because eager attention is then faster."""
     if shape.is_uniform:
         num_requests, remainder = divmod(num_tokens, shape.query_len)
         if remainder == 0 and num_requests <= max_num_seqs:
@@ -316,7 +345,7 @@ def _padded(shape: BatchShape, num_tokens: int, max_num_seqs: int) -> BatchShape
 
 
 def _piecewise_key(num_tokens: int) -> GraphKey:
-    """Pieces know nothing of requests, so only the tokens count."""
+    """Return a piecewise graph's key. Pieces do not depend on requests, so only the token count matters."""
     return GraphKey(PIECEWISE, BatchShape.mixed(num_tokens, 1))
 
 
@@ -325,8 +354,8 @@ def _sizes(given: Sequence[int] | None, default: Sequence[int], largest: int) ->
     return sorted({min(size, largest) for size in sizes} - {0})
 
 
-def _thinned(sizes: list[int], count: int | None) -> list[int]:
-    """At most `count` sizes, evenly spread, with the largest among them."""
+def _evenly_spread(sizes: list[int], count: int | None) -> list[int]:
+    """Keep at most `count` of the sizes, evenly spread and including the largest."""
     if count is None or len(sizes) <= count:
         return sizes
     logger.info("the device has streams for %d of the %d piecewise sizes", count, len(sizes))
@@ -334,6 +363,6 @@ def _thinned(sizes: list[int], count: int | None) -> list[int]:
 
 
 def _last_of_each_kind(keys: Sequence[GraphKey]) -> list[GraphKey]:
-    """Graphs of one kind differ only in size."""
+    """Return the last key of each kind. Graphs of one kind differ only in size."""
     by_kind = {(key.mode, key.shape.query_len): key for key in keys}
     return list(by_kind.values())

@@ -1,7 +1,15 @@
-"""Who holds which cache blocks and recurrent states. Only numbers: `memory.py` makes the tensors.
+"""The bookkeeping of the paged KV cache. It handles only block ids; `memory.py` makes the tensors.
 
-The cache is *paged*: a request's keys and values (KV) lie in blocks of `block_size` tokens, anywhere in one
-pool. Those of position p are in block `table[request.table_row, p // block_size]`, at `p % block_size`.
+The cache is *paged*: a request's keys and values (KV) are stored in blocks of `block_size` tokens, anywhere
+in one pool. Position p is in block `table[request.table_row, p // block_size]`, at offset `p % block_size`.
+
+This file decides:
+
+- What counts as a prefix cache hit: `KVCache.lookup` and `KVCache._hash`.
+- Whether a request gets blocks: `KVCache.admit` and `KVCache.grow`.
+- When a block enters the prefix cache: `KVCache.commit`.
+- Which cached block is evicted first: the one that was released longest ago. See `BlockPool`.
+- Where a recurrent model keeps its state, and when it saves a snapshot: `StateSlots`.
 """
 
 import hashlib
@@ -16,22 +24,23 @@ import numpy as np
 from nano_npu.config import EngineConfig
 from nano_npu.request import Request
 
-# Padding writes to block 0 and state slot 0, which no request reads. Ascend's scatter takes no -1.
+# Padding rows write to block 0 and state slot 0, which no request reads. Ascend's scatter operator does not
+# accept -1 for "no slot".
 SCRATCH = 0
 # State slot 1 is never written, so a request at position 0 reads zeros from it.
 ZERO_STATE = 1
 
-_MAX_COMPARED = 4  # waiting requests with which a recurrent model's prompt is compared
+_MAX_COMPARED = 4  # how many waiting requests `_snapshot_edges` compares a prompt with
 
 
 class Capacity(NamedTuple):
-    """What one attention group has room for. `memory.py` settles the last two once the model is loaded."""
+    """The limits of one attention group. `memory.py` sets the last two after the model is loaded."""
 
     max_model_len: int
     max_num_seqs: int
     max_num_tokens: int  # in one step
     num_blocks: int = 0  # without the scratch block
-    num_state_slots: int = 0  # of recurrent state, without the two above
+    num_state_slots: int = 0  # for recurrent state, without SCRATCH and ZERO_STATE
 
     @property
     def is_recurrent(self) -> bool:
@@ -39,16 +48,16 @@ class Capacity(NamedTuple):
 
 
 class PrefixHit(NamedTuple):
-    """What the prefix cache has of a waiting request."""
+    """The part of a waiting request that is already in the prefix cache."""
 
     blocks: list[int]
     num_tokens: int  # in those blocks
-    num_with_kv: int  # more than that, if a recurrent model has KV for tokens but no snapshot
-    will_grow: bool  # whether a running request is about to publish more of it
+    num_with_kv: int  # exceeds `num_tokens` if a recurrent model has KV for more tokens, but no snapshot
+    will_grow: bool  # whether a running request will soon publish more of the prefix
 
 
 class BlockPool:
-    """Reference-counted ids. A released id stays findable by its hash until it is taken again."""
+    """A pool of reference-counted ids. A released id can still be found by its hash until it is reused."""
 
     def __init__(self, ids: range) -> None:
         self.refs = dict.fromkeys(ids, 0)
@@ -58,7 +67,7 @@ class BlockPool:
 
     def take(self) -> int:
         id, _ = self.free.popitem(last=False)
-        if id in self.hash_of:  # this is eviction
+        if id in self.hash_of:  # evict the block from the prefix cache
             del self.by_hash[self.hash_of.pop(id)]
         self.refs[id] = 1
         return id
@@ -71,10 +80,10 @@ class BlockPool:
         self.refs[id] -= 1
         if self.refs[id] == 0:
             self.free[id] = None
-            self.free.move_to_end(id, last=id in self.hash_of)  # what no one can find is reused first
+            self.free.move_to_end(id, last=id in self.hash_of)  # unpublished blocks are reused first
 
     def publish(self, id: int, hash: bytes) -> None:
-        if hash not in self.by_hash:  # otherwise two requests computed it at once, and one copy will do
+        if hash not in self.by_hash:  # if two requests computed the same block, the first copy is kept
             self.by_hash[hash] = id
             self.hash_of[id] = hash
 
@@ -84,10 +93,10 @@ class BlockPool:
 
 
 class KVCache:
-    """The block table, with a row for each running request, and the prefix cache over it.
+    """The block table, with a row for each running request, and the prefix cache.
 
-    The prefix cache is only an index. A full block is *published* under a hash of all the tokens up to its
-    end, and a later request that begins with those tokens shares it.
+    The prefix cache is only an index of blocks. A full block is *published* under a hash of all the tokens up
+    to its end. A later request that begins with the same tokens shares that block.
     """
 
     def __init__(self, config: EngineConfig, capacity: Capacity) -> None:
@@ -96,14 +105,14 @@ class KVCache:
         self.prefix_caching = config.enable_prefix_caching
         # A draft head writes its KV ahead of the tokens that the step itself computes.
         self.lookahead = config.num_drafts - 1 if config.has_draft_head else 0
-        # Its KV at a position also depends on the next token, so a block's hash covers that too.
+        # A draft head's KV at a position also depends on the next token, so a block's hash includes it.
         self.hash_overhang = 1 if config.has_draft_head else 0
 
         self.pool = BlockPool(range(SCRATCH + 1, SCRATCH + 1 + capacity.num_blocks))
         self.table = np.zeros((capacity.max_num_seqs, self._blocks_for(capacity.max_model_len)), np.int32)
         self.free_table_rows = list(reversed(range(capacity.max_num_seqs)))
         self.states = StateSlots(capacity, config.num_drafts) if capacity.is_recurrent else None
-        self.promised: dict[bytes, Request] = {}  # hashes that a running request has yet to publish
+        self.promised: dict[bytes, Request] = {}  # hashes that a running request will publish later
         self.held: dict[Request, list[int]] = {}  # see `release_held`
         self.dirty: list[int] = []
 
@@ -116,7 +125,7 @@ class KVCache:
         return len(self.pool.refs) - len(self.pool.free) - num_held
 
     def lookup(self, request: Request) -> PrefixHit:
-        """The cached blocks that a waiting request begins with."""
+        """Find the longest run of cached blocks at the start of a waiting request."""
         hashes = self._reusable_hashes(request)
         blocks = []
         for hash in hashes:
@@ -124,14 +133,17 @@ class KVCache:
                 break
             blocks.append(self.pool.by_hash[hash])
         num_with_kv = len(blocks) * self.block_size
-        if self.states:  # a hit must end where there is a snapshot too
+        if self.states:  # a recurrent model can resume only where it has a state snapshot
             del blocks[self.states.num_resumable(hashes[: len(blocks)]) :]
         will_grow = not self.promised.keys().isdisjoint(hashes[len(blocks) :])
         return PrefixHit(blocks, len(blocks) * self.block_size, num_with_kv, will_grow)
 
     def admit(self, request: Request, hit: PrefixHit, queued_behind: Sequence[Request]) -> bool:
-        """Give a request blocks for its whole prompt, lest it be preempted halfway, or return False."""
-        num_in_use = sum(block not in self.pool.free for block in hit.blocks)  # these cost the pool nothing
+        """Allocate blocks for a request's whole prompt, so that its prefill is not preempted.
+
+        Returns False, and allocates nothing, if there are too few free blocks.
+        """
+        num_in_use = sum(block not in self.pool.free for block in hit.blocks)  # these need no free block
         if self._blocks_for(len(request.tokens)) - num_in_use > len(self.pool.free):
             return False
 
@@ -153,7 +165,7 @@ class KVCache:
         return True
 
     def grow(self, request: Request, num_tokens: int) -> bool:
-        """Give a running request room for `num_tokens`, unless the pool is short."""
+        """Give a running request room for `num_tokens`. Returns False if there are too few free blocks."""
         if num_tokens + self.lookahead <= request.num_blocks * self.block_size:  # as in most steps
             return True
         num_blocks = self._blocks_for(num_tokens)
@@ -165,7 +177,7 @@ class KVCache:
         return True
 
     def commit(self, request: Request, start: int, num_rejected: int) -> None:
-        """Publish the blocks that a step has filled, having computed from `start` on."""
+        """Publish the blocks that a step has filled. The step computed the request's tokens from `start`."""
         last_hash = None
         if self.prefix_caching:
             for index in range(start // self.block_size, request.num_computed // self.block_size):
@@ -176,7 +188,7 @@ class KVCache:
             self.states.commit(request, num_rejected, last_hash)
 
     def release(self, request: Request) -> None:
-        """Take back a request's row and blocks. A step in flight may go on reading the published ones."""
+        """Free a request's table row and blocks. A step in flight can still read the published blocks."""
         for hash in request.hashes:
             if self.promised.get(hash) is request:
                 del self.promised[hash]
@@ -188,14 +200,17 @@ class KVCache:
             self.states.release(request)
 
         self.held[request] = [block for block in blocks if block not in self.pool.hash_of]
-        for block in reversed(blocks):  # tails are evicted first: they are useless without heads
+        for block in reversed(blocks):  # evict later blocks first: they are useless without the earlier ones
             if block in self.pool.hash_of:
                 self.pool.release(block)
         if not request.is_in_flight:
             self.release_held(request)
 
     def release_held(self, request: Request) -> None:
-        """The unpublished blocks wait for the request's last step, which may yet write a NaN into them."""
+        """Free a request's unpublished blocks.
+
+        They are held until the request's last step has ended, because that step could write NaN into them.
+        """
         blocks = self.held.pop(request)
         for block in reversed(blocks):
             self.pool.release(block)
@@ -203,7 +218,7 @@ class KVCache:
             self.dirty += blocks
 
     def take_dirty(self) -> list[int]:
-        """The blocks that the next step must zero first."""
+        """Return the blocks that the next step must fill with zeros first, and clear the list."""
         dirty = self.dirty
         self.dirty = []
         return dirty
@@ -214,14 +229,17 @@ class KVCache:
             self.states.pool.unpublish_all()
 
     def _reusable_hashes(self, request: Request) -> list[bytes]:
-        """Those of the blocks that a prefix hit may cover."""
+        """Return the hashes of the blocks that a prefix cache hit may cover."""
         num_blocks = request.num_skippable // self.block_size if self.prefix_caching else 0
         for index in range(len(request.hashes), num_blocks):
             self._hash(request, index)
         return request.hashes[:num_blocks]
 
     def _hash(self, request: Request, index: int) -> bytes:
-        """Of block `index` and all that comes before it. The request keeps it, through preemption too."""
+        """Return the hash of all tokens up to the end of block `index`.
+
+        The request stores its hashes, and keeps them when it is preempted.
+        """
         if index == len(request.hashes):
             start = index * self.block_size
             end = start + self.block_size + self.hash_overhang
@@ -236,14 +254,14 @@ class KVCache:
     def _snapshot_edges(
         self, request: Request, hit: PrefixHit, queued_behind: Sequence[Request]
     ) -> list[int]:
-        """The positions at which another request is likely to want this one's recurrent state."""
+        """Choose the snapshot positions: those where another request is likely to resume."""
         hashes = self._reusable_hashes(request)
         edges = {
             len(hashes) * self.block_size,  # for a repeat of the whole prompt
-            hit.num_with_kv,  # where it parts from the earlier prompts
+            hit.num_with_kv,  # where this prompt diverges from earlier prompts
         }
         alike = [other for other in queued_behind if self._reusable_hashes(other)[:1] == hashes[:1]]
-        for other in alike[:_MAX_COMPARED]:  # and from the next ones that begin as it does
+        for other in alike[:_MAX_COMPARED]:  # and where it diverges from waiting prompts with the same start
             num_shared = len(set(hashes).intersection(self._reusable_hashes(other)))
             edges.add(num_shared * self.block_size)
         return sorted(edge for edge in edges if edge > hit.num_tokens)
@@ -254,19 +272,20 @@ class KVCache:
 
 @dataclass
 class _Progress:
-    """Where a running request's recurrent state is."""
+    """The slots that hold a running request's recurrent state."""
 
     state_slot: int  # holds the state after the request's launched tokens
-    edges: list[int]  # positions at which to leave a snapshot
-    snapshots: dict[int, int]  # the slots of those that it holds, by position
+    edges: list[int]  # positions at which to save a snapshot
+    snapshots: dict[int, int]  # the slots of the snapshots that the request holds, by position
 
 
 class StateSlots:
-    """Slots of recurrent state, which cannot be rewound as KV can.
+    """The slots of recurrent state. Unlike KV, a state cannot be rolled back to an earlier token.
 
-    A step reads a request's state from one slot and writes it to others, so nothing is ever copied.
-    Each row of the block table owns a slot for every token that it may verify at once. The remaining
-    slots are snapshots: states at block edges, found by the block's hash and never written again.
+    A step reads a request's state from one slot and writes it to other slots, so no copy is needed. Each row
+    of the block table owns one slot for every token that a step can verify. The remaining slots hold
+    snapshots. A snapshot is the state at the end of a block: it is found by that block's hash, and never
+    changes.
     """
 
     def __init__(self, capacity: Capacity, num_drafts: int) -> None:
@@ -279,26 +298,26 @@ class StateSlots:
         return ZERO_STATE + 1 + table_row * self.slots_per_request
 
     def num_resumable(self, hashes: list[bytes]) -> int:
-        """How many of these blocks come before the last snapshot among them."""
+        """Count these blocks up to the last one that has a snapshot."""
         count = len(hashes)
         while count > 0 and hashes[count - 1] not in self.pool.by_hash:
             count -= 1
         return count
 
     def admit(self, request: Request, start: int, last_hash: bytes | None, edges: list[int]) -> None:
-        """Start from the snapshot under `last_hash`, or else from zeros."""
+        """Start a request from the snapshot with the hash `last_hash`, or from zeros if that is None."""
         progress = self.progress[request] = _Progress(ZERO_STATE, edges, snapshots={})
         if last_hash is not None:
             progress.state_slot = progress.snapshots[start] = self.pool.by_hash[last_hash]
             self.pool.share(progress.state_slot)
 
     def cut(self, request: Request, start: int, end: int) -> int:
-        """A chunk ends exactly where a snapshot is due."""
+        """Shorten a chunk so that it ends at the next snapshot position. Returns the new end."""
         edges_ahead = [edge for edge in self.progress[request].edges if edge > start]
         return min([end, *edges_ahead])
 
     def advance(self, request: Request, start: int, end: int, num_drafts: int) -> tuple[int, list[int]]:
-        """The slot that a chunk reads, and the slot that each of its tokens writes."""
+        """Assign a chunk's slots. Returns the slot that it reads, and the slot that each token writes."""
         progress = self.progress[request]
         first = self._first_slot(request.table_row)
         kept = list(range(first, first + 1 + num_drafts))  # any draft may be the last one accepted
@@ -315,7 +334,7 @@ class StateSlots:
         for edge, slot in list(progress.snapshots.items()):
             if edge == request.num_computed and last_hash is not None:
                 self.pool.publish(slot, last_hash)
-            elif edge < request.num_computed:  # the request has moved on, and reads it no more
+            elif edge < request.num_computed:  # the request is past this snapshot, and no longer reads it
                 del progress.snapshots[edge]
                 self.pool.release(slot)
 

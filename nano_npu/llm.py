@@ -1,4 +1,4 @@
-"""`LLM`: the engine for scripts, with vLLM's interface."""
+"""`LLM`, the engine for scripts with vLLM's interface, and `start_engine`, which the server also uses."""
 
 import itertools
 import logging
@@ -34,9 +34,9 @@ _Input = tuple[str | None, Prompt]  # the text that a result reports, or None fo
 
 
 class DeferredInterrupt:
-    """Notes a Ctrl-C, and raises it on leaving: a step cut in half would corrupt the engine.
+    """Delays a Ctrl-C until the `with` block ends, because an interrupted step would corrupt the engine.
 
-    A second Ctrl-C is raised at once. A handler that the program has set is left alone.
+    A second Ctrl-C is raised at once. If the program has its own SIGINT handler, nothing is delayed.
     """
 
     def __init__(self) -> None:
@@ -133,11 +133,11 @@ class LLM:
         return self.tokenizer
 
     def get_default_sampling_params(self) -> SamplingParams:
-        """What the model's generation_config.json recommends."""
+        """Return the sampling parameters that the model's generation_config.json recommends."""
         return SamplingParams(**self.engine.model_config.sampling_defaults)
 
     def reset_prefix_cache(self) -> bool:
-        """Forget every cached prefix, so that the next prompts are computed in full."""
+        """Clear the prefix cache, so that the next prompts are computed in full."""
         with self._lock:
             return self.engine.reset_prefix_cache()
 
@@ -178,7 +178,7 @@ class LLM:
         return text, self.prompt_builder.from_text(text, images)
 
     def _params_for(self, given: Params, num_prompts: int) -> Sequence[SamplingParams]:
-        """One `SamplingParams` for each prompt."""
+        """Return one `SamplingParams` for each prompt."""
         if given is None:
             given = self.get_default_sampling_params()
         if isinstance(given, SamplingParams):
@@ -197,7 +197,7 @@ class LLM:
         with self._lock:
             if not self._release.alive:
                 raise ValueError("this LLM is closed; make a new one")
-            for (_, prompt), params in work:  # refuse before any has started
+            for (_, prompt), params in work:  # reject bad input before any request starts
                 self.engine.check([prompt], params)
                 self.prompt_builder.check(params)
 
@@ -219,7 +219,10 @@ class LLM:
     def _step_until_idle(
         self, running: dict[int, Completion], interrupt: DeferredInterrupt, use_tqdm: bool
     ) -> None:
-        """Requests leave `running` as they end."""
+        """Run steps until the engine is idle or Ctrl-C is pressed.
+
+        Finished requests are removed from `running`.
+        """
         with tqdm(total=len(running), desc="Generating", unit="request", disable=not use_tqdm) as progress:
             while self.engine.busy and not interrupt.is_pending:
                 for update in self.engine.step():
@@ -240,7 +243,7 @@ class LLM:
 
 
 def start_engine(config: EngineConfig, grammar: type[Grammar] = Grammar) -> Engine:
-    """Load a model on all its ranks. `config` names folders; see `hub.with_folders`."""
+    """Load a model on all its ranks. `config` must name local folders; see `hub.with_folders`."""
     start_logging()
     model_config = ModelConfig.of(config)
     # The grammar comes last, so that no other processor undoes its mask.

@@ -1,4 +1,7 @@
-"""Logits processors: the way to steer sampling, and the built-in ones."""
+"""Logits processors: the interface, the built-in processors, and the chain that runs them on a batch.
+
+If a processor raises an error, only the request that caused it fails.
+"""
 
 import logging
 import sys
@@ -18,16 +21,18 @@ from nano_npu.request import Request, RequestError, SamplingParams
 
 logger = logging.getLogger(__name__)
 
+_OWN_REFERENCES = 2  # references to a `_View`'s list: the view's own, and the argument of `getrefcount`
+
 
 class ProcessorInput(NamedTuple):
-    """What is new about a request, for its logits processors. The ranks remember the rest."""
+    """What has changed about a request, for its logits processors. Each rank remembers the rest."""
 
     request_id: int
     first_sample: int
     processors: tuple[int, ...]
     params: SamplingParams | None  # only the first time
     new_tokens: list[int]  # the first time, the prompt
-    drafts: list[int]  # each of which gives a further sample
+    drafts: list[int]  # each draft adds one sample
 
     @classmethod
     def take_from(cls, request: Request, samples: range) -> "ProcessorInput":
@@ -39,7 +44,7 @@ class ProcessorInput(NamedTuple):
 
 
 class LogitsProcessor:
-    """Changes the logits of the requests that ask for it, all of them in one call.
+    """Changes the logits of the requests that need it, all in one call.
 
     Every rank has its own instance, so it must be deterministic.
     """
@@ -53,11 +58,11 @@ class LogitsProcessor:
 
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
-        """Whether a request needs this processor. Raise ValueError to refuse its arguments."""
+        """Return whether a request needs this processor. Raise ValueError to reject its arguments."""
         return True
 
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Any:
-        """Make a request's state, before its first token is sampled. It outlasts preemption."""
+        """Return a request's state, before its first token is sampled. The state survives preemption."""
         return params
 
     def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
@@ -70,7 +75,7 @@ class LogitsProcessor:
         raise NotImplementedError
 
     def leave(self, state: Any) -> None:
-        """The request has finished or was aborted."""
+        """Release a request's state. The request has finished or was aborted."""
 
 
 class SparseProcessor(LogitsProcessor):
@@ -83,7 +88,7 @@ class SparseProcessor(LogitsProcessor):
         raise NotImplementedError
 
     def _flat_indices(self, logits: Tensor, rows: list[int], token_ids: Sequence[Any]) -> Tensor:
-        """Where each row's `token_ids` are in the flattened logits. One upload serves the whole batch."""
+        """Return the indices of each row's `token_ids` in the flattened logits, with one upload."""
         vocab_size = logits.shape[1]
         parts = [
             np.asarray(ids, np.int64) + row * vocab_size for row, ids in zip(rows, token_ids, strict=True)
@@ -92,12 +97,12 @@ class SparseProcessor(LogitsProcessor):
 
 
 class _SeenTokens:
-    """The distinct tokens that one request is penalised for. It follows the output a token at a time."""
+    """The distinct tokens that one request is penalised for. It is updated as the output grows."""
 
     def __init__(self, params: SamplingParams, prompt_token_ids: list[int]) -> None:
         self.params = params
         in_prompt = set(prompt_token_ids) if params.repetition_penalty != 1 else set()
-        self.token_ids = array("q", in_prompt)  # and then the output's, as they first appear
+        self.token_ids = array("q", in_prompt)  # the output's tokens are appended as they first appear
         self.deductions = array("f", [0] * len(in_prompt))  # for frequency and presence
         self.places = {token: place for place, token in enumerate(self.token_ids)}
         self.num_in_prompt = len(in_prompt)
@@ -105,7 +110,7 @@ class _SeenTokens:
         self.counts: Counter[int] = Counter()  # in the output
 
     def follow(self, output: list[int]) -> None:
-        """Count what is new in `output`, after taking back any drafts that it no longer has."""
+        """Count the new tokens of `output`, after removing any rejected drafts from the counts."""
         start = max(min(len(self.output), len(output)) - MAX_DRAFTS, 0)
         while self.output[start:] != output[start : len(self.output)]:
             self._count(self.output.pop(), -1)
@@ -125,12 +130,15 @@ class _SeenTokens:
             self.deductions[place] = self.params.frequency_penalty * count + self.params.presence_penalty
         elif place < self.num_in_prompt:
             self.deductions[place] = 0
-        else:  # it was the last to appear, as drafts are taken back in reverse order
+        else:  # it is the last entry, because drafts are removed in reverse order
             del self.places[token], self.token_ids[place], self.deductions[place]
 
 
 class Penalties(SparseProcessor):
-    """Repetition counts the prompt and the output; presence and frequency only the output."""
+    """The repetition penalty counts the prompt and the output.
+
+    Presence and frequency count only the output.
+    """
 
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
@@ -164,7 +172,7 @@ class Penalties(SparseProcessor):
 class _Biases(NamedTuple):
     """One request's `logit_bias`, as arrays."""
 
-    source: dict[int, float]  # held, so that no other dict can take its `id`
+    source: dict[int, float]  # kept alive, so that no other dict can reuse its `id`
     token_ids: np.ndarray
     values: np.ndarray
 
@@ -199,7 +207,7 @@ class LogitBias(SparseProcessor):
 
 
 class MinTokens(SparseProcessor):
-    """Bars the tokens that would end a request too early."""
+    """Masks the stop tokens until a request has `min_tokens` output tokens."""
 
     @classmethod
     def applies_to(cls, params: SamplingParams) -> bool:
@@ -208,18 +216,18 @@ class MinTokens(SparseProcessor):
     def apply_to_rows(
         self, logits: Tensor, rows: list[int], states: list[SamplingParams], outputs: list[list[int]]
     ) -> None:
-        barred = [
+        masked = [
             list(params.stop_ids(self.config.eos_token_ids)) if len(output) < params.min_tokens else []
             for params, output in zip(states, outputs, strict=True)
         ]
-        if any(barred):
-            logits.view(-1).scatter_(0, self._flat_indices(logits, rows, barred), -torch.inf)
+        if any(masked):
+            logits.view(-1).scatter_(0, self._flat_indices(logits, rows, masked), -torch.inf)
 
 
 class StandInProcessor(LogitsProcessor):
-    """For the profile run: takes the memory that is set aside for a grammar or a user's processor."""
+    """For the profile run: uses as much memory as is reserved for a grammar or a user's processor."""
 
-    NUM_COPIES = 4  # of its logits, beside the one that it is given
+    NUM_COPIES = 4  # of its logits, in addition to its input
 
     def apply(self, logits: Tensor, states: list[Any], outputs: list[list[int]]) -> Tensor:
         return logits.repeat(self.NUM_COPIES, 1)[: len(logits)]
@@ -227,18 +235,12 @@ class StandInProcessor(LogitsProcessor):
 
 def find_processors(extra: Sequence[type | str]) -> list[type[LogitsProcessor]]:
     """List the built-in processors and then the user's, in the order in which they run."""
-    theirs = [import_class(entry, LogitsProcessor, "logits processor") for entry in extra]
-    return [LogitBias, Penalties, MinTokens, *theirs]
-
-
-# Runs the logits processors over a batch, so that one that fails ends only the request that it failed on.
-
-
-_OWN_REFERENCES = 2  # to a view's list: the view's, and the argument of `getrefcount`
+    custom = [import_class(entry, LogitsProcessor, "logits processor") for entry in extra]
+    return [LogitBias, Penalties, MinTokens, *custom]
 
 
 class _View:
-    """The list in which processors get one row's output. Each step changes only its end, to save a copy."""
+    """The list in which processors receive one row's output. To avoid a copy, a step updates only its end."""
 
     def __init__(self) -> None:
         self.tokens: list[int] = []
@@ -248,7 +250,7 @@ class _View:
     def show(self, output: list[int], drafts: list[int]) -> list[int]:
         """Return `output + drafts`, reusing the last step's list if possible.
 
-        If a processor kept or resized that list, build a new one. The reference count shows whether it was kept.
+        If a processor kept or resized that list, build a new one. The reference count shows if it was kept.
         """
         is_kept = sys.getrefcount(self.tokens) > _OWN_REFERENCES
         if is_kept or len(self.tokens) != self.num_committed + self.num_drafts:
@@ -269,10 +271,10 @@ class _Member:
         self.prompt = prompt
         self.states: dict[int, Any] = {}  # by processor
         self.output: list[int] = []
-        self.views: list[_View] = []  # the i-th shows the output and i drafts
+        self.views: list[_View] = []  # view i holds the output plus i drafts
 
     def outputs(self, drafts: list[int]) -> list[list[int]]:
-        """The output before each of the step's samples."""
+        """Return the output that comes before each of the step's samples."""
         while len(self.views) <= len(drafts):
             self.views.append(_View())
         return [self.views[count].show(self.output, drafts[:count]) for count in range(len(drafts) + 1)]
@@ -295,19 +297,18 @@ class ProcessorChain:
         self.members: dict[int, _Member] = {}  # by request id
 
     def apply(self, logits: Tensor, inputs: list[ProcessorInput]) -> dict[int, Exception]:
-        """Change `logits` in place. Returns what went wrong, by sample."""
+        """Change `logits` in place. Returns the errors, by sample."""
         rows_by_processor: dict[int, list[_Row]] = {}
-        for news in inputs:
-            if news.params is None:
-                member = self.members[news.request_id]
-                member.output += news.new_tokens
+        for change in inputs:
+            if change.params is None:
+                member = self.members[change.request_id]
+                member.output += change.new_tokens
             else:
-                member = self.members[news.request_id] = _Member(
-                    news.request_id, news.params, news.new_tokens
-                )
-            outputs = enumerate(member.outputs(news.drafts), start=news.first_sample)
+                member = _Member(change.request_id, change.params, change.new_tokens)
+                self.members[change.request_id] = member
+            outputs = enumerate(member.outputs(change.drafts), start=change.first_sample)
             rows = [_Row(sample, member, output) for sample, output in outputs]
-            for index in news.processors:
+            for index in change.processors:
                 rows_by_processor.setdefault(index, []).extend(rows)
 
         errors: dict[int, Exception] = {}
@@ -331,7 +332,7 @@ class ProcessorChain:
     def _apply_safely(
         self, index: int, logits: Tensor, rows: list[_Row], errors: dict[int, Exception]
     ) -> None:
-        """The processor gets a copy of its rows, so that it can be tried again if it fails halfway."""
+        """Run a processor on a copy of its rows, so that it can be retried row by row if it raises."""
         processor = self.processors[index]
         samples = self.device.upload(np.array([row.sample for row in rows]))
         given = logits.index_select(0, samples)
@@ -342,13 +343,13 @@ class ProcessorChain:
             if len(rows) == 1:
                 errors[rows[0].sample] = _report_failure(processor, rows[0].member.request_id, error)
                 return
-            for row in rows:  # find the rows at fault; one that follows a rejected draft will fail nothing
+            for row in rows:  # find the rows that fail; an error after a rejected draft is ignored later
                 self._apply_safely(index, logits, [row], errors)
         else:
             logits.index_copy_(0, samples, result)
 
     def _arguments(self, index: int, rows: list[_Row]) -> tuple[list[Any], list[list[int]]]:
-        """A processor's `states` and `outputs`."""
+        """Return a processor's `states` and `outputs` arguments."""
         return [self._state(index, row.member) for row in rows], [row.output for row in rows]
 
     def _state(self, index: int, member: _Member) -> Any:

@@ -1,4 +1,8 @@
-"""Start-up: measure the largest step, give the cache the memory that is left, and capture the graphs."""
+"""Start-up: measure the largest step, give the remaining memory to the cache, and capture the graphs.
+
+This file decides the number of cache blocks, the number and dtype of recurrent state slots, and the defaults
+of `max_model_len`, `max_num_seqs` and `max_num_batched_tokens`.
+"""
 
 import logging
 import math
@@ -13,8 +17,7 @@ from torch import Tensor
 
 from nano_npu.attention import CachedLayer
 from nano_npu.config import EngineConfig
-from nano_npu.device import GIB
-from nano_npu.device.base import Device
+from nano_npu.device import GIB, Device
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.logits import LogitsProcessor, ProcessorInput, StandInProcessor
 from nano_npu.model_config import ModelConfig
@@ -27,17 +30,18 @@ from nano_npu.sampler import SamplingBatch
 
 logger = logging.getLogger(__name__)
 
-_EXPERT_PARALLEL_TOKENS = 2048  # one group's step holds up all, and all-gather's memory grows with it
-_AMPLE_BLOCKS = 2**16  # a tiny model would otherwise get millions
-_SNAPSHOTS_PER_REQUEST = 2  # of recurrent state, that the prefix cache gets if they fit
+_EXPERT_PARALLEL_TOKENS = 2048  # one group's long step delays all, and all-gather's memory grows with it
+_MAX_DEFAULT_BLOCKS = 2**16  # a tiny model would otherwise get millions
+_SNAPSHOTS_PER_REQUEST = 2  # recurrent state snapshots for the prefix cache, if they fit
 _EXTRA_SNAPSHOTS = 8
+_RECURRENT_OPERATOR = "npu_recurrent_gated_delta_rule"
 
 
 @torch.inference_mode()
 def start_runner(
     config: EngineConfig, loaded: LoadedModel, processors: Sequence[LogitsProcessor], wanted: Capacity
 ) -> Runner:
-    """A runner with as much cache as fits, whose graphs are captured and checked."""
+    """Return a runner with as much cache as fits, and with its graphs captured and checked."""
     memory = CacheMemory(config, loaded)
     capacity = memory.size(wanted, profile=not config.num_blocks)
     memory.allocate(capacity)
@@ -53,7 +57,7 @@ def start_runner(
 
 
 def wanted_capacity(config: EngineConfig, model: ModelConfig, device: Device) -> Capacity:
-    """What the options ask for. It needs no weights, so bad options are refused before those load."""
+    """Return the capacity that the options ask for. It needs no weights, so bad options fail early."""
     longest = model.context_len
     if device.limited:
         longest = min(longest, limits.MAX_KV_LEN)
@@ -118,17 +122,17 @@ class CacheMemory:
             layer.cache = self._new_cache(layer, _total_blocks(capacity), _total_slots(capacity))
 
     def _new_cache(self, layer: CachedLayer, num_blocks: int, num_slots: int) -> list[Tensor]:
-        """Zeros, because kernels load whole blocks, and a NaN that is masked out can still spread."""
+        """Allocate a layer's cache as zeros: kernels load whole blocks, so a masked NaN could spread."""
         zeros = self.device.zeros
         size = self.config.block_size
         blocks = [zeros((num_blocks, size, *shape), self.device.cache_dtype) for shape in layer.token_shapes]
         return blocks + [zeros((num_slots, *shape), self.state_dtype) for shape in layer.state_shapes]
 
     def allocate_stand_in(self, wanted: Capacity) -> None:
-        """A cache for the profile run, which uses only the scratch block.
+        """Allocate a small cache for the profile run, which uses only the scratch block.
 
-        Attention may refuse a batch that names more blocks than its cache has, so the layers share a few.
-        They share one pool of states too, which must have a slot for each token of a uniform batch.
+        Attention may reject a batch that refers to more blocks than its cache has, so the layers share a few.
+        They also share one pool of states, which must have a slot for each token of a uniform batch.
         """
         num_blocks = wanted.max_num_seqs + 2 * (wanted.max_num_tokens // self.config.block_size + 1)
         num_tokens = min(wanted.max_num_seqs * (1 + self.config.num_drafts), wanted.max_num_tokens)
@@ -143,23 +147,24 @@ class CacheMemory:
     # Sizes
 
     def size(self, wanted: Capacity, profile: bool) -> Capacity:
-        """What fits beside the weights, the graphs and the largest step, on the rank that has least room."""
+        """Return the capacity that fits beside the weights, the graphs and the largest step on every rank."""
         least = self._least(wanted)
         largest_step: Callable[[], Any] = _no_step
         if profile:
             largest_step = partial(self._profile_run, self._upper_bound(wanted))
         budget = self._budget(self.num_bytes(least), largest_step)
         budget = self.loaded.parallel.world.smallest(budget)
-        self.device.release_memory()  # the profile run's graphs go before the real cache is made
+        self.device.release_memory()  # free the profile run's graphs before the real cache is allocated
 
         capacity = wanted
-        if self.slot_bytes:  # states take half at most, and leave the blocks that the options call for
+        # States take at most half, and leave room for the blocks that the options require.
+        if self.slot_bytes:
             beside_blocks = budget - _total_blocks(least) * self.block_bytes
             capacity = self._fit_states(wanted, min(budget // 2, beside_blocks))
         return self._fit_blocks(capacity, budget, least.num_blocks)
 
     def _budget(self, wanted_bytes: int, largest_step: Callable[[], Any]) -> int:
-        """This rank's bytes for the cache, by the tighter of two options."""
+        """Return this rank's bytes for the cache. Of the two memory options, the stricter one applies."""
         by_share = None
         if share := self.config.weights_and_cache_share:  # measured first, while only the weights are there
             by_share = self.device.cache_budget(share, wanted_bytes, _no_step)
@@ -171,7 +176,7 @@ class CacheMemory:
         return by_utilization
 
     def _least(self, wanted: Capacity) -> Capacity:
-        """The cache that the user's explicit options call for."""
+        """Return the smallest capacity that satisfies the user's explicit options."""
         config = self.config
         num_blocks = config.num_blocks or math.ceil((config.max_model_len or 1) / config.block_size)
         num_seqs = wanted.max_num_seqs if config.max_num_seqs else 1
@@ -179,7 +184,10 @@ class CacheMemory:
         return wanted._replace(max_num_seqs=num_seqs, num_blocks=num_blocks, num_state_slots=num_slots)
 
     def _upper_bound(self, wanted: Capacity) -> Capacity:
-        """`wanted`, less the requests whose recurrent state could never fit. They would inflate the peak."""
+        """Return `wanted` without the requests whose recurrent state cannot fit.
+
+        They would inflate the peak.
+        """
         if not self.slot_bytes:
             return wanted
         least_bytes = self.num_bytes(self._least(wanted))
@@ -188,12 +196,12 @@ class CacheMemory:
         return wanted._replace(max_num_seqs=self._num_seqs_with_state(wanted, room // 2))
 
     def _profile_run(self, wanted: Capacity) -> Any:
-        """Take as much memory as serving ever will, apart from the cache. Returns what holds that memory."""
+        """Use as much memory as serving ever will, apart from the cache. Returns the objects that hold it."""
         self.allocate_stand_in(wanted)
         processors = [StandInProcessor(self.loaded.model.config, self.device)]
         runner = Runner(self.config, self.loaded, processors, wanted)
         runner.capture_graphs(only_largest=True)
-        self.config = replace(self.config, graph_mode=runner.graphs.mode)  # which may have stepped down
+        self.config = replace(self.config, graph_mode=runner.graphs.mode)  # the capture may have fallen back
         image_features = runner.encoder.profile_run() if runner.encoder else None
 
         plan = _largest_plan(wanted, self.config.num_drafts, runner.inputs.full_width)
@@ -201,12 +209,12 @@ class CacheMemory:
         exchange = self.loaded.parallel.exchange
         with exchange.profiling():
             runner.run_sampler(_largest_sampling(len(plan.logits_indices)), plan, *runner.run(plan, key))
-        if exchange.mc2:  # it keeps room for the worst routing, so its largest step may take more
+        if exchange.mc2:  # MC2 reserves room for the worst routing, so its largest step may need more
             runner.run(Plan.empty(), GraphKey(EAGER, BatchShape.mixed(exchange.mc2.max_tokens, 1)))
         return runner, image_features
 
     def _fit_states(self, wanted: Capacity, budget: int) -> Capacity:
-        """Slots for the running requests first, and then for the prefix cache's snapshots."""
+        """Choose the number of state slots: first for running requests, then for prefix cache snapshots."""
         num_seqs = self._num_seqs_with_state(wanted, budget)
         if num_seqs < wanted.max_num_seqs:
             logger.info("max_num_seqs is cut to the %d requests whose recurrent state fits", num_seqs)
@@ -220,7 +228,7 @@ class CacheMemory:
         return wanted._replace(max_num_seqs=num_seqs, num_state_slots=num_slots)
 
     def _num_seqs_with_state(self, wanted: Capacity, budget: int) -> int:
-        """An explicit `max_num_seqs` is never cut."""
+        """Return how many requests' states fit in `budget`. An explicit `max_num_seqs` is never reduced."""
         if self.config.max_num_seqs:
             return wanted.max_num_seqs
         slots_per_request = 1 + self.config.num_drafts
@@ -230,11 +238,11 @@ class CacheMemory:
         return min(wanted.max_num_seqs, max(affordable // slots_per_request, 1))
 
     def _fit_blocks(self, capacity: Capacity, budget: int, least_blocks: int) -> Capacity:
-        """Blocks take what the states have left. A `max_model_len` that nobody set is cut to fit them."""
+        """Give the remaining memory to blocks. If the user did not set `max_model_len`, reduce it to fit."""
         config = self.config
-        spare_bytes = max(budget - self.num_bytes(capacity), 0)
-        affordable = int(min(spare_bytes // max(self.block_bytes, 1), self.max_blocks))
-        num_blocks = config.num_blocks or min(affordable, max(_AMPLE_BLOCKS, least_blocks))
+        free_bytes = max(budget - self.num_bytes(capacity), 0)
+        affordable = int(min(free_bytes // max(self.block_bytes, 1), self.max_blocks))
+        num_blocks = config.num_blocks or min(affordable, max(_MAX_DEFAULT_BLOCKS, least_blocks))
         if not 0 < num_blocks <= affordable:
             options = "num_blocks" if config.num_blocks else "max_num_seqs or max_num_batched_tokens"
             raise DoesNotFit(
@@ -260,21 +268,21 @@ class CacheMemory:
 
 
 def _no_step() -> None:
-    """In place of a profile run, for a budget that leaves out the activations."""
+    """Do nothing. It replaces the profile run in a budget that excludes the activations."""
 
 
 def _total_blocks(capacity: Capacity) -> int:
-    """With the scratch block, which padding writes to."""
+    """Count the blocks, including the scratch block."""
     return SCRATCH + 1 + capacity.num_blocks
 
 
 def _total_slots(capacity: Capacity) -> int:
-    """With the scratch slot, and the one that stays zero."""
+    """Count the state slots, including the scratch slot and the zero slot."""
     return ZERO_STATE + 1 + capacity.num_state_slots
 
 
 def _largest_plan(capacity: Capacity, num_drafts: int, table_width: int) -> Plan:
-    """A full step on the scratch block: some context cached, and the most samples."""
+    """Return the largest possible step, on the scratch block: some cached context, and the most samples."""
     num_tokens = capacity.max_num_tokens
     max_len = capacity.max_model_len
     query_lens = [min(max_len, num_tokens - start) for start in range(0, num_tokens, max_len)]
@@ -289,7 +297,7 @@ def _largest_plan(capacity: Capacity, num_drafts: int, table_width: int) -> Plan
 
 
 def _largest_sampling(num_samples: int) -> SamplingBatch:
-    """Every row has logprobs, a logits processor, and filters that sort the whole vocabulary."""
+    """Return the most costly sampling: logprobs, a logits processor, and a sort of the whole vocabulary."""
     samples = range(num_samples)
     return SamplingBatch(
         filters=[(1.0, 0, 0.9, 0.1)] * num_samples,  # temperature, top_k, top_p and min_p
@@ -300,19 +308,16 @@ def _largest_sampling(num_samples: int) -> SamplingBatch:
     )
 
 
-# The dtype of recurrent state: float32, which only the newest kernels take, or bfloat16.
-
-
-_OPERATOR = "npu_recurrent_gated_delta_rule"
-
-
 def choose_state_dtype(device: Device, option: str, num_drafts: int) -> torch.dtype:
-    """What `mamba_ssm_dtype` means on this device. The log says so, and where a definition must stand in."""
+    """Choose the dtype of recurrent state: float32, which only the newest kernels accept, or bfloat16.
+
+    The choice is logged. So is any fallback to the operator's definition (its reference implementation).
+    """
     if num_drafts >= limits.MAX_RECURRENT_TOKENS and device.limited:
         logger.warning(
             "with more than %d drafts, %s verifies them as its definition in plain torch, which is slower",
             limits.MAX_RECURRENT_TOKENS - 1,
-            _OPERATOR,
+            _RECURRENT_OPERATOR,
         )
 
     chosen = "bfloat16" if option == "bfloat16" else "float32"
@@ -322,20 +327,23 @@ def choose_state_dtype(device: Device, option: str, num_drafts: int) -> torch.dt
             chosen = "bfloat16"
             why += f", and {refusal}"
         else:
-            device.table.fall_back(_OPERATOR, f"{why}, and {refusal}")
+            device.table.fall_back(_RECURRENT_OPERATOR, f"{why}, and {refusal}")
     logger.info("recurrent state is kept in %s: %s", chosen, why)
     return getattr(torch, chosen)
 
 
 def _float32_refusal(device: Device) -> str | None:
-    """torch_npu passes on any dtype, so only a real call shows whether CANN's kernel takes it."""
-    if not device.holds_values:  # a dry run plans for the larger
+    """Return why the kernel cannot use float32 state, or None if it can.
+
+    torch_npu accepts any dtype, so only a real call shows whether CANN's kernel supports it.
+    """
+    if not device.holds_values:  # a dry run plans for float32, the larger dtype
         return None
     size = limits.MAX_DELTA_HEAD_SIZE
     value = 1 + 2**-12  # bfloat16 would round it
     state = device.place(torch.full((1, 1, size, size), value))
     zeros = device.zeros((1, 1, size), limits.delta_rule_dtype(device.dtype))
-    try:  # one token that forgets nothing and writes nothing
+    try:  # one token that should leave the state unchanged
         device.table.npu_recurrent_gated_delta_rule(
             zeros,
             zeros,

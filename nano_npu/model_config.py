@@ -1,4 +1,4 @@
-"""A model's JSON files, in whichever spelling they were saved."""
+"""Reads a model's JSON files, in any of the forms that different tools and versions write."""
 
 import json
 import re
@@ -10,17 +10,18 @@ from nano_npu.config import EngineConfig, check_number
 from nano_npu.request import SamplingParams, as_token_ids
 
 _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-# The rotary settings that hold whatever the scaling is.
+# The rotary settings that do not depend on the scaling type.
 _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
     *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
 )
+# The lowest valid value of each number that `check_numbers` checks.
 _LOWEST = dict.fromkeys([*_SIZES, "rms_norm_eps", "partial_rotary_factor"], 0) | {
     "rope_theta": 1,
     "factor": 0.001,
 }
-_ROPE_NEEDS = {
+_ROPE_NEEDS = {  # the keys that each type of rope scaling requires
     "linear": ["factor"],
     "yarn": ["factor"],
     "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
@@ -36,7 +37,7 @@ class ModelConfig:
         if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
             raise ValueError(f"{folder} holds a LoRA adapter, not a model; merge it into its base model")
         top = _with_numbers(read_json(folder / "config.json"))
-        # The top level wins: transformers writes a contrary `tie_word_embeddings` into `text_config`.
+        # The top level wins: transformers writes a conflicting `tie_word_embeddings` into `text_config`.
         saved = _without_nulls(_section(top, "text_config")) | _without_nulls(top)
         changes = _with_numbers(overrides or {})
         changes = _section(changes, "text_config") | changes
@@ -101,12 +102,12 @@ class ModelConfig:
 
     @property
     def num_experts(self) -> int:
-        """Of the routed kind, in each layer that has any; 0 in a dense model."""
+        """The number of routed experts in each MoE layer; 0 in a dense model."""
         return self.get("num_experts") or self.get("num_local_experts") or self.get("n_routed_experts", 0)
 
     @property
     def rope(self) -> dict[str, Any]:
-        """The rotary settings as transformers 5 spells them."""
+        """The rotary settings, with the names that transformers 5 uses."""
         defaults = {
             "rope_type": self._rope.get("type", "default"),
             "rope_theta": 10000.0,
@@ -127,7 +128,7 @@ class ModelConfig:
 
     @cached_property
     def eos_token_ids(self) -> frozenset[int]:
-        # A chat model's config.json may know only the end of a text, and its tokenizer the end of a turn.
+        # A chat model's config.json may list only the end-of-text token, and its tokenizer the end-of-turn.
         tokens: list[int] = []
         end_of_turn = _tokenizer_eos(self.folder)
         for ids in (self.generation.get("eos_token_id"), self.get("eos_token_id"), end_of_turn):
@@ -143,19 +144,19 @@ class ModelConfig:
         try:
             SamplingParams(**given)
         except ValueError as error:
-            raise ValueError(f"mend {self.folder / 'generation_config.json'}: {error}") from None
+            raise ValueError(f"fix {self.folder / 'generation_config.json'}: {error}") from None
         return given
 
 
 class MissingKey(ValueError, AttributeError):
-    """Bad input to the user, and an absent attribute to `getattr` and `hasattr`."""
+    """A missing config key. It is a ValueError for the user, and an AttributeError for `getattr`."""
 
 
-# Spellings and overrides
+# Alternative forms, and overrides
 
 
 def _with_numbers(value: Any) -> Any:
-    """Some tools write 4096 as 4096.0 or "4096", which could not be a tensor's size."""
+    """Convert values such as 4096.0 or "4096", which some tools write, to valid tensor sizes."""
     if isinstance(value, dict):
         return {key: _with_numbers(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -179,7 +180,10 @@ def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
 
 
 def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
-    """`rope`, changed by what `values` says. As in transformers, the older `rope_scaling` wins."""
+    """Return `rope` updated with the settings in `values`.
+
+    As in transformers, the older `rope_scaling` wins.
+    """
     beside = _without_nulls({key: values.get(key) for key in _UNSCALED_ROPE})
     rope = rope | beside
     for name in ("rope_parameters", "rope_scaling"):
@@ -193,7 +197,7 @@ def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any
 
 
 def refuse_lfs_pointer(path: Path) -> None:
-    """A clone made without Git LFS has a few lines of text in place of each large file."""
+    """Reject a Git LFS pointer: the short text that replaces a large file in a clone made without Git LFS."""
     with path.open("rb") as file:
         if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise ValueError(f"{path} is only a Git LFS pointer; run git lfs pull in its folder")
@@ -218,7 +222,7 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(data)
     except ValueError as error:
         refuse_lfs_pointer(path)
-        raise ValueError(f"{path} is not valid JSON ({error}); mend it, or restore the original") from None
+        raise ValueError(f"{path} is not valid JSON ({error}); fix it, or restore the original") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object; use the model's own file")
     return content
@@ -229,13 +233,13 @@ def read_json_if_present(path: Path) -> dict[str, Any]:
 
 
 def read_tokenizer_config(folder: Path) -> dict[str, Any]:
-    """tokenizer_config.json, over the older special_tokens_map.json."""
+    """Read tokenizer_config.json. Its keys override those of the older special_tokens_map.json."""
     older = read_json_if_present(folder / "special_tokens_map.json")
     return older | read_json_if_present(folder / "tokenizer_config.json")
 
 
 def _tokenizer_eos(folder: Path) -> int | None:
-    """The id of the tokenizer's `eos_token`. The small files are asked first."""
+    """Return the id of the tokenizer's `eos_token`. The small files are searched first."""
     config = read_tokenizer_config(folder)
     eos = config.get("eos_token")
     if isinstance(eos, dict):  # older files describe the token, and newer ones give just its text

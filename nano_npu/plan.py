@@ -1,7 +1,7 @@
-"""What a step computes and what comes back. A plan is plain host data, the same on every rank.
+"""The inputs and results of a step. A plan is plain host data, the same on every rank of an attention group.
 
-A step's tokens lie in one flat batch of T rows, request after request. B counts the requests,
-and S the samples: the rows from which a next token is chosen.
+A step's tokens form one flat batch of T rows, request after request. B is the number of requests. S is the
+number of samples: the rows from which a next token is chosen.
 """
 
 from collections.abc import Sequence
@@ -19,24 +19,26 @@ FULL = "full"
 
 
 def pending_token(sample_index: int) -> int:
-    """Stands for the last step's sample, or a draft, that is still on the device. No token is negative.
+    """Return a placeholder for a sample or draft of the last step that is still on the device.
 
-    `InputBuffer.keep_samples` leaves it there, and `InputBuffer.token_ids` picks it up. It is never older,
-    because only one step is ever in flight while the next is planned.
+    The placeholder is negative, which no token id is. `InputBuffer.keep_samples` stores the real token, and
+    `InputBuffer.token_ids` reads it. It is always from the last step, because only one step is in flight
+    while the next is planned.
     """
     return ~sample_index
 
 
 class Chunk(NamedTuple):
-    """A request's tokens from `start` to `end`, in one step. Prompts, decodes and drafts are all chunks."""
+    """A request's tokens from `start` to `end`, in one step. Prefill, decode and drafts all use chunks."""
 
     request: Request
     start: int
     end: int
     token_ids: list[int]  # some may be a `pending_token`
-    # Its places among the step's samples: none inside a prompt, or else one, and one more for each draft.
+    # Its indices among the step's samples. A chunk inside a prompt has none. Any other chunk has one, plus
+    # one for each draft.
     samples: range
-    state_slots: tuple[int, list[int]] | None  # recurrent state: the slot to read, and each token's to write
+    state_slots: tuple[int, list[int]] | None  # recurrent state: the slot to read, the slots to write
 
 
 class PromptLogprobsSpec(NamedTuple):
@@ -62,8 +64,8 @@ class Plan:
     """One attention group's step."""
 
     token_ids: list[int]  # [T]; some may be a `pending_token`
-    context_lens: list[int]  # [B] the tokens that each request has in the cache already
-    query_lens: list[int]  # [B] its rows in this step
+    context_lens: list[int]  # [B] the number of tokens that each request already has in the cache
+    query_lens: list[int]  # [B] each request's rows in this step
     block_table: np.ndarray  # [B, blocks of the longest request]
     logits_indices: list[int] = field(default_factory=list)  # [S] the rows to sample from
 
@@ -73,7 +75,7 @@ class Plan:
     state_writes: list[int] = field(default_factory=list)  # [T] the slot for the state after each token
     images: list[ImageRows] = field(default_factory=list)
     rope_offsets: np.ndarray | None = None  # [T, 3]; see `Prompt`
-    dirty_blocks: list[int] = field(default_factory=list)  # to zero first
+    dirty_blocks: list[int] = field(default_factory=list)  # blocks to fill with zeros first
 
     @classmethod
     def empty(cls) -> "Plan":
@@ -81,25 +83,26 @@ class Plan:
 
 
 class Step(NamedTuple):
-    """Each attention group's chunks, and the plan that was made of them."""
+    """Each attention group's chunks, and the plan that was made from them."""
 
     chunks_by_group: list[list[Chunk]]
     plans: list[Plan]
 
 
 class Result(NamedTuple):
-    """One attention group's answer to a plan."""
+    """The result of one attention group's step."""
 
     token_ids: list[int]  # [S]
     errors: dict[int, Exception]  # by sample
     logprobs: dict[int, Logprobs]  # by sample
     prompt_logprobs: dict[int, list[Logprobs]]  # by request id
-    failed: dict[int, Exception]  # by chunk: those whose hidden states are not finite
+    failed: dict[int, Exception]  # by chunk index, for chunks whose hidden states are not finite
 
 
 class BatchShape(NamedTuple):
-    """The size of a batch. It is *uniform* if all requests have one row, or all one and their drafts.
+    """The size of a batch.
 
+    A batch is *uniform* if every request has one row, or if every request has one row plus all its drafts.
     Any other batch is *mixed*.
     """
 
@@ -118,7 +121,10 @@ class BatchShape(NamedTuple):
 
     @classmethod
     def covering(cls, plans: Sequence[Plan], num_drafts: int) -> "BatchShape":
-        """The smallest shape that holds each of the plans. Attention groups keep step by sharing it."""
+        """Return the smallest shape that holds each plan.
+
+        All attention groups use it, to stay in lockstep.
+        """
         num_tokens = max(len(plan.token_ids) for plan in plans)
         num_requests = max(len(plan.query_lens) for plan in plans)
         has_images = any(plan.images for plan in plans)
@@ -143,7 +149,10 @@ class GraphKey(NamedTuple):
 
 
 def make_plan(chunks: list[Chunk], block_table: np.ndarray, dirty_blocks: list[int]) -> Plan:
-    """Lay the chunks out as one flat batch. The scheduler has made every decision, and this changes nothing."""
+    """Lay out the chunks as one flat batch.
+
+    The scheduler has made every decision, so this changes no state.
+    """
     table_rows = [chunk.request.table_row for chunk in chunks]
     table_width = max((chunk.request.num_blocks for chunk in chunks), default=0)
     plan = Plan(

@@ -1,8 +1,13 @@
-"""The quantisation schemes: how a matrix is quantised, packed for its operator, and multiplied by.
+"""The quantisation schemes: how a matrix is quantised, packed for its operator, and used in a matmul.
 
-Every checkpoint format is read into a `Matrix`. `make_linear` turns one into a layer, and `Grouped` turns a
-`Stack` of them into a layer of experts. A matrix maps K inputs to N outputs; G counts the groups of inputs
-that share a scale.
+Every checkpoint format is read into a `Matrix`. This file decides:
+
+- Which matrices are quantised at load, and how: `quantize`.
+- Which matrices can share one matmul: `fuse`.
+- Which operator runs each scheme: `make_linear` for a linear layer, and `Grouped` for a `Stack` of experts.
+- How weights and scales are laid out for that operator: `_upload`, `_pack` and `_grouped_scales`.
+
+Shapes: a matrix maps K inputs to N outputs. G is the number of groups of inputs that share a scale.
 """
 
 from abc import ABC, abstractmethod
@@ -17,10 +22,10 @@ from nano_npu.device import Device
 from nano_npu.device.base import Operators
 from nano_npu.operators import limits
 
-# The schemes, by Ascend's names. W is the bits of a weight, and A those of an input.
+# The schemes, with Ascend's names. W gives the bits of a weight, and A the bits of an activation (an input).
 FLOAT = "FLOAT"
 STATIC = "W8A8"  # inputs have one scale, fixed by calibration
-DYNAMIC = "W8A8_DYNAMIC"  # each token's scale is found as it comes
+DYNAMIC = "W8A8_DYNAMIC"  # each token's scale is computed at run time
 W8A16 = "W8A16"
 W4A8 = "W4A8_DYNAMIC"
 W4A16 = "W4A16"
@@ -35,7 +40,7 @@ INT4_PER_WORD = 8  # along N, in an int32
 
 @dataclass
 class Matrix:
-    """Stands for the float matrix `(weight - offset) * scale`."""
+    """A weight matrix, quantised or not. It represents the float matrix `(weight - offset) * scale`."""
 
     name: str
     scheme: str
@@ -51,17 +56,20 @@ class Matrix:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Matrices of one kind can share an operator call."""
+        """A key that is equal for matrices that can share one operator call."""
         return self.scheme, self.weight.dtype, self.input_range, self.num_groups
 
     def set_offset(self, offset: Tensor) -> None:
-        """Symmetric checkpoints store zeros, which no operator needs to be given."""
+        """Set the offset, unless it is all zeros, as in symmetric checkpoints.
+
+        No operator needs a zero offset.
+        """
         assert self.scale is not None
-        if offset.is_meta or offset.any():  # a dry run has no values to look at
+        if offset.is_meta or offset.any():  # a dry run has no values to check
             self.offset = offset.float().expand_as(self.scale)
 
     def dequantize(self) -> Tensor:
-        """The float matrix, [N, K]."""
+        """Return the float matrix, [N, K]."""
         if self.scale is None:
             return self.weight
         groups = self.weight.unflatten(1, (self.num_groups, -1)).to(torch.float32, copy=True)
@@ -92,8 +100,8 @@ def refuse_scheme(name: str, scheme: str) -> NoReturn:
 def quantize(matrix: Matrix, option: str | None, device: Device) -> Matrix:
     """Apply the `quantization` option to a matrix as it loads, with one scale for each row.
 
-    Only float matrices are quantised, and a matrix too large for the operators stays float. A layer that is
-    sensitive, such as a router, passes no option: see `Weights.unquantized`.
+    Only float matrices are quantised, and a matrix that is too large for the operators stays float. A layer
+    that is sensitive to rounding, such as a router, passes no option: see `Weights.unquantized`.
     """
     scheme = SCHEMES_AT_LOAD.get(option or "")
     if not scheme or matrix.scheme != FLOAT or max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
@@ -103,7 +111,7 @@ def quantize(matrix: Matrix, option: str | None, device: Device) -> Matrix:
     high = weight.amax(1, keepdim=True).clamp_(min=0)
 
     def as_scale(step: Tensor) -> Tensor:
-        """Some operators take the scale in the activations' dtype, so round it before it is used."""
+        """Round the scale to the activations' dtype first, because some operators take that dtype."""
         return step.clamp_(min=1e-7).to(device.dtype).float()
 
     if scheme == DYNAMIC:
@@ -111,7 +119,7 @@ def quantize(matrix: Matrix, option: str | None, device: Device) -> Matrix:
         weight.div_(scale).round_().clamp_(-127, 127)
         return replace(matrix, scheme=scheme, weight=weight.to(torch.int8), scale=scale)
 
-    # The weight-only operators take an offset, so their integers can span just the row's range.
+    # The weight-only operators take an offset, so the integers can cover exactly the row's range.
     scale = as_scale((high - low) / 255)
     offset = -128 - (low / scale).round_()
     weight.div_(scale).round_().add_(offset).clamp_(-128, 127)
@@ -119,7 +127,7 @@ def quantize(matrix: Matrix, option: str | None, device: Device) -> Matrix:
 
 
 def fuse(matrices: Sequence[Matrix]) -> list[Matrix]:
-    """One matrix with the rows of them all, or the same ones if they cannot share a call."""
+    """Concatenate the matrices' rows into one matrix. Return them unchanged if they cannot share a call."""
     first = matrices[0]
     row_counts = [len(matrix.weight) for matrix in matrices]
     are_alike = all(matrix.kind == first.kind for matrix in matrices)
@@ -149,7 +157,7 @@ def _cat_or_zeros(tensors: list[Tensor | None], row_counts: list[int]) -> Tensor
 
 
 def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
-    """The weight as the quantised and grouped operators want it: [K, N], or [K, N/2] bytes of int4."""
+    """Upload the weight for a quantised or grouped operator: [K, N], or [K, N/2] bytes of int4."""
     weight = matrix.weight
     n, k = weight.shape
     is_int4 = matrix.scheme in INT4_SCHEMES
@@ -167,8 +175,9 @@ def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
 
 
 def _pack(weight: Tensor, scheme: str, device: Device, operator: str) -> Any:
-    """An uploaded weight, or a stack of them, in the device's own layout."""
-    if scheme in INT4_SCHEMES:  # only now: a card casts to NZ only memory that was allocated as bytes
+    """Convert an uploaded weight, or a stack of weights, to the device's own layout."""
+    # View as int32 only now: an NPU converts to its NZ layout only memory that was allocated as bytes.
+    if scheme in INT4_SCHEMES:
         weight = weight.view(torch.int32)
     int8_inputs = scheme in INT8_INPUT_SCHEMES and operator != "npu_weight_quant_batchmatmul"
     return device.pack(weight, operator, int8_inputs)
@@ -179,7 +188,7 @@ def _dense_weight(matrix: Matrix, device: Device, operator: str) -> Any:
 
 
 def _dense_scales(scales: Tensor, device: Device) -> Any:
-    """From [N, G] to the weight-only operator's [G, N], or [N]."""
+    """Convert scales from [N, G] to the weight-only operator's [G, N], or [N] if G is 1."""
     return device.pack_scales(device.place(scales.T.squeeze(0), device.dtype))
 
 
@@ -188,12 +197,15 @@ def _place_bias(matrix: Matrix, device: Device, dtype: torch.dtype) -> Tensor | 
 
 
 def _scale_bits(scale: Tensor) -> Tensor:
-    """Some operators want a float32's bits in the low half of an int64."""
+    """Put each float32's bits in the low half of an int64, as some operators expect."""
     return scale.contiguous().view(torch.int32).to(torch.int64)
 
 
 def _as_int4(matrix: Matrix) -> Matrix:
-    """W8A16 as the same bits in W4A16, for inputs that are given twice: the high nibbles, then the low."""
+    """Rewrite a W8A16 matrix as an equal W4A16 matrix with twice the inputs.
+
+    The high 4 bits of the weights come first, then the low 4 bits. The caller must pass each input twice.
+    """
     assert matrix.scale is not None
     offset = torch.zeros_like(matrix.scale) if matrix.offset is None else matrix.offset
     return replace(
@@ -210,7 +222,7 @@ def _as_int4(matrix: Matrix) -> Matrix:
 
 @dataclass(frozen=True)
 class Quantized:
-    """Activations as int8, which stand for `values * scale`. Only a layer that `takes_int8` is given them."""
+    """int8 activations that represent `values * scale`. Only a layer with `takes_int8` receives them."""
 
     values: Tensor  # [T, K]
     scale: Tensor  # [T], float32
@@ -223,7 +235,7 @@ Activations = Tensor | Quantized
 
 
 def as_int8(ops: Operators, x: Activations) -> Quantized:
-    """Quantise each token, unless the operator that made `x` already has."""
+    """Quantise `x` with a scale for each token, unless the operator that produced it has already done so."""
     if isinstance(x, Quantized):
         return x
     return Quantized(*ops.npu_dynamic_quant(x))
@@ -232,7 +244,7 @@ def as_int8(ops: Operators, x: Activations) -> Quantized:
 class Linear(ABC):
     """A linear layer, from [T, K] to [T, N] in the activations' dtype."""
 
-    takes_int8 = False  # whether the operator before it may quantise each token for it
+    takes_int8 = False  # whether the previous operator may quantise this layer's input, token by token
 
     @abstractmethod
     def __call__(self, x: Any) -> Tensor:
@@ -252,7 +264,7 @@ class FloatLinear(Linear):
 
 
 class StaticLinear(Linear):
-    """int8 by int8. Every input is quantised alike, as `x * input_factor + input_offset`."""
+    """int8 inputs times int8 weights. Every input is quantised as `x * input_factor + input_offset`."""
 
     def __init__(self, matrix: Matrix, device: Device) -> None:
         assert matrix.scale is not None
@@ -272,14 +284,14 @@ class StaticLinear(Linear):
         self.input_offset = device.place(torch.full([k], input_offset), self.dtype)
 
     def __call__(self, x: Tensor) -> Tensor:
-        """`x` may be int8 too, if it was quantised to this layer's `input_range`."""
+        """`x` may also be int8, if it was quantised with this layer's `input_range`."""
         if x.dtype != torch.int8:
             x = self.ops.npu_quantize(x, self.input_factor, self.input_offset, torch.qint8, -1, False)
         return self.ops.npu_quant_matmul(x, self.weight, self.scale, bias=self.bias, output_dtype=self.dtype)
 
 
 class DynamicLinear(Linear):
-    """int8 by int8, with a scale for each token."""
+    """int8 inputs times int8 weights, with a scale for each token."""
 
     takes_int8 = True
 
@@ -299,10 +311,11 @@ class DynamicLinear(Linear):
 
 
 class WeightOnlyLinear(Linear):
-    """Float inputs by int8 or int4 weights, which the operator dequantises as it goes."""
+    """Float inputs times int8 or int4 weights, which the operator dequantises during the matmul."""
 
     def __init__(self, matrix: Matrix, device: Device) -> None:
-        if len(matrix.weight) % INT4_PER_WORD:  # such as a small gate: its values take a byte each
+        # Too few rows to pack, as in a small gate: store each value in a byte.
+        if len(matrix.weight) % INT4_PER_WORD:
             matrix = replace(matrix, scheme=W8A16)
         assert matrix.scale is not None
         self.ops = device.ops
@@ -310,12 +323,12 @@ class WeightOnlyLinear(Linear):
         bias_dtype = torch.float16 if device.dtype == torch.float16 else torch.float32
         self.bias = _place_bias(matrix, device, bias_dtype)
 
-        self.group_size = 0  # says that a row has one scale
+        self.group_size = 0  # 0 means one scale for each row
         if matrix.num_groups > 1:
             self.group_size = matrix.weight.shape[1] // matrix.num_groups
         self.scale = _dense_scales(matrix.scale, device)
         self.offset = None
-        if matrix.offset is not None:  # the operator adds its offset
+        if matrix.offset is not None:  # the operator adds its offset, while `Matrix` subtracts it
             self.offset = _dense_scales(-matrix.offset, device)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -341,7 +354,7 @@ _LINEARS: dict[str, Callable[[Matrix, Device], Linear]] = {
     DYNAMIC: DynamicLinear,
     W8A16: WeightOnlyLinear,
     W4A16: WeightOnlyLinear,
-    W4A8: WeightOnlyLinear,  # the operator for int8 by int4 serves experts only
+    W4A8: WeightOnlyLinear,  # the int8 x int4 operator exists only for experts
 }
 
 
@@ -350,7 +363,7 @@ def make_linear(matrix: Matrix, device: Device) -> Linear:
 
 
 def make_fused_linear(matrices: Sequence[Matrix], device: Device) -> Linear:
-    """Make one layer of several that read the same input. Their outputs lie side by side."""
+    """Make one layer from several that read the same input. Their outputs are concatenated."""
     layers = [make_linear(matrix, device) for matrix in fuse(matrices)]
     return layers[0] if len(layers) == 1 else ConcatLinear(layers)
 
@@ -359,7 +372,7 @@ def make_fused_linear(matrices: Sequence[Matrix], device: Device) -> Linear:
 
 
 class Stack:
-    """Gathers up to `room` experts' matrices of one kind on the device, so the host holds only one."""
+    """Collects up to `room` experts' matrices of one kind on the device, so the host holds one at a time."""
 
     def __init__(self, room: int, device: Device) -> None:
         self.room = room
@@ -386,36 +399,43 @@ class Stack:
         self.count += copies
 
     def take(self, name: str) -> Tensor:
-        """[E, ...]. The stack lets go of it, and of the room that was not needed."""
+        """Remove a tensor [E, ...] from the stack and return it. Any unused room is freed."""
         tensor = self.tensors.pop(name)
         return tensor if self.count == self.room else tensor[: self.count].clone()
 
     def _room_for(self, tensor: Tensor) -> Tensor:
         if tensor.is_contiguous():
             return tensor.new_empty(self.room, *tensor.shape)
-        return tensor.new_empty(self.room, *tensor.T.shape).mT  # a transposed weight is copied as it lies
+        return tensor.new_empty(self.room, *tensor.T.shape).mT  # keep a transposed weight's memory layout
 
 
 class Grouped:
-    """A matrix for each of E experts, all of one kind. It multiplies rows that are sorted by expert."""
+    """A grouped matmul: one matrix for each of E experts, all of one kind.
+
+    Input rows are sorted by expert.
+    """
 
     def __init__(self, stack: Stack) -> None:
         device = stack.device
         self.ops = device.ops
         self.doubles_inputs = stack.doubles_inputs
         self.takes_int8 = stack.scheme in INT8_INPUT_SCHEMES
-        self.overwrites_int8 = stack.scheme == W4A8  # its kernel splits them into nibbles, in place
+        # Its kernel splits the inputs into 4-bit halves, in place.
+        self.overwrites_int8 = stack.scheme == W4A8
         self.weight = _pack(stack.take("weight"), stack.scheme, device, "npu_grouped_matmul")
         self.options = {
-            # Type 1 says that `group_list` holds counts, and type 0 running totals. The operator refuses
-            # type 1 for a single expert, whose count is a running total too.
+            # Type 1 means that `group_list` holds counts, and type 0 running totals. The operator rejects
+            # type 1 for a single expert, whose count is also its running total.
             "group_list_type": 1 if stack.count > 1 else 0,
             "output_dtype": device.dtype,
             **{name: [stack.take(name)] for name in list(stack.tensors)},
         }
 
     def __call__(self, x: Activations, counts: Tensor) -> Tensor:
-        """Rows past `counts.sum()` come out as garbage."""
+        """Multiply each expert's rows by its matrix.
+
+        Output rows after `counts.sum()` hold undefined values.
+        """
         row_scales = None
         if self.takes_int8:
             rows = as_int8(self.ops, x)
@@ -429,15 +449,15 @@ class Grouped:
             [self.weight],
             per_token_scale=row_scales,
             group_list=counts,
-            group_type=0,  # the groups are runs of x's rows
-            split_item=2,  # and their results are one tensor
+            group_type=0,  # each group is a range of x's rows
+            split_item=2,  # return all groups' results in one tensor
             **self.options,
         )
         return y
 
 
 def _grouped_scales(matrix: Matrix, device: Device) -> dict[str, Tensor]:
-    """One expert's part of the arguments by which `npu_grouped_matmul` dequantises."""
+    """Return one expert's part of the dequantisation arguments of `npu_grouped_matmul`."""
     scale = matrix.scale
     if scale is None:
         return {}
@@ -447,7 +467,7 @@ def _grouped_scales(matrix: Matrix, device: Device) -> dict[str, Tensor]:
         return {"scale": device.place(scale[:, 0], scale_dtype)}
 
     if matrix.scheme == W4A8:
-        # The kernel takes 8 from each input, and this bias puts it back.
+        # The kernel subtracts 8 from each input, and this bias compensates for that.
         group_sums = matrix.weight.unflatten(1, (matrix.num_groups, -1)).sum(2, dtype=torch.int32)
         bias = 8 * (group_sums * scale).sum(1)
         return {"bias": device.place(bias), "scale": device.place(_scale_bits(scale.T))}

@@ -1,4 +1,4 @@
-"""A request: what it asks for, how far it has come, and what each step reports about it."""
+"""A request: its parameters and their validation, its progress, and what each step reports about it."""
 
 import operator
 from collections.abc import Iterable, Sequence
@@ -13,7 +13,7 @@ from nano_npu.config import check_fields, check_number, flag, without_numpy
 
 
 def as_token_ids(name: str, values: Any) -> list[int]:
-    """Any sequence of integers, numpy's included, as a list of Python's."""
+    """Convert any sequence of integers, including numpy's, to a list of Python ints."""
     with suppress(TypeError):
         if not isinstance(values, str | bytes | dict):
             items = list(values)
@@ -75,7 +75,7 @@ class SamplingParams:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
     def stop_ids(self, eos_token_ids: frozenset[int]) -> frozenset[int]:
-        """All the tokens that end the output, given the model's own."""
+        """Return all the tokens that end the output, given the model's EOS tokens."""
         asked = frozenset(self.stop_token_ids or ())
         return asked if self.ignore_eos else asked | eos_token_ids
 
@@ -94,11 +94,11 @@ class Image:
 
 @dataclass(frozen=True)
 class Prompt:
-    """What a request continues. An image stands in it as a run of placeholder tokens."""
+    """The input of a request. Each image appears in it as a run of placeholder tokens."""
 
     token_ids: list[int]
     images: Sequence[Image] = ()
-    # [L + 1, 3]: M-RoPE position minus cache position. The last row holds for every output token.
+    # [L + 1, 3]: M-RoPE position minus cache position. The last row applies to every output token.
     rope_offsets: np.ndarray | None = None
 
     @cached_property
@@ -112,17 +112,21 @@ class Prompt:
 
 
 class PromptTooLong(ValueError):
-    """The one error for a prompt that does not fit. `size` says how long the prompt is."""
+    """The one error for a prompt that does not fit. Raise it as `PromptTooLong(size, max_model_len)`.
 
-    def __init__(self, size: str, max_model_len: int) -> None:
-        super().__init__(
-            f"the prompt is too long: it has {size}, but the maximum context length is {max_model_len} tokens; "
-            f"shorten it, lower max_tokens, or raise max_model_len={max_model_len}"
+    `size` is text that says how long the prompt is. A custom `__init__` would break pickling.
+    """
+
+    def __str__(self) -> str:
+        size, max_model_len = self.args
+        return (
+            f"the prompt is too long: it has {size}, but the maximum context length is {max_model_len} "
+            f"tokens; shorten it, lower max_tokens, or raise max_model_len={max_model_len}"
         )
 
 
 class RequestError(ValueError):
-    """A failure during generation that the request itself caused, such as a grammar with a dead end."""
+    """A failure during generation that the request itself caused, such as a grammar that allows no token."""
 
 
 def check_length(prompt_len: int, max_model_len: int, output_len: int = 1) -> None:
@@ -146,7 +150,7 @@ def check_ids(name: str, ids: Iterable[int], vocab_size: int) -> None:
 def check_request(
     prompts: Sequence[Prompt], params: SamplingParams, vocab_size: int, max_model_len: int
 ) -> None:
-    """Reject a request that this model cannot serve, before it can disturb the others."""
+    """Reject a request that this model cannot serve, before it can affect other requests."""
     params.__post_init__()  # its fields may have been assigned since it was made
     for prompt in prompts:
         if not prompt.token_ids:
@@ -163,31 +167,31 @@ class Logprob(NamedTuple):
     """One token's log-probability at one position."""
 
     logprob: float
-    rank: int  # 1 for the likeliest token
-    decoded_token: str | None = None  # the engine leaves it None, and so does `detokenize=False`
+    rank: int  # 1 for the most likely token
+    decoded_token: str | None = None  # the engine leaves it None; `LLM` fills it in unless `detokenize=False`
 
 
-# One position: the likeliest tokens in order, then the chosen token if it is not among them.
+# One position: the most likely tokens in order, then the chosen token if it is not among them.
 Logprobs = dict[int, Logprob]
 
 
 @dataclass(slots=True)
 class Update:
-    """What one step added to one request. The last one has a `finish_reason`."""
+    """What one step added to one request. The last update has a `finish_reason`."""
 
     request_id: int
     token_ids: list[int]
     logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None  # "stop", "length" or "error"
     error: Exception | None = None
-    # The first update alone has these two.
+    # Only the first update has these two.
     num_cached_tokens: int = 0
     prompt_logprobs: list[Logprobs | None] | None = None
 
 
 @dataclass(eq=False)
 class Request:
-    """One sequence. A step closes some of the gap between `num_launched` and `len(tokens)`.
+    """One sequence. Each step moves `num_launched` towards `len(tokens)`.
 
     |------- in the cache -------|--- in the step in flight ---|--- still to do ---|
     0                       num_computed                  num_launched        len(tokens)
@@ -205,15 +209,15 @@ class Request:
     processors: tuple[int, ...] = ()  # the logits processors that apply, by index
 
     tokens: list[int] = field(init=False)  # the prompt and the committed output
-    drafts: list[int] = field(default_factory=list)  # guesses at what follows
-    drafts_are_filler: bool = False  # they only make a batch uniform, and count in no statistics
+    drafts: list[int] = field(default_factory=list)  # draft tokens: guesses at the next tokens
+    drafts_are_filler: bool = False  # they only make a batch uniform, and statistics ignore them
     num_computed: int = 0
     num_launched: int = 0
     sample_index: int = 0  # where its next token is among the samples of the step in flight
-    num_processed: int = 0  # the tokens that its logits processors have been told of
+    num_processed: int = 0  # the number of tokens that were sent to its logits processors
     finished: bool = False
     is_tainted: bool = False  # whether its blocks may hold a NaN
-    num_cached_tokens: int | None = None  # the prefix hit when it was first admitted
+    num_cached_tokens: int | None = None  # the length of its prefix cache hit when it was first admitted
     prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
     # The cache's bookkeeping.
@@ -235,18 +239,21 @@ class Request:
 
     @property
     def final_token_is_in_flight(self) -> bool:
-        """Whether a launched step will bring it to `max_len`."""
+        """Whether a step that is already launched will bring the request to `max_len`."""
         return self.num_launched + 1 >= self.max_len
 
     @property
     def num_skippable(self) -> int:
-        """The tokens that a prefix hit may cover: not the last, nor any other whose logits are wanted."""
+        """The number of tokens that a prefix cache hit may cover.
+
+        This excludes the last token, and any other token whose logits are needed.
+        """
         if self.params.prompt_logprobs is not None and len(self.prompt_logprobs) < self.prompt_len:
             return len(self.prompt_logprobs) - 1
         return len(self.tokens) - 1
 
     def next_update(self) -> Update:
-        """An update with no tokens yet."""
+        """Return a new update with no tokens yet."""
         update = Update(self.id, token_ids=[])
         if self.params.logprobs is not None:
             update.logprobs = []

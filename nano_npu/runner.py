@@ -1,4 +1,4 @@
-"""One rank's part in a step: upload the plan, run the model, sample, and hand back the result."""
+"""One rank's part of a step: upload the plan, run the model, sample, and return the result."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -19,14 +19,14 @@ from nano_npu.plan import BatchShape, GraphKey, Plan, Result
 from nano_npu.sampler import NOT_FINITE, PendingLogprobs, PendingSamples, Sampler, SamplingBatch
 from nano_npu.speculative import Drafter
 
-_SCORED_ROWS = 64  # prompt rows whose logits exist at once
+_SCORED_ROWS = 64  # prompt rows whose logits are computed at once
 
 
 class PendingStep(NamedTuple):
-    """A step's result, on its way to the host."""
+    """A step's result that is being copied to the host."""
 
     plan: Plan
-    row_sums: Download | None  # of the hidden states, unless the samples show that they are finite
+    row_sums: Download | None  # of the hidden states, to detect NaN; None if the samples already do that
     samples: PendingSamples | None
     prompt_logprobs: list[tuple[int, PendingLogprobs]]  # with the request's id
 
@@ -43,7 +43,7 @@ class PendingStep(NamedTuple):
 
 
 class Runner:
-    """Every rank has one, and makes the same calls in the same order. `memory.start_runner` makes it."""
+    """Runs steps on one rank. All ranks make the same calls in the same order. See `memory.start_runner`."""
 
     def __init__(
         self,
@@ -92,7 +92,7 @@ class Runner:
 
     @torch.inference_mode()
     def sample(self, sampling: SamplingBatch) -> None:
-        """Queue the sampling behind that forward pass, and the copy of its result to the host."""
+        """Queue the sampling after the launched forward pass, and start copying its result to the host."""
         self.pending.append(self.run_sampler(sampling, *self.unsampled.pop()))
 
     def collect(self) -> Result:
@@ -130,10 +130,10 @@ class Runner:
                 cache.index_fill_(0, indices, 0)
 
     def _forward(self, batch: Batch) -> Outputs:
-        """All that a graph holds. It must not read a tensor's values on the host."""
+        """Run everything that a graph captures. This must not read a tensor's values on the host."""
         token_ids = self.inputs.token_ids(batch)
         aux_layers = self.drafter.head.aux_layers if self.drafter else ()
-        # The model is the one that transformers has, but for its attention, which is `attention.py`'s.
+        # The model computes the same as in transformers. Only its attention differs: see `attention.py`.
         hidden, aux_states = self.model(token_ids, batch, aux_layers)
 
         outputs = {"hidden": hidden}
@@ -149,16 +149,17 @@ class Runner:
             token_ids, samples = self.sampler.sample(self._logits(plan, batch, outputs), sampling)
             self.inputs.keep_samples(token_ids)
 
-        # Rows must be finite to be shared. A sample shows that of its own row, unless a processor hides it.
+        # NaN must not enter the prefix cache. Sampling detects NaN only in sampled rows, and a logits
+        # processor can hide it. In those cases, check the sum of each hidden state.
         all_are_sampled = samples and len(plan.logits_indices) == len(plan.token_ids)
         row_sums = None
-        if not all_are_sampled or sampling.processor_inputs:  # an idle group waits for this too
+        if not all_are_sampled or sampling.processor_inputs:  # an idle group also waits for this download
             sums = outputs["hidden"].sum(1, dtype=torch.float32)
             row_sums = self.device.download([sums[: len(plan.token_ids)]])
         return PendingStep(plan, row_sums, samples, list(self._score_prompts(plan, outputs["hidden"])))
 
     def _logits(self, plan: Plan, batch: Batch, outputs: Outputs) -> Tensor:
-        """[S, vocabulary]"""
+        """Return the logits of the sampled rows, [S, vocabulary]."""
         num_samples = len(plan.logits_indices)
         if "logits" in outputs and num_samples == len(plan.token_ids):
             is_padded = num_samples < len(batch.on_host.token_ids)  # even a slice costs the host time

@@ -1,7 +1,15 @@
-"""From logits to tokens, for a whole batch at once and without waiting for the device.
+"""Sampling: from logits to tokens, for a whole batch at once and without waiting for the device.
 
-Logits are [S, V], for S samples and a vocabulary of V tokens. `upload` and `download` only start a copy;
-the host blocks in `wait` alone.
+This file decides:
+
+- The order of the stages: logits processors (see `logits.py`), temperature, min-p, top-k, top-p.
+  Log-probabilities come from the logits before all of these. See `Sampler.sample`.
+- How a token is drawn, and which stages a batch can skip: `_Filters.pick`.
+- What a seeded sample depends on: `_seed_at`.
+- When sampling fails a request: `PendingSamples.wait`.
+
+Logits are [S, V], for S samples and a vocabulary of V tokens. `upload` and `download` only start a copy. The
+host blocks only in `wait`.
 """
 
 import math
@@ -19,20 +27,22 @@ from nano_npu.operators import limits
 from nano_npu.plan import Chunk, Result
 from nano_npu.request import Logprob, Logprobs
 
-GREEDY_BELOW = 1e-5  # a temperature
+GREEDY_BELOW = 1e-5  # a lower temperature means greedy sampling
 _ROOM_FOR_TIES = 32  # candidates beyond the top k; 16-bit logits are often equal
 NOT_FINITE = RuntimeError(
     "the logits are not finite: the model overflowed (try dtype bfloat16) or has corrupt weights, "
-    "or the request's constraints bar every token"
+    "or the request's constraints forbid every token"
 )
-
 
 Filter = tuple[float, int, float, float]  # temperature, top_k, top_p, min_p
 
 
 @dataclass
 class SamplingBatch:
-    """How to sample. The dicts are keyed by sample, and empty unless a request asks."""
+    """The sampling settings of a step.
+
+    The dicts are keyed by sample, and empty unless a request needs them.
+    """
 
     filters: list[Filter] = field(default_factory=list)  # [S]
     seeds: dict[int, int] = field(default_factory=dict)
@@ -41,7 +51,10 @@ class SamplingBatch:
 
 
 def make_sampling(chunks: list[Chunk]) -> SamplingBatch:
-    """Say how to sample a launched step. The step before it is committed by now, so every token is known."""
+    """Collect the sampling settings of a launched step.
+
+    The previous step is committed by now, so every earlier token is known.
+    """
     sampling = SamplingBatch()
     for chunk in chunks:
         request = chunk.request
@@ -61,16 +74,16 @@ def make_sampling(chunks: list[Chunk]) -> SamplingBatch:
 
 
 def _seed_at(seed: int, choice: int, position: int) -> int:
-    """A seeded sample depends only on its seed and position, so batching and preemption cannot change it."""
-    high, low = divmod(seed % 2**64, 2**32)  # a tuple's hash would confuse larger integers
+    """Derive a sample's seed from its position, so that batching and preemption cannot change the sample."""
+    high, low = divmod(seed % 2**64, 2**32)  # `hash` gives collisions for larger integers
     return hash((high, low, choice, position)) % 2**63
 
 
 class PendingLogprobs(NamedTuple):
-    """Log-probabilities on their way to the host."""
+    """Log-probabilities that are being copied to the host."""
 
     download: Download
-    num_top: list[int]  # how many of the likeliest tokens each row wants
+    num_top: list[int]  # how many of the most likely tokens to report for each row
 
     def wait(self) -> list[Logprobs]:
         rows = []
@@ -84,9 +97,9 @@ class PendingLogprobs(NamedTuple):
 
 
 class PendingSamples(NamedTuple):
-    """Sampled tokens on their way to the host."""
+    """Sampled tokens that are being copied to the host."""
 
-    download: Download  # the tokens, and the score by which each won
+    download: Download  # the tokens and their winning scores
     errors: dict[int, Exception]  # of the logits processors, by sample
     samples_with_logprobs: list[int]
     logprobs: PendingLogprobs | None
@@ -111,27 +124,30 @@ class Sampler:
         self.filters: _Filters | None = None
 
     def sample(self, logits: Tensor, sampling: SamplingBatch) -> tuple[Tensor, PendingSamples]:
-        """A token for each row of `logits`: on the device, and on its way to the host."""
-        asking = list(sampling.num_logprobs)
-        if asking:  # log-probabilities are the model's own, before anything changes the logits
-            rows = self.device.upload(np.array(asking))
+        """Sample a token for each row of `logits`.
+
+        Returns the tokens on the device, and their pending copy.
+        """
+        with_logprobs = list(sampling.num_logprobs)
+        if with_logprobs:  # log-probabilities are the model's own, before anything changes the logits
+            rows = self.device.upload(np.array(with_logprobs))
             logprobs = logits.index_select(0, rows).log_softmax(1)
 
         errors = self.processors.apply(logits, sampling.processor_inputs)
-        if not self.filters or self.filters.rows != sampling.filters:  # in most steps, nobody joins or leaves
+        if not self.filters or self.filters.rows != sampling.filters:  # usually the same as in the last step
             self.filters = _Filters(self.device, sampling.filters, vocab_size=logits.shape[1])
         scores, token_ids = self.filters.pick(logits, sampling.seeds)
 
         pending_logprobs = None
-        if asking:
+        if with_logprobs:
             num_top = list(sampling.num_logprobs.values())
             pending_logprobs = self._report(logprobs, token_ids.index_select(0, rows), num_top)
         return token_ids, PendingSamples(
-            self.device.download([token_ids, scores]), errors, asking, pending_logprobs
+            self.device.download([token_ids, scores]), errors, with_logprobs, pending_logprobs
         )
 
     def score(self, logits: Tensor, token_ids: list[int], num_top: int) -> PendingLogprobs:
-        """The log-probabilities of given tokens, such as a prompt's."""
+        """Compute the log-probabilities of given tokens, such as a prompt's."""
         on_device = self.device.upload(np.array(token_ids))
         return self._report(logits.log_softmax(1), on_device, [num_top] * len(token_ids))
 
@@ -144,7 +160,7 @@ class Sampler:
 
 
 class _Filters:
-    """A batch's temperatures, top-k, top-p and min-p, on the device. A stage runs only if some row asks."""
+    """A batch's temperatures, top-k, top-p and min-p, on the device. A stage runs only if a row needs it."""
 
     def __init__(self, device: Device, rows: list[Filter], vocab_size: int) -> None:
         self.device = device
@@ -162,7 +178,8 @@ class _Filters:
         self.all_have_top_k = top_k[is_random].all() and self.max_top_k <= limits.MAX_TOP_K
         if self.all_have_top_k:
             top_k[~is_random] = 1
-        # The best token has at least this share. Less can round to 0, and some kernels then keep none.
+        # The best token always has more probability than this. A smaller top_p can round to 0, and some
+        # kernels then keep no token.
         top_p = top_p.clip(min=0.5 / vocab_size)
         if self.any_random:
             divisor = np.where(is_random, temperature, 1)
@@ -172,11 +189,12 @@ class _Filters:
             self.temperature, self.divisor, self.top_k, self.top_p, self.log_min_p = uploaded  # [S, 1] each
 
     def pick(self, logits: Tensor, seeds: dict[int, int]) -> tuple[Tensor, Tensor]:
-        """Each row's winning score and its token.
+        """Return each row's winning score and its token.
 
-        The argmax of logits / temperature + Gumbel noise is a sample from their softmax. Each token has
-        noise of its own, so the last bits of the logits, which vary with the batch, almost never change
-        a seeded sample. With one number for each row and a running sum, they often would.
+        This is the Gumbel-max trick: the argmax of logits / temperature + Gumbel noise is a sample from their
+        softmax. The last bits of the logits vary with the batch. Because each token has its own noise, those
+        bits almost never change a seeded sample. With one random number for each row and a cumulative sum,
+        they often would.
         """
         device = self.device
         if not self.any_random:
@@ -190,19 +208,19 @@ class _Filters:
         return device.argmax(torch.addcmul(filtered, noise, self.temperature.sign()))
 
     def _pick_among_top_k(self, logits: Tensor, seeds: dict[int, int]) -> tuple[Tensor, Tensor]:
-        """The same result, from two passes over the vocabulary."""
+        """Do the same as `pick` when every row has a top-k, with only two passes over the vocabulary."""
         device = self.device
         vocab_size = logits.shape[1]
         best, best_ids = device.argmax(logits)
         values, candidates = logits.topk(min(self.max_top_k + _ROOM_FOR_TIES, vocab_size))
 
         noise = device.gumbel(candidates.shape, {})
-        if seeds:  # their noise belongs to the token, wherever it ranks
+        if seeds:  # seeded noise must depend on the token id, not on the token's rank
             rows = device.upload(np.array(list(seeds)))
             seeded = device.gumbel((len(seeds), vocab_size), dict(enumerate(seeds.values())))
             noise.index_copy_(0, rows, seeded.gather(1, candidates.index_select(0, rows)))
 
-        # The operator pays for each token that it keeps, so it never gets a row of the whole vocabulary.
+        # The operator's time grows with the tokens that it keeps, so it never gets the whole vocabulary.
         values = self._scale(values - best[:, None])
         values = device.ops.npu_top_k_top_p(values, self.top_p[:, 0], self.top_k[:, 0].int())
         scores, winners = device.argmax(values + noise)
@@ -210,9 +228,9 @@ class _Filters:
         return scores, torch.where(self.temperature[:, 0] > 0, sampled_ids, best_ids)
 
     def _scale(self, logits: Tensor) -> Tensor:
-        """Apply temperature and min-p to logits whose largest is 0.
+        """Apply temperature and min-p to logits whose maximum is 0.
 
-        Subtracting the largest has spread any NaN over its row, so no filter can hide it.
+        Subtracting the maximum has spread any NaN over its whole row, so no filter can hide the NaN.
         """
         logits.div_(self.divisor)
         if self.any_min_p:
@@ -220,7 +238,7 @@ class _Filters:
         return logits
 
     def _truncate(self, logits: Tensor) -> Tensor:
-        """Top-k and then top-p, where some rows may have neither."""
+        """Apply top-k and then top-p. Some rows may use neither."""
         if self.max_top_k:
             last_index = (self.top_k.long() - 1).clamp_(min=0)
             last_kept = logits.topk(self.max_top_k).values.gather(1, last_index)

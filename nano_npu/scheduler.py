@@ -1,4 +1,14 @@
-"""Continuous batching: which tokens each step computes, and what its result means for each request."""
+"""Continuous batching: which tokens each step computes, and what its result means for each request.
+
+This file decides:
+
+- How a step spends its token budget, and how a long prompt is split into chunks: `Scheduler.schedule`.
+- When a waiting request starts: `Scheduler._admit`.
+- When a request is preempted: when a running request needs a cache block and none is free. The newest running
+  request is preempted first. See `Scheduler._preempt_for`.
+- Which draft tokens are accepted, and when a request ends: `Scheduler.commit`.
+- Which data-parallel (DP) attention group gets a request, and when the groups start prefills: `Balancer`.
+"""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -9,9 +19,15 @@ from nano_npu.kv_cache import Capacity, KVCache
 from nano_npu.plan import Chunk, Result, pending_token
 from nano_npu.request import Request, Update
 
+MAX_EXTRA_REQUESTS = 8  # a group with more requests than the least busy one plus this gets no new request
+PREFILL_INTERVAL = 16  # the most steps that a request waits for the other groups to have prompts too
+
 
 class Scheduler:
-    """The queues of one attention group. There is no prefill or decode phase: only tokens yet to compute."""
+    """The waiting and running requests of one attention group.
+
+    There are no separate prefill and decode phases. Each request just has tokens that are not computed yet.
+    """
 
     def __init__(self, config: EngineConfig, capacity: Capacity) -> None:
         self.capacity = capacity
@@ -32,7 +48,7 @@ class Scheduler:
         self.waiting.append(request)
 
     def finish(self, request: Request) -> None:
-        """End a request at any moment. If it has a step in flight, `commit` drops the result."""
+        """End a request at any moment. If the request is in the step in flight, `commit` drops its result."""
         request.finished = True
         if request.is_running:
             self.running.remove(request)
@@ -43,12 +59,15 @@ class Scheduler:
     # Before a step
 
     def schedule(self, may_admit: bool = True) -> list[Chunk]:
-        """Spend the token budget on running requests, oldest first, and then on waiting ones."""
+        """Choose a step's chunks.
+
+        Running requests get the token budget first, oldest first; then waiting ones.
+        """
         chunks: list[Chunk] = []
         budget = self.capacity.max_num_tokens
-        long_prompts = []  # they would take all that is left, so they come after the others
+        long_prompts = []  # they would use the rest of the budget, so they are scheduled later
 
-        for request in self.running:  # preemption only takes requests off the end
+        for request in self.running:  # preemption removes requests only from the end of this list
             if budget == 0:
                 break
             if request.final_token_is_in_flight:
@@ -58,12 +77,12 @@ class Scheduler:
                 continue
             end = self._chunk_end(request, budget)
             if not self.cache.grow(request, end):
-                may_admit = False  # a newcomer would only be preempted in turn
+                may_admit = False  # the cache is full, so a new request would only be preempted
                 if not self._preempt_for(request, end):
                     break
             budget -= self._take(request, end, chunks)
 
-        if long_prompts and may_admit:  # a short prompt need not wait for the whole of a long one
+        if long_prompts and may_admit:  # short prompts need not wait until a long prompt is finished
             budget -= self._admit(budget // 2, chunks, only_whole=True)
         for request in long_prompts:
             if budget > 0:
@@ -75,15 +94,15 @@ class Scheduler:
     def _chunk_end(self, request: Request, budget: int) -> int:
         """Return the position up to which this step would compute a request."""
         start = request.num_launched
-        if start == len(request.tokens):  # its input token is still being sampled on the device
+        if start == len(request.tokens):  # with overlap: its input token is still being sampled on the device
             return start + 1
         end = min(len(request.tokens) + len(request.drafts), start + budget)
         return self.cache.states.cut(request, start, end) if self.cache.states else end
 
     def _take(self, request: Request, end: int, chunks: list[Chunk]) -> int:
-        """Add a request's tokens up to `end` to the step. Returns how many they are."""
+        """Add a chunk with the request's tokens up to `end` to the step. Returns the number of tokens."""
         start = request.num_launched
-        if start == len(request.tokens):  # `sample_index` is still that of the step before
+        if start == len(request.tokens):  # `sample_index` still refers to the previous step
             token_ids = [pending_token(request.sample_index)]
             num_drafts = 0
             num_samples = 1
@@ -102,11 +121,12 @@ class Scheduler:
         return end - start
 
     def _preempt_for(self, request: Request, num_tokens: int) -> bool:
-        """Preempt the youngest requests until this one has its blocks. False if it cannot run."""
+        """Preempt the newest requests until `request` gets its blocks. Returns False if it cannot run now."""
         while not self.cache.grow(request, num_tokens):
             victim = self.running[-1]
             if victim.is_in_flight:
-                # Its result would be lost. It sits this step out too, and so can be preempted in the next.
+                # Preempting it now would lose its result. This step skips it, so the next step can preempt
+                # it.
                 return False
             self._preempt_youngest()
             if victim is request:
@@ -114,7 +134,10 @@ class Scheduler:
         return True
 
     def _preempt_youngest(self) -> None:
-        """It keeps its tokens and loses its cache, so it will be computed again like a prompt."""
+        """Preempt the newest request.
+
+        It keeps its tokens but loses its KV cache, so it needs a new prefill.
+        """
         request = self.running.pop()
         self.cache.release(request)
         request.num_computed = request.num_launched = 0
@@ -123,8 +146,12 @@ class Scheduler:
         self.totals["preemptions"] += 1
 
     def _admit(self, budget: int, chunks: list[Chunk], only_whole: bool) -> int:
-        """Start waiting requests in order, and return their cost. `only_whole` passes over the long ones."""
-        if self.is_full:  # as a busy engine is in most steps, which then need no list of candidates
+        """Start waiting requests in order, and return the number of tokens that they add to the step.
+
+        A request starts only if the cache has room for its whole prompt. With `only_whole`, a request is
+        skipped unless the rest of its prompt fits in the budget.
+        """
+        if self.is_full:  # true in most steps of a busy engine, so skip building the list
             return 0
         spent = 0
         candidates = list(islice(self.waiting, self.capacity.max_num_seqs))
@@ -132,7 +159,7 @@ class Scheduler:
             if spent == budget or self.is_full:
                 break
             hit = self.cache.lookup(request)
-            if hit.will_grow:  # a running request is computing more of this prompt, and once is enough
+            if hit.will_grow:  # a running request is computing the same prefix; wait, and reuse its blocks
                 continue
             if only_whole and len(request.tokens) - hit.num_tokens > budget - spent:
                 continue
@@ -142,7 +169,8 @@ class Scheduler:
             self.waiting.remove(request)
             self.running.append(request)
             request.num_computed = request.num_launched = hit.num_tokens
-            if request.num_cached_tokens is None:  # not after a preemption
+            # Count only the first admission, not one after a preemption.
+            if request.num_cached_tokens is None:
                 request.num_cached_tokens = hit.num_tokens
                 self.totals.update(prompt_tokens=request.prompt_len, cached_tokens=hit.num_tokens)
             spent += self._take(request, self._chunk_end(request, budget - spent), chunks)
@@ -162,7 +190,7 @@ class Scheduler:
             if request.id in result.prompt_logprobs:
                 request.prompt_logprobs += result.prompt_logprobs[request.id]
             request.num_computed = end
-            if index in result.failed:  # nothing of this chunk is published
+            if index in result.failed:  # this chunk's blocks must not enter the prefix cache
                 updates.append(Update(request.id, [], finish_reason="error", error=result.failed[index]))
                 self.finish(request)
             elif samples:
@@ -174,7 +202,7 @@ class Scheduler:
 
     def _commit_samples(self, request: Request, start: int, samples: range, result: Result) -> Update:
         update = self._accept(request, samples, result)
-        num_rejected = len(samples) - len(update.token_ids)  # of its drafts, so usually 0
+        num_rejected = len(samples) - len(update.token_ids)  # rejected drafts; 0 without speculative decoding
         request.num_computed -= num_rejected
         request.num_launched -= num_rejected
         if not update.error:
@@ -184,10 +212,11 @@ class Scheduler:
         return update
 
     def _accept(self, request: Request, samples: range, result: Result) -> Update:
-        """Append a request's samples. Without speculation there is one, and there are no drafts.
+        """Append a request's sampled tokens. Without speculative decoding there is exactly one.
 
-        Drafts are guessed tokens, and a sample counts only if those before it were right. This is exact
-        rejection sampling: a draft is accepted with the probability that the model gives it.
+        A draft token is a guess. The sample after a draft is valid only if that draft, and every earlier one,
+        equals the token sampled at its position. This is exact rejection sampling: a draft is accepted with
+        the probability that the model gives it.
         """
         update = request.next_update()
         num_drafts = len(samples) - 1
@@ -213,22 +242,21 @@ class Scheduler:
         return update
 
 
-# Policy among attention groups: which of them gets a request, and when they start their prefills.
-
-
-MAX_EXTRA_REQUESTS = 8  # a group with more than this above the least busy is not worth its cached prefix
-PREFILL_INTERVAL = 16  # the most steps that a request waits for other groups to have prompts too
-
-
 class Balancer:
-    """It has a scheduler for each group. With one group it changes nothing."""
+    """Spreads requests over the attention groups, and aligns their prefills.
+
+    Each group has its own scheduler. With one group, the balancer has no effect.
+    """
 
     def __init__(self, groups: Sequence[Scheduler]) -> None:
         self.groups = groups
         self.steps_since_prefill = PREFILL_INTERVAL
 
     def group_for(self, request: Request) -> Scheduler:
-        """The group with most of the request's prefix, unless it is much busier; of equals, the idlest."""
+        """Choose the group with the longest cached prefix, and break ties by the fewest requests.
+
+        A group that is much busier than the least busy group is not a candidate.
+        """
         if len(self.groups) == 1:
             return self.groups[0]
         fewest = min(group.num_requests for group in self.groups)
@@ -236,7 +264,7 @@ class Balancer:
         return min(candidates, key=lambda group: (-_num_prefix_blocks(group, request), group.num_requests))
 
     def schedule(self) -> list[list[Chunk]]:
-        """Each group's chunks for the next step."""
+        """Return each group's chunks for the next step."""
         if len(self.groups) == 1:
             return [self.groups[0].schedule()]
         may_admit = any(group.waiting for group in self.groups) and self._may_start_prefills()
@@ -248,24 +276,28 @@ class Balancer:
         return chunks_by_group
 
     def _may_start_prefills(self) -> bool:
-        """One group's prefill makes the step slow for all, so prompts that come close together share one."""
+        """Return whether the groups may admit requests in this step.
+
+        The groups run in lockstep, so one group's prefill slows the step for all. Prompts that arrive close
+        together are therefore held back, to share one step.
+        """
         if self.steps_since_prefill >= PREFILL_INTERVAL:
             return True
         if all(group.waiting and not group.is_full for group in self.groups):
             return True
         running = [request for group in self.groups for request in group.running]
-        if all(request.final_token_is_in_flight for request in running):  # there is no one to slow down
+        if all(request.final_token_is_in_flight for request in running):  # no decode would be slowed
             return True
-        return any(_has_prompt_left(request, request.num_launched) for request in running)  # slow anyway
+        return any(_has_prompt_left(request, request.num_launched) for request in running)  # already slow
 
 
 def _has_prompt_left(request: Request, position: int) -> bool:
-    """Whether there is more to compute from here than a decode step would. After a preemption too."""
+    """Return whether the request still needs prefill from `position`, including after a preemption."""
     return position < len(request.tokens) - 1
 
 
 def _num_prefix_blocks(group: Scheduler, request: Request) -> int:
-    """How many of the request's blocks the group has cached, or is computing for another request."""
+    """Count the request's prefix blocks that the group has cached, or is computing for another request."""
     num_cached = len(group.cache.lookup(request).blocks)
     being_computed = [count for count, hash in enumerate(request.hashes, 1) if hash in group.cache.promised]
     return max([num_cached, *being_computed])

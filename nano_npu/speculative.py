@@ -1,4 +1,7 @@
-"""Speculative decoding: where drafts come from. An ordinary step verifies them; see `Scheduler._accept`."""
+"""Speculative decoding: where draft tokens come from, either n-gram lookup or a draft head.
+
+An ordinary step verifies the drafts; see `Scheduler._accept`.
+"""
 
 import logging
 from abc import ABC, abstractmethod
@@ -35,7 +38,7 @@ class Proposer(ABC):
         self.step = step
 
     def propose(self) -> None:
-        """Before the next step is scheduled. A draft may be a `pending_token`."""
+        """Set the drafts, before the next step is scheduled. A draft may be a `pending_token`."""
         if self.step:
             self._propose(self.step)
             self.step = None
@@ -44,7 +47,7 @@ class Proposer(ABC):
     def _propose(self, step: Step) -> None: ...
 
     def collect(self) -> None:  # noqa: B027
-        """After that step's launch: put the real tokens in place of any pending ones."""
+        """Replace any pending drafts with the real tokens, after the next step is launched."""
 
 
 def make_proposer(config: EngineConfig, capacity: Capacity, executor: "Executor") -> Proposer | None:
@@ -67,7 +70,7 @@ def _offer(request: Request, drafts: list[int], capacity: Capacity) -> None:
 
 
 class NgramProposer(Proposer):
-    """Guesses that the text goes on as it did when its last few tokens came up before."""
+    """Guesses that the text continues as it did after an earlier occurrence of its last few tokens."""
 
     def __init__(self, config: SpeculativeConfig, capacity: Capacity) -> None:
         self.num_drafts = config.num_speculative_tokens
@@ -82,7 +85,7 @@ class NgramProposer(Proposer):
         found = [self._look_up(request) for request in requests]
         if not any(found):
             return
-        # A graph needs drafts from all its requests or from none, so those without a match guess blindly.
+        # A decode graph needs drafts from all requests or from none, so those without a match get filler.
         for request, drafts in zip(requests, found, strict=True):
             request.drafts_are_filler = not drafts
             _offer(request, drafts or [request.tokens[-1]] * self.num_drafts, self.capacity)
@@ -94,11 +97,11 @@ class NgramProposer(Proposer):
         if start is None:
             return []
         following = request.tokens[start : start + self.num_drafts]
-        return (following * self.num_drafts)[: self.num_drafts]  # a short loop goes round again
+        return (following * self.num_drafts)[: self.num_drafts]  # repeat a short match to fill the drafts
 
 
 class _NgramIndex:
-    """One request's n-grams, each with the position that followed it last. A token is indexed once."""
+    """One request's n-grams, each with the position after its latest occurrence. A token is indexed once."""
 
     def __init__(self, sizes: range) -> None:
         self.sizes = sizes
@@ -106,7 +109,10 @@ class _NgramIndex:
         self.num_indexed = 0
 
     def find_ending(self, tokens: list[int]) -> int | None:
-        """The position after the latest earlier copy of the tokens' ending. A longer copy wins."""
+        """Return the position after the latest earlier occurrence of the last n tokens.
+
+        The largest n wins.
+        """
         for end in range(self.num_indexed, len(tokens)):
             for size in self.sizes:
                 if size <= end:
@@ -126,8 +132,9 @@ class _NgramIndex:
 class HeadProposer(Proposer):
     """Plans a draft head's passes, one for each draft.
 
-    The first pass covers the step's own rows, to fill the head's cache: the state at each position with the
-    token at the next. Each later pass has one row for each request, for the draft that the pass before made.
+    The first pass covers the step's own rows, to fill the head's cache. It pairs the hidden state at each
+    position with the token at the next position. Each later pass has one row for each request, whose input is
+    the draft from the previous pass.
     """
 
     def __init__(self, num_drafts: int, capacity: Capacity, executor: "Executor") -> None:
@@ -199,12 +206,15 @@ class Drafter:
         self.graphs: dict[GraphKey, FullGraph] = {}  # by the key of the model's graph
 
     def follow(self, key: GraphKey, states: Tensor) -> None:
-        """Note how the model's step ran, and the states [T, H] that it left for the head."""
+        """Remember the model's graph key, and the states [T, H] that its step produced for the head."""
         self.key = key
         self.states = states
 
     def run(self, passes: Sequence[Plan]) -> None:
-        """The drafts stay on the device for the next step, as samples do, while a copy goes to the host."""
+        """Run the passes.
+
+        Like samples, the drafts stay on the device for the next step, and the host gets a copy.
+        """
         shape = self.key.shape
         if self.key in self.graphs:
             outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, shape))
@@ -216,7 +226,7 @@ class Drafter:
         self.download = self.device.download([drafts])
 
     def wait(self) -> list[int]:
-        """The drafts, request after request."""
+        """Wait for the drafts and return them, request after request."""
         (drafts,) = self.download.wait()
         return drafts
 

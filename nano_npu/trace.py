@@ -13,7 +13,7 @@ class ChunkTrace(NamedTuple):
     kind: str  # "prefill", "decode" or "verify"
     start: int
     end: int
-    num_cached: int  # the prefix hit, in the step that begins there
+    num_cached: int  # the length of the prefix cache hit, in the first step after it
 
     @classmethod
     def of(cls, chunk: Chunk) -> "ChunkTrace":

@@ -25,7 +25,7 @@ class TensorInfo(NamedTuple):
 
     @property
     def is_float(self) -> bool:
-        """Whether it is of 16 or 32 bits. FP8 is a quantised format."""
+        """Whether the tensor is a 16-bit or 32-bit float. FP8 counts as a quantised format."""
         return self.dtype in (None, "BF16", "F16", "F32")
 
     @property
@@ -34,27 +34,27 @@ class TensorInfo(NamedTuple):
 
 
 class Checkpoint:
-    """Where weights come from. Layers pull what they need by name, as they are built."""
+    """A source of weights. Layers read what they need by name, as they are built."""
 
     def __init__(self, format: Format) -> None:
         self.format = format
         self.tensors: dict[str, TensorInfo] = {}
 
     def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
-        """`tensor[index]` as it is stored, for a tensor that must have the given shape."""
+        """Return `tensor[index]` in its stored dtype. The whole tensor must have the given shape."""
         raise NotImplementedError
 
     def read_side_file(self, file: str, name: str) -> Tensor | None:
-        """A tensor from a file that lies beside the weights. None if this checkpoint reads no files."""
+        """Return a tensor from a file next to the weights, or None if this checkpoint reads no files."""
 
     def expect_layer(self, layer: str, shape: tuple[int, int]) -> None:
         """Called before a linear layer is read, so that a dry run can work out its tensors."""
 
     def skip(self, prefix: str) -> None:
-        """Account for a tensor, or all under a prefix, that this rank has no use for."""
+        """Mark a tensor, or all tensors under a prefix, as not needed by this rank."""
 
     def finish(self) -> None:
-        """Refuse a checkpoint that holds more than the model took."""
+        """Reject a checkpoint that has tensors which the model neither read nor skipped."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +75,12 @@ class Weights:
 
     @property
     def unquantized(self) -> Weights:
-        """The same place, for a layer that is not to be quantised at load."""
+        """The same place, for a layer that must not be quantised at load."""
         return replace(self, quantization=None)
 
     @property
     def info(self) -> TensorInfo | None:
-        """Of the tensor of this name, if the checkpoint holds one."""
+        """The shape and dtype of the tensor with this name, or None if the checkpoint lacks it."""
         return self.checkpoint.tensors.get(self.name)
 
     @property
@@ -92,11 +92,11 @@ class Weights:
         return (self / child).info is not None
 
     def read(self, shape: Sequence[int], *index: Index) -> Tensor:
-        """`tensor[index]` as it is stored, for a tensor that must have the given shape."""
+        """Return `tensor[index]` in its stored dtype. The whole tensor must have the given shape."""
         return self.checkpoint.read(self.name, shape, index)
 
     def load(self, shape: Sequence[int], *index: Index, dtype: torch.dtype | None = None) -> Tensor:
-        """The same on the device, by default in the activations' dtype."""
+        """Like `read`, but put the result on the device, by default in the activations' dtype."""
         return self.device.place(self.read(shape, *index), dtype or self.device.dtype)
 
     def skip(self) -> None:
@@ -107,7 +107,7 @@ class Weights:
             (self / child).skip()
 
     def check_is_float(self, layer: str) -> None:
-        """Refuse a tensor of integers or FP8 that no format has claimed."""
+        """Reject an integer or FP8 tensor that no format handles."""
         info = self.info
         if info is None or info.is_float:  # reading a missing tensor gives the better message
             return
@@ -129,11 +129,11 @@ class Shard(NamedTuple):
 
     @property
     def adds_bias(self) -> bool:
-        """The results of a layer that is split by inputs are summed, so only its first shard does."""
+        """Whether this shard adds the bias. If a layer is sharded by inputs, only the first shard does."""
         return not self.columns.start
 
     def with_bounds(self) -> Shard:
-        """The same shard, with a number for each slice's start and stop."""
+        """Return the same shard, with an explicit start and stop in each slice."""
         n, k = self.shape
         first_row, end_row, _ = self.rows.indices(n)
         first_column, end_column, _ = self.columns.indices(k)
@@ -147,14 +147,14 @@ class Format:
     gives_floats = False  # whether its matrices are read as floats, which can be quantised at load
     file_stems: tuple[str, ...] = ()  # of its weight files, where that is not "model"
 
-    # Tensors to ignore: a derived table, and scales for a quantised KV cache, which ours is not.
+    # Tensors to ignore: a derived table, and scales for a quantised KV cache (ours is not quantised).
     unused_suffixes: tuple[str, ...] = (".inv_freq", ".q_scale", ".k_scale", ".v_scale", ".kv_scale")
-    # Tensors to refuse: they ask for work on a layer's inputs that no operator here does.
+    # Tensors to reject: they need a transformation of a layer's inputs that no operator here does.
     run_time_suffixes: tuple[str, ...] = (".weight_g_idx",)
 
     @classmethod
     def detect(cls, config: ModelConfig) -> Format | None:
-        """Return the format, if the JSON files in the model's folder announce it."""
+        """Return the format, if the JSON files in the model's folder declare it."""
 
     def stores(self, layer: Weights) -> bool:
         """Return whether this layer is in the format. Any other layer is read as plain floats."""
@@ -162,29 +162,32 @@ class Format:
         return info is None or not info.is_float
 
     def read(self, shard: Shard, static_inputs: bool) -> Matrix:
-        """The shard, whose slices have their bounds. `read_matrix` adds the bias, unless it is STATIC."""
+        """Read a shard whose slices have explicit bounds. `read_matrix` adds the bias, except for STATIC."""
         raise NotImplementedError
 
     def read_stacked(self, shard: Shard, num_experts: int, id: int) -> Tensor:
-        """As floats, one expert's shard of a tensor that holds them all. `shard.weights` is that tensor."""
+        """Read one expert's shard as floats, from `shard.weights`: a tensor that holds all the experts."""
         stored = shard.weights
         stored.check_is_float(stored.name)
         return stored.read((num_experts, *shard.shape), id, shard.rows, shard.columns)
 
     def read_rotation(self, checkpoint: Checkpoint) -> Tensor | None:
-        """Q, if the tool has turned the model's hidden states x into x @ Q."""
+        """Return Q, if the tool has turned the model's hidden states x into x @ Q."""
         return None
 
-    # A dry run has the JSON files alone. It asks these three what the weight files would hold.
+    # A dry run has only the JSON files. These three methods tell it what the weight files would hold.
 
     def declared_scheme(self, layer: str) -> str:
-        """FLOAT for a layer that was left alone. Layers of one scheme and shape are stored alike."""
+        """Return a layer's scheme, or FLOAT if unquantised.
+
+        Layers of one scheme and shape are stored alike.
+        """
         return FLOAT
 
     def expected_tensors(self, layer: str, shape: tuple[int, int]) -> dict[str, TensorInfo]:
-        """Those of a quantised layer, by their names within it. Plain [N] floats may be left out."""
+        """Return a quantised layer's tensors, by their names within it. Plain [N] floats may be left out."""
         return {}
 
     def declared_floats(self) -> list[str]:
-        """The full names of the float tensors that are known to exist."""
+        """Return the full names of the float tensors that are known to exist."""
         return []

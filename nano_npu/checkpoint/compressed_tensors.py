@@ -107,7 +107,7 @@ class CompressedTensors(Format):
         return {"weight": TensorInfo(shape, "I8"), "weight_scale": scale, "weight_zero_point": scale}
 
     def _group_of(self, layer: str) -> ConfigGroup | None:
-        """A target that names the layer wins over one that names its class."""
+        """Return a layer's config group. A target that names the layer wins over one that names its class."""
         named = [group for group in self.groups if layer in group.targets]
         general = [group for group in self.groups if "Linear" in group.targets.names]
         return next(iter(named + general), None)
@@ -136,7 +136,7 @@ def _read_integers(shard: Shard, group: ConfigGroup) -> Matrix:
 
 
 def _with_static_inputs(matrix: Matrix, shard: Shard) -> Matrix:
-    """The operator's bias is an integer. It also takes out what the inputs' offset adds to each output."""
+    """Convert a matrix to STATIC. Its integer bias also cancels the effect of the input offset."""
     assert matrix.scale is not None
     layer = shard.weights
     input_scale = _read_number(layer / "input_scale")

@@ -18,7 +18,7 @@ class ExpertNames(NamedTuple):
 
 
 class ExpertSizes(NamedTuple):
-    """Of the whole layer, before it is split over ranks."""
+    """The sizes of the whole layer, before it is sharded over ranks."""
 
     num_experts: int
     hidden_size: int
@@ -34,7 +34,7 @@ class ExpertMatrices(NamedTuple):
 
     @property
     def kind(self) -> list[object]:
-        """Experts of one kind can share an operator call."""
+        """A key that is equal for experts that can share one operator call."""
         return [matrix.kind for matrix in (*self.gate_up, self.down)]
 
 
@@ -49,7 +49,7 @@ class ExpertStacks(NamedTuple):
 def read_experts(
     weights: Weights, sizes: ExpertSizes, names: ExpertNames, local_ids: range, local_width: slice
 ) -> Iterator[ExpertStacks]:
-    """The slice `local_width` of each expert in `local_ids`. Each is stacked before the next is read."""
+    """Read the slice `local_width` of each expert in `local_ids`. Each is stacked before the next is read."""
     weights.skip_each(*(str(id) for id in range(sizes.num_experts) if id not in local_ids))
     experts = _read_each(weights, sizes, names, local_ids, local_width)
     start = local_ids.start
@@ -57,7 +57,7 @@ def read_experts(
         stacks: list[Stack] = []
         for expert in run:
             matrices = [*expert.gate_up, expert.down]
-            if not stacks:  # with room for all the rest, which is how long most runs are
+            if not stacks:  # reserve room for all remaining experts, since most runs include them all
                 stacks = [Stack(local_ids.stop - start, weights.device) for _ in matrices]
             for stack, matrix in zip(stacks, matrices, strict=True):
                 stack.add(matrix, expert.copies)
@@ -86,7 +86,7 @@ def _read_each(
         yield from map(read, local_ids)
         return
 
-    # A dry run needs shapes alone. To save time, it reads one expert for each run with the same schemes.
+    # A dry run needs only shapes. To save time, it reads one expert for each run with the same schemes.
     def schemes(id: int) -> list[str]:
         return [weights.checkpoint.format.declared_scheme(f"{weights.name}.{id}.{name}") for name in names]
 
@@ -96,7 +96,10 @@ def _read_each(
 
 
 def _read_stacked(weights: Weights, sizes: ExpertSizes, id: int, local_width: slice) -> ExpertMatrices:
-    """From two tensors that hold all the experts. Some checkpoints store each matrix transposed."""
+    """Read one expert from two tensors that hold all experts.
+
+    Some checkpoints store each matrix transposed.
+    """
     num_experts, hidden_size, width = sizes
     shapes = {
         "gate_up_proj": (num_experts, 2 * width, hidden_size),

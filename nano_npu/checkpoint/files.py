@@ -1,4 +1,4 @@
-"""Weights from a folder of safetensors files."""
+"""The sources of tensors: a folder of safetensors files, or random values for `load_format="dummy"`."""
 
 import logging
 import zlib
@@ -24,7 +24,7 @@ _MAX_MAPPED_BYTES = 2**25
 
 
 class SafetensorsCheckpoint(Checkpoint):
-    """A rank reads only the slices that it asks for. Every tensor must end up read or skipped."""
+    """Reads safetensors files. A rank reads only its own slices. Every tensor must be read or skipped."""
 
     def __init__(self, config: ModelConfig, show_progress: bool) -> None:
         super().__init__(find_format(config))
@@ -107,7 +107,7 @@ class SafetensorsCheckpoint(Checkpoint):
                 self.tensors[name] = TensorInfo(tuple(stored.get_shape()), stored.get_dtype())
 
     def _find_files(self) -> tuple[list[Path], dict[str, str]]:
-        """The files, and their index's map from tensors to file names, which is empty if there is none."""
+        """Return the files, and their index's map from tensors to file names (empty without an index)."""
         for stem in (*self.format.file_stems, "model", "[!.]*"):  # last, any file that is not hidden
             if indexes := sorted(self.folder.glob(f"{stem}.safetensors.index.json")):
                 return self._follow_index(indexes[0])
@@ -119,7 +119,10 @@ class SafetensorsCheckpoint(Checkpoint):
         )
 
     def _follow_index(self, index: Path) -> tuple[list[Path], dict[str, str]]:
-        """Saving into a folder again can leave its old index behind."""
+        """Return the files that an index lists.
+
+        It may be stale: saving into a folder again can leave it behind.
+        """
         weight_map = read_json(index).get("weight_map")
         if not isinstance(weight_map, dict) or set(map(type, weight_map.values())) != {str}:
             raise ValueError(f"{index} has no weight_map from tensors to files; correct it or remove it")
@@ -150,18 +153,18 @@ class SafetensorsCheckpoint(Checkpoint):
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """As `clone`, but a few times faster for a large tensor, since numpy asks the system for huge pages."""
+    """Like `clone`, but several times faster for a large tensor, because numpy requests huge pages."""
     if tensor.numel() == 0:  # torch cannot view an empty array as another dtype
         return tensor.clone()
     memory = torch.from_numpy(np.empty(tensor.nbytes, np.uint8))
     return memory.view(tensor.dtype).view(tensor.shape).copy_(tensor)
 
 
-# Weights for `load_format="dummy"`: a model can be run from its config.json alone.
-
-
 class DummyCheckpoint(Checkpoint):
-    """Random floats of whatever shape is asked for, made on the device. It holds no optional tensor."""
+    """Random floats of any requested shape, so that a model runs from its config.json alone.
+
+    They are made on the device. This checkpoint has no optional tensors.
+    """
 
     def __init__(self, device: Device) -> None:
         super().__init__(PlainFloat())

@@ -16,7 +16,7 @@ FP8 = "FP8"
 class Fp8(Format):
     """`weight` [N, K], and a scale for the matrix, for each row, or for each block of rows and columns.
 
-    The scale is `weight_scale_inv` or `weight_scale`. Under either name it multiplies.
+    The scale is named `weight_scale_inv` or `weight_scale`. In both cases the weight is multiplied by it.
     """
 
     name = "fp8"
@@ -62,7 +62,10 @@ class Fp8(Format):
     def _scaled(
         self, values: Tensor, shard: Shard, scales: Weights, stack: Sequence[int] = (), at: Sequence[int] = ()
     ) -> Tensor:
-        """`values` times their scales. Those of an expert lie `at` a place in a `stack` of that shape."""
+        """Return `values` times their scales.
+
+        For stacked experts, `at` indexes leading axes of the shape `stack`.
+        """
         if scales.info and scales.info.dtype == "U8":
             refuse_layer(shard.weights.name, "is quantised as MXFP8")
         n, k = shard.shape
@@ -73,8 +76,8 @@ class Fp8(Format):
         elif shape in ((n,), (n, 1)) or not self.block:  # for each row
             height = 1
             width = k
-            shape = (n, 1)[: len(shape)]  # so that reading refuses any other
-        else:  # for each block. The last ones can be partial, so the two shapes would not tell their size
+            shape = (n, 1)[: len(shape)]  # so that reading rejects any other shape
+        else:  # for each block; the last blocks can be partial, so the shapes do not give the block size
             height, width = self.block
             shape = (ceil(n / height), ceil(k / width))
         by_block = scales.read((*stack, *shape), *at).float().reshape(ceil(n / height), -1)

@@ -1,4 +1,8 @@
-"""GPTQ, as AutoGPTQ and GPTQModel write it: 4 or 8 bits, with either convention for zero points."""
+"""The GPTQ and AWQ formats, with 4 or 8 bits.
+
+GPTQ is read as AutoGPTQ and GPTQModel write it, with either convention for zero points. AWQ is read as
+AutoAWQ writes it, in its `gemm` version.
+"""
 
 import re
 from typing import Any
@@ -11,6 +15,9 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.quant import FLOAT, Matrix, refuse_scheme
 
 Settings = dict[str, Any]
+
+# AWQ: for each bit width, the field of a word that holds each of its outputs. The even outputs come first.
+_AWQ_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
 
 
 class Gptq(Format):
@@ -46,21 +53,24 @@ class Gptq(Format):
         return matrix
 
     def settings_of(self, layer: str) -> Settings:
-        """`dynamic` maps patterns to other settings. One that begins with "-:" leaves its layers float."""
+        """Return a layer's settings.
+
+        `dynamic` maps patterns to changes; a "-:" pattern leaves its layers float.
+        """
         for pattern, changes in (self.settings.get("dynamic") or {}).items():
             if re.match(pattern.removeprefix("-:").removeprefix("+:"), layer):
                 return self.settings | changes | {"is_float": pattern.startswith("-:")}
         return self.settings
 
     def packings(self, layer: str, settings: Settings) -> tuple[Packing, Packing]:
-        """Of the weights and of the zero points."""
+        """Return the packings of the weights and of the zero points."""
         bits = settings.get("bits")
         layout = settings.get("checkpoint_format") or settings.get("format") or "gptq"
         word = settings.get("pack_dtype") or "int32"
         if bits not in WEIGHT_ONLY or layout not in ("gptq", "gptq_v2") or word != "int32":
             refuse_scheme(layer, f"gptq with {bits} bits in {word}, in the format {layout}")
         zeros = Packing.in_order(bits, axis=1)
-        if layout == "gptq":  # it takes one from each zero point, and a 0 borrows from its neighbour
+        if layout == "gptq":  # it stores each zero point minus one, and a 0 borrows from the next field
             one_in_each_field = sum(1 << (bits * field) for field in zeros.fields)
             zeros = zeros._replace(correction=one_in_each_field)
         return Packing.in_order(bits, axis=0), zeros
@@ -71,8 +81,8 @@ class Gptq(Format):
     def declared_scheme(self, layer: str) -> str:
         settings = self.settings_of(layer)
         is_chosen = ".layers." in layer or (layer == "lm_head" and settings.get("lm_head"))
-        is_spared = any(part in layer for part in settings.get("modules_to_not_convert") or ())
-        if not is_chosen or is_spared or settings.get("is_float"):
+        is_excluded = any(part in layer for part in settings.get("modules_to_not_convert") or ())
+        if not is_chosen or is_excluded or settings.get("is_float"):
             return FLOAT
         return f"{settings.get('bits')} bits in groups of {settings.get('group_size')}"
 
@@ -84,7 +94,7 @@ class Gptq(Format):
 
 
 def _refuse_activation_order(shard: Shard, groups: ScaleGroups, settings: Settings) -> None:
-    """`g_idx` gives each input's group, but the operators take only groups of neighbours."""
+    """Reject act-order. `g_idx` gives each input's group, but the operators take only contiguous groups."""
     layer = shard.weights
     k = shard.shape[1]
     if layer.has("g_idx"):
@@ -99,24 +109,17 @@ def _refuse_activation_order(shard: Shard, groups: ScaleGroups, settings: Settin
         )
 
 
-# AWQ, as AutoAWQ writes it in its `gemm` version.
-
-
-# By bits, the field of a word that holds each of its outputs: the even ones come first.
-_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
-
-
 class Awq(Gptq):
-    """GPTQ's tensors, but that weights too are packed along N, and in another order. There is no `g_idx`."""
+    """Like GPTQ, except that the weights are also packed along N, in another order. There is no `g_idx`."""
 
     name = "awq"
 
     def packings(self, layer: str, settings: Settings) -> tuple[Packing, Packing]:
         bits = settings.get("bits")
         version = str(settings.get("version") or settings.get("format") or "gemm").lower()
-        if bits not in _FIELDS or version != "gemm":
+        if bits not in _AWQ_FIELDS or version != "gemm":
             refuse_scheme(layer, f"awq with {bits} bits, in the version {version}")
-        packing = Packing(bits, axis=1, fields=_FIELDS[bits])
+        packing = Packing(bits, axis=1, fields=_AWQ_FIELDS[bits])
         return packing, packing
 
     def is_symmetric(self, settings: Settings) -> bool:

@@ -1,4 +1,4 @@
-"""From a stored linear layer to a `Matrix`, whichever tool wrote it."""
+"""From a stored linear layer to a `Matrix`: the table of formats, and the format of plain float weights."""
 
 from typing import Any
 
@@ -12,11 +12,12 @@ from nano_npu.checkpoint.modelslim import ModelSlim
 from nano_npu.model_config import ModelConfig
 from nano_npu.quant import FLOAT, SCHEMES_AT_LOAD, STATIC, Matrix, quantize, refuse_scheme
 
-# Float weights, as transformers saves them. A quantised checkpoint keeps some of its layers so too.
-
 
 class PlainFloat(Format):
-    """A layer is `weight` [N, K], in 16 or 32 bits."""
+    """Float weights, as transformers saves them: `weight` [N, K], in 16 or 32 bits.
+
+    A quantised checkpoint also keeps some of its layers in this form.
+    """
 
     name = "float"
     gives_floats = True
@@ -27,11 +28,8 @@ class PlainFloat(Format):
         return Matrix(shard.weights.name, FLOAT, stored.read(shard.shape, shard.rows, shard.columns))
 
 
-# A `quantization_config` that no format reads. It is refused by name, at its first quantised layer.
-
-
 class UnsupportedFormat(Format):
-    """Claims each layer that has no float `weight`, in order to refuse it."""
+    """A `quantization_config` that no format reads. It is rejected by name, at its first quantised layer."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
         self.name = f"{settings.get('quant_method')} {settings.get('format', '')}".strip()
@@ -48,7 +46,7 @@ class UnsupportedFormat(Format):
         return FLOAT if layer == "lm_head" else self.name
 
 
-# A folder's format is the first that it announces, and plain floats if it announces none.
+# A folder's format is the first of these that it declares, or plain floats if it declares none.
 FORMATS: tuple[type[Format], ...] = (
     ModelSlim,
     Fp8,
@@ -69,7 +67,7 @@ def find_format(config: ModelConfig) -> Format:
 
 
 def check_quantization(option: str | None, format: Format) -> None:
-    """Refuse a `quantization` option that does not fit the weights."""
+    """Reject a `quantization` option that does not match the weights."""
     if option == ModelSlim.name and not isinstance(format, ModelSlim):
         raise ValueError(
             "quantization='modelslim' needs a quant_model_description.json and the weights that it "
@@ -82,7 +80,10 @@ def check_quantization(option: str | None, format: Format) -> None:
 
 
 def read_matrix(shard: Shard, static_inputs: bool = True) -> Matrix:
-    """Without `static_inputs`, a STATIC layer is read as a DYNAMIC one, whose weights are the same."""
+    """Read a shard in any format.
+
+    Without `static_inputs`, a STATIC layer is read as DYNAMIC, whose weights are the same.
+    """
     shard = shard.with_bounds()
     layer = shard.weights
     layer.checkpoint.expect_layer(layer.name, shard.shape)
@@ -93,13 +94,13 @@ def read_matrix(shard: Shard, static_inputs: bool = True) -> Matrix:
 
     if shard.needs_bias or layer.has("bias"):
         bias = (layer / "bias").read(shard.shape[:1], shard.rows)
-        if shard.adds_bias and matrix.scheme != STATIC:  # whose integer bias contains it already
+        if shard.adds_bias and matrix.scheme != STATIC:  # STATIC's integer bias already includes it
             matrix.bias = bias
     return quantize(matrix, layer.quantization, layer.device)
 
 
 def read_float(shard: Shard) -> Tensor:
-    """[N, K] in floats, for a layer that is used in a way that no quantised operator covers."""
+    """Read a shard as floats [N, K], for a use that no quantised operator supports."""
     matrix = read_matrix(shard._replace(weights=shard.weights.unquantized), static_inputs=False)
     matrix.check_unbiased()
     return matrix.dequantize()

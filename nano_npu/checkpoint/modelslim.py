@@ -21,7 +21,7 @@ from nano_npu.quant import (
     refuse_scheme,
 )
 
-MIXED = "W8A8_MIX"  # stored both ways, and closer to the float model as a dynamic layer
+MIXED = "W8A8_MIX"  # stored as both static and dynamic; dynamic is closer to the float model
 SCHEMES = {STATIC: STATIC, DYNAMIC: DYNAMIC, MIXED: DYNAMIC, W8A16: W8A16, W4A8: W4A8, W4A16: W4A16}
 
 
@@ -107,7 +107,7 @@ def _read_static(shard: Shard, static_inputs: bool) -> Matrix:
     input_scale = float((layer / "input_scale").read([1]))
     input_offset = float((layer / "input_offset").read([1]))
     scale = read_groups(shard, "deq_scale")  # the weights' scale times the inputs'
-    if scale.dtype == torch.int64:  # a float16 model's: the bits of a float32
+    if scale.dtype == torch.int64:  # a float16 model stores the bits of a float32
         scale = scale.to(torch.int32).view(torch.float32)
     scale = scale.float()
     layer.skip_each("weight_scale", "weight_offset", "quant_bias")
@@ -119,7 +119,7 @@ def _read_static(shard: Shard, static_inputs: bool) -> Matrix:
 
 
 def _read_scaled(shard: Shard, scheme: str) -> Matrix:
-    """A layer of any scheme whose inputs have no fixed scale."""
+    """Read a layer of any scheme whose inputs have no fixed scale."""
     layer = shard.weights
     weight = _read_weight(shard, scheme)
     scale = read_groups(shard, "weight_scale").float()

@@ -16,18 +16,18 @@ _GROUP_MULTIPLE = 32  # the operators' group sizes are multiples of this
 
 
 def covering(wanted: slice, size: int) -> slice:
-    """Which runs of `size` values hold the wanted ones. These may begin or end inside a run."""
+    """Return the runs of `size` values that cover `wanted`, which may start or end inside a run."""
     return slice(wanted.start // size, ceil(wanted.stop / size))
 
 
 def spread(per_run: Tensor, axis: int, wanted: slice, size: int, step: int = 1) -> Tensor:
-    """From a value for each of the `covering` runs to one for each `step` of the wanted values."""
+    """Expand one value for each `covering` run to one value for each `step` of the wanted values."""
     per_step = per_run.repeat_interleave(size // step, axis)
     return per_step.narrow(axis, wanted.start % size // step, (wanted.stop - wanted.start) // step)
 
 
 class Packing(NamedTuple):
-    """How the integers of a matrix share words. Each is stored unsigned, with half its range added."""
+    """How a matrix's integers are packed into words. Each is stored unsigned, with half its range added."""
 
     bits: int
     axis: int  # along which neighbours share a word
@@ -39,7 +39,7 @@ class Packing(NamedTuple):
         return cls(bits, axis, range(WORD_BITS // bits))
 
     def read(self, stored: Weights, shape: Sequence[int], *index: slice) -> Tensor:
-        """`matrix[index]` as signed int8, for a matrix that has this shape once unpacked."""
+        """Return `matrix[index]` as signed int8. The whole matrix has this shape after unpacking."""
         axis = self.axis
         per_word = len(self.fields)
         wanted = index[axis]
@@ -57,7 +57,7 @@ class Packing(NamedTuple):
 
 
 class ScaleGroups:
-    """The groups of inputs that share a scale, as one shard meets them. No `size` means one group."""
+    """The groups of inputs that share a scale, as seen by one shard. Without `size` there is one group."""
 
     def __init__(self, shard: Shard, size: int | None) -> None:
         k = shard.shape[1]
@@ -66,7 +66,8 @@ class ScaleGroups:
         self.count = ceil(k / self.size)  # in the whole layer, whose last group may be short
         self.covered = covering(self.columns, self.size)
 
-        # The operators take only equal groups. Where a shard cuts through one, all are split alike.
+        # The operators take only equal groups. If a shard boundary splits a group, all are split the same
+        # way.
         self.split_size = gcd(self.size, self.columns.start, self.columns.stop)
         self.is_split = self.split_size < self.size and self.covered.stop - self.covered.start > 1
         is_cut_by_layout = self.is_split and self.split_size < gcd(self.size, k)
@@ -78,14 +79,14 @@ class ScaleGroups:
             )
 
     def equalize(self, values: Tensor) -> Tensor:
-        """From [N, covered groups] to [N, G], for equal groups."""
+        """Convert [N, covered groups] to [N, G], where all groups have the same size."""
         if not self.is_split:
             return values
         return spread(values, 1, self.columns, self.size, self.split_size)
 
 
 def read_groups(shard: Shard, name: str, group_size: int | None = None) -> Tensor:
-    """The shard's [N, G] scales or offsets. They may be stored for the matrix, each row or each group."""
+    """Read the shard's [N, G] scales or offsets. They may be stored per matrix, per row or per group."""
     stored = shard.weights / name
     n, k = shard.shape
     shape = (n,) if stored.shape is None else stored.shape

@@ -1,4 +1,4 @@
-"""The parts that models are made of. Each takes its own weights from the checkpoint as it is built.
+"""Linear layers, norms, the MLP, the embedding and the LM head. Each reads its weights as it is built.
 
 Activations are flat: [T, H] for the T tokens of a step, whichever requests they belong to.
 """
@@ -33,7 +33,7 @@ def linear(*shards: Shard) -> Linear:
 
 
 def stored_fused(weights: Weights, shards: Sequence[Shard]) -> list[Shard]:
-    """The same shards, in a checkpoint that has their layers as one, `weights`: each one's rows in turn."""
+    """Map the shards to a checkpoint that stores their layers as one, `weights`, with concatenated rows."""
     num_rows = sum(shard.shape[0] for shard in shards)
     moved = []
     first_row = 0
@@ -47,26 +47,29 @@ def stored_fused(weights: Weights, shards: Sequence[Shard]) -> list[Shard]:
 
 
 def replicated_linear(weights: Weights, shape: tuple[int, int], bias: bool = False) -> Linear:
-    """A layer that every rank holds whole. `shape` is [outputs, inputs]; `bias` insists on a stored one."""
+    """Read a layer that is replicated on every rank. `shape` is [outputs, inputs]; `bias` requires a bias."""
     return linear(Shard(weights, shape, needs_bias=bias))
 
 
 def column_parallel_linear(
     weights: Weights, shape: tuple[int, int], rows: slice, bias: bool = False
 ) -> Linear:
-    """A layer split by outputs: this rank computes those in `rows`."""
+    """Read a layer that is sharded by outputs: this rank computes those in `rows`."""
     return linear(Shard(weights, shape, rows=rows, needs_bias=bias))
 
 
 def row_parallel_linear(
     weights: Weights, shape: tuple[int, int], columns: slice, bias: bool = False
 ) -> Linear:
-    """A layer split by inputs: this rank takes those in `columns`, and gives its term of a sum."""
+    """Read a layer that is sharded by inputs: this rank takes those in `columns`.
+
+    The layer returns a partial sum; the caller must all-reduce it.
+    """
     return linear(Shard(weights, shape, columns=columns, needs_bias=bias))
 
 
 class RMSNorm:
-    """`x / rms(x) * weight`. A `zero_centered` norm stores its weight less one."""
+    """`x / rms(x) * weight`. A `zero_centered` norm stores its weight minus one."""
 
     def __init__(self, weights: Weights, size: int, eps: float, zero_centered: bool = False) -> None:
         self.ops = weights.device.ops
@@ -87,7 +90,7 @@ class RMSNorm:
         return y
 
     def add(self, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum, from one kernel."""
+        """Return the norm of `x + residual`, and that sum, from one kernel."""
         if residual is None:
             return self(x), x
         y, _, residual = self.ops.npu_add_rms_norm(x, residual, self.weight, self.eps)
@@ -113,7 +116,10 @@ FeedForward = Callable[[Tensor, Batch], Tensor]
 
 
 def swiglu(ops: Operators, gate_up: Tensor, as_int8: bool, counts: Tensor | None = None) -> Activations:
-    """`silu(gate) * up`. The kernel that also quantises can skip the rows past the experts' `counts`."""
+    """Compute `silu(gate) * up`.
+
+    The kernel that also quantises can skip the rows after the experts' `counts`.
+    """
     if not as_int8:
         return ops.npu_swiglu(gate_up)
     if not limits.swiglu_takes_counts(gate_up.shape[1], gate_up.dtype):
@@ -134,12 +140,13 @@ class MLP:
         self.ops = weights.device.ops
         self.attn_tp = weights.parallel.attn_tp
         self.gate_up = linear(*self.gate_up_shards(weights, hidden_size, width, biased))
-        self.sole_reader = self.gate_up  # of the input, so the norm before may quantise for it
+        # Only this layer reads the input, so the previous norm may quantise it.
+        self.sole_reader = self.gate_up
         local_width = self.attn_tp.shard(width)
         self.down = row_parallel_linear(weights / "down_proj", (hidden_size, width), local_width, biased)
 
     def gate_up_shards(self, weights: Weights, hidden_size: int, width: int, biased: bool) -> list[Shard]:
-        """Where the checkpoint has this rank's rows of gate and up. They are fused into one matmul."""
+        """Return where the checkpoint has this rank's rows of gate and up. They are fused into one matmul."""
         rows = self.attn_tp.shard(width)
         return [
             Shard(weights / "gate_proj", (width, hidden_size), rows, needs_bias=biased),
@@ -150,16 +157,19 @@ class MLP:
         return self.attn_tp.all_reduce(self.partial_sum(x))
 
     def partial_sum(self, x: Activations) -> Tensor:
-        """This rank's term of the output's sum."""
+        """Return this rank's partial sum of the output; the caller must all-reduce it."""
         return self.down(self.activate(self.gate_up(x)))
 
     def activate(self, gate_up: Tensor) -> Activations:
-        """From gate and up side by side, [T, 2 * width], to the input of down_proj."""
+        """Compute the input of down_proj from gate and up concatenated, [T, 2 * width]."""
         return swiglu(self.ops, gate_up, as_int8=self.down.takes_int8)
 
 
 def _local_tokens(attn_tp: Group, vocab_size: int) -> slice:
-    """This rank's shard of the vocabulary. All are of one size, but that the last can be smaller."""
+    """Return this rank's shard of the vocabulary.
+
+    All shards have one size, except that the last can be smaller.
+    """
     shard_size = ceil(vocab_size / attn_tp.size)
     start = attn_tp.rank * shard_size
     return slice(start, min(start + shard_size, vocab_size))
@@ -178,7 +188,7 @@ class Embedding:
     def __call__(self, token_ids: Tensor) -> Tensor:
         if self.attn_tp.size == 1:
             return F.embedding(token_ids, self.table).to(self.dtype)
-        # A token of another rank looks up some row here, and is then zeroed.
+        # A token that belongs to another rank looks up an arbitrary row here, and is then zeroed.
         rows = token_ids - self.local_tokens.start
         local_rows = rows.clamp(0, len(self.table) - 1)
         x = F.embedding(local_rows, self.table).to(self.dtype)
@@ -187,7 +197,10 @@ class Embedding:
 
 
 class LMHead:
-    """From hidden states to logits. Every rank of the attention group gets them all, and samples alike."""
+    """From hidden states to logits.
+
+    Every rank of the attention group gets all logits, and samples the same.
+    """
 
     def __init__(self, weights: Weights, shape: tuple[int, int], tied: Embedding | None = None) -> None:
         self.attn_tp = weights.parallel.attn_tp
@@ -208,7 +221,7 @@ class LMHead:
         return logits.float().contiguous()
 
     def _gather(self, logits: Tensor) -> Tensor:
-        """Put the ranks' shards side by side. The collective needs them all of one size."""
+        """Concatenate the ranks' shards. All-gather needs them all to have the same size."""
         num_rows, num_local = logits.shape
         logits = self.attn_tp.all_gather(F.pad(logits, (0, self.shard_size - num_local)))
         by_rank = logits.view(self.attn_tp.size, num_rows, self.shard_size)

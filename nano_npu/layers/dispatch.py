@@ -1,11 +1,15 @@
-"""How tokens reach the ranks that hold their experts, and how the results come back.
+"""MoE dispatch: how tokens reach the ranks that hold their experts, and how the results come back.
 
-An attention group has T tokens in a step, and each chooses k of E experts. There are three methods:
-all-gather, which serves every step and is all that one device needs; MC2, for decode over many devices; and
-all-to-all, for prefill. `Exchange.method` in device/parallel.py chooses among them.
+An attention group has T tokens in a step, and each token chooses k of E experts. `Experts` and `LocalExperts`
+compute this rank's experts. There are three dispatch methods, and `Exchange.method` in device/parallel.py
+chooses among them:
 
-Each method has `routed`, which routes, dispatches, computes and combines, and `finalize`, which adds the shared
-experts' partial sum and returns the layer's complete output [T, H].
+- All-gather works in every step, and is all that one device needs.
+- MC2 is for decode over many devices.
+- All-to-all is for prefill.
+
+Each method has two functions. `routed` routes, dispatches, computes and combines. `finalize` adds the shared
+experts' partial sum, and returns the layer's complete output [T, H].
 """
 
 import logging
@@ -43,12 +47,15 @@ Router = Callable[[Tensor], Choices]  # chooses k experts for each token of [T, 
 class ExpertGroups(NamedTuple):
     """What a grouped matmul needs besides its rows, which are sorted by expert."""
 
-    counts: Tensor  # the rows of each expert. Any rows after those are unwritten
+    counts: Tensor  # the number of rows of each expert; any later rows are uninitialised
     scale: Tensor | None  # of each row, if the rows are int8
 
 
 class Experts:
-    """The SwiGLU MLPs of consecutive experts that are quantised alike, for rows sorted by expert."""
+    """The SwiGLU MLPs of a *run*: consecutive experts with the same quantisation.
+
+    Rows are sorted by expert.
+    """
 
     def __init__(self, stacks: ExpertStacks, device: Device) -> None:
         self.ops = device.ops
@@ -59,7 +66,7 @@ class Experts:
         self.takes_int8 = all(layer.takes_int8 for layer in self.gate_up)
 
     def activate(self, rows: Tensor, groups: ExpertGroups) -> Activations:
-        """The first half of the MLPs: from [rows, H] to [rows, I]. It may overwrite int8 `rows`."""
+        """Compute the first half of the MLPs, from [rows, H] to [rows, I]. It may overwrite int8 `rows`."""
         outputs = []
         for layer in self.gate_up:
             x: Activations = rows
@@ -86,9 +93,10 @@ class LocalExperts:
 
     @cached_property
     def are_alike(self) -> bool:
-        """Whether every rank has one run, and all take the same kind of row.
+        """Whether every rank has one run, and all ranks take the same kind of row.
 
-        The ranks agree on it in their first forward pass. During loading, one's failure would hang the rest.
+        The ranks agree on this in their first forward pass. If they did so while loading, a failure on one
+        rank would hang the others.
         """
         world = self.parallel.world
         takes_int8 = self.runs[0].takes_int8
@@ -100,14 +108,14 @@ class LocalExperts:
 
     @property
     def allows_int8_rows(self) -> bool:
-        """Whether rows may be quantised before they travel."""
+        """Whether rows may be quantised before they are sent."""
         return self.are_alike and self.runs[0].takes_int8
 
     def __call__(self, x: Tensor, choices: Choices, scale: Tensor | None = None) -> Tensor:
-        """For each token, the weighted sum over those of its experts that are here. `scale` is for int8 x."""
+        """Return each token's weighted sum over its experts on this rank. `scale` is for int8 `x`."""
         outputs = []
         for run in self.runs:
-            # Each of these can take a GiB, so it goes as soon as it has been read.
+            # Each of these tensors can take a GiB, so it is freed as soon as it has been read.
             rows, groups, row_indices = self.sort(x, choices.topk_ids, run.ids, run.takes_int8, scale)
             hidden = run.activate(rows, groups)
             del rows
@@ -120,7 +128,10 @@ class LocalExperts:
     def sort(
         self, x: Tensor, topk_ids: Tensor, experts: range, as_int8: bool, scale: Tensor | None = None
     ) -> tuple[Tensor, ExpertGroups, Tensor]:
-        """A row for each choice of one of `experts`, sorted by expert; and where each choice went."""
+        """Make a row for each choice of one of `experts`, sorted by expert.
+
+        Also returns each choice's row index.
+        """
         rows, row_indices, counts, row_scale = self.device.ops.npu_moe_init_routing_v2(
             x,
             topk_ids,
@@ -135,7 +146,7 @@ class LocalExperts:
         return rows, ExpertGroups(counts, row_scale if as_int8 else None), row_indices
 
     def unsort(self, rows: Tensor, row_indices: Tensor, topk_weights: Tensor) -> Tensor:
-        """For each token, the weighted sum of its rows."""
+        """Return the weighted sum of each token's rows."""
         if self._are_spread or len(self.runs) > 1:
             # A choice that has no row has the index -1. The kernel does not check for that, but it skips
             # a row whose weight is zero.
@@ -149,7 +160,10 @@ class LocalExperts:
 
 
 class SlicedDispatcher:
-    """For the methods that send tokens. A group's ranks all hold the same ones, so each sends a slice."""
+    """The base of the methods that send tokens.
+
+    A group's ranks hold the same tokens, so each sends a slice.
+    """
 
     def __init__(self, attn_tp: Group, batch: Batch, group_rows: int) -> None:
         self.attn_tp = attn_tp
@@ -164,7 +178,7 @@ class SlicedDispatcher:
         return padded(x[self.first_row : self.first_row + self.num_rows], self.num_rows)
 
     def finalize(self, routed: Tensor, shared: Tensor | None) -> Tensor:
-        y = self.attn_tp.all_gather(routed)[: self.batch_rows]  # whole already, and not a term of a sum
+        y = self.attn_tp.all_gather(routed)[: self.batch_rows]  # already complete, and not a partial sum
         if shared is not None:
             y = y + self.attn_tp.all_reduce(shared)
         return y
@@ -177,16 +191,16 @@ def row_numbers(start: int, end: int, like: Tensor) -> Tensor:
 def padded(x: Tensor, num_rows: int) -> Tensor:
     if len(x) == num_rows:
         return x
-    if len(x) == 0:  # a card's operators refuse empty inputs
+    if len(x) == 0:  # an NPU's operators reject empty inputs
         return x.new_zeros(num_rows, x.shape[1])
     return F.pad(x, (0, 0, 0, num_rows - len(x)))
 
 
-# The method that serves every step. Its traffic and memory grow with the number of attention groups.
-
-
 class AllGatherDispatcher:
-    """Every rank sees every attention group's tokens, and answers for the experts that it holds."""
+    """The method that works in every step. Its traffic and memory grow with the number of attention groups.
+
+    Every rank gets every attention group's tokens, and computes the experts that it holds.
+    """
 
     def __init__(self, device: Device, parallel: Parallel, batch: Batch) -> None:
         self.dp = parallel.dp
@@ -196,7 +210,7 @@ class AllGatherDispatcher:
         if self.dp.size > 1:  # the collectives need one size
             self.longest = batch.step.shape.num_tokens
 
-        # Rows of padding are alike, so they would all choose the same experts, and hold up those ranks.
+        # Padding rows are identical, so they would all choose the same experts and slow down those ranks.
         self.is_padding: Tensor | None = None
         if parallel.whole_experts and parallel.world.size > 1:
             num_tokens = self.dp.all_gather(batch.on_device.num_tokens)
@@ -218,11 +232,11 @@ class AllGatherDispatcher:
         return self.attn_tp.all_reduce(routed)
 
 
-# The method for decode: two operators that exchange the tokens themselves, and that a graph can hold.
-
-
 class Mc2Dispatcher(SlicedDispatcher):
-    """A rank routes its own tokens, and each goes straight to the ranks of its experts."""
+    """The method for decode: two operators that exchange the tokens themselves, and that a graph can capture.
+
+    A rank routes its own tokens, and each token goes directly to the ranks of its experts.
+    """
 
     def __init__(self, device: Device, parallel: Parallel, batch: Batch) -> None:
         # All ranks must pass the same number of rows. Those that are masked are not sent.
@@ -262,11 +276,11 @@ class Mc2Dispatcher(SlicedDispatcher):
         return y.masked_fill_(self.is_padding, 0)
 
 
-# The method for prefill: a rank receives exactly its experts' rows, so the host must know how many.
-
-
 class AllToAllDispatcher(SlicedDispatcher):
-    """A rank routes its own tokens, sorts their choices by expert, and sends each rank its part."""
+    """The method for prefill. A rank receives exactly its experts' rows, so the host must know how many.
+
+    A rank routes its own tokens, sorts their choices by expert, and sends each rank its part.
+    """
 
     def __init__(self, device: Device, parallel: Parallel, batch: Batch) -> None:
         super().__init__(parallel.attn_tp, batch, group_rows=len(batch.on_device.token_ids))
@@ -293,11 +307,14 @@ class AllToAllDispatcher(SlicedDispatcher):
     def _run_round(
         self, rows: Tensor, scale: Tensor | None, counts: np.ndarray, experts: LocalExperts, results: Tensor
     ) -> None:
-        """If this rank is among the round's sources, `results` gets the experts' output for its `rows`."""
+        """Run one round.
+
+        If this rank is one of its sources, write the experts' output for `rows` to `results`.
+        """
         arriving = counts[:, self.world.rank]  # [source, expert], in the order of the rows
         receive_sizes = arriving.sum(1).tolist()
         send_sizes = counts[self.world.rank].sum(1).tolist()
-        num_rows = max(sum(receive_sizes), 1)  # a card's operators refuse empty inputs
+        num_rows = max(sum(receive_sizes), 1)  # an NPU's operators reject empty inputs
         if self.exchange.is_profiling:
             num_rows = self.exchange.round_rows
 
@@ -317,8 +334,8 @@ class AllToAllDispatcher(SlicedDispatcher):
 def rounds(counts: np.ndarray, max_rows: int) -> Iterator[np.ndarray]:
     """Split the table [source, destination, expert] by source, so that no rank gets over `max_rows` at once.
 
-    One round is usual. Where many tokens choose the same experts, a step takes longer and no more memory.
-    A single source never has that many rows.
+    Usually there is one round. If many tokens choose the same experts, the step takes more rounds instead of
+    more memory. A single source never sends more than `max_rows`.
     """
     this_round = np.zeros_like(counts)
     arriving = np.zeros(len(counts), int)
@@ -340,7 +357,7 @@ _DISPATCHERS = {
 
 
 def dispatcher_for(batch: Batch, experts: LocalExperts) -> Any:
-    """A step's layers share a dispatcher, so that its mask of the padding is made once."""
+    """Return the dispatcher for a layer. A step's layers share it, so that the padding mask is made once."""
     exchange = experts.parallel.exchange
     method = exchange.method(batch.step, layer_suits_mc2=bool(exchange.mc2) and experts.are_alike)
     if method not in batch.shared:

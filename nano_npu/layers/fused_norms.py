@@ -1,6 +1,6 @@
-"""Norms that quantise for the layer they feed, which saves a kernel and a trip through memory.
+"""Norms that also quantise the input of the next layer, which saves a kernel and a pass over memory.
 
-A mixer or an MLP asks for this by naming, as its `sole_reader`, the one linear layer that reads its input.
+A mixer or an MLP enables this by setting `sole_reader` to the only linear layer that reads its input.
 """
 
 import torch
@@ -14,7 +14,7 @@ from nano_npu.quant import Linear, Quantized, StaticLinear
 def norm_before(
     part: object, norm: RMSNorm, device: Device
 ) -> "RMSNorm | DynamicQuantNorm | StaticQuantNorm":
-    """`norm`, fused with the quantising of `part`'s input if there is any."""
+    """Return `norm`, fused with the quantisation of `part`'s input if that input is quantised."""
     reader: Linear | None = getattr(part, "sole_reader", None)
     if reader is None or type(norm) is not RMSNorm:  # a subclass may compute something else
         return norm
@@ -26,7 +26,7 @@ def norm_before(
 
 
 class DynamicQuantNorm:
-    """Gives int8, with a scale for each token."""
+    """A norm that returns int8, with a scale for each token."""
 
     def __init__(self, norm: RMSNorm) -> None:
         self.norm = norm
@@ -42,7 +42,7 @@ class DynamicQuantNorm:
 
 
 class StaticQuantNorm:
-    """Gives int8, by the scale and offset that its reader was calibrated to."""
+    """A norm that returns int8, with the calibrated scale and offset of the layer that reads it."""
 
     def __init__(self, norm: RMSNorm, reader: StaticLinear, device: Device) -> None:
         self.norm = norm

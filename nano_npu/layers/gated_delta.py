@@ -23,7 +23,7 @@ _NORM_EPS = 1e-6
 
 
 class _Run(NamedTuple):
-    """Neighbouring requests of equal length, which share their calls. A decode batch is one run."""
+    """Consecutive requests of equal length, which share operator calls. A decode batch is one run."""
 
     requests: slice
     rows: slice
@@ -32,7 +32,7 @@ class _Run(NamedTuple):
 
 
 class GatedDeltaRule(CachedLayer):
-    """A slot holds the convolution's last inputs, and the rule's state."""
+    """The gated delta rule. A state slot holds the convolution's last inputs, and the rule's state."""
 
     def __init__(
         self, device: Device, kernel: Tensor, num_key_heads: int, state_shape: tuple[int, int, int]
@@ -73,7 +73,7 @@ class GatedDeltaRule(CachedLayer):
         return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
     def _convolve(self, batch: Batch, run: _Run, qkv: Tensor) -> Tensor:
-        """Products and sums, because A2 and A3 have no convolution that a graph can hold."""
+        """Convolve with products and sums: A2 and A3 have no convolution that a graph can capture."""
         conv_states, _ = self.cache
         earlier = conv_states.index_select(0, batch.on_device.state_reads[run.requests])
         inputs = torch.cat([earlier, qkv.to(earlier.dtype).unflatten(0, (-1, run.length))], dim=1)
@@ -101,11 +101,14 @@ class GatedDeltaRule(CachedLayer):
     def _token_by_token(
         self, batch: Batch, run: _Run, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]
     ) -> Tensor:
-        """It works in the pool itself, where `before_step` has put each request's state."""
+        """Run the recurrent operator.
+
+        It works in the pool, where `before_step` has put each request's state.
+        """
         _, states = self.cache
         ops: Any = self.device.ops
         if self.device.limited and run.length > limits.MAX_RECURRENT_TOKENS:
-            ops = operators  # the definition, for this call alone
+            ops = operators  # the definition (reference implementation), for this call only
         return ops.npu_recurrent_gated_delta_rule(
             q,
             k,
@@ -119,7 +122,10 @@ class GatedDeltaRule(CachedLayer):
     def _in_chunks(
         self, batch: Batch, run: _Run, q: Tensor, k: Tensor, v: Tensor, arguments: dict[str, Any]
     ) -> Tensor:
-        """A card's kernel takes and returns the state in bfloat16, whatever the pool holds."""
+        """Run the chunked operator.
+
+        An NPU's kernel takes and returns bfloat16 state, whatever the pool holds.
+        """
         _, states = self.cache
         state = states.index_select(0, batch.on_device.state_reads[run.requests]).to(self.dtype)
         out, state = self.device.ops.npu_chunk_gated_delta_rule(q, k, v, initial_state=state, **arguments)
@@ -132,10 +138,10 @@ class GatedDeltaRule(CachedLayer):
         )
 
     def before_step(self, batch: Batch) -> None:
-        """The recurrent operator can start only from a slot that it writes. Copy any other state there.
+        """Copy states into place: the recurrent operator can start only from a slot that it also writes.
 
-        That is for a request that starts from zeros or a snapshot, leaves a snapshot, or has fewer drafts
-        than before. Most steps have none, so the copies stay out of the graph.
+        A copy is needed if the request starts from zeros or a snapshot, saves a snapshot, or has fewer drafts
+        than before. Most steps need none, so the copies stay outside the graph.
         """
         if "state_moves" not in batch.shared:
             batch.shared["state_moves"] = _state_moves(batch, self.device)
@@ -146,7 +152,7 @@ class GatedDeltaRule(CachedLayer):
 
 
 def _state_moves(batch: Batch, device: Device) -> Tensor | None:
-    """[2, moves]: the slots to copy from and to, if there are any."""
+    """Return the slots to copy from and to, [2, moves], or None if there are none."""
     host: Any = batch.on_host
     first_rows = host.query_ends - host.query_lens
     destinations = host.state_writes[first_rows + host.state_starts - 1]
@@ -174,5 +180,5 @@ def _runs(batch: Batch) -> list[_Run]:
 
 
 def _last_slots(batch: Batch, run: _Run) -> Tensor:
-    """Where the state goes after each request's last token."""
+    """Return the slot for the state after each request's last token."""
     return batch.on_device.state_writes[run.rows][run.length - 1 :: run.length]

@@ -17,7 +17,7 @@ from nano_npu.quant import Activations, DynamicLinear, Linear, Quantized, as_int
 
 
 class Projection(NamedTuple):
-    """A matmul down to a latent, and the norm of that."""
+    """A down-projection to a latent, and the latent's norm."""
 
     linear: Linear
     norm: RMSNorm
@@ -56,7 +56,7 @@ class LatentInputs:
         norm = self.kv_down.norm
         ops = norm.ops
         latent_cache, rope_cache = self.core.cache[:2]
-        if self.is_interleaved and norm.bias is None:  # one operator has this rope, and no bias
+        if self.is_interleaved and norm.bias is None:  # the fused operator has only this rope, and no bias
             ops.npu_kv_rmsnorm_rope_cache(
                 kv[:, None, None],
                 norm.weight,
@@ -89,7 +89,10 @@ class Prolog:
 
     @staticmethod
     def fits(inputs: LatentInputs) -> bool:
-        """It takes no bias, and only NZ weights, which are those of int8 layers on a card."""
+        """Return whether the operator can be used.
+
+        It takes no bias, and only NZ weights: int8 layers on an NPU.
+        """
         device = inputs.core.device
         layers = _int8_layers(inputs)
         all_are_int8 = len(layers) == 3
@@ -108,7 +111,7 @@ class Prolog:
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> tuple[LatentQueries, Activations]:
         inputs = self.inputs
         core = inputs.core
-        if not core.absorbs_all(batch):  # long prompts need the queries as they were
+        if not core.absorbs_all(batch):  # long prompts need queries that are not absorbed
             return inputs(x, rotate, batch)
 
         q_down, q_up, kv_down = self.layers
@@ -140,7 +143,7 @@ class Prolog:
 
 
 def _int8_layers(inputs: LatentInputs) -> list[DynamicLinear]:
-    """Those of q's two matmuls and kv's one that are int8 with a scale for each token."""
+    """Return those of the three projections (two for q, one for kv) that are int8 with per-token scales."""
     q_down = inputs.q_down.linear if inputs.q_down else None
     layers = [q_down, inputs.q_up, inputs.kv_down.linear]
     return [layer for layer in layers if isinstance(layer, DynamicLinear)]

@@ -1,4 +1,4 @@
-"""A mixture of experts: the routers, the experts' MLPs, and the layer that joins them.
+"""A mixture of experts (MoE): the routers and the layer. `dispatch.py` runs the experts.
 
 There are E experts of width I, and each token chooses k.
 """
@@ -54,7 +54,7 @@ class GroupedRouter:
 
         gate = (weights / "weight").load([config.num_experts, config.hidden_size], dtype=torch.float32)
         self.gate = self.device.pack(gate, "linear")
-        self.bias: Tensor | None = None  # it sways the choice, but not the weights
+        self.bias: Tensor | None = None  # it affects which experts are chosen, but not their weights
         if sigmoid:
             self.bias = (weights / "e_score_correction_bias").load([config.num_experts], dtype=torch.float32)
 
@@ -79,16 +79,16 @@ class GroupedRouter:
         return Choices(topk_weights, topk_ids)
 
 
-# The names by which the porting guide, and so each family, builds a router.
+# The names that the families and the porting guide use to build a router.
 softmax_router = SoftmaxRouter
 grouped_router = GroupedRouter
 
 
 class MoE:
-    """Route, dispatch, compute, combine. Like every `FeedForward`, it sums over the ranks itself.
+    """An MoE layer: route, dispatch, compute, combine. Like every `FeedForward`, it does its own all-reduce.
 
-    `shared` gives this rank's term of the shared experts' output. `width` is that of one expert, for a
-    family whose config does not call it `moe_intermediate_size`.
+    `shared` returns this rank's partial sum of the shared experts' output. `width` is the width of one
+    expert, for a family whose config does not call it `moe_intermediate_size`.
     """
 
     def __init__(

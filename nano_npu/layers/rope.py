@@ -1,4 +1,4 @@
-"""Rotary position embeddings. Angles are computed once per step, so there is no table to outgrow.
+"""Rotary position embeddings (RoPE). Angles are computed in each step, so no table limits the length.
 
 The first R values of a head are rotated, in R / 2 pairs that each have a frequency.
 """
@@ -20,10 +20,10 @@ Settings = dict[str, Any]  # `ModelConfig.rope`
 
 @dataclass
 class Rotation:
-    """One step's angles, which every layer shares. The R / 2 of them are repeated, as two halves."""
+    """One step's angles, which every layer shares. The R / 2 angles are repeated, as two halves."""
 
     ops: Any
-    cos: Tensor  # [1, T, 1, R]; the operator refuses 1,000 or more on its first axis
+    cos: Tensor  # [1, T, 1, R]; the operator rejects a first axis of 1,000 or more
     sin: Tensor
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -35,7 +35,7 @@ class Rotation:
         return self.ops.npu_rotary_mul(x[None], self.cos, self.sin)[0]
 
     def both(self, q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:
-        """Rotate queries and keys, by one kernel if any takes their sizes. It may overwrite them."""
+        """Rotate queries and keys, with one kernel if one supports their sizes. It may overwrite them."""
         size = self.cos.shape[-1]
         head_dim = q.shape[-1]
         num_heads = q.shape[1] + k.shape[1]
@@ -65,7 +65,10 @@ class Rotation:
         return torch.arange(len(table), device=table.device), table
 
     def interleaved(self, x: Tensor) -> Tensor:
-        """Pair neighbours instead. The results come out reordered, alike for queries and keys."""
+        """Rotate pairs of neighbouring values instead.
+
+        The results are reordered, equally for queries and keys.
+        """
         size = self.cos.shape[-1]
         if size < x.shape[-1]:
             return torch.cat([self.interleaved(x[..., :size]), x[..., size:]], dim=-1)
@@ -114,7 +117,10 @@ def base_frequencies(theta: float, size: int) -> Tensor:
 
 
 def interleaved_axes(sections: Sequence[int], size: int) -> Tensor:
-    """M-RoPE whose frequencies take turns: time, row, column, time, ... `sections` counts those of each."""
+    """Return the axes for interleaved M-RoPE: time, row, column, time, ...
+
+    `sections` counts each axis's share.
+    """
     axes = torch.zeros(size // 2, dtype=torch.int32)
     period = len(sections)
     for axis in range(1, period):  # time keeps the rest
@@ -126,13 +132,13 @@ def interleaved_axes(sections: Sequence[int], size: int) -> Tensor:
 
 
 def _scaled(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
-    """Stretch the context by slowing the low frequencies. Also returns a gain for cos and sin."""
+    """Extend the context by lowering the low frequencies. Also returns a gain for cos and sin."""
     kind = settings["rope_type"]
     gain = 1.0
     if kind == "default":
         return frequencies, gain
 
-    # The ramp is 0 or less for a frequency that stays, and 1 or more for one that is fully slowed.
+    # The ramp is 0 or less for an unchanged frequency, and 1 or more for a fully scaled one.
     if kind == "linear":
         ramp = torch.ones_like(frequencies)
     elif kind == "llama3":
@@ -153,7 +159,7 @@ def _scaled(frequencies: Tensor, settings: Settings) -> tuple[Tensor, float]:
 
 
 def _yarn_ramp(num_frequencies: int, settings: Settings) -> Tensor:
-    """Linear in a frequency's index, between those that make `beta_fast` and `beta_slow` turns."""
+    """Return a ramp that is linear in a frequency's index, from `beta_fast` turns to `beta_slow` turns."""
     trained_len = settings["original_max_position_embeddings"]
 
     def index_with(turns: float) -> float:
@@ -171,5 +177,5 @@ def _yarn_ramp(num_frequencies: int, settings: Settings) -> Tensor:
 
 
 def yarn_gain(settings: Settings, strength: float = 1) -> float:
-    """YaRN sharpens attention by this much, to make up for the longer context."""
+    """Return the factor by which YaRN sharpens attention, to compensate for the longer context."""
     return 1 + 0.1 * strength * math.log(max(settings["factor"], 1))

@@ -1,4 +1,7 @@
-"""The model families, by the architecture that config.json names. The engine knows none by name."""
+"""The model families, by the architecture in config.json, and the check that a model divides over the ranks.
+
+The rest of the engine never refers to a family by name.
+"""
 
 from nano_npu.config import EngineConfig
 from nano_npu.model_config import ModelConfig
@@ -31,9 +34,11 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "GlmMoeDsaForCausalLM": Glm5,
 }
 
+_MAX_SUGGESTED_RANKS = 128
+
 
 def find_family(config: ModelConfig) -> type[Model]:
-    """The class that runs this model, once it has accepted the config."""
+    """Return the class that runs this model, after checking the config."""
     architecture = config.architecture
     if architecture not in ARCHITECTURES:
         architecture = _implied_architecture(config)
@@ -50,11 +55,11 @@ def find_family(config: ModelConfig) -> type[Model]:
 
 
 def _implied_architecture(config: ModelConfig) -> str | None:
-    """The one that `model_type` stands for, if the saved name is missing or has a prefix such as FSDP."""
+    """Infer the architecture from `model_type`, if the saved name is missing or has a prefix like FSDP."""
     model_type = str(config.get("model_type")).removesuffix("_text")
     task = "ForConditionalGeneration" if config.get("vision_config") else "ForCausalLM"
     implied = _folded(model_type + task)
-    # Any other name is that of another head, such as a classifier's.
+    # Any other name belongs to a different task, such as classification.
     if config.architecture and not _folded(config.architecture).endswith(implied):
         return None
     return next((name for name in ARCHITECTURES if _folded(name) == implied), None)
@@ -64,14 +69,11 @@ def _folded(name: str) -> str:
     return name.replace("_", "").lower()
 
 
-# Whether a model divides over the ranks that were asked for.
-
-
-_MAX_SUGGESTED_RANKS = 128
-
-
 def check_layout(model: ModelConfig, config: EngineConfig) -> None:
-    """Refuse a layout that would cut through a head or a whole expert, and name those that would not."""
+    """Reject a parallel layout that would split a head, or an expert under EP.
+
+    The error lists valid layouts.
+    """
     head_count_keys = find_family(model).head_count_keys
 
     def obstacle(tp_size: int, dp_size: int) -> str | None:
@@ -83,8 +85,8 @@ def check_layout(model: ModelConfig, config: EngineConfig) -> None:
         num_kv_heads = model.num_key_value_heads
         if num_kv_heads % group_size and group_size % num_kv_heads:  # neither split nor replicated evenly
             return f"its {num_kv_heads} KV heads over {group}"
-        has_whole_experts = config.enable_expert_parallel or dp_size > 1
-        if has_whole_experts and model.num_experts % tp_size:
+        is_expert_parallel = config.enable_expert_parallel or dp_size > 1
+        if is_expert_parallel and model.num_experts % tp_size:
             return f"its {model.num_experts} experts over {tp_size} ranks"
         return None
 

@@ -1,4 +1,4 @@
-"""What the engine asks of a model and of a draft head. `llama.py` is the first answer."""
+"""The interfaces of a model and of a draft head. `llama.py` is the first implementation to read."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -14,17 +14,20 @@ from nano_npu.model_config import ModelConfig
 
 
 class Mixer(Protocol):
-    """The half of a layer that looks at other tokens. It returns this rank's term of a sum."""
+    """The half of a layer that looks at other tokens.
+
+    It returns a partial sum; the caller must all-reduce it.
+    """
 
     @property
     def core(self) -> CachedLayer:
-        """The part of it that has a cache."""
+        """The part of the mixer that has a cache."""
 
     def __call__(self, x: Tensor, rotate: Rotation, batch: Batch) -> Tensor: ...
 
 
 class Layer(Protocol):
-    """A decoder layer. The hidden state is `x + residual`, before it and after it."""
+    """A decoder layer. In both its input and its output, the hidden state is `x + residual`."""
 
     mixer: Mixer
 
@@ -52,12 +55,15 @@ class Model:
     def __call__(
         self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
     ) -> tuple[Tensor, list[Tensor]]:
-        """The final hidden states [T, H], and for a draft head the inputs of the layers in `aux_layers`."""
+        """Return the final hidden states [T, H], and the inputs of the layers in `aux_layers`.
+
+        Only a draft head needs those inputs. The index `len(layers)` means the final norm's input.
+        """
         raise NotImplementedError
 
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:
-        """Refuse settings that the family would compute wrongly. It runs before any weight is read."""
+        """Reject settings that the family would compute wrongly. This runs before any weight is read."""
         activation = config.get("hidden_act")
         if activation is not None and activation not in cls.activations:
             raise ValueError(
@@ -66,26 +72,29 @@ class Model:
 
     @classmethod
     def check_context(cls, config: ModelConfig, max_model_len: int) -> None:
-        """Refuse a context longer than the family computes rightly. It too runs before the weights load."""
+        """Reject a context longer than the family can compute correctly.
+
+        This runs before any weight is read.
+        """
 
     def make_mtp(self, weights: Weights) -> "DraftHead":
-        """The multi-token prediction layer that some checkpoints carry."""
+        """Build the multi-token prediction (MTP) layer that some checkpoints include."""
         raise ValueError("this model has no MTP layer; use the method ngram or eagle3 in speculative_config")
 
 
 class DraftHead:
-    """Given the state at one position and the token at the next, it proposes the token after that."""
+    """Proposes a draft token, from the hidden state at one position and the token at the next."""
 
     aux_layers: Sequence[int] = ()  # the model's layers whose inputs it reads
     layer: Layer
     lm_head: LMHead
 
     def first_state(self, hidden: Tensor, aux_states: list[Tensor]) -> Tensor:
-        """The states [T, H] to start from, given what the model returned."""
+        """Return the states [T, H] for the first pass, given the model's outputs."""
         return hidden
 
     def __call__(self, token_ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        """The hidden states to propose from, and the states for the next draft."""
+        """Return the hidden states to propose from, and the states for the next pass."""
         raise NotImplementedError
 
     def propose(self, hidden: Tensor) -> Tensor:

@@ -37,9 +37,9 @@ _LATENT_NORM_EPS = 1e-6  # whatever the config says
 
 
 class Indexer:
-    """V3.2's cheap scores, by which each query picks its keys. Every rank has all of it, and picks alike.
+    """V3.2's indexer: cheap scores by which each query selects its keys. It is replicated on every rank.
 
-    The original also applies a Hadamard rotation and constant factors, which change no ranking.
+    The original also applies a Hadamard rotation and constant factors, which do not change the ranking.
     """
 
     def __init__(self, weights: Weights, config: ModelConfig, interleaved_rope: bool = False) -> None:
@@ -68,7 +68,7 @@ class Indexer:
 class MLA:
     """The projections around multi-head latent attention, which is sparse if it is given an indexer.
 
-    Each rank has some of the heads, and returns its term of the output's sum. All have the whole latent.
+    Each rank has some of the heads, and returns a partial sum of the output. The latent is replicated.
     """
 
     def __init__(self, weights: Weights, config: ModelConfig, indexer: Indexer | None = None) -> None:
@@ -117,7 +117,7 @@ class MLA:
 
         inputs = LatentInputs(self.core, q_down, q_up, kv_down, config.get("rope_interleave", True))
         self.inputs: LatentInputs | Prolog = inputs
-        indexer_takes_int8 = indexer is None or indexer.q_proj.takes_int8  # as the prolog's query latent is
+        indexer_takes_int8 = indexer is None or indexer.q_proj.takes_int8  # the prolog's query latent is int8
         if Prolog.fits(inputs) and indexer_takes_int8:
             self.inputs = Prolog(inputs)
 
@@ -131,7 +131,10 @@ class MLA:
 
 
 def _read_up_projections(weights: Weights, config: ModelConfig) -> UpProjections:
-    """As floats: absorbing multiplies by this small matrix from the side that no quantised operator can."""
+    """Read the up-projections as floats.
+
+    The absorbed form multiplies by this small matrix transposed, which no quantised operator can do.
+    """
     device = weights.device
     num_heads = config.num_attention_heads
     sizes = [config.qk_nope_head_dim, config.v_head_dim]  # each head has its key's rows, then its value's
@@ -206,7 +209,7 @@ class DeepseekV3(DeepseekV2):
             input_proj=layer / "eh_proj",
             final_norm=layer / "shared_head.norm",
         )
-        # These two are copies of the model's, unless a quantiser has rotated those.
+        # These two are copies of the model's, unless a quantiser has rotated the model's.
         shape = (config.vocab_size, config.hidden_size)
         if layer.has("embed_tokens.weight"):
             mtp.embed = Embedding(layer / "embed_tokens", shape)

@@ -1,4 +1,4 @@
-"""Draft heads: one layer, with KV of its own, that proposes tokens from the model's hidden states."""
+"""Draft heads: one layer with its own KV cache, which proposes tokens from the model's hidden states."""
 
 from collections.abc import Callable
 
@@ -49,7 +49,7 @@ class Mtp(DraftHead):
 
 
 class _Eagle3Layer:
-    """A Llama layer whose attention reads a token's embedding and a state, side by side."""
+    """A Llama layer whose attention reads a token's embedding concatenated with a hidden state."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         size = config.hidden_size
@@ -63,7 +63,7 @@ class _Eagle3Layer:
     def __call__(
         self, x: Tensor, residual: Tensor | None, rotate: Rotation, batch: Batch
     ) -> tuple[Tensor, Tensor]:
-        """`x` is the embedding and `residual` the state. Only the state is carried past attention."""
+        """`x` is the embedding and `residual` the state. Only the state is added back after attention."""
         assert residual is not None
         x = torch.cat([self.token_norm(x), self.state_norm(residual)], dim=1)
         x = self.tp.all_reduce(self.mixer(x, rotate, batch))
@@ -72,7 +72,7 @@ class _Eagle3Layer:
 
 
 class Eagle3(DraftHead):
-    """A layer in a checkpoint of its own, which reads three depths of the model.
+    """An EAGLE3 head: a layer in its own checkpoint, which reads the model's states at three depths.
 
     `unrotate` restores the model's states and embeddings, if a quantiser has rotated them.
     """
@@ -89,7 +89,7 @@ class Eagle3(DraftHead):
             )
         size = config.hidden_size
         depth = len(model.layers)
-        # The head reads the inputs of these layers. Its config names the layers whose outputs they are.
+        # The head reads the inputs of these layers. Its config lists the layers before them.
         named = config.get("eagle_config", {}).get("eagle_aux_hidden_state_layer_ids")
         self.aux_layers = [index + 1 for index in named] if named else [2, depth // 2, depth - 3]
 
@@ -115,7 +115,7 @@ class Eagle3(DraftHead):
         self.layer = _Eagle3Layer(weights / layer_name, config)
         self.norm = RMSNorm(weights / "norm", size, config.rms_norm_eps)
 
-        # It scores only the commoner tokens. Its token i is the model's i + d2t[i].
+        # The head scores only the most frequent tokens. Its token i is the model's token i + d2t[i].
         draft_vocab_size = config.get("draft_vocab_size", config.vocab_size)
         self.lm_head = LMHead(weights / "lm_head", (draft_vocab_size, size))
         token_ids = torch.arange(draft_vocab_size)
@@ -130,7 +130,8 @@ class Eagle3(DraftHead):
         return self.fc(torch.cat([self.unrotate(state) for state in aux_states], dim=1))
 
     def __call__(self, token_ids: Tensor, state: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-        rotate = self.rope(batch.on_device.positions[:, :1])  # it knows one axis, even if the model has more
+        # The head uses one position axis, even with M-RoPE.
+        rotate = self.rope(batch.on_device.positions[:, :1])
         x, residual = self.layer(self.embed(token_ids), state, rotate, batch)
         return self.norm.add(x, residual)
 

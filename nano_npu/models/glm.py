@@ -11,7 +11,7 @@ class Glm4Moe(DeepseekV3):
     """Grouped-query attention in place of MLA, with a bias on q, k and v but never on the output."""
 
     def rope_size(self) -> int:
-        return Llama.rope_size(self)  # a share of the head, where MLA has a key for it
+        return Llama.rope_size(self)  # a fraction of the head size; MLA reads a config key instead
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         config = self.config
@@ -21,7 +21,7 @@ class Glm4Moe(DeepseekV3):
 
 
 class Glm5(DeepseekV3):
-    """DeepSeek-V3.2's sparse attention, with an indexer whose rope pairs neighbours."""
+    """DeepSeek-V3.2's sparse attention, with an indexer that uses interleaved rope."""
 
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:
@@ -38,7 +38,10 @@ class Glm5(DeepseekV3):
 
 
 def _shares_picks(config: ModelConfig) -> bool:
-    """A config can say so by a list, by a pattern such as "FSSF", or by a period."""
+    """Return whether layers share an indexer.
+
+    A config says so by a list, a pattern such as "FSSF" or a period.
+    """
     kinds = config.get("indexer_types") or config.get("index_topk_pattern")
     if kinds:
         return any(kind in ("shared", "S") for kind in kinds)

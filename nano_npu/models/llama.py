@@ -1,4 +1,4 @@
-"""Llama: the decoder that every other family changes a part of.
+"""Llama: the base decoder. Every other family overrides parts of it.
 
 Activations are flat: [T, H] for the T tokens of a step, whichever requests they belong to.
 """
@@ -22,16 +22,16 @@ MakeNorm = Callable[[Weights, int], RMSNorm]
 
 
 class SelfAttention:
-    """Grouped-query attention. Each rank has some of the heads, and returns its term of the output's sum."""
+    """Grouped-query attention. Each rank has some of the heads, and returns a partial sum of the output."""
 
-    vectors_per_query = 1  # of size `head_dim`, that q_proj gives each head
+    vectors_per_query = 1  # how many vectors of size `head_dim` q_proj produces for each head
 
     def __init__(
         self,
         weights: Weights,
         config: ModelConfig,
         *,
-        qkv_bias: bool = False,  # true insists on a bias; otherwise there is one if the checkpoint has it
+        qkv_bias: bool = False,  # True requires a bias; otherwise one is used if the checkpoint has it
         o_bias: bool = False,
         qk_norm: MakeNorm | None = None,
         scale: float | None = None,
@@ -42,7 +42,7 @@ class SelfAttention:
         head_dim = config.head_dim
         spec = AttentionSpec(
             num_heads=num_heads // tp.size,
-            num_kv_heads=max(config.num_key_value_heads // tp.size, 1),  # too few to split are replicated
+            num_kv_heads=max(config.num_key_value_heads // tp.size, 1),  # replicated if there are too few
             head_dim=head_dim,
             scale=scale or head_dim**-0.5,
         )
@@ -51,7 +51,8 @@ class SelfAttention:
         self.qkv_counts = [spec.num_heads * self.vectors_per_query, spec.num_kv_heads, spec.num_kv_heads]
 
         self.qkv_proj = linear(*self.qkv_shards(weights, config, input_size or config.hidden_size, qkv_bias))
-        self.sole_reader = self.qkv_proj  # of the input, so the norm before may quantise for it
+        # Only this layer reads the input, so the previous norm may quantise it.
+        self.sole_reader = self.qkv_proj
         self.o_proj = row_parallel_linear(
             weights / "o_proj",
             shape=(config.hidden_size, num_heads * head_dim),
@@ -62,7 +63,7 @@ class SelfAttention:
         self.k_norm = qk_norm(weights / "k_norm", head_dim) if qk_norm else None
 
     def qkv_shards(self, weights: Weights, config: ModelConfig, input_size: int, bias: bool) -> list[Shard]:
-        """Where the checkpoint has this rank's heads of q, k and v. They are fused into one matmul."""
+        """Return where the checkpoint has this rank's heads of q, k and v. They are fused into one matmul."""
 
         def shard(name: str, num_heads: int, width: int) -> Shard:
             rows = weights.parallel.attn_tp.shard(num_heads, width)
@@ -80,7 +81,7 @@ class SelfAttention:
         return self.o_proj(self.attend(q, k, v, rotate, batch))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, rotate: Rotation, batch: Batch) -> Tensor:
-        """From heads [T, heads, head_dim] to the input of o_proj."""
+        """Compute the input of o_proj from the heads, each [T, heads, head_dim]."""
         if self.q_norm and self.k_norm:
             q = self.q_norm(q)
             k = self.k_norm(k)
@@ -91,7 +92,7 @@ class SelfAttention:
 class DecoderLayer:
     """`h += mixer(norm(h))`, then `h += mlp(norm(h))`.
 
-    h travels as two terms, `x` and `residual`, so that the next norm's kernel can do each addition.
+    h is passed as two tensors, `x` and `residual`, so that the next norm's kernel can do each addition.
     """
 
     def __init__(self, weights: Weights, size: int, norm: MakeNorm, mixer: Mixer, mlp: FeedForward) -> None:
@@ -112,7 +113,7 @@ class DecoderLayer:
 
 
 class Llama(Model):
-    """The embedding, the layers and a last norm. A family overrides those of the hooks below that differ."""
+    """The embedding, the layers and a final norm. A family overrides the hooks below where it differs."""
 
     prefix = "model"  # of the checkpoint's names, apart from the LM head's
     mlp_name = "mlp"
@@ -184,11 +185,11 @@ class Llama(Model):
         return Rope.from_config(weights.device, self.config.rope, self.rope_size(), self.rope_axes())
 
     def rope_size(self) -> int:
-        """How many of a head's values are rotated."""
+        """Return how many of a head's values are rotated."""
         return int(self.config.head_dim * self.config.rope["partial_rotary_factor"])
 
     def rope_axes(self) -> Tensor | None:
-        """For M-RoPE, the axis of a position that each frequency follows."""
+        """For M-RoPE, return the position axis that each frequency uses."""
         return None
 
     def make_lm_head(self, weights: Weights) -> LMHead:
@@ -197,6 +198,7 @@ class Llama(Model):
         return LMHead(weights, (config.vocab_size, config.hidden_size), tied)
 
     def was_dropped(self, weights: Weights, name: str) -> bool:
-        """Whether a tensor is missing: fine-tunes often drop a part that their config still lists."""
-        is_dummy = not weights.has(f"{self.prefix}.norm.weight")  # dummy weights list nothing, and supply all
+        """Return whether a tensor is missing. Fine-tunes often drop a part that their config still lists."""
+        # Dummy weights list no tensors, but supply any.
+        is_dummy = not weights.has(f"{self.prefix}.norm.weight")
         return not is_dummy and not weights.has(name)

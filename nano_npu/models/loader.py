@@ -46,7 +46,7 @@ def load(
     parallel: Parallel,
     stand_in: Callable[[ModelConfig], Checkpoint] | None = None,
 ) -> LoadedModel:
-    """`stand_in` opens a checkpoint in place of its files, for a dry run."""
+    """Load this rank's shard of the model. For a dry run, `stand_in` opens a checkpoint without its files."""
     speculative = config.speculative_config
 
     @contextmanager
@@ -79,7 +79,10 @@ def load(
 
 
 def _undo_rotation(checkpoint: Checkpoint, device: Device) -> Callable[[Tensor], Tensor]:
-    """A quantiser may turn a model's hidden states x into x @ Q, but a separate head was trained on x."""
+    """Return a function that undoes a quantiser's rotation of the hidden states.
+
+    A quantiser may turn a model's hidden states x into x @ Q, but a separate draft head was trained on x.
+    """
     rotation = checkpoint.format.read_rotation(checkpoint)
     if rotation is None:
         return lambda x: x

@@ -8,7 +8,7 @@ from nano_npu.models.llama import Llama
 
 
 class Mistral(Llama):
-    """Llama with a sliding window, which hides nothing as long as the whole context fits in it."""
+    """Llama with a sliding window, which masks nothing as long as the whole context fits in it."""
 
     @classmethod
     def check_context(cls, config: ModelConfig, max_model_len: int) -> None:
@@ -21,7 +21,7 @@ class Mistral(Llama):
 
 
 class Mixtral(Mistral):
-    """Its experts have the width of a dense MLP, and names of their own."""
+    """Mistral with experts. They have the width of a dense MLP, and their own tensor names."""
 
     mlp_name = "block_sparse_moe"
 

@@ -13,7 +13,7 @@ from nano_npu.models.vision import VisionLanguageModel
 
 
 class Qwen(Llama):
-    """What the generations share: their configs name a `sliding_window`, and another key switches it on."""
+    """The base of all Qwen generations. Their configs have a `sliding_window`, which another key turns on."""
 
     @classmethod
     def check_config(cls, config: ModelConfig) -> None:

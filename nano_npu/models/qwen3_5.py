@@ -1,4 +1,4 @@
-"""Qwen3.5, dense and MoE: mostly gated delta net layers, with gated attention in between."""
+"""Qwen3.5 (dense and MoE) and Qwen3-Next: mostly gated delta net layers, with gated attention in between."""
 
 from typing import NamedTuple
 
@@ -36,12 +36,12 @@ class DeltaShards(NamedTuple):
 
     qkv: list[Shard]  # its query heads, then its key heads, then its value heads
     gate: list[Shard]
-    decay: list[Shard]  # a row for each value head, like the next
+    decay: list[Shard]  # one row for each value head, as in `beta`
     beta: list[Shard]
 
 
 class GatedDeltaNet:
-    """The projections around the gated delta rule. A rank has some heads, and returns its term of a sum."""
+    """The projections around the gated delta rule. A rank has some heads, and returns a partial sum."""
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         tp = weights.parallel.attn_tp
@@ -99,7 +99,7 @@ class GatedDeltaNet:
 
 
 def _qkv_channels(weights: Weights, config: ModelConfig) -> tuple[int, list[slice]]:
-    """The channels are all of q, then all of k, then all of v. Their count, and this rank's part of each."""
+    """Return the number of channels, and this rank's slices of them. They are ordered q, then k, then v."""
     key_heads = (config.linear_num_key_heads, config.linear_key_head_dim)
     value_heads = (config.linear_num_value_heads, config.linear_value_head_dim)
     start = 0
@@ -176,11 +176,11 @@ class Qwen3_5(VisionLanguageModel, Qwen3_5Text):
     """Qwen3.5 as it is published, with images."""
 
 
-# Qwen3-Next: Qwen3.5's forerunner, for text alone, which stores a delta net's inputs in another order.
+# Qwen3-Next, the text-only predecessor of Qwen3.5, stores a delta net's inputs in another order.
 
 
 class GroupedDeltaNet(GatedDeltaNet):
-    """Its two input matrices are grouped by key head: each is followed by the value heads that share it."""
+    """A delta net whose two input matrices are grouped by key head: each key head, then its value heads."""
 
     def input_shards(self, weights: Weights, config: ModelConfig) -> DeltaShards:
         key_dim = config.linear_key_head_dim
@@ -193,7 +193,10 @@ class GroupedDeltaNet(GatedDeltaNet):
 
 
 def _ungrouped(weights: Weights, config: ModelConfig, widths: list[int]) -> list[list[Shard]]:
-    """Each group of rows has parts of these widths. For each part, its rows in this rank's groups."""
+    """Split rows that are stored in groups, each with parts of these widths.
+
+    Returns this rank's rows by part.
+    """
     num_groups = config.linear_num_key_heads
     shape = (num_groups * sum(widths), config.hidden_size)
     parts: list[list[Shard]] = [[] for _ in widths]
@@ -206,6 +209,6 @@ def _ungrouped(weights: Weights, config: ModelConfig, widths: list[int]) -> list
 
 
 class Qwen3Next(Qwen3_5Text):
-    """Its other layers and its MTP layer are those of Qwen3.5-MoE."""
+    """Qwen3-Next. Apart from the delta nets, its layers and its MTP layer are those of Qwen3.5-MoE."""
 
     delta_net = GroupedDeltaNet

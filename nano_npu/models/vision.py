@@ -1,4 +1,4 @@
-"""Images in Qwen3-VL and Qwen3.5: the vision tower, and how its features enter the language model.
+"""Images in Qwen3-VL and Qwen3.5: the vision tower, how the model uses its features, and their cache.
 
 An image is a grid of patches, listed in squares of `merge` x `merge` that each become one token.
 """
@@ -35,14 +35,14 @@ class VisionLanguageModel(Llama):
         self.vision = VisionTower(weights / "model.visual", config.vision_config)
 
     def embed_inputs(self, token_ids: Tensor, batch: Batch) -> Tensor:
-        """An image's features replace the embeddings of its placeholder tokens."""
+        """Replace the embeddings of each image's placeholder tokens with its features."""
         x = super().embed_inputs(token_ids, batch)
         for row, features in batch.images:
             x[row : row + features.shape[1]] = features[0]
         return x
 
     def after_layer(self, index: int, x: Tensor, batch: Batch) -> Tensor:
-        """Deepstack: each of the first layers gets more features, from part way up the tower."""
+        """Deepstack: add features from the tower's intermediate blocks after each of the first layers."""
         for row, features in batch.images:
             if index + 1 < len(features):
                 x[row : row + features.shape[1]] += features[index + 1]
@@ -50,7 +50,7 @@ class VisionLanguageModel(Llama):
 
 
 class VisionTower:
-    """A transformer over one image's patches. It is small, so every rank has all of it."""
+    """A transformer over one image's patches. It is small, so it is replicated on every rank."""
 
     def __init__(self, weights: Weights, config: dict[str, Any]) -> None:
         weights = weights.unquantized
@@ -62,7 +62,7 @@ class VisionTower:
         self.num_frames = config["temporal_patch_size"]
         self.pixels_per_patch = side**2
 
-        # A convolution that steps by its own size is a linear layer.
+        # A convolution whose stride equals its kernel size is a linear layer.
         conv = weights / "patch_embed.proj"
         kernel = (conv / "weight").read([size, self.num_channels, self.num_frames, side, side])
         bias = (conv / "bias").read([size])
@@ -84,7 +84,7 @@ class VisionTower:
         }
 
     def __call__(self, image: Image) -> Tensor:
-        """[1 + deepstack levels, tokens, H]: the tokens' embeddings, then what the first layers add."""
+        """Return [1 + deepstack levels, tokens, H]: the embeddings, then what the first layers add."""
         positions = self._positions(image.grid)
         x = self.patch_embed(self._patches(image)) + self._position_embedding(positions, image.grid)
         rotate = self.rope(self.device.upload(positions))
@@ -96,7 +96,7 @@ class VisionTower:
         return torch.stack([self.merger(x), *deepstack])
 
     def noise(self, grid: tuple[int, int]) -> Image:
-        """An image to try the tower on."""
+        """Return a random image, for running the tower without a request."""
         num_patches = grid[0] * grid[1]
         shape = (num_patches, self.num_channels, self.pixels_per_patch)
         return Image(
@@ -109,7 +109,7 @@ class VisionTower:
         )
 
     def _positions(self, grid: tuple[int, int]) -> np.ndarray:
-        """[patches, 2]: each patch's row and column, a square at a time."""
+        """Return each patch's row and column, [patches, 2], ordered square by square."""
         down, across = grid
         merge = self.merge
         positions = np.indices(grid, np.int32).reshape(2, down // merge, merge, across // merge, merge)
@@ -117,7 +117,10 @@ class VisionTower:
         return positions.transpose(1, 3, 2, 4, 0).reshape(-1, 2)
 
     def _patches(self, image: Image) -> Tensor:
-        """Normalised, and with each channel once per frame, since the tower was made for video."""
+        """Return the normalised patches.
+
+        Each channel is repeated per frame, because the tower was made for video.
+        """
         pixels = self.device.upload(image.pixels)
         levels = self.device.upload(image.levels).to(self.device.dtype)
         planes = []
@@ -148,7 +151,7 @@ class _GeluMLP:
         self.down = replicated_linear(weights / "linear_fc2", (outputs, width), bias=True)
 
     def __call__(self, x: Tensor) -> Tensor:
-        # On a card, F.gelu is always the tanh approximation.
+        # On an NPU, F.gelu is always the tanh approximation.
         return self.down(self.ops.npu_gelu(self.up(x), approximate=self.approximate))
 
 
@@ -174,7 +177,10 @@ class _Block:
 
 
 class _Merger:
-    """From a square of patches to one token. The norm sees a patch, or for deepstack the whole square."""
+    """Merges a square of patches into one token.
+
+    The norm covers a patch, or for deepstack the whole square.
+    """
 
     def __init__(self, weights: Weights, config: dict[str, Any], deepstack: bool) -> None:
         self.width = config["hidden_size"] * config["spatial_merge_size"] ** 2
@@ -187,22 +193,22 @@ class _Merger:
         return self.mlp(x.view(-1, self.width))
 
 
-# Runs the vision tower once for each image, however many chunks and requests need its features.
-
-
 class ImageEncoder:
-    """Encodes images one at a time, and keeps the features of the most recent within a budget of tokens."""
+    """Runs the vision tower once for each image, however many chunks and requests need its features.
+
+    It keeps the features of the most recently used images, up to a budget of tokens.
+    """
 
     def __init__(self, tower: VisionTower, max_image_tokens: int, max_num_tokens: int) -> None:
         self.tower = tower
         self.max_image_tokens = max_image_tokens
-        # Enough for one step's images, of which the first and the last may reach beyond it.
+        # Enough for one step's images. The first and the last of them may extend beyond the step.
         self.budget = max_num_tokens + 2 * max_image_tokens
         self.cache: OrderedDict[bytes, Tensor] = OrderedDict()  # by digest, least recently used first
 
     def __call__(self, parts: Sequence[ImageRows]) -> list[tuple[int, Tensor]]:
-        """For each part of an image in the step, its first row in the batch and its features."""
-        for part in parts:  # first, so that no newcomer evicts an image of this very step
+        """For each part of an image in the step, return its first row in the batch and its features."""
+        for part in parts:  # first, so that a new image cannot evict another image of this step
             if part.image.digest in self.cache:
                 self.cache.move_to_end(part.image.digest)
         # Copies, since a view would keep all of an image's features after they are evicted.
@@ -216,7 +222,7 @@ class ImageEncoder:
         return self.cache[image.digest]
 
     def profile_run(self) -> Tensor:
-        """Encode the largest image, and return as much memory as the cache may come to hold."""
+        """Encode the largest image, and return a tensor as large as the full cache."""
         grid = (self.tower.merge, self.tower.merge * self.max_image_tokens)
         features = self.tower(self.tower.noise(grid))
         depth, _, hidden_size = features.shape

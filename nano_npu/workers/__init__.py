@@ -1,1 +1,1 @@
-"""The ranks of an engine: starting them, calling them, and noticing when one fails."""
+"""The ranks of an engine: starting them, calling them, and detecting when one fails."""

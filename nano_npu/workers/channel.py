@@ -1,4 +1,4 @@
-"""The sockets between rank 0 and each other rank. They carry calls and results, and reveal a death."""
+"""The sockets between rank 0 and each other rank. They carry calls and results, and reveal a crash."""
 
 import io
 import json
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from nano_npu.workers.process import start_process
 
-# A node that loses power closes nothing. These notice it after 20 s of silence.
+# A node that loses power does not close its sockets. These settings detect that after 20 s of silence.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
 
 
@@ -65,7 +65,7 @@ def _tuned(channel: Connection) -> Connection:
 
 
 class _AnotherRank(pickle.Unpickler):
-    """Loads only what a process with another main script could."""
+    """An unpickler that loads only what a process with a different main script could load."""
 
     def find_class(self, module: str, name: str) -> Any:
         if module == "__main__":
@@ -74,7 +74,7 @@ class _AnotherRank(pickle.Unpickler):
 
 
 def check_portable(name: str, value: Any) -> None:
-    """Refuse now what would stop the engine when it is sent in a step."""
+    """Reject a value that cannot be sent to the other ranks. Sending it in a step would stop the engine."""
     try:
         _AnotherRank(io.BytesIO(pickle.dumps(value))).load()
     except Exception as error:  # an object's own pickling may raise anything
@@ -85,7 +85,7 @@ def check_portable(name: str, value: Any) -> None:
 
 
 def first_closed(descriptors: Sequence[int], timeout: float) -> int | None:
-    """The index of a channel whose far end closes within `timeout` seconds. Nothing is read."""
+    """Return the index of a channel whose other end closes within `timeout` seconds. Nothing is read."""
     poll = select.poll()
     for descriptor in descriptors:
         poll.register(descriptor, getattr(select, "POLLRDHUP", select.POLLHUP))

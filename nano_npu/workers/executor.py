@@ -37,12 +37,16 @@ from nano_npu.workers.worker import LINGER, STEP_HUNG, Call, Worker, serve
 
 T = TypeVar("T")
 
-_EXIT_TIMEOUT = 10.0  # seconds that the other ranks get to leave by themselves
-_DEATH_TIMEOUT = LINGER / 5  # for a death to show; well before the deaths that it causes
+_EXIT_TIMEOUT = 10.0  # seconds that the other ranks get to exit by themselves
+_CRASH_TIMEOUT = LINGER / 5  # seconds to detect a crash, before it makes other ranks exit
 
 
 class Executor:
-    """A failure on any rank stops them all. The caller gets an exception, or else the watchdog exits."""
+    """Runs each call on all ranks.
+
+    A failure on any rank stops them all. The caller gets an exception; if it is stuck, the watchdog ends the
+    process.
+    """
 
     def __init__(
         self, config: EngineConfig, model_config: ModelConfig, processors: Sequence[type[LogitsProcessor]]
@@ -56,13 +60,14 @@ class Executor:
         self.worker = Worker(rank or 0, local_rank, config, model_config, processors)
 
         self.channels: list[Connection] = []  # to ranks 1, 2, ...
-        self.processes: list[subprocess.Popen[bytes]] = []  # the same, unless torchrun started them
+        # Of the same ranks; empty if torchrun started them.
+        self.processes: list[subprocess.Popen[bytes]] = []
         self.descriptors: list[int] = []  # of the channels that should be open
         self.errors: dict[Connection, Exception] = {}  # that the other ranks have sent
-        self.first_dead: Connection | None = None
+        self.first_crashed: Connection | None = None
         self.stopped: str | None = None  # why no more calls are taken
         self.cleanup = ExitStack()
-        self.watchdog = Watchdog(config.step_timeout, STEP_HUNG, self._kill, self._find_death)
+        self.watchdog = Watchdog(config.step_timeout, STEP_HUNG, self._kill, self._find_crash)
         try:
             self._start(under_torchrun=rank is not None)
         except BaseException as error:
@@ -129,7 +134,10 @@ class Executor:
         self._run_stage(Worker.prepare)
 
     def _run_stage(self, stage: Callable[..., None], *arguments: Any) -> None:
-        """Every rank ends a stage before any begins the next, so none waits for one that has failed."""
+        """Run a start-up stage on every rank.
+
+        All finish it before the next, so none waits for a failed rank.
+        """
         self._send(Call(stage, arguments))
         stage(self.worker, *arguments)
         for channel in self.channels:
@@ -154,9 +162,9 @@ class Executor:
         return os.path.join(folder, "store")
 
     def _join_torchrun(self) -> None:
-        """Find the ranks that torchrun started. This returns on rank 0 alone."""
+        """Connect to the ranks that torchrun started. This returns only on rank 0."""
         store, rank, size = next(dist.rendezvous("env://"))
-        # torchrun's store outlives a restart, with the keys of the attempt before.
+        # torchrun's store survives a restart, and still has the keys of the previous attempt.
         store = dist.PrefixStore(f"nano-npu-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
         self.worker.store = store
         if rank > 0:
@@ -176,7 +184,7 @@ class Executor:
         return self._call(Call(method, (), wants_results=True))
 
     def _call(self, *calls: Call) -> list[Any]:
-        """There is one call for all ranks, or one for each attention group."""
+        """Send and run the calls: either one for all ranks, or one for each attention group."""
         call = calls[0]  # rank 0's
         if self.stopped:
             raise EngineError(f"the engine has stopped: {self.stopped}")
@@ -192,7 +200,7 @@ class Executor:
                     results += map(self._receive, to_group_leaders)
         except BaseException as error:
             self.watchdog.pause()  # in case a signal handler has raised just as the call ended
-            if self.channels:  # the ranks are out of step now
+            if self.channels:  # the ranks are no longer synchronised
                 self._fail(error)
             raise
         if self.watchdog.failure:
@@ -215,24 +223,24 @@ class Executor:
 
     # Stopping
 
-    def _find_death(self, wait: float) -> str | None:
-        """Describe a rank that dies within `wait` seconds."""
+    def _find_crash(self, wait: float) -> str | None:
+        """Return a description of a rank that crashes within `wait` seconds, or None."""
         index = channels.first_closed(self.descriptors, wait)
         if index is None or not self.descriptors:
             return None
-        self.first_dead = self.first_dead or self.channels[index]
+        self.first_crashed = self.first_crashed or self.channels[index]
         status = 0
         if self.processes:
             with suppress(subprocess.TimeoutExpired):
-                status = self.processes[index].wait(_DEATH_TIMEOUT)
+                status = self.processes[index].wait(_CRASH_TIMEOUT)
         how = f" ({signal.strsignal(-status)})" if status < 0 else ""
         return f"rank {index + 1} died{how}"
 
     def _fail(self, error: BaseException) -> NoReturn:
-        """Stop every rank, and raise the first cause."""
+        """Stop every rank, and raise the error that caused the failure."""
         cause = self._first_cause(error)
         self.stopped = str(cause) or type(cause).__name__
-        # Given a failure, the watchdog ends the process unless `_release` is done within its grace.
+        # With a failure set, the watchdog ends the process unless `_release` finishes within `GRACE` seconds.
         self.watchdog.failure = self.stopped
         self.descriptors = []
         self._kill()
@@ -242,30 +250,33 @@ class Executor:
         raise cause from None
 
     def _first_cause(self, error: BaseException) -> BaseException:
-        """A broken collective or channel may be just the echo of another rank's death."""
+        """Return the error to report.
+
+        If a collective or channel broke because a rank crashed, report the crash.
+        """
         if not isinstance(error, RuntimeError | OSError | EOFError):
             return error
-        death = self.watchdog.failure or self._find_death(_DEATH_TIMEOUT if self.channels else 0)
-        death = self.watchdog.failure or death  # the watchdog kills the ranks, so its finding comes first
-        if not death:
+        crash = self.watchdog.failure or self._find_crash(_CRASH_TIMEOUT if self.channels else 0)
+        crash = self.watchdog.failure or crash  # the watchdog kills the ranks, so prefer its reason
+        if not crash:
             return error
-        return self._error_of_first_dead() or EngineError(f"{death}, so the engine has stopped")
+        return self._error_of_first_crashed() or EngineError(f"{crash}, so the engine has stopped")
 
-    def _error_of_first_dead(self) -> Exception | None:
-        """The error that the first rank to die had sent, if it sent one."""
-        if self.first_dead is None:
+    def _error_of_first_crashed(self) -> Exception | None:
+        """Return the error that the first crashed rank sent, if it sent one."""
+        if self.first_crashed is None:
             return None
         with suppress(EOFError, OSError, ValueError, RuntimeError):
-            while self.first_dead.poll():
-                self._receive(self.first_dead)
-        return self.errors.get(self.first_dead)
+            while self.first_crashed.poll():
+                self._receive(self.first_crashed)
+        return self.errors.get(self.first_crashed)
 
     def _kill(self) -> None:
         for process in self.processes:
             process.kill()
 
     def _release(self, patience: float) -> None:
-        """Close this rank, give the others `patience` seconds to leave, and then kill them."""
+        """Close this rank, give the others `patience` seconds to exit, and then kill them."""
         with self.cleanup, self.watchdog:
             self.cleanup.callback(self.watchdog.stop)
             try:

@@ -1,4 +1,4 @@
-"""What all of our processes share: how one is started, how it logs, and how it reports an error."""
+"""What all of our processes share: start-up, logging, error reports, and the watchdog for timeouts."""
 
 import logging
 import os
@@ -14,11 +14,17 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The environment of ranks that are all on one node, unless the user has set these.
 ONE_NODE_DEFAULTS = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "HCCL_SOCKET_IFNAME": _LOOPBACK}
 
+_PERIOD = 0.25  # seconds between the watchdog's polls
+GRACE = 3.0  # seconds that the main thread gets to report a failure itself
+
 
 def start_process(
     module: str, *arguments: object, descriptors: Sequence[int] = (), env: Mapping[str, str] | None = None
 ) -> subprocess.Popen[bytes]:
-    """Run `python -m module`, with this process's imports. Unlike a spawn, it reruns no user's script."""
+    """Run `python -m module` with this process's import path.
+
+    Unlike multiprocessing's spawn, this does not run the user's script again.
+    """
     imports = {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), "PYTHONSAFEPATH": "1"}
     return subprocess.Popen(
         [sys.executable, "-m", module, *map(str, arguments)],
@@ -31,7 +37,7 @@ def start_process(
 def start_logging(prefix: str = "", *, libraries: bool = False) -> None:
     """Log to stderr, unless the program has set up logging itself.
 
-    A process that is wholly ours may ask for the warnings of other `libraries` in the same format.
+    With `libraries`, other libraries' warnings use the same format. Use it only in a process that we own.
     """
     package = logging.getLogger("nano_npu")
     if package.hasHandlers():
@@ -41,15 +47,15 @@ def start_logging(prefix: str = "", *, libraries: bool = False) -> None:
     if libraries:
         logging.root.addHandler(handler)
     else:
-        handler.addFilter(lambda _: not logging.root.handlers)  # step aside if logging is set up later
+        handler.addFilter(lambda _: not logging.root.handlers)  # stay silent if logging is set up later
         package.addHandler(handler)
     package.setLevel(package.level or logging.INFO)
 
 
 def portable(error: Exception, failure: str) -> Exception:
-    """`error` as a built-in exception, which another process is sure to unpickle.
+    """Convert `error` to a built-in exception, which another process can always unpickle.
 
-    A ValueError is a refusal and keeps its words. Anything else is introduced by `failure`.
+    A ValueError reports bad input, and keeps its message. Any other message gets `failure` as a prefix.
     """
     if isinstance(error, ValueError):
         return ValueError(str(error))
@@ -57,50 +63,43 @@ def portable(error: Exception, failure: str) -> Exception:
 
 
 def torchrun_rank() -> int | None:
-    """This process's rank, if torchrun started it."""
+    """Return this process's rank if torchrun started it, and None otherwise."""
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return int(os.environ["RANK"])
     return None
 
 
-# Ends a process that is stuck, or whose partner has died. A wait on a device cannot be interrupted.
-
-
-_PERIOD = 0.25  # seconds between looks
-GRACE = 3.0  # seconds that the main thread gets to report a failure itself
-
-
 class Watchdog:
-    """The one mechanism for a process's deadlines: a step, a silent partner process, and a slow shutdown.
+    """Enforces a process's timeouts: for a step, for a silent partner process, and for a slow shutdown.
 
-    It runs on its own thread, because a wait for a device cannot be interrupted. It fails when a timed
-    stretch lasts `timeout` seconds, or when `find_death` describes a partner that has crashed. It then calls
-    `on_failure`, and ends this process unless `stop` is called within `GRACE` seconds.
+    It runs on its own thread, because a wait for a device cannot be interrupted. It reports a failure when a
+    timed section lasts `timeout` seconds, or when `find_crash` describes a partner that has crashed. It then
+    calls `on_failure`, and ends this process unless `stop` is called within `GRACE` seconds.
     """
 
     def __init__(
         self,
         timeout: float,
-        message: str,  # for a timeout, with a place for the seconds
+        message: str,  # for a timeout; formatted with the seconds
         on_failure: Callable[[], None],
-        find_death: Callable[[float], str | None] = time.sleep,  # it waits for the given seconds
+        find_crash: Callable[[float], str | None] = time.sleep,  # it waits for the given seconds
     ) -> None:
         self.timeout = timeout
         self.message = message
         self.on_failure = on_failure
-        self.find_death = find_death
+        self.find_crash = find_crash
         self.failure: str | None = None
-        self.stretch: object = None  # identifies the stretch that is being timed, if there is one
+        self.section: object = None  # identifies the section that is being timed, if any
         self.stopped = threading.Event()
         threading.Thread(target=self._watch, name="watchdog", daemon=True).start()
 
     def restart(self) -> None:
         """Start timing from now."""
-        self.stretch = object()
+        self.section = object()
 
     def pause(self, *exception: object) -> None:
-        """Time nothing, so that an idle engine may wait for ever."""
-        self.stretch = None
+        """Stop timing, so that an idle engine can wait forever."""
+        self.section = None
 
     __enter__ = restart
     __exit__ = pause
@@ -111,11 +110,11 @@ class Watchdog:
     def _watch(self) -> None:
         waited = 0.0  # counted in polls, not by the clock, so that Ctrl-Z or a laptop's sleep is not a hang
         while not self.failure:
-            stretch = self.stretch
-            failure = self.find_death(_PERIOD)
+            section = self.section
+            failure = self.find_crash(_PERIOD)
             if self.stopped.is_set():
                 return
-            waited = waited + _PERIOD if stretch and stretch is self.stretch else 0
+            waited = waited + _PERIOD if section and section is self.section else 0
             if not failure and waited >= self.timeout:
                 failure = self.message.format(self.timeout)
             self.failure = self.failure or failure

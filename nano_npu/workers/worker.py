@@ -1,4 +1,4 @@
-"""What every rank does to start, and the loop in which all but rank 0 repeat its calls."""
+"""How every rank starts, and the loop in which the other ranks repeat the calls of rank 0."""
 
 import logging
 import os
@@ -27,7 +27,8 @@ from nano_npu.workers.process import GRACE, Watchdog, portable, start_logging
 
 logger = logging.getLogger(__name__)
 
-# A rank that fails stays this long, so that the first channel to close is the cause and not a consequence.
+# Seconds that a failed rank waits before it exits. The first channel to close then belongs to the rank that
+# caused the failure, and not to one that failed because of it.
 LINGER = 0.5
 
 STEP_HUNG = "a step hung for step_timeout={:g} s (raise it if steps are that slow)"
@@ -39,7 +40,7 @@ class Call(NamedTuple):
     method: Callable[..., Any]
     arguments: tuple[Any, ...]
     wants_results: bool = False  # from the first rank of each attention group
-    is_for_worker: bool = False  # a method of `Worker` although the start is over; every rank answers
+    is_for_worker: bool = False  # a method of `Worker` after start-up; every rank answers
 
 
 class Worker:
@@ -76,22 +77,23 @@ class Worker:
         config = self.config
         if config.tp_size > 1:
             store = dist.FileStore(store_path, config.tp_size) if store_path else self.store
-            timeout = timedelta(days=7)  # the watchdog is the judge of hangs
+            timeout = timedelta(days=7)  # the watchdog detects hangs instead
             dist.init_process_group(
                 self.device.backend, store=store, rank=self.rank, world_size=config.tp_size, timeout=timeout
             )
             self.connected = True
+        # Import these before the weights load, so that a failure shows early.
+        types = [import_class(entry, LogitsProcessor, "logits processor") for entry in self.processor_types]
         self.wanted = wanted_capacity(config, self.model_config, self.device)
         exchange = open_exchange(config, self.model_config, self.device, self.wanted, self.connected)
         parallel = Parallel.of(config, self.rank, self.connected, exchange)
         self.loaded = load(config, self.model_config, self.device, parallel)
-        types = [import_class(entry, LogitsProcessor, "logits processor") for entry in self.processor_types]
         self.processors = [make(self.model_config, self.device) for make in types]
 
     @refusing_what_does_not_fit()
     def prepare(self) -> None:
-        # HCCL builds a communicator, and takes its buffers, at its first collective. So the profile run
-        # builds those that serving will use before the cache is sized, and no others.
+        # HCCL creates a communicator, and allocates its buffers, at its first collective. So the profile run
+        # creates exactly the communicators that serving will use, before the cache is sized.
         self.runner = start_runner(self.config, self.loaded, self.processors, self.wanted)
 
     def run(self, call: Call) -> Any:
@@ -105,7 +107,10 @@ class Worker:
             return None, portable(error, f"rank {self.rank} failed")
 
     def close(self) -> None:
-        """Let go of whatever the start has made. Graphs go before the communicators that they use."""
+        """Release everything that start-up created.
+
+        Graphs are freed before the communicators that they use.
+        """
         if hasattr(self, "runner"):
             del self.runner.graphs  # it refers back to the runner, which would keep the weights alive
         for name in ("runner", "loaded"):
@@ -118,18 +123,18 @@ class Worker:
 
 
 def serve(worker: Worker, channel: Connection, parent: int | None = None) -> NoReturn:
-    """Follow rank 0 until it sends None, and then end the process."""
+    """Run the calls from rank 0 until it sends None, and then end the process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     logging.getLogger("nano_npu").setLevel(logging.WARNING)
     descriptors = [channel.fileno()]
 
-    def find_death(wait: float) -> str | None:
+    def find_crash(wait: float) -> str | None:
         is_closed = first_closed(descriptors, wait) is not None
         is_orphan = parent not in (None, os.getppid())  # a child that rank 0 forked keeps the channel open
         return "rank 0 has gone" if is_closed or is_orphan else None
 
     timeout = worker.config.step_timeout + GRACE  # so that rank 0 is the one to report a hang
-    watchdog = Watchdog(timeout, STEP_HUNG, lambda: None, find_death)
+    watchdog = Watchdog(timeout, STEP_HUNG, lambda: None, find_crash)
     try:
         _follow_start(worker, channel)
         _follow_calls(worker, channel, watchdog)
@@ -151,7 +156,7 @@ def _follow_start(worker: Worker, channel: Connection) -> None:
         try:
             call.method(worker, *call.arguments)
         except Exception as error:
-            # In this stage rank 0 may be waiting in a collective, which only a death ends.
+            # In this stage rank 0 may be waiting in a collective, which ends only if this rank exits.
             if call.method is Worker.prepare:
                 raise
             channel.send(portable(error, f"rank {worker.rank} failed"))
@@ -176,8 +181,8 @@ def _exit(status: int) -> NoReturn:
 
 
 def main() -> None:
-    """A rank that rank 0 has started. Its arguments are its number and its channel's descriptor."""
-    os.setpgrp()  # a signal to the whole job reaches rank 0 alone, which finishes its requests first
+    """Run a rank that rank 0 has started. The arguments are its number and its channel's descriptor."""
+    os.setpgrp()  # a signal to the whole job reaches only rank 0, which finishes its requests first
     rank, descriptor = map(int, sys.argv[1:])
     start_logging(prefix=f"rank {rank}: ")
     channel = Connection(descriptor)

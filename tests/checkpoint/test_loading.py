@@ -169,6 +169,28 @@ def test_a_config_that_does_not_fit(folder, changes, message):
     refused(folder, message)
 
 
+@pytest.mark.parametrize(
+    "changes, message",
+    [
+        ({"rope_scaling": {"rope_type": "linear"}}, "rope scaling 'linear' .* has no 'factor'; add it"),
+        ({"rope_scaling": {"type": "yarn"}}, "rope scaling 'yarn' .* has no 'factor'; add it"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "'llama3' .* has no 'low_freq_factor'"),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 0}}, "factor in config.json .* least 0.001, not 0"),
+        ({"rope_theta": 0}, "rope_theta in config.json .* at least 1, not 0"),
+    ],
+)
+def test_bad_rope_settings_are_refused_before_the_weights_load(folder, changes, message):
+    (folder / "model.safetensors").unlink()  # loading would fail with another message
+    refused(folder, message, hf_overrides=changes)
+    edit_config(folder, **changes)
+    refused(folder, message)
+
+
+def test_a_bad_eos_token_id_is_refused_at_start_up(folder):
+    edit_config(folder, eos_token_id="end")
+    refused(folder, "eos_token_id in .* must be a list of integer token ids")
+
+
 def test_an_unknown_architecture_is_named_before_the_keys_that_it_lacks(folder):
     tiny.write_json(folder / "config.json", {"architectures": ["GPT2LMHeadModel"], "n_positions": 1024})
     refused(folder, "GPT2LMHeadModel .* not supported; use one of")
@@ -232,7 +254,7 @@ def test_a_max_model_len_beyond_the_models_own(folder):
     [
         ("", "the prompt is empty; give at least one token"),
         ({"prompt_token_ids": []}, "the prompt is empty; give at least one token"),
-        ("x" * 32, "too long.* 32 tokens.*max_model_len=32; shorten it or raise max_model_len"),
+        ("x" * 32, "too long: it has 32 tokens.* is 32 tokens; shorten it, .* or raise max_model_len=32"),
         ([1, 320], "token id 320 in the prompt is out of range; the vocabulary is 0 to 319"),
         ([-1], "token id -1 in the prompt is out of range; the vocabulary is 0 to 319"),
     ],

@@ -120,16 +120,16 @@ def test_a_tensor_of_any_kind_is_read_as_a_copy(tmp_path):
 
 
 def test_a_layer_takes_int8_with_its_scale(device):
-    def layer(scheme):
+    def layer(option):
         matrix = quant.Matrix("layer", quant.FLOAT, torch.randn(32, 64))
-        return quant.make_linear(quant.quantize(matrix, scheme, device), device)
+        return quant.make_linear(quant.quantize(matrix, option, device), device)
 
     x = torch.randn(5, 64)
-    dynamic = layer(quant.DYNAMIC)
-    for linear in (dynamic, ConcatLinear([dynamic, layer(quant.DYNAMIC)])):
+    dynamic = layer("w8a8")
+    for linear in (dynamic, ConcatLinear([dynamic, layer("w8a8")])):
         assert linear.takes_int8
         assert torch.equal(linear(quant.as_int8(device.ops, x)), linear(x))
-    assert not ConcatLinear([dynamic, layer(quant.W8A16)]).takes_int8
+    assert not ConcatLinear([dynamic, layer("w8a16")]).takes_int8
 
 
 def test_a_static_layer_takes_int8_made_with_its_factor_and_offset(device):

@@ -118,7 +118,7 @@ def test_the_largest_graph_is_captured_first_and_all_share_a_pool(monkeypatch):
     with LLM(tiny.build("qwen3"), graph_mode="full", **GRAPH_SIZES, **SMALL) as llm:
         graphs = inside.graphs(llm)
         assert sizes == sorted(sizes, reverse=True) and len(sizes) == 6
-        assert len({graph.graph.pool for graph in graphs.values()}) == 1
+        assert len({graph.graph._recording.pool for graph in graphs.values()}) == 1
 
 
 def test_a_replay_that_differs_from_eager_stops_the_start(monkeypatch):

@@ -1,12 +1,14 @@
 """`LLM`'s interface: what goes in, what comes out, and what is refused."""
 
+import dataclasses
+import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
-from nano_npu import LLM, SamplingParams
+from nano_npu import LLM, Logprob, SamplingParams, request
 from tests.support import tiny
 
 OPTIONS = {"dtype": "float32", "block_size": 4, "max_model_len": 64, "max_num_seqs": 4}
@@ -110,7 +112,7 @@ def test_ctrl_c_leaves_the_engine_usable(folder, llm, monkeypatch):
     ("prompt", "params", "message"),
     [
         ("", {}, "the prompt is empty"),
-        ("a" * 64, {}, "its 64 tokens leave no room .* max_model_len=64"),
+        ("a" * 64, {}, "it has 64 tokens and the output needs 1, .* max_model_len=64"),
         ({"prompt_token_ids": [1, 320]}, {}, "token id 320 in the prompt is out of range"),
         ({"prompt_token_ids": [-1]}, {}, "token id -1 in the prompt"),
         ({"prompt_token_ids": [1.5]}, {}, "integer token ids"),
@@ -208,3 +210,38 @@ def test_extra_args_that_no_processor_reads_are_refused():
         pytest.raises(ValueError, match="none is loaded"),
     ):
         llm.generate("Hi", SamplingParams(extra_args={"x": 1}))
+
+
+def test_decoded_token_survives_asdict_and_shows_in_repr(llm):
+    params = SamplingParams(max_tokens=1, logprobs=0, prompt_logprobs=0, logit_bias={ord("z"): 100})
+    (result,) = llm.generate("ab", params)
+    plain = dataclasses.asdict(result)
+    entry = plain["outputs"][0]["logprobs"][0][ord("z")]
+    assert isinstance(entry, Logprob) and entry.decoded_token == "z"
+    assert plain["prompt_logprobs"][1][ord("b")].decoded_token == "b"
+    assert "decoded_token='z'" in repr(result) and "decoded_token='b'" in repr(result)
+
+
+def test_a_prompts_ids_are_scanned_once_even_if_it_is_sent_to_another_process(monkeypatch):
+    scanned = []
+    as_token_ids = request.as_token_ids
+
+    def spy(name, values):
+        scanned.append(name)
+        return as_token_ids(name, values)
+
+    monkeypatch.setattr(request, "as_token_ids", spy)
+    prompt = request.Prompt([5, 99, 1])
+    request.check_request([prompt], GREEDY, vocab_size=100, max_model_len=8)
+    sent = pickle.loads(pickle.dumps(prompt))
+    request.check_request([prompt, sent], GREEDY, vocab_size=100, max_model_len=8)
+    with pytest.raises(ValueError, match="token id 99 in the prompt is out of range"):
+        request.check_request([sent], GREEDY, vocab_size=99, max_model_len=8)
+    assert scanned.count("the prompt") == 1
+
+
+def test_the_error_for_a_long_prompt_can_be_pickled(llm):
+    """A process pool sends a worker's exception to its parent in this way."""
+    with pytest.raises(ValueError, match="too long") as caught:
+        llm.generate("a" * 64)
+    assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

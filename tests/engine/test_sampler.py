@@ -291,7 +291,7 @@ def test_every_step_but_the_first_overlaps_with_processors(engines, steering):
 def assert_logprobs(found, token_ids, expected, count):
     for position, token, row in zip(found, token_ids, expected, strict=True):
         assert list(position) == list(dict.fromkeys([*row.topk(count).indices.tolist(), token]))
-        for other, (logprob, rank) in position.items():
+        for other, (logprob, rank, _) in position.items():
             assert logprob == pytest.approx(row[other].item(), abs=2e-4)
             assert (row > logprob + 2e-4).sum() < rank <= (row > logprob - 2e-4).sum()
 

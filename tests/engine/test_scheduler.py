@@ -3,6 +3,7 @@
 A wrong block, state slot, position or cache hit therefore changes a token, as it would in a real model.
 """
 
+import pickle
 import random
 from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
@@ -14,11 +15,12 @@ from nano_npu import LogitsProcessor
 from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
-from nano_npu.plan import EAGER, BatchShape, GraphKey, Result
+from nano_npu.plan import EAGER, BatchShape, GraphKey, Result, make_plan
 from nano_npu.request import Image, Prompt, SamplingParams
 from tests.support import inside
 
 VOCAB_SIZE, PLACEHOLDER, POISON, STOP = 23, 23, 24, 0
+NAN = RuntimeError("NaN")
 
 
 def activation(token, image_row, rope_offset, earlier, state):
@@ -102,7 +104,7 @@ class Model:
             if POISON in tokens[len(values) : len(values) + length] or self.poisoned & {
                 block for block, _ in slots
             }:
-                failed[index] = "NaN"  # it spreads over the chunk, and from any part of a block
+                failed[index] = NAN  # it spreads over the chunk, and from any part of a block
                 self.poisoned |= {block for block, _ in slots[start:]}
             state = self.states[plan.state_reads[index]] if self.cache.states else 0
             for block, offset in slots[start:]:
@@ -130,7 +132,7 @@ class Model:
         ((first, *later),) = passes
         (chunks,) = inside.proposer(self.loop.engine).step.chunks_by_group
         tokens = iter(first.token_ids)
-        for (request, start, end, _), blocks in zip(chunks, first.block_table.tolist(), strict=True):
+        for (request, start, end, *_), blocks in zip(chunks, first.block_table.tolist(), strict=True):
             slots = self.slots(blocks, end)
             self.head_kv |= {slot: (self.kv[slot], next(tokens)) for slot in slots[start:]}
             known = slots[: request.num_computed]
@@ -235,7 +237,7 @@ class Loop:
         """Its updates are the model's own answer, and say once why it ended."""
         updates, length = self.updates[request.id], request.prompt_len
         if POISON in request.tokens:
-            assert [(update.error, update.token_ids) for update in updates] == [("NaN", [])] * (not aborted)
+            assert [(update.error, update.token_ids) for update in updates] == [(NAN, [])] * (not aborted)
             return
         output = [token for update in updates for token in update.token_ids]
         values = activations(request.prompt, request.prompt.token_ids + output, self.recurrent)
@@ -464,3 +466,25 @@ def test_a_step_that_is_cut_short_stops_the_engine(where, monkeypatch):
     for call in (loop.step, lambda: loop.add([1])):
         with pytest.raises(RuntimeError, match=r"the engine has stopped.*KeyboardInterrupt"):
             call()
+
+
+@pytest.mark.parametrize("recurrent", [False, True], ids=["attention", "recurrent"])
+@pytest.mark.parametrize("method, overlap", [(None, True), ("ngram", False)])
+def test_make_plan_changes_nothing_and_gives_the_same_plan_twice(method, overlap, recurrent, monkeypatch):
+    plans = []
+
+    def twice(*arguments):
+        """The arguments include each chunk's request, and the block table."""
+        before = pickle.dumps(arguments)
+        plans.append(make_plan(*arguments))
+        assert pickle.dumps(make_plan(*arguments)) == pickle.dumps(plans[-1])
+        assert pickle.dumps(arguments) == before
+        return plans[-1]
+
+    monkeypatch.setattr("nano_npu.engine.make_plan", twice)
+    for seed in range(8):
+        random_run(seed, method, overlap, recurrent)
+    for part in ("images", "prompt_logprobs_specs", "dirty_blocks"):
+        assert any(getattr(plan, part) for plan in plans)
+    assert any(plan.state_writes for plan in plans) == recurrent
+    assert any(min(plan.token_ids) < 0 for plan in plans) == overlap

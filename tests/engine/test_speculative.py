@@ -98,8 +98,9 @@ def check_head(llm, reference, head_logits):
     def spy():
         step = proposer.uncollected
         collect()
-        for row, (request, *_, num_samples) in enumerate(step.chunks_by_group[0] if step else ()):
-            if num_samples and request.is_running:
+        for row, chunk in enumerate(step.chunks_by_group[0] if step else ()):
+            request = chunk.request
+            if chunk.samples and request.is_running:
                 proposals.append((list(request.tokens), request.drafts, head_logits[:, row].clone()))
 
     proposer.collect = spy
@@ -113,6 +114,7 @@ def check_head(llm, reference, head_logits):
         if not accepted[0]:
             judge.generate(llm, [[token]], 6)
     assert accepted[0] and accepted[1] + accepted[2] + accepted[3] and llm.stats()["preemptions"]
+    assert proposals
     for tokens, drafts, logits in proposals:
         expected_drafts, expected = reference.draft(tokens, NUM_DRAFTS)
         torch.testing.assert_close(logits[:, : expected.shape[1]], expected, atol=2e-4, rtol=0)

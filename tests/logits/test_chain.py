@@ -88,7 +88,7 @@ def test_a_wrong_result_fails_the_requests_and_changes_no_logits(spoil):
             return spoil(logits.add_(1))
 
     logits, errors = first_step(chain_of(Spoiler), SamplingParams())
-    assert ["apply must return" in errors[sample] for sample in (0, 1)] == [True, True]
+    assert ["apply must return" in str(errors[sample]) for sample in (0, 1)] == [True, True]
     assert not logits.any()
 
 

@@ -180,3 +180,25 @@ def test_what_cannot_reach_the_other_ranks_is_refused_and_harms_nothing():
         assert judge.generate(llm, PROMPTS, 2, extra_args={"say": "hi"})[0].outputs[0].text == "hi"
         ranks, processes = other_ranks(llm), inside.executor(llm).processes
     assert all(map(has_ended, ranks)) and [process.wait() for process in processes] == [0]
+
+
+def rank_plus(worker, number):
+    return worker.rank + number
+
+
+def fail_on_rank_1(worker, error_type):
+    if worker.rank == 1:
+        raise error_type("only here")
+
+
+def test_on_every_rank_returns_each_result_and_survives_one_ranks_error():
+    with judge.engine(tiny.build("qwen3_moe"), tp_size=2, graph_mode="none") as llm:
+        on_every_rank = llm.engine.on_every_rank
+        assert on_every_rank(rank_plus, 10) == [10, 11]
+        with pytest.raises(ValueError, match=r"^only here$"):
+            on_every_rank(fail_on_rank_1, ValueError)
+        with pytest.raises(RuntimeError, match="rank 1 failed with OSError: only here"):
+            on_every_rank(fail_on_rank_1, OSError)
+        assert on_every_rank(rank_plus, 20) == [20, 21]
+        results = judge.generate(llm, PROMPTS, 6)
+        assert [result.outputs[0].token_ids for result in results] == expected_tokens()
