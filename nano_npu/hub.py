@@ -1,4 +1,4 @@
-"""Finding a model's folder: on the disk, or on a hub, of which only the files that we read are fetched."""
+"""Finds a model's folder, on disk or on a hub. Only the files that the engine reads are downloaded."""
 
 import logging
 import os
@@ -13,14 +13,16 @@ from nano_npu.config import EngineConfig
 logger = logging.getLogger(__name__)
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt"]
-# Subfolders mostly hold other formats or earlier checkpoints, and "consolidated" the same weights again.
+# Subfolders mostly hold other formats or earlier checkpoints. "consolidated" files duplicate the weights.
 _UNWANTED = ["*/*", "consolidated*.safetensors*"]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _LISTS_OF_WEIGHTS = ("*.safetensors.index.json", "quant_model_description*.json")
 
+_MODELSCOPE_SWITCHES = ("VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE")
+
 
 def with_folders(config: EngineConfig, *, weights: bool = True) -> EngineConfig:
-    """Replace the names of the model and its draft head with folders. The engine itself takes only folders."""
+    """Replace the names of the model and its draft head with folders. The engine takes only folders."""
     weights = weights and config.load_format != "dummy"
     model = str(find_folder(config.model, config.revision, weights=weights))
     drafts = config.speculative_config
@@ -30,7 +32,7 @@ def with_folders(config: EngineConfig, *, weights: bool = True) -> EngineConfig:
 
 
 def find_folder(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
-    """The folder of `model`, downloaded first if it is a hub name."""
+    """Return the folder of `model`, downloading it first if it is a hub name."""
     path = Path(model).expanduser()
     if path.is_dir():
         return path.resolve()
@@ -51,7 +53,7 @@ def find_folder(model: str, revision: str | None = None, *, weights: bool = True
 
 
 def _weights_in_subfolders(folder: Path) -> list[str]:
-    """Those that the folder's own lists name."""
+    """Return the weight files in subfolders that the folder's index files name."""
     names = set()
     for pattern in _LISTS_OF_WEIGHTS:
         for path in folder.glob(pattern):
@@ -59,14 +61,11 @@ def _weights_in_subfolders(folder: Path) -> list[str]:
     return sorted(names)
 
 
-# Downloading from the Hugging Face Hub or, if the environment says so, from ModelScope.
-
-
-_MODELSCOPE_SWITCHES = ("VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE")
-
-
 def download_files(model: str, revision: str | None, **patterns: Any) -> Path:
-    """The folder in the hub's cache, with the files that match `allow_patterns` and no `ignore_patterns`."""
+    """Download the files that match `allow_patterns` and not `ignore_patterns`. Returns their cache folder.
+
+    They come from the Hugging Face Hub, or from ModelScope if an environment variable selects it.
+    """
     from huggingface_hub import constants, snapshot_download  # slow to import, and a folder does not need it
 
     download: Callable[..., Any] = snapshot_download
@@ -81,7 +80,7 @@ def download_files(model: str, revision: str | None, **patterns: Any) -> Path:
         return Path(download(model, revision=revision, local_files_only=constants.HF_HUB_OFFLINE, **patterns))
     except Exception as error:  # a hub's errors share no base class with those of its HTTP client
         reason = str(error).partition("\n")[0]
-        if cached := getattr(error, "snapshot_path", None):  # offline, and what is missing may not be needed
+        if cached := getattr(error, "snapshot_path", None):  # offline; the missing files may not be needed
             logger.warning("using what is cached of %s: %s", model, reason)
             return Path(cached)
         raise ValueError(

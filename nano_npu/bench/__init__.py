@@ -1,4 +1,7 @@
-"""The benchmarks. Each command is a module with `add_flags(parser)` and `run(args)`, the exit status."""
+"""The benchmarks.
+
+Each command is a module with `add_flags(parser)` and `run(args)`, which returns the exit status.
+"""
 
 import importlib
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""A client of any OpenAI-compatible server, which sends requests at a set rate and concurrency."""
+"""A client of any OpenAI-compatible server.
+
+It streams requests at a set rate and concurrency, and records when each chunk arrives.
+"""
 
 import argparse
 import asyncio
@@ -23,13 +26,13 @@ from tqdm.asyncio import tqdm
 from nano_npu.bench.report import one_line
 from nano_npu.cli.flags import check_at_least, json_object
 
-# One streamed request to an OpenAI-compatible server, and when each of its chunks arrived.
-
-
 Body = dict[str, Any]
 
 _DEFAULT_PORTS = {"http": 80, "https": 443}
 _READ_SIZE = 2**16
+
+# `continuous_usage_stats` puts a running token count into every chunk, on servers that support it.
+_STREAMING = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
 
 
 class TimedChunk(NamedTuple):
@@ -42,7 +45,7 @@ class TimedChunk(NamedTuple):
 
 @dataclass
 class TimedReply:
-    """What came back for one request. Times are in seconds, on the event loop's clock."""
+    """The reply to one request. Times are in seconds, on the event loop's clock."""
 
     sent: float
     ended: float = math.nan
@@ -56,12 +59,12 @@ class TimedReply:
 
 
 def duration_of(replies: list[TimedReply]) -> float:
-    """From the first request to the last reply."""
+    """Return the seconds from the first request to the last reply."""
     return max(reply.ended for reply in replies) - min(reply.sent for reply in replies)
 
 
 async def stream(request: httpx.Request, tls: ssl.SSLContext, timeout: float) -> TimedReply:
-    """A failure is a reply with an `error`."""
+    """Send one request, and record its reply. A failure sets the reply's `error`."""
     reply = TimedReply(sent=_now())
     try:
         async with aclosing(_response_lines(request, tls)) as lines:
@@ -81,7 +84,7 @@ def _now() -> float:
 
 
 async def _response_lines(request: httpx.Request, tls: ssl.SSLContext) -> AsyncGenerator[bytes, None]:
-    """POST with h11 alone, since httpx's client fills a core at a few thousand chunks a second."""
+    """POST with h11 directly, because httpx's client uses a full core at a few thousand chunks per second."""
     url = request.url
     port = url.port or _DEFAULT_PORTS[url.scheme]
     reader, writer = await asyncio.open_connection(url.host, port, ssl=tls if url.scheme == "https" else None)
@@ -133,7 +136,7 @@ async def _record(lines: AsyncIterable[bytes], reply: TimedReply) -> None:
 
 
 def _text(choice: Body) -> str:
-    """A completion's text, or else a chat's reasoning and content."""
+    """Return a completion's text, or else a chat's reasoning and content."""
     if choice.get("text"):
         return choice["text"]
     delta = choice.get("delta") or {}
@@ -141,22 +144,18 @@ def _text(choice: Body) -> str:
     return reasoning + (delta.get("content") or "")
 
 
-# The second option puts a running count of tokens into every chunk, on the servers that know it.
-_STREAMING = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
-
-
 def add_flags(parser: argparse.ArgumentParser, url: str | None) -> None:
     add = parser.add_argument_group("client").add_argument
     add("--url", "--base-url", default=url, help="the server, with or without /v1 (default: %(default)s)")
     add("--api-key", metavar="KEY", help="default: $NANO_NPU_API_KEY")
     add("--max-concurrency", "--parallel", type=int, metavar="N", help="open requests (default: no limit)")
-    add("--request-rate", type=float, metavar="X", help="Poisson arrivals a second (default: all at once)")
+    add("--request-rate", type=float, metavar="X", help="Poisson arrivals per second (default: all at once)")
     add("--timeout", type=float, default=3600, metavar="SECONDS", help="for one request (default: 3600)")
     add("--extra-body", type=json_object, metavar="JSON", help="request fields to set; null removes one")
 
 
 class Client:
-    """One server, reached as the flags say."""
+    """The client of one server, configured by the flags."""
 
     def __init__(self, args: argparse.Namespace) -> None:
         check_at_least(args, max_concurrency=1, timeout=0.001)
@@ -170,7 +169,7 @@ class Client:
         self.model = args.model or self._first_model()
 
     def _get(self, path: str) -> httpx.Response:
-        # Like the timed requests, it goes straight to the server, whatever http_proxy says.
+        # Like the timed requests, this request ignores http_proxy.
         with httpx.Client(headers=self.headers, verify=self.tls, trust_env=False, timeout=30) as http:
             return http.get(self.url + path).raise_for_status()
 
@@ -184,7 +183,7 @@ class Client:
             ) from None
 
     def metrics(self) -> list[Sample]:
-        """The server's Prometheus samples. There are none if it has no /metrics."""
+        """Return the server's Prometheus samples, or none if it has no /metrics."""
         try:
             families = text_string_to_metric_families(self._get("/metrics").text)
             return [sample for family in families for sample in family.samples]
@@ -192,7 +191,7 @@ class Client:
             return []
 
     def describe(self) -> dict[str, str]:
-        """What the server says of itself in its info metrics, which may name its `device`."""
+        """Return the labels of the server's info metrics, which may include its `device`."""
         samples = [sample for sample in self.metrics() if sample.name.endswith("_info")]
         labels = {name: value for sample in samples for name, value in sample.labels.items()}
         return labels | {"url": self.url, "model": self.model}
@@ -203,7 +202,7 @@ class Client:
             import resource
 
             _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # a request takes one
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))  # one file per request
         requests = []
         for body in bodies:
             path = "/v1/chat/completions" if "messages" in body else "/v1/completions"
@@ -229,7 +228,7 @@ class Client:
 
 
 def _root(url: str) -> str:
-    """The server's address without the API's own paths."""
+    """Return the server's address without the API's paths."""
     with_scheme = url if "://" in url else f"http://{url}"
     root = re.sub(r"(/v1(/chat)?(/completions)?)?/*$", "", with_scheme)
     with suppress(httpx.InvalidURL):

@@ -16,7 +16,7 @@ from nano_npu.request import SamplingParams
 TEST_SET = (
     "https://raw.githubusercontent.com/openai/grade-school-math/master/grade_school_math/data/test.jsonl"
 )
-STOP = "Question:"  # the model goes on to invent the next problem
+STOP = "Question:"  # otherwise the model would invent the next problem
 
 _NUMBER = re.compile(r"(?:(?<![\w)])-\$?)?\d+(?:,\d{3})*(?:\.\d+)?")
 
@@ -47,7 +47,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def final_number(text: str) -> float | None:
-    """The number after the data set's "####" or, without one, the last number."""
+    """Return the number after the data set's "####", or else the last number."""
     working, _, conclusion = text.partition("####")
     if numbers := _NUMBER.findall(conclusion):
         number = numbers[0]
@@ -68,7 +68,7 @@ def _problem(record: Any) -> Problem:
 def questions(
     source: str, num_shots: int, num_questions: int, chat: bool = False
 ) -> tuple[list[Any], list[float | None]]:
-    """Prompts and their right answers. The file's first problems are the shots, and are never asked."""
+    """Return the prompts and their correct answers. The file's first problems are used only as examples."""
     problems = load_records(source, _problem, '{"question": "text", "answer": "text that ends in a number"}')
     shots = problems[:num_shots]
     asked = problems[num_shots : num_shots + num_questions]

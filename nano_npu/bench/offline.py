@@ -27,7 +27,7 @@ class Measurement(NamedTuple):
 
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    """The flags that `measure` reads, and the engine's own."""
+    """Add the flags that `measure` reads, and the engine's flags."""
     parser.add_argument("--profile", metavar="FOLDER", help="write a profiler's trace of the timed run")
     parser.add_argument("--timeline", type=report.output_file, metavar="FILE", help="draw the run as HTML")
     flags.add_engine_flags(parser)

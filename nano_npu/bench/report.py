@@ -1,4 +1,4 @@
-"""Results for the terminal, and as JSON that says what they were measured on."""
+"""Prints results, and saves them as JSON with the flags, versions and hardware."""
 
 import argparse
 import json
@@ -16,7 +16,7 @@ _UNITS = {"duration": "s", "latency": "s", "request_throughput": "req/s", "throu
 
 
 def output_file(text: str) -> Path:
-    """An argparse type. A path that cannot be written fails now, and not after an hour's run."""
+    """An argparse type: a writable path. A bad path fails now, and not after a long run."""
     path = Path(text).expanduser()
     is_writable = os.access(path if path.exists() else path.parent, os.W_OK)
     if path.is_dir() or not path.parent.is_dir() or not is_writable:
@@ -29,7 +29,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def versions() -> dict[str, str]:
-    """Read from the installed packages' metadata, which imports none of them."""
+    """Return the packages' versions, from their metadata, without importing them."""
     found = {name: package.version for name in _PACKAGES for package in metadata.distributions(name=name)}
     return {"python": platform.python_version(), **found}
 
@@ -55,7 +55,7 @@ def one_line(error: Exception) -> str:
 
 
 def show(title: str, figures: Figures) -> None:
-    """Print a line for each figure, then those that are dicts as the rows of a table."""
+    """Print a line for each figure. Figures that are dicts come last, as the rows of a table."""
     print(f" {title} ".center(79, "="))
     table = {}
     for name, value in figures.items():
@@ -83,7 +83,7 @@ def save(args: argparse.Namespace, device: str | None, results: Any) -> None:
     if not args.output_json:
         return
     flags = {name: value for name, value in vars(args).items() if value is not None}
-    flags.pop("api_key", None)  # results get passed around
+    flags.pop("api_key", None)  # result files are often shared
     content = {
         "date": datetime.now(timezone.utc).isoformat(timespec="seconds"),
         "device": device,

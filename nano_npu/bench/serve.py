@@ -18,6 +18,8 @@ from nano_npu.config import EngineError, check_number
 from nano_npu.hub import find_folder
 from nano_npu.text.tokenizer import Tokenizer
 
+_PERCENTILES = {"median": 50, "p95": 95, "p99": 99, "max": 100}
+
 
 class PreparedRequest(NamedTuple):
     """A task, ready to send."""
@@ -39,9 +41,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     client.add_flags(parser, "http://127.0.0.1:8000")
     workloads.add_flags(parser)
     add = parser.add_argument_group("thresholds, which set the exit status").add_argument
-    add("--min-output-throughput", type=float, metavar="TOKENS_A_SECOND")
+    add("--min-output-throughput", type=float, metavar="TOKENS_PER_SECOND")
     add("--max-tpot-ms", type=float, metavar="MS", help="for the mean")
-    add("--tolerance", type=float, default=0.0, metavar="SHARE", help="0.02 lets each miss by 2%%")
+    add("--tolerance", type=float, default=0.0, metavar="SHARE", help="0.02 lets a figure miss by 2%%")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -115,7 +117,7 @@ def _measure(
     cpu_share = (time.process_time() - cpu_start) / (time.perf_counter() - wall_start)
 
     figures = summarise(replies, [request.text_len for request in requests], has_images, tokenizer)
-    figures["client_cpu_share"] = cpu_share  # near 1, the figures are this process's limit
+    figures["client_cpu_share"] = cpu_share  # near 1, this client is the bottleneck
     drafted, accepted = _draft_counts(server)
     if drafted > drafted_before:
         figures |= report.acceptance(drafted - drafted_before, accepted - accepted_before)
@@ -123,7 +125,7 @@ def _measure(
 
 
 def _draft_counts(server: Client) -> tuple[int, int]:
-    """Tokens drafted and accepted so far, under the names that we share with vLLM."""
+    """Return the tokens drafted and accepted so far, from the metrics that we share with vLLM."""
     samples = server.metrics()
 
     def total(name: str) -> int:
@@ -133,7 +135,7 @@ def _draft_counts(server: Client) -> tuple[int, int]:
 
 
 def _failures(replies: list[TimedReply], figures: report.Figures, args: argparse.Namespace) -> list[str]:
-    """The commonest errors, and the thresholds that were missed."""
+    """Return the most common errors, and the thresholds that were missed."""
     errors = Counter(reply.error for reply in replies if reply.error)
     failures = [f"{count} of {len(replies)} requests: {error}" for error, count in errors.most_common(5)]
 
@@ -153,22 +155,21 @@ def _failures(replies: list[TimedReply], figures: report.Figures, args: argparse
     return failures
 
 
-# From the chunks that a client saw to throughputs, and latencies per token.
-
-
-_PERCENTILES = {"median": 50, "p95": 95, "p99": 99, "max": 100}
+# Computing throughputs and latencies from the recorded chunks
 
 
 def summarise(
     replies: list[TimedReply], text_lens: list[int], has_images: bool, tokenizer: Tokenizer
 ) -> report.Figures:
-    """A failed request counts towards the duration, and nothing else.
+    """Compute the figures of a run. A failed request counts only towards the duration.
 
-    Counts of tokens are the server's, where it gives them. `text_lens` are ours, of each prompt's text.
+    Token counts come from the server, if it reports them. `text_lens` has our own count for each prompt's
+    text.
     """
     backend = tokenizer.require("counting tokens")
     tokens: Counter[str] = Counter()
-    # Samples in seconds. TPOT is a request's mean time for a token after its first; ITL has one for each token.
+    # In seconds. TPOT has one sample per request: its mean time per token after the first. ITL has one sample
+    # per token.
     latencies: dict[str, list[float]] = {"e2e": [], "ttft": [], "tpot": [], "itl": []}
     for reply, text_len in zip(replies, text_lens, strict=True):
         if reply.error:
@@ -193,7 +194,7 @@ def summarise(
             latencies["ttft"].append(first_time - reply.sent)
             if num_output > 1:
                 latencies["tpot"].append((last_time - first_time) / (num_output - 1))
-        for (before, _), (arrived, count) in pairwise(arrivals):  # the tokens of a chunk share its wait
+        for (before, _), (arrived, count) in pairwise(arrivals):  # a chunk's gap is divided among its tokens
             latencies["itl"] += [(arrived - before) / count] * count
 
     num_successful = len(latencies["e2e"])
@@ -234,7 +235,7 @@ def _arrivals(reply: TimedReply, token_ends: list[int]) -> list[tuple[float, int
 
 
 def _statistics(seconds: list[float]) -> dict[str, float | None]:
-    """In milliseconds."""
+    """Return the mean and the percentiles, in milliseconds."""
     if not seconds:
         return dict.fromkeys(["mean", *_PERCENTILES])
     milliseconds = 1000 * np.array(seconds)

@@ -1,4 +1,4 @@
-"""A run as one HTML page: requests against steps, with the batch and the cache beneath."""
+"""Draws a run as one HTML page: each request's work at each step, with the batch and cache use below."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ class Span:
 
 
 def lanes(steps: Sequence[StepTrace]) -> list[list[Span]]:
-    """Each request's spans, in the order of arrival."""
+    """Return each request's spans. The requests are in order of arrival."""
     by_request: dict[int, list[Span]] = {}
     for index, step in enumerate(steps):
         for request_id, kind, start, end, num_cached in step.chunks:

@@ -1,4 +1,7 @@
-"""The requests of a throughput benchmark. A seed gives the same ones offline and over HTTP."""
+"""The requests of a throughput benchmark, and loading data files from a path or a URL.
+
+One seed gives the same requests offline and over HTTP.
+"""
 
 import argparse
 import hashlib
@@ -46,6 +49,11 @@ _WORDS = (
     ("on Monday.", "last spring.", "before noon.", "on Friday.", "after the storm.", "in March."),
 )
 
+T = TypeVar("T")
+
+
+_RECORD_START = re.compile(r"[^\s,\ufeff]")  # files joined with `cat` keep their byte order marks
+
 
 class Task(NamedTuple):
     """One request of a workload: a text or its token ids, and how many tokens to generate."""
@@ -61,7 +69,7 @@ def prompt_len(prompt: str | list[int], tokenizer: Tokenizer) -> int:
 
 
 def _lengths(text: str) -> Lengths:
-    """An argparse type."""
+    """An argparse type: a length, or a range of lengths."""
     if match := re.fullmatch(r"(\d+)(?:-(\d+))?", text):
         low = int(match[1])
         high = int(match[2] or low)
@@ -77,14 +85,18 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add("--num-prompts", type=int, metavar="N")
     add("--input-len", "--random-input-len", type=_lengths, metavar="N[-M]", help="tokens: fixed, or a range")
     add(
-        "--output-len", "--random-output-len", type=_lengths, metavar="N[-M]", help="likewise; EOS is ignored"
+        "--output-len",
+        "--random-output-len",
+        type=_lengths,
+        metavar="N[-M]",
+        help="like --input-len; EOS is ignored",
     )
     add("--temperature", type=float, metavar="X")
     add("--max-total-len", type=int, metavar="N", help="skip longer ShareGPT exchanges (default: 4096)")
 
 
 def settle(args: argparse.Namespace) -> None:
-    """Fill in the workload's defaults, and refuse bad values before a model is loaded."""
+    """Fill in the workload's defaults, and reject bad values before a model is loaded."""
     if args.workload is None:
         args.workload = "sharegpt" if args.sharegpt else "random"
     if (args.workload == "sharegpt") != bool(args.sharegpt):
@@ -115,7 +127,7 @@ def make(args: argparse.Namespace, tokenizer: Tokenizer, vocab_size: int) -> lis
 
 
 def warm_up(tasks: list[Task], count: int, tokenizer: Tokenizer, vocab_size: int) -> list[Task]:
-    """Short requests with fresh prompts, so that no timed request finds itself in the prefix cache."""
+    """Return short requests with new prompts, so that no timed request gets a prefix cache hit from them."""
     rng = random.Random("warm-up")
     plain_ids = _plain_ids(tokenizer, vocab_size)
     length = prompt_len(tasks[0].prompt, tokenizer)
@@ -124,7 +136,7 @@ def warm_up(tasks: list[Task], count: int, tokenizer: Tokenizer, vocab_size: int
 
 
 def _plain_ids(tokenizer: Tokenizer, vocab_size: int) -> list[int]:
-    """A special token may be an image's placeholder, which is refused without an image."""
+    """Return the non-special ids. A special token may be an image placeholder, which needs an image."""
     return [token for token in range(vocab_size) if token not in tokenizer.special_ids]
 
 
@@ -133,7 +145,7 @@ def _random_prompt(length: int, ids: list[int], rng: random.Random) -> list[int]
 
 
 def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[int]:
-    """A passage of invented sentences, and the start of its copy. The words recur, so drafts also miss."""
+    """Return invented sentences and the start of their copy. Words repeat, so some draft tokens are wrong."""
     sentences = [" ".join(map(rng.choice, _WORDS)) for _ in range(length // len(_WORDS) + 1)]
     opening = tokenizer.encode("Copy the text word for word.\n\nText:\n")
     closing = tokenizer.encode(f"\n\nCopy:\n{sentences[0]}", add_special_tokens=False)
@@ -145,7 +157,7 @@ def _copy_prompt(length: int, tokenizer: Tokenizer, rng: random.Random) -> list[
 
 
 def _first_turns(record: Any) -> list[str]:
-    """A conversation may open with instructions, or have been cut so that it opens with a reply."""
+    """Return the first user turn and its reply. A conversation may start with instructions or a reply."""
     turns = record["conversations" if "conversations" in record else "conversation"]
     speakers = [str(turn.get("from")).strip().lower() for turn in turns]
     starts = [index for index, speaker in enumerate(speakers) if speaker in _ASKING]
@@ -158,7 +170,7 @@ def _first_turns(record: Any) -> list[str]:
 
 
 def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random) -> list[Task]:
-    """The user's first turn is the prompt, and the reply to it gives the length of the output."""
+    """Make ShareGPT tasks. The user's first turn is the prompt, and its reply gives the output length."""
     conversations = load_records(args.sharegpt, _first_turns, _SHAREGPT_RECORD)
     exchanges = [turns for turns in conversations if len(turns) == 2]
     rng.shuffle(exchanges)
@@ -182,13 +194,7 @@ def _sharegpt(args: argparse.Namespace, tokenizer: Tokenizer, rng: random.Random
     )
 
 
-# Data files, from a path or a cached download, as people save them.
-
-
-T = TypeVar("T")
-
-
-_RECORD_START = re.compile(r"[^\s,\ufeff]")  # files joined with `cat` keep their byte order marks
+# Data files
 
 
 def load_records(source: str, parse: Callable[[Any], T], expected: str) -> list[T]:

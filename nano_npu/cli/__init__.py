@@ -30,13 +30,13 @@ def serve(argv: Sequence[str]) -> int:
 
 
 def bench(argv: Sequence[str]) -> int:
-    from nano_npu.bench import main as run_benchmark  # it imports this package
+    from nano_npu.bench import main as run_benchmark  # late, to avoid a circular import
 
     return _run(run_benchmark, argv)
 
 
 def _run(command: Callable[[Sequence[str]], int], argv: Sequence[str]) -> int:
-    """An error that names its cause gets one line. Any other is a bug, and keeps its traceback."""
+    """Run a command. An expected error prints one line. Any other error is a bug, and keeps its traceback."""
     try:
         return command(argv)
     except (ValueError, EngineError) as error:
@@ -54,7 +54,7 @@ def _serve(argv: Sequence[str]) -> int:
     server_options.setdefault("api_key", os.getenv("NANO_NPU_API_KEY"))
     server = ServerConfig(**server_options)
 
-    # These imports wait, so that --help and a bad flag are answered at once.
+    # These imports come late, so that --help and a bad flag are answered at once.
     if args.dry_run:
         from nano_npu.cli.dry_run import dry_run
 

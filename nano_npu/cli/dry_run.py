@@ -1,4 +1,4 @@
-"""`--dry-run`: start one rank of the real engine on `meta`, and print what its memory would hold."""
+"""`--dry-run`: start one rank of the real engine on the `meta` device, and print its memory plan."""
 
 import io
 from collections import defaultdict
@@ -26,7 +26,7 @@ from nano_npu.runner import Runner
 
 @torch.inference_mode()
 def dry_run(config: EngineConfig, device_memory_gib: float) -> int:
-    """Returns the exit status: 1 if one request of full length does not fit."""
+    """Print the plan, and return the exit status: 1 if one request of full length does not fit."""
     check_number("--device-memory", device_memory_gib, 0.001)
     config = with_folders(config, weights=False)
     model_config = ModelConfig.of(config)
@@ -46,7 +46,7 @@ def _would_fit_in_int8(config: EngineConfig, model_config: ModelConfig, device_m
 
 
 def _print_plan(config: EngineConfig, model_config: ModelConfig, device_memory_gib: float) -> bool:
-    """Returns whether the model fits."""
+    """Print the plan, and return whether the model fits."""
     options = DeviceOptions(config.dtype, model_config.dtype, fallback_ops=config.fallback_ops)
     device = Meta(config.device, options, int(device_memory_gib * GIB))
     _print_layout(config, model_config)

@@ -1,4 +1,7 @@
-"""Options as flags: each field of a config class becomes one, so an option is declared only once."""
+"""The command line's flags, and their parser.
+
+Each field of a config class becomes a flag, so an option is declared only once.
+"""
 
 import argparse
 import difflib
@@ -16,13 +19,16 @@ from nano_npu.server.config import ServerConfig
 
 _METAVARS = {int: "N", float: "X"}
 
+_FLAG = re.compile(r"(?P<flag>--?[a-zA-Z][\w-]*)(?P<keys>(?:\.[\w-]+)*)(?P<equals>=.*)?", re.DOTALL)
+_BAD_USAGE = 2  # argparse's exit status
+
 
 def add_engine_flags(parser: argparse.ArgumentParser) -> None:
     """Add a flag for each of the engine's options. `parser.set_defaults(model=...)` can follow."""
     parser.allow_abbrev = False
     add_config_flags(parser.add_argument_group("engine"), EngineConfig)
 
-    group = parser.add_argument_group("vLLM's and SGLang's", "The manual's page on moving over lists more.")
+    group = parser.add_argument_group("vLLM's and SGLang's", "docs/moving-over.md lists more.")
     for row in table.TRANSLATED + table.IGNORED + table.REFUSED:
         meaning = row.meaning.replace("`", "") if row in table.TRANSLATED else argparse.SUPPRESS
         for name in row.switches.split():
@@ -33,12 +39,12 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def engine_options(args: argparse.Namespace) -> dict[str, Any]:
-    """The options that were given, `model` among them, in our spelling, for `LLM(**options)`."""
+    """Return the given options, including `model`, under our names, for `LLM(**options)`."""
     return translate(_given(args, EngineConfig), as_flags=True)
 
 
 def serve_options(args: argparse.Namespace) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The same for the engine, and for the server."""
+    """Like `engine_options`, but return the engine's options and the server's."""
     options = translate(_given(args, EngineConfig, ServerConfig), as_flags=True, serving=True)
     server_names = options.keys() & {option.name for option in fields(ServerConfig)}
     server_options = {name: options.pop(name) for name in server_names}
@@ -54,7 +60,7 @@ def _given(args: argparse.Namespace, *config_classes: type) -> dict[str, Any]:
 
 
 def add_config_flags(group: argparse._ArgumentGroup, config_class: type) -> None:
-    """A flag that is left out reads as None, so the defaults stay with the class."""
+    """Add a flag for each field. An omitted flag parses as None, so the class supplies the default."""
     for option in fields(config_class):
         names = [option.name, *table.ALIASES.get(option.name, ())]
         meaning = option.metadata["help"]
@@ -64,7 +70,7 @@ def add_config_flags(group: argparse._ArgumentGroup, config_class: type) -> None
 
 
 def json_object(text: str) -> dict[str, Any]:
-    """An argparse type."""
+    """An argparse type: a JSON object."""
     try:
         value = json.loads(text)
     except ValueError:
@@ -75,17 +81,17 @@ def json_object(text: str) -> dict[str, Any]:
 
 
 def check_at_least(args: argparse.Namespace, **lowest: float) -> None:
-    """Refuse a number below its flag's lowest value. A flag that was left out is not checked."""
+    """Raise ValueError if a flag's value is below the given minimum. Omitted flags are not checked."""
     for name, low in lowest.items():
         if (value := getattr(args, name)) is not None:
             check_number(as_flag(name), value, low, whole=isinstance(value, int))
 
 
 def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
-    """The keywords that tell argparse a field's type."""
+    """Return the keywords that tell argparse a field's type."""
     if option.type is bool:
         return {"action": argparse.BooleanOptionalAction}
-    if choices := option.metadata["choices"]:  # the class checks them, once other spellings are translated
+    if choices := option.metadata["choices"]:  # the class checks the value, after translation
         return {"metavar": "{" + ",".join(filter(None, choices)) + "}"}
     if option.name in table.JSON_OPTIONS:
         return {"type": json_object, "metavar": "JSON"}
@@ -102,13 +108,6 @@ def _how_to_parse(option: Field[Any]) -> dict[str, Any]:
     return {"type": value_type, "metavar": _METAVARS.get(value_type)}
 
 
-# argparse with vLLM's syntax: underscores for dashes, short flags, and dotted keys into a JSON option.
-
-
-_FLAG = re.compile(r"(?P<flag>--?[a-zA-Z][\w-]*)(?P<keys>(?:\.[\w-]+)*)(?P<equals>=.*)?", re.DOTALL)
-_BAD_USAGE = 2  # argparse's exit status
-
-
 def as_flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
@@ -122,7 +121,10 @@ def literal(text: str) -> Any:
 
 
 class Parser(argparse.ArgumentParser):
-    """Call `parse`. A mistake gets one line, and not the usage."""
+    """argparse with vLLM's syntax: underscores for dashes, short flags, and dotted keys into a JSON option.
+
+    Call `parse`, and not `parse_args`. A mistake prints one line, and not the usage text.
+    """
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
         plain = []

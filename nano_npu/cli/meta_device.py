@@ -1,4 +1,7 @@
-"""A device whose tensors have shapes and no values, and which counts the memory that they would take."""
+"""A device and a checkpoint for `--dry-run`. Their tensors have shapes and no values.
+
+The device counts the memory that the tensors would take.
+"""
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -21,22 +24,27 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.operators import limits
 from nano_npu.quant import FLOAT
 
-# Running on `meta`, where tensors have shapes and no values, and counting the memory they would take.
-
-
 _READS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _IS_NONZERO = torch.ops.aten.is_nonzero.default
+
+_DTYPES = {  # by safetensors' names
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F16": torch.float16,
+    "F32": torch.float32,
+}
 
 
 @dataclass
 class Rise:
-    """The most bytes that a block of code held at once, above those held before it."""
+    """The peak bytes that a block of code allocated, above the bytes in use before it."""
 
     size: int = 0
 
 
 def _signature(value: Any) -> Any:
-    """What the layout of a result may depend on."""
+    """Return the properties of an argument that can affect the layout of a result."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype, value.is_meta
     if isinstance(value, list | tuple):
@@ -45,7 +53,7 @@ def _signature(value: Any) -> Any:
 
 
 class Footprint(TorchDispatchMode):
-    """While it is entered, `live` is the bytes of the meta tensors that exist."""
+    """Counts memory. Inside this context, `live` is the total bytes of the meta tensors that exist."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -53,13 +61,13 @@ class Footprint(TorchDispatchMode):
         self.peak = 0
         self.sizes: dict[int, int] = {}  # by storage
         self.in_operator = False
-        # torch infers many shapes slowly, in Python, and a model asks the same thousands of times.
+        # torch infers many shapes slowly, in Python, and a model repeats the same call thousands of times.
         self.layouts: dict[Any, Any] = {}  # the shape, strides and dtype of the result, by call
         self.in_place: set[Any] = set()  # the calls that return their first argument
 
     @contextmanager
     def rise(self) -> Iterator[Rise]:
-        """The result is filled in when the block ends. Blocks may nest."""
+        """Measure a block's peak memory. The result is set when the block ends. Blocks may nest."""
         rise = Rise()
         start = self.live
         outer_peak = self.peak
@@ -69,7 +77,11 @@ class Footprint(TorchDispatchMode):
         self.peak = max(outer_peak, self.peak)
 
     def operators(self) -> Any:
-        """Ascend's operators. Only their outputs count, since a kernel needs no definition's temporaries."""
+        """Return Ascend's operators, as their definitions (reference implementations).
+
+        Only their outputs count as memory, because a real kernel does not allocate a definition's
+        temporaries.
+        """
 
         def fused(definition: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
@@ -98,7 +110,7 @@ class Footprint(TorchDispatchMode):
         return result
 
     def _infer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """The call's result, made from memory if a call like it has been seen."""
+        """Return the call's result, built from a cached layout if a similar call has been seen."""
         arguments = _signature(args)
         call = (function, arguments, _signature(tuple(kwargs.items())))
         if layout := self.layouts.get(call):
@@ -127,20 +139,8 @@ class Footprint(TorchDispatchMode):
         self.live -= self.sizes.pop(key)
 
 
-# A checkpoint as its JSON files describe it, for planning memory before any weight is downloaded.
-
-
-_DTYPES = {  # by safetensors' names
-    "I8": torch.int8,
-    "I32": torch.int32,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F16": torch.float16,
-    "F32": torch.float32,
-}
-
-
 class MetaCheckpoint(Checkpoint):
-    """Gives meta tensors of the types that the files would hold. Its format says what those are."""
+    """A checkpoint known only from its JSON files, so no weights are downloaded. It returns meta tensors."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(find_format(config))
@@ -162,7 +162,7 @@ class MetaCheckpoint(Checkpoint):
 
 
 class Meta(Device):
-    """Poses as an A3 with `memory` bytes, or as the CPU if `name` asks for that."""
+    """Simulates an A3 with `memory` bytes, or the CPU if `name` is "cpu"."""
 
     name = "meta"
     holds_values = False
@@ -175,7 +175,7 @@ class Meta(Device):
         self.activations = 0  # bytes, like the next three
         self.buffers = 0  # outside the allocator
         self.graph_pool = 0
-        self.room = memory  # for the cache, by the tightest budget so far
+        self.room = memory  # for the KV cache: the smallest budget so far
         kernels = self.footprint.operators()
         super().__init__(
             options, torch.device("meta"), kernels=kernels, runtime=cast(Runtime, cpu), graphs=cpu
@@ -219,7 +219,7 @@ class Meta(Device):
         weights = self.footprint.live
         with self.footprint.rise() as rise:
             profile_run()
-        # Graphs keep their memory to themselves, so it adds to that of the largest step.
+        # Graphs have a private memory pool, so it adds to the memory of the largest step.
         self.activations = rise.size + self.graph_pool + self.buffers
         self.room = min(self.room, int(utilization * self.memory) - weights - self.activations)
         return self.room if self.limited else modest_cache(wanted, self.room)

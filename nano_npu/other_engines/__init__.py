@@ -1,4 +1,8 @@
-"""vLLM's and SGLang's options, as ours. `table` lists them; `rules` and `drafts` carry meanings over."""
+"""Translates vLLM's and SGLang's options to ours.
+
+`table` lists the options. Each rule in this file takes a few of them and sets ours. `translate` runs the
+rules.
+"""
 
 import json
 import logging
@@ -28,26 +32,53 @@ from nano_npu.other_engines.table import (
 
 logger = logging.getLogger(__name__)
 
-# What their options mean here. Each rule takes a few of theirs, and sets ours.
+_SWITCHES = {  # theirs: our option, and the value that it stands for
+    "disable_radix_cache": ("enable_prefix_caching", False),
+    "disable_overlap_schedule": ("overlap", False),
+    "enforce_eager": ("graph_mode", "none"),
+    "disable_cuda_graph": ("graph_mode", "none"),
+    "enable_ep_moe": ("enable_expert_parallel", True),
+    "enable_deepep_moe": ("enable_expert_parallel", True),
+}
+_DISPATCH_METHODS = (  # their option, its value, and our moe_dispatch; `auto` covers their other values
+    ("deepep_mode", "normal", "all_to_all"),
+    ("all2all_backend", "allgather_reducescatter", "all_gather"),
+)
+_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_NEARLY_ALL_MEMORY = 0.98  # the rest is for memory that the profile run does not measure
+_LARGEST_GRAPH = 4096  # tokens or requests; a higher maximum adds no more graphs
 
-
-# A set of options on its way from another engine's spelling to ours.
+_METHODS = "the methods are ngram, EAGLE3 and the model's own MTP layer"
+_UNSUPPORTED_METHODS = ("eagle", "draft_model", "medusa", "mlp_speculator", "suffix", "dflash", "standalone")
+_IGNORED_KEYS = (  # of vLLM's speculative_config
+    "enforce_eager",
+    "draft_tensor_parallel_size",
+    "disable_padded_drafter_batch",
+    "disable_by_batch_size",
+    "max_model_len",
+    "quantization",
+    "attention_backend",
+    "moe_backend",
+)
 
 
 class Translation:
-    """Rules take options out of `theirs`, and set `ours`. What no rule takes has no effect."""
+    """Options during translation.
+
+    Rules take options from `theirs` and set `ours`. The rest have no effect.
+    """
 
     def __init__(self, options: dict[str, Any], as_flags: bool, serving: bool) -> None:
         self.ours = {name: value for name, value in options.items() if name not in ROWS}
         self.theirs = {name: value for name, value in options.items() if name in ROWS and value is not None}
         self.as_flags = as_flags  # whether the user wrote flags, and not keywords
-        self.serving = serving  # whether the server's options are among them
+        self.serving = serving  # whether the server's options are included
 
     def take(self, name: str) -> Any:
         return self.theirs.pop(name, None)
 
     def take_count(self, *names: str) -> int | None:
-        """The value of an option that goes by any of these names."""
+        """Take a positive integer option that has any of these names."""
         for name in names:
             if name in self.theirs:
                 check_number(self.spell(name), self.theirs[name], 1, whole=True)
@@ -55,7 +86,7 @@ class Translation:
         return None
 
     def ignore_keys(self, name: str, keys: dict[str, Any]) -> None:
-        """Hand back those keys of a JSON option that have no effect."""
+        """Record the keys of a JSON option that have no effect, so that the log names them."""
         self.theirs |= {f"{name}.{key}": value for key, value in keys.items()}
 
     def set(self, name: str, value: Any, source: str) -> None:
@@ -78,23 +109,6 @@ class Translation:
             return name
         option, dot, key = name.partition(".")
         return "--" + option.replace("_", "-") + dot + key
-
-
-_SWITCHES = {  # theirs: our option, and the value that it stands for
-    "disable_radix_cache": ("enable_prefix_caching", False),
-    "disable_overlap_schedule": ("overlap", False),
-    "enforce_eager": ("graph_mode", "none"),
-    "disable_cuda_graph": ("graph_mode", "none"),
-    "enable_ep_moe": ("enable_expert_parallel", True),
-    "enable_deepep_moe": ("enable_expert_parallel", True),
-}
-_DISPATCH_METHODS = (  # their option, its value, and our moe_dispatch; `auto` covers their other values
-    ("deepep_mode", "normal", "all_to_all"),
-    ("all2all_backend", "allgather_reducescatter", "all_gather"),
-)
-_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_NEARLY_ALL_MEMORY = 0.98  # the rest is for what the profile run does not see
-_LARGEST_GRAPH = 4096  # tokens or requests; a ceiling above it asks for no further graphs
 
 
 # Names and values
@@ -142,7 +156,7 @@ def model_files(options: Translation) -> None:
 
 
 def origins(options: Translation) -> None:
-    """vLLM takes them as one JSON list."""
+    """Parse `--allowed-origins` if it is one JSON list, as in vLLM."""
     match options.ours.get("allowed_origins"):
         case [str(text)] if text.startswith("["):
             try:
@@ -170,7 +184,7 @@ def parsers(options: Translation) -> None:
 
 
 def layout(options: Translation) -> None:
-    """A replica of theirs is an attention group of ours, and our sizes count all the groups together."""
+    """Translate the parallel sizes. Their replica is our attention group, and our sizes count all groups."""
     _check_nodes(options)
     num_groups = options.take_count("data_parallel_size")
     num_devices = options.take_count("tensor_parallel_size")
@@ -202,8 +216,8 @@ def _check_nodes(options: Translation) -> None:
         )
 
 
-def whole_experts(options: Translation) -> None:
-    """SGLang asks for them by their number of devices, or by naming an exchange of tokens."""
+def expert_parallel(options: Translation) -> None:
+    """Translate expert parallelism (EP). SGLang enables it with an EP size, or with an all-to-all backend."""
     if options.take("moe_a2a_backend") not in (None, "none"):
         options.set("enable_expert_parallel", True, "moe_a2a_backend")
 
@@ -211,7 +225,7 @@ def whole_experts(options: Translation) -> None:
     if size in (None, 1):
         return
     if size != options.ours.get("tp_size"):
-        options.refuse("ep_size", "whole experts spread over all the devices, so it must equal tp_size")
+        options.refuse("ep_size", "expert parallelism uses all the devices, so it must equal tp_size")
     options.set("enable_expert_parallel", True, "ep_size")
 
 
@@ -226,7 +240,7 @@ def dispatch(options: Translation) -> None:
 
 
 def step_size(options: Translation) -> None:
-    """Prompts are always chunked here, so -1, which turns that off in SGLang, leaves our default."""
+    """Translate SGLang's chunk size. -1 disables chunking there, but here it keeps our default size."""
     is_total = options.take("enable_dp_attention")
     if options.theirs.get("chunked_prefill_size") == -1:
         return
@@ -241,7 +255,7 @@ def step_size(options: Translation) -> None:
 
 
 def cache_size(options: Translation) -> None:
-    if options.ours.get("weights_and_cache_share") is not None:  # activations may take what it leaves
+    if options.ours.get("weights_and_cache_share") is not None:  # activations may use the rest
         options.ours.setdefault("gpu_memory_utilization", _NEARLY_ALL_MEMORY)
     if num_tokens := options.take_count("max_total_tokens"):
         block_size = _our_count(options, "block_size") or EngineConfig.block_size
@@ -249,7 +263,7 @@ def cache_size(options: Translation) -> None:
 
 
 def _our_count(options: Translation, name: str) -> int | None:
-    """One of our options, checked early because a rule computes with it."""
+    """Return one of our options, checked early because a rule computes with it."""
     if (count := options.ours.get(name)) is not None:
         check_number(name, count, 1, whole=True)
     return count
@@ -280,14 +294,14 @@ def graphs(options: Translation) -> None:
         in_requests = sorted({math.ceil(size / tokens_per_request) for size in sizes})
         options.set("graph_bs_decode", in_requests, "cudagraph_capture_sizes")
         options.set("graph_bs_prefill", sizes, "cudagraph_capture_sizes")
-    if "graph_bs_decode" in options.ours:  # a list of sizes overrides a ceiling
+    if "graph_bs_decode" in options.ours:  # a list of sizes overrides a maximum
         return
     if largest := options.take_count("cuda_graph_max_bs", "cuda_graph_max_bs_decode"):
         options.ours["graph_bs_decode"] = _sizes_up_to(largest)
 
 
 def _sizes_in_tokens(options: Translation) -> list[int]:
-    """vLLM's list of sizes, or else those up to its ceiling."""
+    """Return vLLM's list of graph sizes, or else the sizes up to its maximum."""
     for name in ("cudagraph_capture_sizes", "cuda_graph_sizes"):
         if (sizes := options.take(name)) is None:
             continue
@@ -295,7 +309,7 @@ def _sizes_in_tokens(options: Translation) -> list[int]:
             raise ValueError(f"{options.spell(name)} must be a list of sizes, not {sizes!r:.80}")
         for size in sizes:
             check_number(f"each of {options.spell(name)}", size, 1, whole=True)
-        if name == "cuda_graph_sizes" and len(sizes) == 1:  # in this older option, one size is a ceiling
+        if name == "cuda_graph_sizes" and len(sizes) == 1:  # in this older option, one size is a maximum
             return _sizes_up_to(sizes[0])
         return list(sizes)
     if largest := options.take_count("max_cudagraph_capture_size"):
@@ -309,21 +323,7 @@ def _sizes_up_to(largest: int) -> list[int]:
     return [size for size in ladder if size < largest] + [largest]
 
 
-# Both engines' ways to ask for drafts, as our `speculative_config`.
-
-
-_METHODS = "the methods are ngram, EAGLE3 and the model's own MTP layer"
-_UNSUPPORTED_METHODS = ("eagle", "draft_model", "medusa", "mlp_speculator", "suffix", "dflash", "standalone")
-_IGNORED_KEYS = (  # of vLLM's speculative_config
-    "enforce_eager",
-    "draft_tensor_parallel_size",
-    "disable_padded_drafter_batch",
-    "disable_by_batch_size",
-    "max_model_len",
-    "quantization",
-    "attention_backend",
-    "moe_backend",
-)
+# Speculative decoding
 
 
 def drafts_from_sglang(options: Translation) -> None:
@@ -337,7 +337,7 @@ def drafts_from_sglang(options: Translation) -> None:
     method = str(algorithm).lower()
     if method == "nextn" or (method == "eagle" and head is None):
         method = "mtp"
-    if method == "mtp" and head is not None:  # an exported copy of the layer that the model has itself
+    if method == "mtp" and head is not None:  # an exported copy of the model's own MTP layer
         options.theirs["speculative_draft_model_path"] = head
         head = None
     if method not in ("mtp", "eagle3", "ngram"):
@@ -347,8 +347,8 @@ def drafts_from_sglang(options: Translation) -> None:
     if head is not None:
         config["model"] = str(head)
     num_steps = options.take_count("speculative_num_steps")
-    num_verified = options.take_count("speculative_num_draft_tokens")  # it counts the last known token too
-    if num_steps:  # a chain gains one draft with each step
+    num_verified = options.take_count("speculative_num_draft_tokens")  # includes the last known token
+    if num_steps:  # each step adds one draft token to the chain
         config["num_speculative_tokens"] = num_steps
     elif num_verified:
         config["num_speculative_tokens"] = num_verified - 1
@@ -356,7 +356,7 @@ def drafts_from_sglang(options: Translation) -> None:
 
 
 def drafts_from_vllm(options: Translation) -> None:
-    """Ours has the same form. vLLM's has more keys, and a name for each family's MTP."""
+    """Translate vLLM's `speculative_config`. It has more keys than ours, and a name for each family's MTP."""
     given = options.ours.get("speculative_config")
     if not isinstance(given, dict):
         return
@@ -371,7 +371,7 @@ def drafts_from_vllm(options: Translation) -> None:
         config["method"] = "mtp"
         if head and options.is_the_model(head):
             del config["model"]
-    elif method in ("", "eagle") and "eagle3" in head.lower():  # vLLM goes by the head's name too
+    elif method in ("", "eagle") and "eagle3" in head.lower():  # vLLM also infers it from the name
         config["method"] = "eagle3"
     elif method in _UNSUPPORTED_METHODS:
         options.refuse("speculative_config", f"{method} drafts are not supported; {_METHODS}")
@@ -389,7 +389,7 @@ def num_drafts(options: Translation) -> int:
     return count
 
 
-_RULES = (  # in order: each may read what those before it have set
+_RULES = (  # in order: a rule may read what earlier rules have set
     aliases,
     values,
     switches,
@@ -397,7 +397,7 @@ _RULES = (  # in order: each may read what those before it have set
     origins,
     parsers,
     layout,
-    whole_experts,
+    expert_parallel,
     dispatch,
     step_size,
     cache_size,
@@ -408,7 +408,7 @@ _RULES = (  # in order: each may read what those before it have set
 
 
 def translate(options: dict[str, Any], *, as_flags: bool = False, serving: bool = False) -> dict[str, Any]:
-    """The same options in our spelling. Names that are ours, or nobody's, pass through."""
+    """Return the options under our names. Our own names and unknown names pass through unchanged."""
     translation = Translation(without_numpy(options), as_flags, serving)
     for row in REFUSED:
         for name in row.names:

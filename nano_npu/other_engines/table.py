@@ -1,4 +1,4 @@
-"""Every option of vLLM, vllm-ascend and SGLang that we know, and what becomes of it.
+"""Every option of vLLM, vllm-ascend and SGLang that we know, and how it is handled.
 
 Names are written as keywords. The command line takes them with dashes too.
 """
@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 
 
 class Row(NamedTuple):
-    """Options that share a fate. The three strings list their names, by how many values each takes."""
+    """Options that are handled in the same way. Their names are grouped by how many values each takes."""
 
     meaning: str
     switches: str = ""
     values: str = ""
     lists: str = ""
-    harmless: Sequence[Any] = ()  # values with which a refused option asks for nothing
+    harmless: Sequence[Any] = ()  # values for which a refused option has no effect, and is accepted
 
     @property
     def names(self) -> list[str]:
         return f"{self.switches} {self.values} {self.lists}".split()
 
     def is_asked_for_by(self, value: Any) -> bool:
-        if isinstance(value, bool):  # a switch, which must not pass for a harmless 1
+        if isinstance(value, bool):  # a switch; True must not compare equal to a harmless 1
             return value
         return value is not None and value not in self.harmless
 
@@ -38,7 +38,7 @@ SHORT_FLAGS = {
     **{f"-O{level}": f"--optimization-level={level}" for level in range(4)},
 }
 
-ALIASES = {  # our option: theirs of the same meaning
+ALIASES = {  # our option: their options with the same meaning
     "model": ["model_path"],
     "hf_overrides": ["json_model_override_args"],
     "max_model_len": ["context_length"],
@@ -79,18 +79,18 @@ RIVALS = (  # two ways to give one option. On a command line the later wins, as 
 JSON_OPTIONS = ("speculative_config", "hf_overrides", "default_chat_template_kwargs")  # with dotted keys
 TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")  # vLLM takes 32k for 32,000 and 32K for 32,768
 
-TRANSLATED = [  # by rules.py and drafts.py
+TRANSLATED = [  # by the rules in __init__.py
     Row("`--tp-size`; with replicas, the devices of each", values="tensor_parallel_size"),
     Row("Replicas, unless `--enable-dp-attention` makes it `--dp-size`", values="data_parallel_size"),
-    Row("The attention groups lie within the tensor-parallel devices", switches="enable_dp_attention"),
+    Row("The tensor-parallel devices are divided into attention groups", switches="enable_dp_attention"),
     Row(
         "`--enable-expert-parallel`",
         switches="enable_ep_moe enable_deepep_moe",
         values="ep ep_size expert_parallel_size moe_a2a_backend",
     ),
-    Row("`normal` is `--moe-dispatch all_to_all`; the others leave it to us", values="deepep_mode"),
+    Row("`normal` is `--moe-dispatch all_to_all`; other values mean `auto`", values="deepep_mode"),
     Row(
-        "`allgather_reducescatter` is `--moe-dispatch all_gather`; the others leave it to us",
+        "`allgather_reducescatter` is `--moe-dispatch all_gather`; other values mean `auto`",
         values="all2all_backend",
     ),
     Row("Refused if it means several nodes, except under torchrun", values="nnodes data_parallel_size_local"),
@@ -120,7 +120,7 @@ TRANSLATED = [  # by rules.py and drafts.py
     Row("A key of `--hf-overrides`", values="rope_scaling rope_theta"),
     Row("Refused unless it is the model's own", values="tokenizer tokenizer_path"),
     Row("`--tool-call-format`; refused for a format that we lack", values="tool_call_parser"),
-    Row("`--reasoning`; refused unless thoughts stand in `<think>` tags", values="reasoning_parser"),
+    Row("`--reasoning`; refused unless reasoning is inside `<think>` tags", values="reasoning_parser"),
 ]
 
 CALL_PARSERS = {  # our tool_call_format: their names for it
@@ -311,9 +311,9 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
     Row("load processors with `--logits-processors`", switches="enable_custom_logit_processor"),
     Row("this server runs no tools; give the model a function", values="tool_server"),
     Row("the tokenizer is always loaded; requests may still send token ids", switches="skip_tokenizer_init"),
-    Row("each event of `/generate` repeats all that came before", switches="incremental_streaming_output"),
+    Row("each event of `/generate` repeats all the output so far", switches="incremental_streaming_output"),
     Row("choose the quantisation with `--quantization`", values="torchao_config"),
-    Row("a prompt that is too long is refused, and never cut", switches="allow_auto_truncate"),
+    Row("a prompt that is too long is rejected, and never truncated", switches="allow_auto_truncate"),
     Row(
         "requests have no priorities",
         switches="enable_priority_scheduling",

@@ -3,5 +3,5 @@
 client --> routes --> service --> jobs --> engine_client ==channel==> launch --> Engine
 client <-- routes <-- replies <---------- engine_client <==channel== launch <-- Engine
 
-`launch` is the engine's process, and it starts the other. The HTTP process never imports torch.
+`launch` runs in the engine's process, and starts `http_process`. The HTTP process never imports torch.
 """

@@ -1,4 +1,7 @@
-"""The HTTP process. `launch` starts it, with the channel and the listening socket as arguments."""
+"""The HTTP process's entry point.
+
+Its arguments are the descriptors of the channel and the listening socket.
+"""
 
 import os
 import signal
@@ -6,7 +9,7 @@ import socket
 import sys
 
 if __name__ == "__main__":
-    # A signal to the whole process group reaches the engine's process too, which then tells this one to stop.
+    # Until serving starts, only the engine's process handles signals. This process exits with it.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from nano_npu.server.http_process import main

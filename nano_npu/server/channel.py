@@ -1,4 +1,4 @@
-"""What the two processes say to each other, as pickles over a socket pair that only they hold."""
+"""The messages between the engine and the HTTP process, sent as pickles over a private socket pair."""
 
 import asyncio
 import pickle
@@ -13,15 +13,15 @@ from nano_npu.config import EngineConfig
 from nano_npu.request import Logprob, Logprobs, Update
 from nano_npu.server.config import ServerConfig
 
-_HEADER_SIZE = 8  # bytes, which give the size of the pickle that follows
+_HEADER_SIZE = 8  # bytes; the header gives the size of the pickle that follows
 
-_SILENCE_MARGIN = 5.0  # seconds beyond `step_timeout`, in which the engine's own watchdog speaks first
+_SILENCE_MARGIN = 5.0  # seconds added to `step_timeout`, so that the engine's own watchdog reports first
 
 
 class Setup(NamedTuple):
     """The first message. The HTTP process loads the tokenizer, and answers with True or a ValueError."""
 
-    engine: EngineConfig  # its model is a folder by now
+    engine: EngineConfig  # `engine.model` is already a folder
     server: ServerConfig
 
 
@@ -34,7 +34,7 @@ class Ready(NamedTuple):
 
 
 class Call(NamedTuple):
-    """From the HTTP process: call a method of `Engine` between two steps. It is all that process ever sends."""
+    """The HTTP process's only message while serving: call a method of `Engine` between two steps."""
 
     number: int
     method: str
@@ -42,7 +42,7 @@ class Call(NamedTuple):
 
 
 class Report(NamedTuple):
-    """From the engine, after each step and after each batch of calls."""
+    """Sent by the engine after each step, and after each batch of calls."""
 
     answers: dict[int, Any]  # by the call's number: its result, or its exception
     updates: list[Update]
@@ -50,11 +50,11 @@ class Report(NamedTuple):
 
 
 class Stop:
-    """From the engine, for a signal. The first starts the drain, and the second cuts it short."""
+    """Sent by the engine on SIGTERM or SIGINT. The first starts draining, and the second ends it early."""
 
 
 def max_silence(config: EngineConfig) -> float:
-    """Seconds without a message, after which a process counts as hung."""
+    """Return the seconds without a message after which a process counts as hung."""
     return config.step_timeout + _SILENCE_MARGIN
 
 
@@ -64,13 +64,13 @@ def frame(message: Any) -> bytes:
 
 
 def receive(channel: socket.socket) -> Any:
-    """Wait for a message. Raises ConnectionError once the other process has gone."""
+    """Wait for a message. Raises ConnectionError if the other process has exited."""
     size = int.from_bytes(_read_exactly(channel, _HEADER_SIZE), "big")
     return pickle.loads(_read_exactly(channel, size))
 
 
 async def receive_async(reader: asyncio.StreamReader) -> Any:
-    """The same on an event loop, where the end may also be an IncompleteReadError."""
+    """Like `receive`, on an event loop. A closed channel may also raise IncompleteReadError."""
     size = int.from_bytes(await reader.readexactly(_HEADER_SIZE), "big")
     return pickle.loads(await reader.readexactly(size))
 
@@ -86,18 +86,16 @@ def _read_exactly(channel: socket.socket, size: int) -> bytes:
     return data
 
 
-# A prompt's logprobs on their way between the processes.
-#
-# They come all at once. As objects, a long prompt's would take each process a second to pickle or unpickle,
-# while every stream waited. As arrays they cross at once, and become objects where the reply is made.
-
-
 class PackedLogprobs(Sequence[Logprobs | None]):
-    """Reads like the list that it was made from."""
+    """A prompt's logprobs as arrays, which can be read like the original list.
+
+    They all arrive in one update. As objects, a long prompt's logprobs would take a second to pickle or
+    unpickle, and every stream would wait. The arrays become objects only when the reply is built.
+    """
 
     def __init__(self, positions: Sequence[Logprobs | None]) -> None:
         rows = [logprobs or {} for logprobs in positions]
-        self.offsets = np.cumsum([0, *map(len, rows)])  # [positions + 1], into the two below
+        self.offsets = np.cumsum([0, *map(len, rows)])  # [positions + 1], into `tokens` and `entries`
         self.tokens = np.fromiter(chain.from_iterable(rows), np.int32)
         self.entries = np.array([entry[:2] for row in rows for entry in row.values()])  # logprob, rank
 

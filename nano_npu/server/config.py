@@ -1,4 +1,4 @@
-"""The server's options. Each is, with dashes, a flag of `serve`."""
+"""The server's options. Each field is also a flag of `serve`, written with dashes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from nano_npu.config import check_fields, flag
 
 @dataclass(frozen=True)
 class ServerConfig:
-    """Where the server listens, whom it answers, and the limits on a request."""
+    """The server's address, access control, chat settings and limits."""
 
     host: str = flag("127.0.0.1", "the address to listen on")
     port: int = flag(8000, "0 takes any free port", high=65535)
@@ -20,14 +20,14 @@ class ServerConfig:
     default_chat_template_kwargs: dict[str, Any] | None = flag(  # noqa: RUF009
         None, "variables of the chat template, which a request may override"
     )
-    tool_call_format: str | None = flag(None, "how the model writes calls; default: from its chat template")
+    tool_call_format: str | None = flag(None, "the tool call format; default: from the chat template")
     reasoning: bool = flag(False, "read <think> tags as reasoning, even if the chat template has none")
     allowed_media_domains: Sequence[str] = flag((), "hosts that image URLs may be fetched from")
-    max_body_mib: float = flag(32.0, "the size of a request's body", low=0.001)
-    max_choices: int = flag(128, "prompts times n in one request", low=1)
-    max_logprobs: int = flag(20, "top logprobs at each position")
-    max_queue: int = flag(4096, "sequences that may be waiting or running", low=1)
-    max_request_memory_mib: float = flag(4096.0, "what all open requests may hold in the HTTP process", low=1)
+    max_body_mib: float = flag(32.0, "the maximum size of a request's body", low=0.001)
+    max_choices: int = flag(128, "the maximum of prompts times n in one request", low=1)
+    max_logprobs: int = flag(20, "the maximum number of top logprobs at each position")
+    max_queue: int = flag(4096, "the maximum number of waiting and running sequences", low=1)
+    max_request_memory_mib: float = flag(4096.0, "HTTP process memory for all open requests together", low=1)
     client_timeout: float = flag(65.0, "seconds that a client may keep a connection waiting", low=1)
     drain_timeout: float = flag(30.0, "seconds that open requests get to finish after SIGTERM")
     log_interval: float = flag(10.0, "seconds between status lines", low=0.1)

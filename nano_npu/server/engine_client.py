@@ -1,4 +1,4 @@
-"""The engine, as the HTTP process sees it: call it, submit a job, and follow the job's sequences."""
+"""The HTTP process's client of the engine: call a method, submit a job, and receive the job's updates."""
 
 import asyncio
 import itertools
@@ -19,18 +19,18 @@ from nano_npu.text.outputs import Completion
 from nano_npu.text.tokenizer import Tokenizer
 from nano_npu.workers.process import Watchdog
 
-_UPDATES_AT_ONCE = 512  # a backlog is read in parts, and other requests have their turn between the parts
+_UPDATES_AT_ONCE = 512  # a backlog is read in parts, so that other requests can run between the parts
 # Both in seconds.
 _PING_PERIOD = 1.0
 _COMPILE_POLL = 0.002
 
 
 class Generation:
-    """A job while the engine runs it. Updates queue here, so a slow client holds nobody up."""
+    """A job that the engine is running. Its updates queue here, so a slow client blocks no other request."""
 
     def __init__(self, job: Job, tokenizer: Tokenizer, ids: range, account: Account, arrival: float) -> None:
         self.job = job
-        self.ids = ids  # of its sequences: the first prompt's `n`, then the second prompt's
+        self.ids = ids  # of the sequences: `n` for the first prompt, then `n` for the second, and so on
         self.account = account
         self.arrival = arrival
         self.completions = [
@@ -44,7 +44,7 @@ class Generation:
         self.changed = asyncio.Event()
 
     def fail(self, error: ApiError) -> None:
-        self.error = self.error or error  # the first is the cause
+        self.error = self.error or error  # the first error is the cause
         self.changed.set()
 
     def check(self) -> None:
@@ -109,7 +109,7 @@ class EngineClient:
         return number
 
     async def ping(self) -> None:
-        """Show that this process is alive. The answers show that the engine's loop is alive too."""
+        """Send a heartbeat to the engine, for ever. The answers show that the engine's loop is alive too."""
         self.watchdog.restart()
         while True:
             self.send("stats")
@@ -126,7 +126,7 @@ class EngineClient:
             raise ApiError(429, message, code="queue_full")
 
     def open(self, job: Job, tokenizer: Tokenizer, account: Account, arrival: float) -> Generation:
-        """Give a job its place in the queue. The caller must `close` the generation."""
+        """Reserve queue space and memory for a job. The caller must `close` the generation."""
         ids = range(self.next_id, self.next_id + len(job.prompts) * job.params.n)
         self.check_room(len(ids))
         account.charge(sum(price_of_prompt(prompt, job.params) for prompt in job.prompts))
@@ -143,13 +143,13 @@ class EngineClient:
             if job.params.structured_outputs:
                 grammar = job.params.structured_outputs["grammar"]
                 while not all(await self.call("on_every_rank", prepare_grammar, first_id, grammar)):
-                    grammar = None  # the ranks have it now
+                    grammar = None  # the ranks have the grammar now, so only poll
                     await asyncio.sleep(_COMPILE_POLL)
                     generation.check()
             generation.check()
             await self.call("add_choices", first_id, job.prompts, job.params)
         except ApiError:
-            for request_id in generation.ids:  # they never began, so they count in no metric
+            for request_id in generation.ids:  # the sequences never started, so no metric counts them
                 self.generations.pop(request_id, None)
             raise
 
@@ -159,7 +159,7 @@ class EngineClient:
             self.send("on_every_rank", release_grammar, generation.ids.start)
 
     def drop(self, request_ids: Iterable[int], reason: str) -> None:
-        """End those of the sequences that are still in the engine."""
+        """Abort the given sequences, except those that have already ended."""
         remaining = [request_id for request_id in request_ids if request_id in self.generations]
         for request_id in remaining:
             self._end(request_id, reason)
@@ -190,7 +190,8 @@ class EngineClient:
                 self._answer(message.answers)
                 now = time.monotonic()
                 for update in message.updates:
-                    if update.request_id in self.generations:  # it may have been dropped meanwhile
+                    # The sequence may have been dropped since the report was sent.
+                    if update.request_id in self.generations:
                         self._deliver(self.generations[update.request_id], update, now)
 
     def _answer(self, answers: dict[int, Any]) -> None:

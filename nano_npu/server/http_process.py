@@ -1,4 +1,7 @@
-"""The HTTP process: wait for the engine, serve, and end when the engine ends or tells it to stop."""
+"""The HTTP process: its life cycle, the Starlette application, and the limits on client connections.
+
+The process waits for the engine to load, and then serves until the engine exits or tells it to stop.
+"""
 
 import asyncio
 import gc
@@ -10,6 +13,7 @@ import signal
 import socket
 import sys
 import time
+from collections.abc import Callable
 from typing import cast
 
 import h11
@@ -23,7 +27,7 @@ from starlette.types import Scope
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from nano_npu.model_config import ModelConfig
-from nano_npu.server import routes  # noqa: F401  # importing them fills `ROUTES`
+from nano_npu.server import routes  # noqa: F401  # this import fills `ROUTES`
 from nano_npu.server.channel import Ready, Setup, frame, max_silence, receive
 from nano_npu.server.engine_client import EngineClient
 from nano_npu.server.jobs import JobMaker
@@ -37,8 +41,13 @@ logger = logging.getLogger(__name__)
 _IDLE_CONNECTIONS = 4096  # in addition to one for each sequence that the queue holds
 _BACKLOG = 2048  # connections that the kernel holds until they are accepted
 # Both in seconds.
-_SWITCH_INTERVAL = 0.001  # the event loop waits this long for a busy worker, at each of its system calls
-_GRACE = 2  # for clients to read an error before their connections are cut
+_SWITCH_INTERVAL = 0.001  # at each system call, the event loop may wait this long for the GIL
+_GRACE = 2  # for clients to read an error before their connections are closed
+
+_ACCEPTS_AT_ONCE = 32  # asyncio accepts a few such batches before the first batch can be counted
+_RESERVED_FILES = 256  # for those batches, for downloads and for the process's own files
+_MIN_PROGRESS = 2**16  # body bytes that renew the deadline; a very slow upload does not renew it
+_TIMEOUT_POLL = 0.5  # seconds between checks for idle connections
 
 
 def main(channel: socket.socket, listener: socket.socket) -> int:
@@ -54,28 +63,30 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
         channel.sendall(frame(True))
         ready: Ready = receive(channel)
     except ConnectionError:
-        return 1  # the engine did not start, and its process says why
+        return 1  # the engine did not start, and its own process reports why
     try:
         listener.listen()
     except OSError as error:
         logger.error("another server took the port while the model loaded (%s); choose another --port", error)
         return 1
 
+    def signal_engine(sig: int) -> None:
+        if os.getppid() == engine_pid:  # otherwise the engine has exited, and its id may have been reused
+            os.kill(engine_pid, sig)
+
     def kill_engine() -> None:
-        """Its ranks end with it."""
         logger.error("%s (see --step-timeout), so it has been stopped", watchdog.failure)
-        if os.getppid() == engine_pid:  # otherwise it has gone, and the id may be another process's by now
-            os.kill(engine_pid, signal.SIGKILL)
+        signal_engine(signal.SIGKILL)  # the other ranks exit with it
 
     watchdog = Watchdog(max_silence(setup.engine), "the engine hung for {:g} s", kill_engine)
     jobs.prompt_builder.max_model_len = ready.max_model_len
     sys.setswitchinterval(_SWITCH_INTERVAL)
     service = Service(EngineClient(setup, ready, watchdog), jobs, setup.server)
-    return asyncio.run(_serve(channel, listener, service))
+    return asyncio.run(_serve(channel, HttpServer(service, listener, signal_engine)))
 
 
 def _load_job_maker(setup: Setup) -> JobMaker:
-    """Check everything that needs no weights, so that a mistake is reported before they load."""
+    """Load and check everything that needs no weights, so that a mistake is reported before they load."""
     builder = PromptBuilder(
         ModelConfig.of(setup.engine),
         setup.engine.max_image_tokens,
@@ -87,21 +98,20 @@ def _load_job_maker(setup: Setup) -> JobMaker:
     return JobMaker(builder, setup.server)
 
 
-async def _serve(channel: socket.socket, listener: socket.socket, service: Service) -> int:
-    engine = service.engine
-    config = service.config
+async def _serve(channel: socket.socket, server: "HttpServer") -> int:
+    engine = server.service.engine
+    config = server.service.config
     await engine.connect(channel)
-    server = HttpServer(service, listener)
-    gc.freeze()  # or each full collection would walk every imported module while streams wait
+    gc.freeze()  # otherwise each full collection would scan every imported module while streams wait
     connections = cast(set[Connection], server.server_state.connections)
     # This future is never awaited. Its tasks run until the process ends.
     _background = asyncio.gather(
         engine.ping(),
         engine.metrics.log_every(config.log_interval),
-        cut_quiet_clients(connections, config.client_timeout),
+        _close_idle_connections(connections, config.client_timeout),
         return_exceptions=True,
     )
-    serving = asyncio.create_task(server.serve([listener]))
+    serving = asyncio.create_task(server.serve([server.listener]))
     listening = asyncio.create_task(engine.listen())
 
     async def until_stopped(timeout: float | None = None) -> None:
@@ -111,7 +121,7 @@ async def _serve(channel: socket.socket, listener: socket.socket, service: Servi
         )
 
     await until_stopped()
-    server.should_exit = True  # it takes no new connection, and ends after the last open one
+    server.should_exit = True  # accept no new connection, and exit after the last open one closes
     if not listening.done():
         logger.info("stopping; open requests have %g s to finish", config.drain_timeout)
         await until_stopped(config.drain_timeout)
@@ -119,7 +129,7 @@ async def _serve(channel: socket.socket, listener: socket.socket, service: Servi
         "the engine has stopped; see the server's log" if listening.done() else "the server is stopping"
     )
     await asyncio.wait([serving], timeout=_GRACE)
-    logging.disable()  # cutting off a stalled client is not worth a traceback
+    logging.disable()  # closing a stalled client's connection should not log a traceback
     for task in (serving, listening):
         if task.done():
             task.result()  # raises the task's exception, if it had one
@@ -127,15 +137,17 @@ async def _serve(channel: socket.socket, listener: socket.socket, service: Servi
 
 
 class HttpServer(uvicorn.Server):
-    """uvicorn's server. It logs when it is ready, and leaves signals to the engine's process."""
+    """uvicorn's server. It logs when it is ready, and forwards SIGTERM and SIGINT to the engine's process."""
 
-    def __init__(self, service: Service, listener: socket.socket) -> None:
-        Connection.max_connections = make_room_for(service.config.max_queue + _IDLE_CONNECTIONS)
+    def __init__(
+        self, service: Service, listener: socket.socket, signal_engine: Callable[[int], None]
+    ) -> None:
+        Connection.max_connections = _raise_file_limit(service.config.max_queue + _IDLE_CONNECTIONS)
         config = uvicorn.Config(
             create_app(service),
             http=Connection,
             ws="none",
-            backlog=ACCEPTS_AT_ONCE,
+            backlog=_ACCEPTS_AT_ONCE,
             timeout_keep_alive=math.ceil(service.config.client_timeout),
             log_level="error",
             access_log=False,
@@ -143,20 +155,21 @@ class HttpServer(uvicorn.Server):
         super().__init__(config)
         self.service = service
         self.listener = listener
+        self.signal_engine = signal_engine
 
     def handle_exit(self, sig: int, frame: object) -> None:
-        """Ignore the signal."""
+        self.signal_engine(sig)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self.listener.listen(_BACKLOG)  # asyncio has only one number for this and for its batches
+        self.listener.listen(_BACKLOG)  # asyncio uses one number for both the backlog and its accept batches
         host = self.service.config.host
         url = f"http://{f'[{host}]' if ':' in host else host}:{self.listener.getsockname()[1]}"
         logger.info("serving %s at %s", self.service.model_name(None), url)
 
 
 def create_app(service: Service) -> Starlette:
-    # Starlette logs a traceback for errors that only `Exception` catches, so the expected ones are listed too.
+    # Starlette logs a traceback if only the `Exception` handler matches, so list the expected errors too.
     failures = (ApiError, HTTPException, ClientDisconnect, Exception)
     app = Starlette(routes=ROUTES, exception_handlers=dict.fromkeys(failures, _error_response))
     app.state.service = service
@@ -177,28 +190,25 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return json_response(error.body, error.status)
 
 
-# Clients that go quiet: one deadline for every wait on a client, and a limit on connections.
+# Connections: one timeout for every wait on a client, and a limit on their number.
 
 
-ACCEPTS_AT_ONCE = 32  # asyncio accepts a few such batches before the first can be counted
-_SPARE_FILES = 256  # for those batches, for downloads and for the process's own files
-_MIN_PROGRESS = 2**16  # bytes of a body that renew the deadline, so that a trickle does not
-_PERIOD = 0.5  # seconds between looks
+def _raise_file_limit(num_connections: int) -> int:
+    """Raise the limit on open files to fit `num_connections`, if possible.
 
-
-def make_room_for(num_connections: int) -> int:
-    """Raise the limit on open files, as far as it may go. Returns how many connections it allows."""
+    Returns how many connections fit.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    num_files = num_connections + _SPARE_FILES
+    num_files = num_connections + _RESERVED_FILES
     if hard != resource.RLIM_INFINITY:
         num_files = min(num_files, hard)
     if soft != resource.RLIM_INFINITY and soft < num_files:
         resource.setrlimit(resource.RLIMIT_NOFILE, (num_files, hard))
-    return max(num_files - _SPARE_FILES, num_files // 4)
+    return max(num_files - _RESERVED_FILES, num_files // 4)
 
 
 class Connection(H11Protocol):
-    """uvicorn's HTTP connection, which also knows how long its client has kept it waiting."""
+    """uvicorn's HTTP connection, which also tracks how long it has been waiting for its client."""
 
     max_connections: int  # the server sets it
 
@@ -206,30 +216,30 @@ class Connection(H11Protocol):
         super().connection_made(transport)
         self.renew_deadline()
         if len(self.connections) > self.max_connections:
-            # Turning the newcomer away would let idle connections silence /health.
+            # If new connections were rejected instead, idle connections could block /health.
             connections = cast(set[Connection], self.connections)
             waiting = (connection for connection in connections if connection.waits_for_client)
-            quietest = min(waiting, key=lambda connection: connection.waiting_since)
-            quietest.cut("too_many_connections")
+            longest_idle = min(waiting, key=lambda connection: connection.waiting_since)
+            longest_idle.drop("too_many_connections")
 
     @property
     def waits_for_client(self) -> bool:
-        """For a request, for the rest of one, or to take what has been written."""
+        """Whether the client must send a request, send the rest of one, or read the reply."""
         is_reading = self.conn.their_state in (h11.IDLE, h11.SEND_BODY)
         return is_reading or self.flow.write_paused or self.transport.is_closing()
 
     def renew_deadline(self) -> None:
         self.waiting_since = time.monotonic()
-        self.num_received = 0  # bytes, since then
+        self.num_received = 0  # bytes since `waiting_since`
 
-    def cut(self, cause: str) -> None:
-        """Close at once. An open request ends as it does when its client hangs up."""
+    def drop(self, cause: str) -> None:
+        """Close the connection at once. An open request ends as if its client had disconnected."""
         if self.cycle and not self.cycle.response_complete:
             log_refusal(cast(Scope, self.scope), 408, cause)
         self.connections.discard(self)
         self.transport.abort()
 
-    # What counts as progress
+    # These events count as progress, and renew the deadline.
 
     def data_received(self, data: bytes) -> None:
         was_idle = self.conn.their_state is h11.IDLE
@@ -252,13 +262,13 @@ class Connection(H11Protocol):
         super().send_400_response(msg)
 
 
-async def cut_quiet_clients(connections: set[Connection], timeout: float) -> None:
-    """For ever, cut each connection whose client has made no progress for `timeout` seconds."""
+async def _close_idle_connections(connections: set[Connection], timeout: float) -> None:
+    """Close each connection whose client has made no progress for `timeout` seconds. Never returns."""
     while True:
-        await asyncio.sleep(_PERIOD)
+        await asyncio.sleep(_TIMEOUT_POLL)
         now = time.monotonic()
         for connection in list(connections):
             if not connection.waits_for_client:
                 connection.renew_deadline()
             elif now - connection.waiting_since > timeout:
-                connection.cut("client_timeout")
+                connection.drop("client_timeout")

@@ -1,4 +1,8 @@
-"""From a request's body to checked prompts and parameters. This runs on worker threads."""
+"""Turns a request's body into a `Job`: checked prompts and parameters. This runs on worker threads.
+
+`JobMaker` has the steps that all routes share. `Conversations` adds those of a chat: the template, tool calls
+and reasoning.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,15 +20,17 @@ from nano_npu.server.protocol import (
     SamplingFields,
     Tool,
 )
-from nano_npu.text.grammars import END_THINK, THINK, is_mark, translate
+from nano_npu.text.grammars import END_THINK, THINK, is_tag, translate
 from nano_npu.text.prompts import Chat, PromptBuilder, template_variables
 
-# Tokenising takes over a hundred bytes of memory for each byte of text.
-_MAX_TEXT_BYTES = 2**20  # or, if that is more,
-_MAX_TEXT_BYTES_PER_POSITION = 16  # this many for each token of max_model_len
-_ORDINARY_TOKEN_LEN = 4  # characters; a text within this many for each position is tokenised without a count
+# Tokenising needs over 100 bytes of memory per byte of text, so texts are limited to the larger of:
+_MAX_TEXT_BYTES = 2**20
+_MAX_TEXT_BYTES_PER_POSITION = 16  # for each token of max_model_len
+_ORDINARY_TOKEN_LEN = 4  # characters; a text shorter than this times max_model_len needs no early count
 _PIECE_LEN = 2**15  # characters counted at once
-_TOKENS_PER_CUT = 64  # more than a cut between two pieces can add
+_TOKENS_PER_CUT = 64  # an upper bound on the extra tokens caused by splitting a text into two pieces
+
+_THINKING_SWITCHES = {"enable_thinking", "thinking"}  # DeepSeek's templates use the second name
 
 
 class Job(NamedTuple):
@@ -33,12 +39,12 @@ class Job(NamedTuple):
     body: Any
     prompts: list[Prompt]
     params: SamplingParams
-    parser: Parser | None = None  # for a chat's reply; each choice takes a copy
+    parser: Parser | None = None  # parses a chat's reply; each choice uses its own copy
     echoes: Sequence[str] = ()  # the text of each prompt, if the reply repeats it
 
 
 class JobMaker:
-    """The steps that routes share. Each raises ValueError or ApiError for what the engine must not see."""
+    """The steps that all routes share. Each raises ValueError or ApiError for an invalid request."""
 
     def __init__(self, prompt_builder: PromptBuilder, config: ServerConfig) -> None:
         self.prompt_builder = prompt_builder
@@ -58,7 +64,10 @@ class JobMaker:
     def sampling_params(
         self, body: GenerationBody, *, num_prompts: int, max_tokens: int | None, logprobs: int | None
     ) -> SamplingParams:
-        """The keywords are what each route spells in its own way."""
+        """Build the `SamplingParams`.
+
+        The keyword arguments are the fields that each route names differently.
+        """
         if body.stream_options and not body.stream:
             raise ValueError("stream_options needs stream set to true")
         num_choices = num_prompts * body.n
@@ -95,7 +104,7 @@ class JobMaker:
         return Job(body, prompts, params)
 
     def prompt(self, given: Any, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
-        """Make one prompt. One that cannot fit is rejected before any work on it."""
+        """Make one prompt. An input that cannot fit is rejected before any expensive work."""
         if isinstance(given, Chat):
             self.check_text_fits(given.text)
             return self.prompt_builder.from_rendered(given)
@@ -107,7 +116,7 @@ class JobMaker:
         return self.prompt_builder.from_ids(given, images)
 
     def check_text_fits(self, text: str) -> None:
-        """Refuse a text that cannot fit, before seconds and gigabytes go into tokenising it."""
+        """Reject a text that cannot fit, before tokenising it takes seconds and gigabytes."""
         self.check_text_size(text)
         if len(text) <= max(_ORDINARY_TOKEN_LEN * self.max_model_len, _PIECE_LEN):
             return
@@ -117,28 +126,28 @@ class JobMaker:
             least_tokens += len(self.tokenizer.encode(piece, add_special_tokens=False)) - _TOKENS_PER_CUT
             if least_tokens > self.max_model_len:
                 raise PromptTooLong(
-                    f"{len(text)} characters, in over {least_tokens} tokens", self.max_model_len
+                    f"{len(text)} characters, which make over {least_tokens} tokens", self.max_model_len
                 )
 
     def check_text_size(self, text: str) -> None:
-        """The limit on any text that is tokenised, whether or not the model is to read it."""
+        """Check the size limit of any text that is tokenised, even one that the model will not read."""
         limit = self.max_text_bytes
         if len(text) > limit or len(text.encode(errors="replace")) > limit:
             raise PromptTooLong(
-                f"{len(text)} characters, in over the {limit} bytes allowed", self.max_model_len
+                f"{len(text)} characters, which is more than the {limit} bytes allowed", self.max_model_len
             )
 
 
 def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
-    """The engine's option, from OpenAI's `response_format` or vLLM's `structured_outputs`.
+    """Return the engine's option, from OpenAI's `response_format` or vLLM's `structured_outputs`.
 
-    It is always a `grammar`, so that the engine's process is spared reading a schema.
+    The result is always a `grammar`, so that the engine's process does not have to translate a schema.
     """
     format_type = body.response_format.type
     schema = body.response_format.json_schema
     if (format_type == "json_schema") != (schema is not None):
         raise ValueError('response_format needs a json_schema if its type is "json_schema", and only then')
-    # An ambiguous grammar would stall every stream.
+    # A client's own grammar could be ambiguous, and that would stall every stream.
     if body.structured_outputs and body.structured_outputs.get("grammar") is not None:
         raise ValueError("the server takes no grammar in structured_outputs; use json, regex or choice")
 
@@ -146,7 +155,7 @@ def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
         if body.structured_outputs is None:
             return None
         if isinstance(body, Conversation) and body.structured_outputs.get("after_thought"):
-            raise ValueError("a chat leaves room for a thought by itself; remove after_thought")
+            raise ValueError("a chat already allows reasoning before the answer; remove after_thought")
         return {"grammar": translate(body.structured_outputs)}
     if body.structured_outputs is not None:
         raise ValueError("give response_format or structured_outputs, not both")
@@ -155,32 +164,30 @@ def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:
     return {"grammar": translate({"json": schema.definition}, strict=bool(schema.strict))}
 
 
-# From a conversation to its text, and to the parser that will read the reply: tools and thinking.
-
-
-_THINKING_SWITCHES = {"enable_thinking", "thinking"}  # the second is the name in DeepSeek's templates
-
-
 class Conversations:
-    """Knows from a model's chat template whether it thinks, and how it calls tools."""
+    """Renders chats and makes their parsers.
+
+    The chat template shows the tool call format and any reasoning.
+    """
 
     def __init__(self, prompt_builder: PromptBuilder, config: ServerConfig) -> None:
         self.prompt_builder = prompt_builder
         self.default_variables = template_variables(config.default_chat_template_kwargs)
         tokenizer = prompt_builder.tokenizer
         template = "".join(tokenizer.templates.values())
-        self.model_thinks = config.reasoning or THINK in template or END_THINK in template
+        self.model_reasons = config.reasoning or THINK in template or END_THINK in template
         self.call_format = detect_call_format(template)
         if config.tool_call_format is not None:
             check_choice("tool_call_format", config.tool_call_format, tuple(FORMATS))
             self.call_format = FORMATS[config.tool_call_format]
-        # The parsers must see their marks, even where a tokenizer calls them special.
-        tokenizer.special_ids -= {key for key, token in tokenizer.added.items() if is_mark(token.content)}
+        # The parsers must see their tags, even if the tokenizer lists them as special tokens.
+        tokenizer.special_ids -= {key for key, token in tokenizer.added.items() if is_tag(token.content)}
 
     def prepare(self, body: ChatBody, params: SamplingParams) -> tuple[Chat, Parser]:
-        """The text to continue, and the reply's parser.
+        """Return the rendered chat, and the parser for its reply.
 
-        `params` comes with the grammar of the answer, if any, and leaves with that of the whole reply.
+        `params` may hold a grammar for the answer. If the reply needs a grammar, this method sets one that
+        also covers reasoning and tool calls.
         """
         tools, must_call = _callable_tools(body)
         if tools and not must_call and self.call_format is None:
@@ -194,7 +201,7 @@ class Conversations:
         if thinking_is_off and chat.text.rstrip().endswith(THINK):  # some templates always open <think>
             chat = chat._replace(text=f"{chat.text}\n{END_THINK}\n\n")
 
-        # Find out whether the prompt ends inside the reasoning, or whether the reply may begin with some.
+        # Find out whether the prompt ends inside reasoning, or whether the reply may begin with reasoning.
         prompt = chat.text.rstrip()
         thinking = prompt.endswith(THINK)
         may_think = not (thinking_is_off or prompt.endswith(END_THINK) or body.continue_final_message)
@@ -202,11 +209,11 @@ class Conversations:
             _, _, after_reasoning = str(body.messages[-1].get("content")).rpartition(END_THINK)
             thinking |= THINK in after_reasoning
 
-        # A model that is made to call makes one call, unless more are asked for.
+        # A forced tool call is a single one, unless the request asks for parallel tool calls.
         several_calls = not must_call if body.parallel_tool_calls is None else body.parallel_tool_calls
         grammar = ReplyGrammar(
-            may_think=self.model_thinks and may_think,
-            thinking=self.model_thinks and thinking,
+            may_think=self.model_reasons and may_think,
+            thinking=self.model_reasons and thinking,
             call_format=self.call_format or BARE,
             tools=tools,
             must_call=must_call,
@@ -214,7 +221,7 @@ class Conversations:
             answer=(params.structured_outputs or {}).get("grammar"),
         )
         parser = Parser(
-            may_think=self.model_thinks,
+            may_think=self.model_reasons,
             thinking=grammar.thinking,
             call_format=grammar.call_format if tools else None,
             schemas={tool.name: tool.parameters for tool in tools},
@@ -240,7 +247,7 @@ class Conversations:
         )
 
     def _variables(self, body: Conversation) -> dict[str, Any]:
-        """The template's: the request's own, over the server's defaults."""
+        """Return the template's variables. The request's values override the server's defaults."""
         defaults = self.default_variables
         if _THINKING_SWITCHES & body.chat_template_kwargs.keys():  # either name overrides both
             defaults = {name: value for name, value in defaults.items() if name not in _THINKING_SWITCHES}
@@ -251,7 +258,7 @@ class Conversations:
 
 
 def _callable_tools(body: ChatBody) -> tuple[list[ToolSpec], bool]:
-    """The tools that `tool_choice` leaves, and whether one of them must be called."""
+    """Return the tools that `tool_choice` allows, and whether one of them must be called."""
     functions = {tool.function.name: tool.function for tool in body.tools}
     if len(functions) < len(body.tools):
         raise ValueError("two of the tools have the same name; rename one")

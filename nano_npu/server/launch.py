@@ -1,4 +1,4 @@
-"""The launched process: start the HTTP process, load the engine, and step it until either process ends."""
+"""The engine's process: start the HTTP process, load the engine, and run steps until either process exits."""
 
 import gc
 import logging
@@ -34,7 +34,7 @@ logger = logging.getLogger(__name__)
 # All in seconds.
 _START_TIMEOUT = 600  # for the HTTP process to load the tokenizer
 _EXIT_TIMEOUT = 5  # for the HTTP process to exit by itself
-_SIGNAL_ECHO = 1  # a wrapper may pass on a signal that this process has also got directly, within this time
+_DUPLICATE_SIGNAL_WINDOW = 1  # a second signal within this time is a duplicate, forwarded by another process
 
 
 def run_server(config: EngineConfig, server: ServerConfig) -> int:
@@ -47,16 +47,14 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
         config = with_folders(config)
         http.send(Setup(config, server))
         with closing(_load_engine(config, before_weights=http.wait_for_tokenizer)) as engine:
-            gc.freeze()  # or each full collection would walk all of torch's objects, and stall every stream
+            gc.freeze()  # otherwise each full collection would scan all of torch's objects, stalling streams
             http.begin(
                 Ready(engine.capacity.max_model_len, engine.device.name, engine.stats()), max_silence(config)
             )
             try:
                 _serve_calls(engine, http)
             finally:
-                status = (
-                    http.close()
-                )  # first, so that open requests fail now, however slowly the engine closes
+                status = http.close()  # before the engine, which may close slowly, so that requests fail now
             if status:
                 raise http.failure("ended")
     return 0
@@ -72,7 +70,10 @@ def _load_engine(config: EngineConfig, before_weights: Callable[[], None] = lamb
 
 
 def _serve_calls(engine: Any, http: "HttpProcess") -> None:
-    """Answer the calls that have arrived, run a step, and repeat. Returns when the HTTP process has gone."""
+    """Answer the calls that have arrived, run a step, and repeat.
+
+    Returns when the HTTP process has exited.
+    """
     while True:
         answers = {}
         for _ in range(max(http.inbox.qsize(), 0 if engine.busy else 1)):  # an idle engine waits for a call
@@ -91,7 +92,7 @@ def _serve_calls(engine: Any, http: "HttpProcess") -> None:
 
 
 def _answer(engine: Any, call: Call) -> Any:
-    """Return the call's result, or its error if the engine can go on."""
+    """Return the call's result, or its error. The error is raised instead if it has stopped the engine."""
     try:
         return getattr(engine, call.method)(*call.arguments)
     except Exception as error:  # a user's logits processor may raise anything
@@ -103,7 +104,7 @@ def _answer(engine: Any, call: Call) -> Any:
 
 
 class HttpProcess:
-    """The HTTP process, as the engine's process sees it. Two threads wait on the channel, so no step does."""
+    """The engine's handle on the HTTP process. Two threads read and write the channel, so no step blocks."""
 
     def __init__(self, server: ServerConfig) -> None:
         self.drain_timeout = server.drain_timeout
@@ -112,7 +113,7 @@ class HttpProcess:
             descriptors = [far_end.fileno(), listener.fileno()]
             self.process = start_process("nano_npu.server", *descriptors, descriptors=descriptors)
         self.watchdog = Watchdog(_START_TIMEOUT, "the HTTP process hung for {:g} s", self.process.kill)
-        self.is_serving = False  # while it is, each message restarts the watchdog
+        self.is_serving = False  # while True, each message restarts the watchdog
         self.signal_times: list[float] = []
         self.inbox: SimpleQueue[Any] = SimpleQueue()  # None means that the channel has closed
         self.outbox: SimpleQueue[bytes] = SimpleQueue()
@@ -133,7 +134,7 @@ class HttpProcess:
     def begin(self, ready: Ready, max_silence: float) -> None:
         self.send(ready)
         self.is_serving = True
-        self._allow(max_silence)
+        self._set_deadline(max_silence)
         signal.signal(signal.SIGTERM, self._stop)
         signal.signal(signal.SIGINT, self._stop)
 
@@ -156,13 +157,13 @@ class HttpProcess:
     def _stop(self, *_: object) -> None:
         """On a signal, tell the HTTP process to drain. Its exit then ends the engine's loop."""
         times = self.signal_times
-        if not times or (len(times) == 1 and time.monotonic() - times[0] > _SIGNAL_ECHO):
+        if not times or (len(times) == 1 and time.monotonic() - times[0] > _DUPLICATE_SIGNAL_WINDOW):
             self.is_serving = False
-            self._allow(_EXIT_TIMEOUT if times else self.drain_timeout + _EXIT_TIMEOUT)
+            self._set_deadline(_EXIT_TIMEOUT if times else self.drain_timeout + _EXIT_TIMEOUT)
             times.append(time.monotonic())
             self.send(Stop())
 
-    def _allow(self, seconds: float) -> None:
+    def _set_deadline(self, seconds: float) -> None:
         self.watchdog.restart()
         self.watchdog.timeout = seconds
 
@@ -183,7 +184,7 @@ class HttpProcess:
 
 
 def _bind(host: str, port: int) -> socket.socket:
-    """Claim the port before the weights load. It refuses connections until the engine is ready."""
+    """Bind the port before the weights load. The socket refuses connections until the engine is ready."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     listener = socket.socket(family, proto=socket.IPPROTO_TCP)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -17,12 +17,12 @@ _COUNTERS = {  # name: the key in the engine's stats, and what it counts
     "generation_tokens": ("output_tokens", "Tokens generated"),
     "prefix_cache_queries": ("prompt_tokens", "Prompt tokens looked up in the cache"),
     "prefix_cache_hits": ("cached_tokens", "Prompt tokens found in the cache"),
-    "num_preemptions": ("preemptions", "Sequences sent back to be recomputed"),
+    "num_preemptions": ("preemptions", "Sequences preempted, to be recomputed"),
     "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens verified"),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens accepted"),
     "steps": ("steps", "Steps launched"),
     "graph_replays": ("graph_replays", "Steps that replayed a graph"),
-    "overlapped_steps": ("overlapped_steps", "Steps that were launched while the one before was running"),
+    "overlapped_steps": ("overlapped_steps", "Steps that were launched while the previous step was running"),
 }
 
 
@@ -30,7 +30,7 @@ class Metrics:
     """Counters and gauges are read from the engine's stats. Latencies are observed in this process."""
 
     def __init__(self, device: str, stats: dict[str, int]) -> None:
-        self.stats = stats  # the engine's latest
+        self.stats = stats  # from the engine's latest report
         self.registry = CollectorRegistry()
         self.registry.register(self)
         Info(_PREFIX + "engine", "Where the engine runs", registry=self.registry).info({"device": device})
@@ -51,10 +51,13 @@ class Metrics:
         stats = self.stats
         for name, (key, meaning) in _COUNTERS.items():
             yield CounterMetricFamily(_PREFIX + name, meaning, stats[key])
-        yield _gauge("num_requests_running", "Sequences that hold cache blocks", stats["running"])
-        yield _gauge("num_requests_waiting", "Sequences in the queue", stats["waiting"])
-        yield _gauge("kv_cache_usage_perc", "Share of the blocks in use", _cache_usage(stats))
-        yield _gauge("prefix_cache_hit_rate", "Hits over queries", _hit_rate(stats))
+        for name, meaning, value in (
+            ("num_requests_running", "Sequences that hold cache blocks", stats["running"]),
+            ("num_requests_waiting", "Sequences in the queue", stats["waiting"]),
+            ("kv_cache_usage_perc", "Fraction of the KV cache blocks in use", _cache_usage(stats)),
+            ("prefix_cache_hit_rate", "Hits divided by queries", _hit_rate(stats)),
+        ):
+            yield GaugeMetricFamily(_PREFIX + name, meaning, value)
 
     async def log_every(self, seconds: float) -> None:
         """Log a line for each interval in which the engine did something."""
@@ -67,7 +70,7 @@ class Metrics:
 
 @dataclass
 class OfModel:
-    """A registry's metrics with the label `model_name`, by which dashboards select a server."""
+    """Adds the label `model_name` to a registry's metrics. Dashboards select a server by that label."""
 
     registry: CollectorRegistry
     model_name: str
@@ -96,10 +99,6 @@ def _status_line(before: dict[str, int], now: dict[str, int], seconds: float) ->
     if recent["draft_tokens"]:
         parts.append(f"drafts accepted {recent['accepted_tokens'] / recent['draft_tokens']:.0%}")
     return ", ".join(parts)
-
-
-def _gauge(name: str, meaning: str, value: float) -> Metric:
-    return GaugeMetricFamily(_PREFIX + name, meaning, value)
 
 
 def _cache_usage(stats: dict[str, int]) -> float:

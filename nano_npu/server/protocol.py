@@ -1,6 +1,6 @@
-"""Request bodies, with OpenAI's names and, beyond those, vLLM's.
+"""Request bodies. Field names follow OpenAI, and extra fields follow vLLM.
 
-Only types are checked here. `validation` says what becomes of a field that is not listed.
+Only types are checked here. `validation` handles the fields that are not listed.
 """
 
 import codecs
@@ -16,9 +16,11 @@ from nano_npu.server.validation import UNSUPPORTED_FIELDS, Items, Strict, explai
 ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _TOKEN_ID = re.compile("-?[0-9]{1,18}")
 
+BodyT = TypeVar("BodyT", bound="Body")
+
 
 def _check_biases(biases: dict[str, Any]) -> dict[str, float]:
-    """Stops at the first wrong entry, which pydantic can do for a dict only since 2.14."""
+    """Check `logit_bias`, stopping at the first wrong entry. pydantic can do that only since 2.14."""
     for token, bias in biases.items():
         if not _TOKEN_ID.fullmatch(token) or type(bias) not in (int, float):
             raise ValueError(f"it must map token ids to numbers, not {token!r:.80} to {bias!r:.80}")
@@ -29,7 +31,7 @@ LogitBias = Annotated[dict[str, Any], AfterValidator(_check_biases)]
 
 
 class Body(Strict):
-    """The whole body of a request."""
+    """The top-level object of a request."""
 
     unsupported: ClassVar[dict[str, str]] = UNSUPPORTED_FIELDS
 
@@ -41,7 +43,10 @@ class Body(Strict):
 
 
 class Labels(Strict):
-    """Fields for the client's own records, and for OpenAI's routing and billing. They ask for nothing."""
+    """Fields for the client's records, and for OpenAI's routing and billing.
+
+    They are accepted and ignored.
+    """
 
     user: str | None = None
     metadata: dict[str, Any] | None = None
@@ -54,7 +59,7 @@ class Labels(Strict):
 
 
 class StreamOptions(Strict):
-    """Whether usage comes in a last chunk, and whether in every chunk."""
+    """Whether to report usage in a final chunk, or in every chunk."""
 
     unsupported: ClassVar[dict[str, str]] = {"usage": "use include_usage"}
 
@@ -82,7 +87,7 @@ class ResponseFormat(Strict):
 
 
 class Function(Strict):
-    """What a model may call. `parameters` is a JSON schema."""
+    """A function that the model may call. `parameters` is a JSON schema."""
 
     unsupported: ClassVar[dict[str, str]] = {"input_schema": "use parameters"}
 
@@ -109,14 +114,14 @@ class ToolSubset(Strict):
 
 
 class AllowedTools(Strict):
-    """A `tool_choice` that narrows the tools, while the prompt, and so its cache, keeps them all."""
+    """A `tool_choice` that allows only some tools. The prompt still lists them all, so it stays cached."""
 
     type: Literal["allowed_tools"]
     allowed_tools: ToolSubset
 
 
 class SamplingFields(Strict):
-    """The fields that go to `SamplingParams` as they are. It has their ranges and defaults."""
+    """The fields that are passed unchanged to `SamplingParams`, which defines their ranges and defaults."""
 
     n: int = 1
     temperature: float | None = None
@@ -140,12 +145,12 @@ class SamplingFields(Strict):
     def _take_top_p_zero_as_greedy(self) -> "SamplingFields":
         if self.top_p == 0:
             self.top_p = 1.0
-            self.temperature = min(self.temperature or 0.0, 0.0)  # a negative one must still be refused
+            self.temperature = min(self.temperature or 0.0, 0.0)  # a negative value must still be rejected
         return self
 
 
 class GenerationBody(Body, SamplingFields, Labels):
-    """What chat and text completions share."""
+    """The fields that chat and text completions share."""
 
     max_tokens: int | None = None
     max_completion_tokens: int | None = None
@@ -159,12 +164,12 @@ class GenerationBody(Body, SamplingFields, Labels):
 
     @property
     def echo_only(self) -> bool:
-        """Whether the prompt is to come back with no output, as when a client scores a text."""
+        """Whether the reply has only the prompt and no output, as when a client scores a text."""
         return False
 
 
 class Conversation(Body):
-    """What a chat template is given."""
+    """The fields that the chat template receives."""
 
     messages: Items[dict[str, Any]]
     tools: Items[Tool] = Field(default_factory=list)
@@ -176,7 +181,10 @@ class Conversation(Body):
 
     @model_validator(mode="after")
     def _tell_the_template_whether_to_think(self) -> "Conversation":
-        """Of the three ways to say it, each later one wins."""
+        """Merge the three ways to turn reasoning on or off.
+
+        `enable_thinking` overrides `reasoning_effort`, and `chat_template_kwargs` overrides both.
+        """
         variables: dict[str, Any] = {}
         if self.reasoning_effort is not None:
             variables["reasoning_effort"] = self.reasoning_effort
@@ -212,7 +220,6 @@ class CompletionBody(GenerationBody):
 
     @property
     def echo_only(self) -> bool:
-        """Whether the prompt is to come back with no output, as when a client scores a text."""
         return self.echo and self.max_tokens == 0 and self.max_completion_tokens is None
 
 
@@ -231,12 +238,9 @@ class DetokenizeBody(Body):
     tokens: list[Any]
 
 
-BodyT = TypeVar("BodyT", bound=Body)
-
-
 def parse(body_class: type[BodyT], data: bytes) -> BodyT:
     try:
-        fields = from_json(data.removeprefix(codecs.BOM_UTF8))  # which also refuses lone surrogates
+        fields = from_json(data.removeprefix(codecs.BOM_UTF8))  # this also rejects lone surrogates
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON in valid UTF-8: {error}") from None
     if not isinstance(fields, dict):
@@ -248,7 +252,7 @@ def parse(body_class: type[BodyT], data: bytes) -> BodyT:
 
 
 def has_image_part(content: Any) -> bool:
-    """Whether a message's content, which has not been checked yet, shows an image."""
+    """Whether a message's content contains an image. The content has not been validated yet."""
     if not isinstance(content, list):
         return False
     return any(isinstance(part, dict) and "image" in str(part.get("type")) for part in content)

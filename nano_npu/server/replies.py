@@ -1,4 +1,4 @@
-"""Sending a generation to the client: the one reply loop, and the shape that OpenAI's two completions share."""
+"""Sends a generation to the client: the reply loop, and the JSON that chat and text completions share."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ def json_logprob(logprobs: Logprobs, token: int) -> float:
 
 
 class Reply(ABC):
-    """The loop that every route's reply goes through. A subclass gives the API's own JSON and events."""
+    """The reply loop of every route. A subclass provides the JSON and the events of its own API."""
 
     def __init__(self, service: Service, generation: Generation) -> None:
         self.service = service
@@ -41,7 +41,7 @@ class Reply(ABC):
         self.num_unsent = 0  # tokens and logprobs for the next part of the reply
 
     @abstractmethod
-    def whole(self) -> Any:
+    def final_json(self) -> Any:
         """Return the JSON of a non-streaming reply."""
 
     def first_events(self) -> str:
@@ -49,7 +49,10 @@ class Reply(ABC):
 
     @abstractmethod
     def step_events(self, new_texts: dict[int, str]) -> str:
-        """Return the events for one step, or for several if the client is behind. The keys are choices."""
+        """Return the events for one step, or for several if the client is slow.
+
+        The keys are choice indices.
+        """
 
     def last_events(self) -> str:
         return DONE_EVENT
@@ -62,7 +65,7 @@ class Reply(ABC):
             return event_stream_response(self._events())
         async for _ in self._progress():
             pass
-        return await self._make_part(lambda: json_response(self.whole()))
+        return await self._make_part(lambda: json_response(self.final_json()))
 
     async def _events(self) -> AsyncIterator[str]:
         try:
@@ -88,7 +91,7 @@ class Reply(ABC):
                 if error := completion.error:
                     generation.fail(ApiError(400 if isinstance(error, RequestError) else 500, str(error)))
                     generation.check()
-                if completion.finish_reason:  # the engine knows nothing of stop strings
+                if completion.finish_reason:  # the engine does not detect stop strings
                     self.service.engine.drop([update.request_id], completion.finish_reason)
             if new_texts:
                 yield new_texts
@@ -100,7 +103,7 @@ class Reply(ABC):
         return of_prompt + len(new.token_ids) * (1 + (params.logprobs or 0))
 
     async def _make_part(self, make: Callable[[], T]) -> T:
-        """Make a small part of the reply here, and a large one on a worker thread."""
+        """Build a small part of the reply on the event loop, and a large part on a worker thread."""
         is_large = self.num_unsent > _LARGE_PART
         self.num_unsent = 0
         return await asyncio.wrap_future(self.service.large_replies.submit(make)) if is_large else make()
@@ -121,7 +124,7 @@ class Choice(ABC):
         return self.num_sent == 0
 
     def chunk(self, text: str) -> Json:
-        """An entry of `choices`, for `text` and the tokens that came since the last one."""
+        """Return an entry of `choices`, for `text` and the tokens that have not been sent yet."""
         completion = self.completion
         unsent = slice(0, 0) if self.body.echo_only else slice(self.num_sent, None)
         token_ids = completion.token_ids[unsent]
@@ -142,15 +145,15 @@ class Choice(ABC):
         return chunk
 
     def stream_chunks(self, text: str) -> list[Json]:
-        """The same, as a stream sends it."""
+        """Like `chunk`, for a stream, which may need several entries."""
         return [self.chunk(text)]
 
     @abstractmethod
     def _content(self, text: str, token_ids: list[int], logprobs: list[Logprobs] | None) -> Json:
-        """The fields of a chunk that differ between the routes."""
+        """Return the fields of a chunk that differ between the routes."""
 
     def _token_name(self, token: int) -> str:
-        """A name that no other token has, as clients use it as a key."""
+        """Return a unique name for the token, because clients use it as a key."""
         data = self.tokenizer.token_bytes(token)
         try:
             return data.decode() or f"token_id:{token}"
@@ -158,8 +161,8 @@ class Choice(ABC):
             return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
 
     def _ranked(self, logprobs: Logprobs | None) -> dict[int, Json] | None:
-        """One position of a prompt, as vLLM gives it."""
-        if logprobs is None:  # nothing predicts the first token
+        """Return one position's prompt logprobs, in vLLM's format."""
+        if logprobs is None:  # the first token has no logprob
             return None
         return {
             token: {
@@ -172,12 +175,12 @@ class Choice(ABC):
 
 
 class ChoicesReply(Reply):
-    """A reply of OpenAI's chat or text completions. Each route's subclass names the objects."""
+    """A reply of OpenAI's chat or text completions. Each route's subclass sets the class attributes."""
 
     choice_class: type[Choice]
     id_prefix: str
-    whole_object: str
-    chunk_object: str
+    final_object: str  # the `object` field of a non-streaming reply
+    chunk_object: str  # the `object` field of a stream's chunks
 
     def __init__(self, service: Service, generation: Generation) -> None:
         super().__init__(service, generation)
@@ -185,12 +188,12 @@ class ChoicesReply(Reply):
         self.stream_options = self.body.stream_options or StreamOptions()
         self.head: Json = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "object": self.chunk_object if self.body.stream else self.whole_object,
+            "object": self.chunk_object if self.body.stream else self.final_object,
             "created": int(time.time()),
             "model": self.model_name,
         }
 
-    def whole(self) -> Json:
+    def final_json(self) -> Json:
         choices = [choice.chunk(choice.completion.text) for choice in self.choices]
         return self.head | {"choices": choices, "usage": self._usage()}
 

@@ -1,10 +1,11 @@
-"""What the routes share: how one is declared, the API key, and the one path from a request to the engine."""
+"""What the routes share: the `route` decorator, the API key check, and the path to the engine."""
 
 import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from starlette.requests import Request
@@ -40,20 +41,21 @@ def route(methods: str, *paths: str, needs_key: bool = True) -> Callable[[Handle
     """Serve the decorated function at each of `paths`. This is the one place that checks the API key."""
 
     def add(handler: Handler) -> Handler:
-        async def endpoint(request: Request) -> Response:
+        async def endpoint(path: str, request: Request) -> Response:
+            request.scope["route_name"] = path  # for `log_refusal`
             service = request.app.state.service
             if needs_key:
                 service.authorize(request)
             return await handler(service, request)
 
-        ROUTES.extend(Route(path, endpoint, methods=methods.split()) for path in paths)
+        ROUTES.extend(Route(path, partial(endpoint, path), methods=methods.split()) for path in paths)
         return handler
 
     return add
 
 
 class Service:
-    """One served model. A route that generates calls `generate`; another route with a body calls `prepare`."""
+    """One served model. A route that generates calls `generate`. Other routes with a body call `prepare`."""
 
     def __init__(self, engine: EngineClient, jobs: JobMaker, config: ServerConfig) -> None:
         self.engine = engine
@@ -66,7 +68,7 @@ class Service:
         self.ordinary = ThreadPoolExecutor(4)
         self.large_bodies = ThreadPoolExecutor(2)
         self.large_replies = ThreadPoolExecutor(2)
-        self.images = ThreadPoolExecutor(32)  # these mostly wait, for a download or for their turn to decode
+        self.images = ThreadPoolExecutor(32)  # these threads mostly wait, for a download or to decode
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop itself holds tasks only weakly
 
     def authorize(self, request: Request) -> None:
@@ -79,7 +81,7 @@ class Service:
             raise ApiError(401, message, code="invalid_api_key")
 
     def model_name(self, requested: str | None) -> str:
-        """Return the name to answer under: the requested one, which must be ours, or else our first."""
+        """Return the model name for a reply: the requested one, or by default the first. Others get a 404."""
         names = self.config.served_model_name
         if requested is None:
             return names[0]
@@ -92,7 +94,7 @@ class Service:
     async def prepare(
         self, request: Request, body_class: type[BodyT], work: Callable[[JobMaker, BodyT], T]
     ) -> T:
-        """Parse the body and run `work` on it. Both run on threads, as the event loop has streams to feed."""
+        """Parse the body and run `work` on it. Both run on threads, so that streams are not delayed."""
         account = request.scope["account"]
         data = await read_body(request, self.config.max_body_mib)
 
@@ -116,11 +118,11 @@ class Service:
     async def generate(
         self, request: Request, body_class: type[BodyT], make_job: Callable[[JobMaker, BodyT], Job]
     ) -> Generation:
-        """Make a job of the request, and wait until the engine accepts it."""
+        """Make a job from the request, and wait until the engine accepts it."""
         arrival = time.monotonic()
 
         def make_job_if_room(jobs: JobMaker, body: BodyT) -> Job:
-            self.engine.check_room(1)  # before the work of tokenising it and decoding its images
+            self.engine.check_room(1)  # before tokenising and decoding images, which are expensive
             return make_job(jobs, body)
 
         job = await self.prepare(request, body_class, make_job_if_room)
@@ -132,10 +134,10 @@ class Service:
         return generation
 
     async def _watch(self, request: Request, generation: Generation) -> None:
-        """Free what is left of a request when its reply has been sent, or its client has disconnected."""
+        """Release a request's resources when its reply has been sent, or its client has disconnected."""
         while (await request.receive())["type"] != "http.disconnect":
             pass
         self.engine.close(generation)
-        if generation.error:  # a stream that fails has sent its status already, so no handler has seen this
+        if generation.error:  # a failed stream has already sent its status, so no handler logged the error
             log_refusal(request.scope, generation.error.status, generation.error.cause)
         generation.fail(client_has_gone())

@@ -1,4 +1,4 @@
-"""Bytes in and out: errors, the memory that requests may hold, a request's body, JSON and server-sent events."""
+"""The HTTP level: API errors, the memory budget of requests, reading a body, JSON and server-sent events."""
 
 import json
 import logging
@@ -17,34 +17,58 @@ from nano_npu.request import Prompt, SamplingParams, Update
 
 logger = logging.getLogger(__name__)
 
-# Failures, as OpenAI's API reports them.
 
-
-CLIENT_HAS_GONE = 499  # nginx's status for it; nobody is there to read it
+CLIENT_HAS_GONE = 499  # nginx's status for a disconnected client; no client ever reads it
 
 _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
+MIB = 2**20
+
+# The estimated cost of CPython's objects, in bytes.
+BODY_BYTE = 8  # while a body becomes a prompt, it exists raw, parsed, rendered and tokenised
+PARSED_BODY_BYTE = 2  # once the prompt is made
+JSON_VALUE = 48
+_TOKEN = 48
+_LOGPROB = 512  # it exists in the engine's update, in the reply's objects, and as JSON
+
+# Large requests may use only a part of the budget, so that they never block ordinary requests.
+_LARGE_REQUEST = MIB
+_SHARE_OF_LARGE_REQUESTS = 0.75
+
+Json = dict[str, Any]
+
+DONE_EVENT = "data: [DONE]\n\n"
+
+# A JSON parser holds the GIL until it finishes, and turns the two bytes "{}" into a 64-byte object.
+MAX_JSON_VALUES = 5_000_000
+MAX_JSON_OBJECTS = 500_000  # strings, lists and objects, which cost several times what numbers do
+
+_PIECE_SIZE = 2**18  # bytes written at once
+_JSON_BATCH = 4096  # fragments of JSON joined at once, since each is an object of 50 bytes or more
+_BODY_ENCODER = json.JSONEncoder(ensure_ascii=False)
+_EVENT_ENCODER = json.JSONEncoder(separators=(",", ":"))  # ASCII only: some clients split lines at U+2028
+
 
 class ApiError(Exception):
-    """Raised anywhere in the HTTP process, it becomes the reply, or the last event of a stream."""
+    """An error in OpenAI's format. It becomes the reply, or the last event of a stream."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.cause = code or _error_type(status)  # unlike the message and `param`, it never quotes the client
+        self.cause = code or _error_type(status)  # for the log: it contains no client data
         self.body = {"error": {"message": message, "type": _error_type(status), "param": param, "code": code}}
 
 
 def client_has_gone() -> ApiError:
-    return ApiError(CLIENT_HAS_GONE, "the client has gone")
+    return ApiError(CLIENT_HAS_GONE, "the client has disconnected")
 
 
 def log_refusal(scope: MutableMapping[str, Any], status: int, cause: str) -> None:
-    """The one line that a refused or failed request leaves. It names our route, and not the path as sent."""
+    """Log one line for a rejected or failed request. It names the route, and not the path that was sent."""
     if status == CLIENT_HAS_GONE or scope.get("is_logged"):
         return
     scope["is_logged"] = True
-    route = scope["route"].path if "route" in scope else "no route"
+    route = scope.get("route_name", "no route")
     host, _ = scope.get("client") or ("an unknown host", None)
     logger.warning("refused a request from %s to %s: %d %s", host, route, status, cause)
 
@@ -55,23 +79,8 @@ def _error_type(status: int) -> str:
     return _ERROR_TYPES.get(status, "invalid_request_error")
 
 
-# The memory that requests may hold in the HTTP process, each alone and all together.
-#
-# It is estimated from sizes, and charged before it is spent. The prices are those of CPython's objects.
-
-
-MIB = 2**20
-
-# Prices, in bytes.
-BODY_BYTE = 8  # while a body becomes a prompt: as it came, parsed, rendered and tokenised
-PARSED_BODY_BYTE = 2  # after that
-JSON_VALUE = 48
-_TOKEN = 48
-_LOGPROB = 512  # as the engine sent it, as an entry of a reply, and as JSON
-
-# Large requests leave a part of the budget alone, so that they can never shut out ordinary ones.
-_LARGE_REQUEST = MIB
-_SHARE_OF_LARGE_REQUESTS = 0.75
+# The memory budget limits each request, and all of them together. Memory is estimated from sizes, and charged
+# before it is allocated.
 
 
 class Budget:
@@ -80,19 +89,19 @@ class Budget:
     def __init__(self, size_mib: float) -> None:
         self.size = int(size_mib * MIB)
         self.used = 0
-        self.lock = threading.RLock()  # workers charge too
+        self.lock = threading.RLock()  # worker threads also charge the budget
 
 
+@dataclass
 class Account:
-    """What one request holds of the budget, from its first byte until its reply has been sent."""
+    """One request's part of the budget, from its first byte until its reply has been sent."""
 
-    def __init__(self, budget: Budget) -> None:
-        self.budget = budget
-        self.held = 0
-        self.is_closed = False
+    budget: Budget
+    held: int = 0
+    is_closed: bool = False
 
     def charge(self, num_bytes: int) -> None:
-        """Raises ApiError if there is no room. Only the request that asks for more is ever refused."""
+        """Reserve memory, or raise ApiError. Only the request that asks for more is rejected."""
         budget = self.budget
         with budget.lock:
             needed = self.held + num_bytes
@@ -104,23 +113,23 @@ class Account:
                 remedy = "split it, ask for fewer logprobs, or raise --max-request-memory-mib"
                 raise ApiError(413, f"{problem}; {remedy}", code="request_too_large")
             if budget.used + num_bytes > limit:
-                message = "other requests hold the memory (--max-request-memory-mib); try again later"
+                message = "other requests are using the memory (--max-request-memory-mib); try again later"
                 raise ApiError(429, message, code="memory_full")
             self._add(num_bytes)
 
     def charge_output(self, update: Update, params: SamplingParams) -> None:
-        """Output is charged as it comes, since most requests stop far short of their `max_tokens`."""
-        if self.is_closed:  # the abort is on its way
+        """Charge output as it is generated, since most requests stop long before their `max_tokens`."""
+        if self.is_closed:  # the request is already being aborted
             return
         price = len(update.token_ids) * _price_of_position(params.logprobs)
         if params.logprobs is None:
-            self._add(price)  # bare tokens are cheap, so a request that was admitted is never ended for them
+            self._add(price)  # tokens without logprobs are cheap, so they never end a request
         else:
             self.charge(price)
 
     @contextmanager
     def holding(self, num_bytes: int) -> Iterator[None]:
-        """Count memory that is spent already, so that a refusal would save nothing."""
+        """Count memory that is already allocated. Rejecting the request now would save nothing."""
         self._add(num_bytes)
         try:
             yield
@@ -141,7 +150,7 @@ class Account:
 
 
 def price_of_prompt(prompt: Prompt, params: SamplingParams) -> int:
-    """With its `n` choices, each of which may repeat it in the reply."""
+    """Return the bytes to charge for a prompt. Each of its `n` choices may repeat it in the reply."""
     pixels = sum(image.pixels.nbytes for image in prompt.images)
     return pixels + params.n * len(prompt.token_ids) * _price_of_position(params.prompt_logprobs)
 
@@ -152,23 +161,9 @@ def _price_of_position(num_top_logprobs: int | None) -> int:
     return _TOKEN + (1 + num_top_logprobs) * _LOGPROB
 
 
-Json = dict[str, Any]
-
-DONE_EVENT = "data: [DONE]\n\n"
-
-# A parser holds the GIL from start to end, and makes an object of 64 bytes from the two of "{}".
-MAX_JSON_VALUES = 5_000_000
-MAX_JSON_OBJECTS = 500_000  # strings, lists and objects, which cost several times what numbers do
-
-_PIECE_SIZE = 2**18  # bytes written at once
-_JSON_BATCH = 4096  # fragments of JSON joined at once, since each is an object of 50 bytes or more
-_WHOLE_ENCODER = json.JSONEncoder(ensure_ascii=False)
-_EVENT_ENCODER = json.JSONEncoder(separators=(",", ":"))  # ASCII only: some clients split lines at U+2028
-
-
 @dataclass
 class Accounting:
-    """Middleware that gives each request an account, which stays open until the client has the reply."""
+    """Middleware that gives each request an account, which stays open until the reply has been sent."""
 
     app: ASGIApp
     budget: Budget
@@ -177,7 +172,7 @@ class Accounting:
         account = Account(self.budget)
 
         async def send_in_pieces(message: Message) -> None:
-            """Each piece waits for the client. One large write would return at once, and lie in a buffer."""
+            """Send a large body in pieces, waiting for the client. One large write would stay in a buffer."""
             body = message.get("body", b"")
             if len(body) <= _PIECE_SIZE:
                 return await send(message)
@@ -191,7 +186,7 @@ class Accounting:
             await self.app(scope, receive, send_in_pieces)
 
 
-# In
+# Reading a request
 
 
 async def read_body(request: Request, max_mib: float) -> bytes:
@@ -207,7 +202,7 @@ async def read_body(request: Request, max_mib: float) -> bytes:
 
 
 def count_json_values(data: bytes) -> int:
-    """About how many values parsing would make. Raises ApiError if they are too many."""
+    """Estimate how many values parsing would create. Raises ApiError if there are too many."""
     data = data.replace(b"\\\\", b"").replace(b'\\"', b"")  # now every quote opens or closes a string
     num_strings = data.count(b'"') // 2
     _check_count(num_strings, MAX_JSON_OBJECTS, "strings, lists and objects")
@@ -224,11 +219,11 @@ def _check_count(count: int, limit: int, things: str) -> None:
         raise ApiError(413, f"the body has over {limit:,} JSON {things}; send less", code="body_too_large")
 
 
-# Out
+# Writing a reply
 
 
 def json_response(content: Json | list[Json], status: int = 200) -> Response:
-    data = _encode(_WHOLE_ENCODER, content).encode(errors="backslashreplace")
+    data = _encode(_BODY_ENCODER, content).encode(errors="backslashreplace")
     return Response(data, status, media_type="application/json")
 
 
@@ -237,12 +232,15 @@ def event(content: Json) -> str:
 
 
 def event_stream_response(events: AsyncIterator[str]) -> Response:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that no proxy holds events back
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that proxies do not buffer
     return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
 def _encode(encoder: json.JSONEncoder, content: Json | list[Json]) -> str:
-    """Large replies are made on workers. There the quick encoder would hold the GIL until it had finished."""
+    """Encode JSON.
+
+    On a worker thread, use the slower encoder, because the fast one never releases the GIL.
+    """
     if threading.current_thread() is threading.main_thread():
         return encoder.encode(content)
     pieces = encoder.iterencode(content)

@@ -1,4 +1,7 @@
-"""How a body's fields are checked: types strictly, and unknown names by what ignoring them would cost."""
+"""Checks a body's fields.
+
+Types are strict, and an unknown field is rejected if it could change the result.
+"""
 
 import difflib
 import logging
@@ -12,108 +15,27 @@ from nano_npu.server.transport import ApiError
 logger = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# A list that is checked only as far as its first wrong item. pydantic takes 900 bytes to describe each.
+# A list whose validation stops at the first wrong item. Each error would cost pydantic 900 bytes.
 Items = Annotated[list[T], Field(fail_fast=True)]
 
 _MAX_UNKNOWN_FIELDS = 64  # in one object
-_MAX_NAME_LEN = 80  # characters of a client's name that are compared and shown
+_MAX_NAME_LEN = 80  # characters of a field name that are compared and shown
 _MISSPELLING_SIMILARITY = 0.8  # by difflib's ratio
 _MAX_LOGGED_NAMES = 256  # so that no client can fill the log
 _logged_names: set[str] = set()
 
-
-class RefusedField(ValueError):
-    """Raised with a field's name and a remedy. `explain` adds where the field lies in the body."""
-
-
-class Strict(BaseModel):
-    """Converts no value. An unknown field is ignored, unless it is `unsupported` or one of ours misspelt."""
-
-    model_config = ConfigDict(strict=True, extra="ignore")
-
-    # Fields that some server honours and this one cannot, each with a remedy. To ignore one would change the result.
-    unsupported: ClassVar[dict[str, str]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen_names(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        # Clients send null for what they leave unset. For max_tokens it means no limit.
-        fields = {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
-        known: set[str] = set()
-        for name, field in cls.model_fields.items():
-            known.update(getattr(field.validation_alias, "choices", [field.alias or name]))
-        unknown = [name for name in fields if name not in known and fields[name] is not None]
-        if len(unknown) > _MAX_UNKNOWN_FIELDS:
-            raise ValueError(
-                f"it has {len(unknown)} unknown fields, above the limit of {_MAX_UNKNOWN_FIELDS}"
-            )
-        for name in unknown:
-            cls._ignore_or_refuse(name[:_MAX_NAME_LEN], fields[name], known)
-        return fields
-
-    @classmethod
-    def _ignore_or_refuse(cls, name: str, value: Any, known: set[str]) -> None:
-        if name in cls.unsupported:
-            if value != _NEUTRAL.get(name):
-                raise RefusedField(name, cls.unsupported[name])
-        elif close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=_MISSPELLING_SIMILARITY):
-            raise RefusedField(name, f"did you mean {close[0]}?")
-        elif name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
-            _logged_names.add(name)
-            logger.warning("ignoring the unknown field %r, in this request and in later ones", name)
-
-
-def explain(failure: ValidationError) -> ApiError:
-    """One sentence on the first field that is wrong."""
-    error = _most_telling(failure.errors(include_url=False))
-    parts = [str(part)[:_MAX_NAME_LEN] for part in error["loc"]]
-    # Where a field is a union, pydantic puts the name of the branch's type into the path.
-    parts = [part for part in parts if not (part == "str" or part[:1].isupper() or "[" in part)]
-    cause = error.get("ctx", {}).get("error")  # what one of our own validators raised
-    if isinstance(cause, RefusedField):
-        name, remedy = cause.args
-        parts.append(name)
-        return ApiError(400, f"the parameter {'.'.join(parts)} is not supported; {remedy}", param=parts[0])
-
-    path = ".".join(parts) or "the body"
-    if isinstance(cause, ValueError):
-        message = f"{path}: {cause}"
-    elif error["type"] == "missing":
-        message = f"{path} is required"
-    elif error["type"] == "model_type":  # pydantic would name our class
-        message = f"{path} must be a JSON object, not {error['input']!r:.80}"
-    elif error["type"] == "too_long":
-        message = f"{path} has more items than the limit of {error['ctx']['max_length']}"
-    else:
-        message = f"{path}: {error['msg']}, not {error['input']!r:.80}"
-    return ApiError(400, message, param=parts[0] if parts else None)
-
-
-def _most_telling(errors: list[ErrorDetails]) -> ErrorDetails:
-    """Each branch of a union fails in its own way. The client meant the one that got furthest."""
-    branches = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
-    of_another_type = {error["loc"][:2] for error in branches if error["loc"][2:] == ("type",)}
-    meant = [error for error in branches if error["loc"][:2] not in of_another_type]
-    return max(meant or branches, key=lambda error: (len(error["loc"]), error["type"] == "too_long"))
-
-
-# Fields of other servers, and of our other routes, that a route must not ignore.
-#
-# Each is refused only where the body does not have it, and only with a value that asks for something.
-
-
 _USE_STRUCTURED_OUTPUTS = "use structured_outputs"
 _USE_REASONING_EFFORT = "use reasoning_effort, or reasoning.effort in /v1/responses"
 _USE_MAX_TOKENS = "use max_tokens"
-_NO_BUDGET = "a thought has no limit of its own; limit the whole output"
+_NO_BUDGET = "reasoning has no limit of its own; limit the total output"
 _NO_TRUNCATION = "shorten the input yourself"
 _TEXT_ONLY = "the models write only text"
 
 VERBOSITY = "ask for a length in the prompt"
 NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation in input"
 
+# Fields of other servers and of our other routes, each with a remedy. A route must not ignore these. A field
+# is rejected only if the route's body class does not declare it, and its value is not the neutral one.
 UNSUPPORTED_FIELDS = {
     # OpenAI's
     "audio": _TEXT_ONLY,
@@ -174,7 +96,7 @@ UNSUPPORTED_FIELDS = {
     "thinking": _USE_REASONING_EFFORT,
     "think": _USE_REASONING_EFFORT,
     "thinking_budget": _NO_BUDGET,
-    "reasoning_format": "a thought always comes apart from the content",
+    "reasoning_format": "reasoning is always returned separately from the content",
     "stop_sequences": "use stop",
     "n_predict": _USE_MAX_TOKENS,
     "grammar": _USE_STRUCTURED_OUTPUTS,
@@ -188,7 +110,7 @@ UNSUPPORTED_FIELDS = {
 }
 
 
-# The value with which a field asks for nothing. For any other field, that is only null.
+# For each field, the value that has no effect and is therefore accepted. null is always accepted.
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(["background", "echo", "add_special_tokens", "use_beam_search", "no_stop_trim"], False),
     **dict.fromkeys(["return_tokens_as_token_ids", "return_hidden_states", "return_token_ids"], False),
@@ -207,3 +129,80 @@ _NEUTRAL: dict[str, Any] = {
     "reasoning_format": "auto",
     "verbosity": "medium",
 }
+
+
+class RefusedField(ValueError):
+    """Raised with a field's name and a remedy. `explain` adds the field's path in the body."""
+
+
+class Strict(BaseModel):
+    """A model that converts no types. It ignores an unknown field, unless that is `unsupported` or a typo."""
+
+    model_config = ConfigDict(strict=True, extra="ignore")
+
+    # Fields that cannot be ignored without changing the result, each with a remedy.
+    unsupported: ClassVar[dict[str, str]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _screen_names(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        # Clients send null for what they leave unset. For max_tokens it means no limit.
+        fields = {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
+        known: set[str] = set()
+        for name, field in cls.model_fields.items():
+            known.update(getattr(field.validation_alias, "choices", [field.alias or name]))
+        unknown = [name for name in fields if name not in known and fields[name] is not None]
+        if len(unknown) > _MAX_UNKNOWN_FIELDS:
+            raise ValueError(
+                f"it has {len(unknown)} unknown fields, above the limit of {_MAX_UNKNOWN_FIELDS}"
+            )
+        for name in unknown:
+            cls._ignore_or_refuse(name[:_MAX_NAME_LEN], fields[name], known)
+        return fields
+
+    @classmethod
+    def _ignore_or_refuse(cls, name: str, value: Any, known: set[str]) -> None:
+        if name in cls.unsupported:
+            if value != _NEUTRAL.get(name):
+                raise RefusedField(name, cls.unsupported[name])
+        elif close := difflib.get_close_matches(name.lower(), known, n=1, cutoff=_MISSPELLING_SIMILARITY):
+            raise RefusedField(name, f"did you mean {close[0]}?")
+        elif name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
+            _logged_names.add(name)
+            logger.warning("ignoring the unknown field %r, in this request and in later ones", name)
+
+
+def explain(failure: ValidationError) -> ApiError:
+    """Return an error that describes the first wrong field in one sentence."""
+    error = _most_relevant(failure.errors(include_url=False))
+    parts = [str(part)[:_MAX_NAME_LEN] for part in error["loc"]]
+    # For a union, pydantic puts the name of the branch's type into the path. Remove it.
+    parts = [part for part in parts if not (part == "str" or part[:1].isupper() or "[" in part)]
+    cause = error.get("ctx", {}).get("error")  # the error that one of our own validators raised
+    if isinstance(cause, RefusedField):
+        name, remedy = cause.args
+        parts.append(name)
+        return ApiError(400, f"the parameter {'.'.join(parts)} is not supported; {remedy}", param=parts[0])
+
+    path = ".".join(parts) or "the body"
+    if isinstance(cause, ValueError):
+        message = f"{path}: {cause}"
+    elif error["type"] == "missing":
+        message = f"{path} is required"
+    elif error["type"] == "model_type":  # pydantic would name our class
+        message = f"{path} must be a JSON object, not {error['input']!r:.80}"
+    elif error["type"] == "too_long":
+        message = f"{path} has more items than the limit of {error['ctx']['max_length']}"
+    else:
+        message = f"{path}: {error['msg']}, not {error['input']!r:.80}"
+    return ApiError(400, message, param=parts[0] if parts else None)
+
+
+def _most_relevant(errors: list[ErrorDetails]) -> ErrorDetails:
+    """Choose among the errors of a union's branches. The client meant the branch that matched furthest."""
+    branches = [error for error in errors if error["loc"][:1] == errors[0]["loc"][:1]]
+    of_another_type = {error["loc"][:2] for error in branches if error["loc"][2:] == ("type",)}
+    meant = [error for error in branches if error["loc"][:2] not in of_another_type]
+    return max(meant or branches, key=lambda error: (len(error["loc"]), error["type"] == "too_long"))

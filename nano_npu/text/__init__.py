@@ -1,7 +1,7 @@
-"""Strings, templates and pixels on one side; token ids on the other. Nothing here imports torch.
+"""Converts text, chats and images to token ids, and back. Only `grammar_processor` imports torch.
 
-On the way in, start at `prompts`. It uses `messages` (with `template_traits` and `special_tokens`),
-`tokenizer` (with `tokenizer_files` and `chat_templates`), `images` and `image_processor`.
-For structured output, start at `grammars`, which uses `schemas` (with `schema_parts` and `string_formats`).
-On the way out, start at `outputs`, which uses `detokenizer`.
+For input, start at `prompts`. It uses `messages`, `special_tokens`, `tokenizer`, `chat_templates`, `images`
+and `image_processor`. For output, see `outputs`.
+
+For structured output, start at `grammars`, which uses `schemas`. `grammar_processor` applies the masks.
 """

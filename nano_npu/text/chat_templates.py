@@ -1,4 +1,4 @@
-"""Chat templates: where a model's folder keeps them, and rendering one in a sandbox."""
+"""Chat templates: loading them, rendering them in a sandbox, and probing which messages they support."""
 
 import json
 from collections.abc import Callable
@@ -13,11 +13,19 @@ import jinja2.sandbox
 from nano_npu.model_config import read_json_if_present, read_text
 
 # To continue a final message, this is appended to it, and the rendered text is cut where it appears.
-_END_MARK = "THE_FINAL_MESSAGE_ENDS_HERE"
+_END_MARKER = "THE_FINAL_MESSAGE_ENDS_HERE"
+
+Message = dict[str, Any]
+
+_PROBES = ("first_probe_mark", "second_probe_mark")
+_USER: Message = {"role": "user", "content": "?"}
+_ASSISTANT: Message = {"role": "assistant", "content": "!"}
+_ARGUMENTS = {"x": 1}
+_ARGUMENTS_AS_TEXT = '{"x": 1}'
 
 
 def load_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """The chat templates by name, from the newest of the three places that have held them."""
+    """Return the chat templates by name. They have three possible locations, and the newest one wins."""
     paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         paths["default"] = folder / "chat_template.jinja"
@@ -34,26 +42,26 @@ def load_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, 
 
 
 def render_continued(source: str, variables: dict[str, Any]) -> str:
-    """The text as far as the end of the final message's content, for the model to go on with."""
+    """Render only up to the end of the final message's content, so that the model continues it."""
     if variables["add_generation_prompt"]:
         raise ValueError("continue_final_message needs add_generation_prompt=False")
     *earlier, final = variables["messages"]
     content = final.get("content") or ""
-    mark = f"{_END_MARK} "  # the space shows whether the template trims
+    marker = f"{_END_MARKER} "  # the space shows whether the template trims
     if isinstance(content, str):
-        content += mark
+        content += marker
     else:
-        content = [*content, {"type": "text", "text": mark}]
+        content = [*content, {"type": "text", "text": marker}]
     text = render_template(source, variables | {"messages": [*earlier, final | {"content": content}]})
 
-    before, found, after = text.rpartition(_END_MARK)
+    before, found, after = text.rpartition(_END_MARKER)
     if not found:
         raise ValueError("the chat template leaves out the final message, so it cannot be continued")
     return before if after.startswith(" ") else before.rstrip()
 
 
 def render_template(source: str, variables: dict[str, Any]) -> str:
-    """Run a template. Raises ValueError however it fails."""
+    """Render a template. Any failure becomes a ValueError."""
     template = compile_template(source)
     try:
         return template.render(variables)
@@ -63,7 +71,7 @@ def render_template(source: str, variables: dict[str, Any]) -> str:
 
 @lru_cache(maxsize=16)
 def compile_template(source: str) -> jinja2.Template:
-    """Templates are written for transformers, so they get the settings and helpers that it gives them."""
+    """Compile a template with the settings and helpers that transformers provides."""
     sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -91,31 +99,22 @@ def _raise_exception(message: str) -> NoReturn:
 
 
 def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    """Replace Jinja's `tojson`, which sorts keys and escapes HTML. No model was trained on that."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-# What a chat template can take. Its source does not say, so it is tried on short conversations.
-
-
-Message = dict[str, Any]
-
-_MARKS = ("first_probe_mark", "second_probe_mark")
-_USER: Message = {"role": "user", "content": "?"}
-_ASSISTANT: Message = {"role": "assistant", "content": "!"}
-_ARGUMENTS = {"x": 1}
-_ARGUMENTS_AS_TEXT = '{"x": 1}'
-
-
 class CallStyle(NamedTuple):
-    """How a template wants an assistant's past tool calls. The defaults are the commonest."""
+    """How a template expects an assistant's earlier tool calls. The defaults are the most common."""
 
-    empty_content: str | None = ""  # the content of a message that holds only calls
+    empty_content: str | None = ""  # the content of a message that has only tool calls
     arguments_as_text: bool = False
 
 
 class TemplateTraits:
-    """Each trait is tried only when a conversation needs it. `render` runs the template on messages."""
+    """What a template supports, found by rendering short test conversations with `render`.
+
+    Each probe runs only when a conversation needs its result.
+    """
 
     def __init__(self, source: str, render: Callable[[list[Message]], str]) -> None:
         self.source = source
@@ -127,21 +126,25 @@ class TemplateTraits:
 
     @cached_property
     def knows_developer(self) -> bool:
-        """Some print any role, which the model never saw. Others name this one, and print nothing."""
-        developer = {"role": "developer", "content": _MARKS[0]}
-        return self.names("developer") and _MARKS[0] in self._try([developer, _USER])
+        """Whether the template supports the developer role.
+
+        It must both name the role and render its content. Some templates print any role, even one that the
+        model never saw. Others name this role and print nothing.
+        """
+        developer = {"role": "developer", "content": _PROBES[0]}
+        return self.names("developer") and _PROBES[0] in self._try([developer, _USER])
 
     def shows_instructions(self, first_role: str, second_role: str, *, adjacent: bool) -> bool:
         """Whether a second system or developer message reaches the prompt, as well as the first."""
         between = [] if adjacent else [_USER, _ASSISTANT]
-        first = {"role": first_role, "content": _MARKS[0]}
-        second = {"role": second_role, "content": _MARKS[1]}
+        first = {"role": first_role, "content": _PROBES[0]}
+        second = {"role": second_role, "content": _PROBES[1]}
         return self._shows_both([first, *between, second, _USER])
 
     def takes_parts(self, role: str) -> bool:
-        """Whether this role's content may be a list. If the list were printed, its newline would not be."""
+        """Whether this role's content may be a list. A list printed as Python would escape the newline."""
         if role not in self._takes_parts:
-            text = "\n".join(_MARKS)
+            text = "\n".join(_PROBES)
             message: Message = {"role": role, "content": [{"type": "text", "text": text}]}
             if role in ("system", "developer"):
                 messages = [message, _USER]
@@ -150,7 +153,7 @@ class TemplateTraits:
             elif role == "assistant":
                 messages = [_USER, message]
             else:
-                messages = [_USER, _calling(_MARKS[:1], self.call_style), message]
+                messages = [_USER, _calling(_PROBES[:1], self.call_style), message]
             self._takes_parts[role] = text in self._try(messages)
         return self._takes_parts[role]
 
@@ -159,31 +162,31 @@ class TemplateTraits:
         for empty_content in ("", None):
             for arguments_as_text in (False, True):
                 style = CallStyle(empty_content, arguments_as_text)
-                text = self._try([_USER, _calling(_MARKS[:1], style)])
-                shows_call = _MARKS[0] in text or _ARGUMENTS_AS_TEXT in text
-                if shows_call and repr(_ARGUMENTS) not in text:  # a pasted dict has Python's spelling
+                text = self._try([_USER, _calling(_PROBES[:1], style)])
+                shows_call = _PROBES[0] in text or _ARGUMENTS_AS_TEXT in text
+                if shows_call and repr(_ARGUMENTS) not in text:  # a dict printed as is has Python's syntax
                     return style
         return CallStyle()
 
     @cached_property
     def hides_calls_beside_text(self) -> bool:
-        with_text = _calling(_MARKS[:1], self.call_style) | {"content": "!"}
-        return self._shows_calls and _MARKS[0] not in self._try([_USER, with_text])
+        with_text = _calling(_PROBES[:1], self.call_style) | {"content": "!"}
+        return self._shows_calls and _PROBES[0] not in self._try([_USER, with_text])
 
     @cached_property
     def takes_one_call_a_turn(self) -> bool:
-        return self._shows_calls and not self._shows_both([_USER, _calling(_MARKS, self.call_style)])
+        return self._shows_calls and not self._shows_both([_USER, _calling(_PROBES, self.call_style)])
 
     @cached_property
     def _shows_calls(self) -> bool:
-        return _MARKS[0] in self._try([_USER, _calling(_MARKS[:1], self.call_style)])
+        return _PROBES[0] in self._try([_USER, _calling(_PROBES[:1], self.call_style)])
 
     def _shows_both(self, messages: list[Message]) -> bool:
         text = self._try(messages)
-        return all(mark in text for mark in _MARKS)
+        return all(marker in text for marker in _PROBES)
 
     def _try(self, messages: list[Message]) -> str:
-        """The text, or nothing if the template refuses these messages."""
+        """Return the rendered text, or "" if the template rejects these messages."""
         try:
             return self._render(messages)
         except ValueError:
@@ -193,7 +196,7 @@ class TemplateTraits:
 def _calling(names: tuple[str, ...], style: CallStyle) -> Message:
     arguments = _ARGUMENTS_AS_TEXT if style.arguments_as_text else _ARGUMENTS
     calls = [
-        # Some templates insist on an id of nine characters.
+        # Some templates require an id of nine characters.
         {"id": f"{index:09}", "type": "function", "function": {"name": name, "arguments": arguments}}
         for index, name in enumerate(names)
     ]

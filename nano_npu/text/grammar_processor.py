@@ -1,4 +1,4 @@
-"""Structured output: a logits processor that bars every token that would break a request's grammar."""
+"""Structured output: a logits processor that masks every token that a request's grammar forbids."""
 
 from collections import deque
 from concurrent.futures import Future
@@ -14,21 +14,21 @@ from nano_npu.device import Device
 from nano_npu.logits import LogitsProcessor
 from nano_npu.model_config import ModelConfig
 from nano_npu.request import RequestError, SamplingParams
-from nano_npu.text.grammars import check_can_constrain, is_mark, parser_limits, start_compiling, translate
+from nano_npu.text.grammars import check_can_constrain, is_tag, parser_limits, start_compiling, translate
 from nano_npu.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-# The grammar has the last word. What an earlier processor barred (the EOS under `min_tokens`, say)
-# gets this logit, and is sampled only if the grammar allows nothing else.
+# The grammar has priority. A token that an earlier processor masked (such as EOS under `min_tokens`) gets
+# this logit, so it is sampled only if the grammar allows nothing else.
 _LAST_RESORT = -1e9
 
-_MAX_ROLLBACK = 16  # tokens: only drafts are ever taken back, and a step has fewer than this
+_MAX_ROLLBACK = 16  # tokens; only draft tokens are rolled back, and a step has fewer than this
 
 
 class Vocabulary:
-    """A tokenizer as llguidance wants it. Tokens mean to a grammar the bytes that they add to the text."""
+    """Adapts a tokenizer to llguidance. The grammar sees each token as the bytes that it adds to the text."""
 
     def __init__(self, config: ModelConfig) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
@@ -42,12 +42,12 @@ class Vocabulary:
         self.bos_token_id = None
         self.tokens = [self.tokenizer.token_bytes(token) for token in range(config.vocab_size)]
         added = self.tokenizer.added
-        special_ids = [token for token in self.tokenizer.special_ids if not is_mark(added[token].content)]
+        special_ids = [token for token in self.tokenizer.special_ids if not is_tag(added[token].content)]
         self.special_token_ids = [*eos_token_ids, *special_ids]
         self.trie = LLTokenizer(TokenizerWrapper(self), eos_token=eos_token_ids)
 
     def __call__(self, text: str) -> list[int]:
-        """The tokens for text that a grammar forces: the usual ones, if they spell exactly that."""
+        """Encode text that the grammar forces. Use the usual tokens if they decode to exactly that text."""
         token_ids = self.tokenizer.encode(text, add_special_tokens=False)
         spelling = b"".join(map(self.tokenizer.token_bytes, token_ids))
         if spelling == text.encode() and set(token_ids).isdisjoint(self.special_token_ids):
@@ -56,15 +56,15 @@ class Vocabulary:
 
 
 class Cursor:
-    """One request's place in its grammar."""
+    """One request's position in its grammar."""
 
     def __init__(self, matcher: "LLMatcher") -> None:
         self.matcher = matcher
-        self.num_settled = 0  # tokens that have been consumed for good
-        self.recent: list[int] = []  # those consumed since, which may yet be taken back
+        self.num_settled = 0  # consumed tokens that can no longer be rolled back
+        self.recent: list[int] = []  # tokens consumed after those, which may still be rolled back
 
     def mask_after(self, output: list[int]) -> bytes:
-        """A bit for each token that may follow `output`."""
+        """Return a bit for each token of the vocabulary, set if the token may follow `output`."""
         self._move_to(output)
         mask = self.matcher.compute_bitmask()
         if self.matcher.is_error():
@@ -75,14 +75,14 @@ class Cursor:
         return mask
 
     def _move_to(self, output: list[int]) -> None:
-        """Take back the drafts that have been rejected since, and consume what is new."""
+        """Roll back the rejected draft tokens, and consume the new tokens."""
         wanted = output[self.num_settled :]
         num_kept = min(len(self.recent), len(wanted))
         while self.recent[:num_kept] != wanted[:num_kept]:
             num_kept -= 1
         if num_kept < len(self.recent):
             self.matcher.rollback(len(self.recent) - num_kept)
-        # This stops at an illegal draft. The row before bars that draft, so this row will not be used.
+        # This stops at a forbidden draft token. The previous row masks that token, so this row is not used.
         num_consumed = num_kept + self.matcher.try_consume_tokens(wanted[num_kept:])
 
         num_settling = max(num_consumed - _MAX_ROLLBACK, 0)
@@ -93,15 +93,15 @@ class Cursor:
 class Grammar(LogitsProcessor):
     """Enforces `structured_outputs`. llguidance makes the masks on the host, and the device applies them."""
 
-    # Any other error, such as a signal handler's, leaves the cursors half changed. It must stop the engine.
+    # Any other error, such as a signal handler's, may leave the cursors inconsistent. It stops the engine.
     request_errors = ValueError
 
     def __init__(self, config: ModelConfig, device: Device) -> None:
         super().__init__(config, device)
-        # A compiled grammar stays in memory while it is among the latest, or a server's request keeps it.
+        # A compiled grammar stays in memory while `latest` or `kept` refers to it.
         self.compilations: WeakValueDictionary[str, Future[LLMatcher]] = WeakValueDictionary()
         self.latest: deque[Future[LLMatcher]] = deque(maxlen=64)
-        self.kept: dict[int, Future[LLMatcher]] = {}  # see `grammars.prepare_grammar`
+        self.kept: dict[int, Future[LLMatcher]] = {}  # by request; see `grammars.prepare_grammar`
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -109,7 +109,10 @@ class Grammar(LogitsProcessor):
 
     @cached_property
     def byte_biases(self) -> Tensor:
-        """[256, 8]: what each byte of a mask adds to its eight logits. Masks travel to the device as bits."""
+        """[256, 8]: the biases that each byte of a mask adds to its eight logits.
+
+        Masks are uploaded as bits.
+        """
         every_byte = np.arange(256, dtype=np.uint8)[:, None]
         bits = np.unpackbits(every_byte, axis=1, bitorder="little")
         return self.device.upload(np.where(bits, 0, -np.inf).astype(np.float32))
@@ -120,7 +123,7 @@ class Grammar(LogitsProcessor):
 
     def join(self, params: SamplingParams, prompt_token_ids: list[int]) -> Cursor:
         matcher = self.compile(translate(params.structured_outputs)).result()
-        return Cursor(matcher.deep_copy())  # the cached one stays at the start, for the next request
+        return Cursor(matcher.deep_copy())  # the cached matcher stays at the start, for the next request
 
     def apply(self, logits: Tensor, states: list[Cursor], outputs: list[list[int]]) -> Tensor:
         num_rows, vocab_size = logits.shape
@@ -133,7 +136,7 @@ class Grammar(LogitsProcessor):
         return logits.clamp_(min=_LAST_RESORT).add_(biases)
 
     def compile(self, grammar: str) -> Future["LLMatcher"]:
-        """Find a grammar's compilation, or start it. One that failed is started again."""
+        """Return a grammar's cached compilation, or start one. A failed compilation is started again."""
         compilation = self.compilations.get(grammar)
         if compilation is None or (compilation.done() and compilation.exception()):
             compilation = self.compilations[grammar] = start_compiling(self._compile, grammar)
@@ -147,14 +150,17 @@ class Grammar(LogitsProcessor):
         matcher = LLMatcher(self.vocabulary.trie, lark, log_level=0, limits=parser_limits())
         if matcher.is_error():
             raise ValueError(f"cannot use structured_outputs: {matcher.get_error():.500}")
-        Cursor(matcher.deep_copy()).mask_after([])  # one with no first token is refused now
+        Cursor(matcher.deep_copy()).mask_after([])  # reject a grammar that allows no first token
         return matcher
 
 
 class PreparedGrammar(Grammar):
-    """For a server: indexes the vocabulary at start-up, since that would halt every stream for seconds."""
+    """A server's `Grammar`.
+
+    It indexes the vocabulary at start-up, as that would stall streams for seconds.
+    """
 
     def __init__(self, config: ModelConfig, device: Device) -> None:
         super().__init__(config, device)
-        with suppress(ValueError):  # the model cannot do structured output, and a request for it is told why
+        with suppress(ValueError):  # the model has no structured output; a request for it gets the error
             self.vocabulary = Vocabulary(config)

@@ -1,4 +1,7 @@
-"""From `structured_outputs` to a checked grammar in llguidance's Lark. It needs no torch and no tokenizer."""
+"""Translates `structured_outputs` to a grammar in llguidance's Lark syntax, then checks and compiles it.
+
+This module also defines the tags of reasoning and tool calls. It does not import torch.
+"""
 
 import json
 import re
@@ -13,22 +16,14 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.text.schemas import Schema, enforceable
 from nano_npu.text.tokenizer import Tokenizer
 
-# The marks that give a reply its structure.
+if TYPE_CHECKING:
+    from llguidance import LLParserLimits
 
-
+# The tags of reasoning and tool calls.
 THINK = "<think>"
 END_THINK = "</think>"
 
-_MARK = re.compile(r"</?(think|tool_call|arg_key|arg_value)>|<｜tool▁(calls?▁\w+|sep)｜>|｜DSML｜")  # noqa: RUF001
-
-
-def is_mark(token: str) -> bool:
-    """Whether parsers and grammars must take a token as text, even where a tokenizer calls it special."""
-    return bool(_MARK.fullmatch(token))
-
-
-if TYPE_CHECKING:
-    from llguidance import LLParserLimits
+_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>|<｜tool▁(calls?▁\w+|sep)｜>|｜DSML｜")  # noqa: RUF001
 
 T = TypeVar("T")
 
@@ -37,8 +32,8 @@ MAX_GRAMMAR_LEN = 2**20  # characters
 
 
 ANY_TEXT = "/(?s:.*)/"
-# The opposite of nothing. Only with this ending does the lexer see at once that barred text stays barred.
-# With ANY_TEXT it tries every length that a `maxLength` allows, and gives up before 500.
+# Matches any bytes. With this at the end of a forbidden pattern, the lexer sees at once that no more text can
+# make the match valid. With ANY_TEXT, it tries every length that `maxLength` allows, and fails below 500.
 _ANY_BYTES = r"(~/[^\s\S]/)"
 GAP = r"/[ \n]{0,4}/"  # between the parts of a reply
 
@@ -46,12 +41,19 @@ GAP = r"/[ \n]{0,4}/"  # between the parts of a reply
 _COMPACT = {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"}
 _SPACED = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 
-_EXCERPT = re.compile(r"\n *\d+ \|.*", re.DOTALL)  # an error's quotation of Lark, which few users wrote
+_EXCERPT = re.compile(r"\n *\d+ \|.*", re.DOTALL)  # the Lark source quoted in an error; few users wrote it
 
-# llguidance recurses along a chain of references, and the end of the stack would be the end of the process.
-# Cycles can make that chain longer than a schema's depth, but never longer than its number of parts.
+# llguidance recurses along a chain of references, and a stack overflow would crash the process. With cycles,
+# the chain can be longer than the schema's depth, but never longer than its number of parts.
 _STACK_BYTES = 128 * 2**20
 _stack_size_lock = threading.Lock()
+
+REASONING_RULES = f'reasoning[lazy]: {ANY_TEXT} "{END_THINK}"\nGAP: /[ \\n]{{1,4}}/'
+
+
+def is_tag(token: str) -> bool:
+    """Whether parsers and grammars must treat a token as text, even if the tokenizer lists it as special."""
+    return bool(_TAG.fullmatch(token))
 
 
 def check_can_constrain(tokenizer: Tokenizer, config: ModelConfig) -> None:
@@ -61,7 +63,10 @@ def check_can_constrain(tokenizer: Tokenizer, config: ModelConfig) -> None:
 
 
 def to_grammar(structured_outputs: Any) -> str:
-    """Raises ValueError for what is malformed, unsupported, too large or impossible to satisfy."""
+    """Return a checked grammar.
+
+    Raises ValueError if it is malformed, unsupported, too large or unsatisfiable.
+    """
     grammar = translate(structured_outputs)
     if problem := find_problem(grammar):
         raise ValueError(f"cannot use structured_outputs: {problem}")
@@ -69,7 +74,7 @@ def to_grammar(structured_outputs: Any) -> str:
 
 
 def translate(structured_outputs: Any, strict: bool = True) -> str:
-    """The grammar without its trial compilation. `strict` is for a JSON schema."""
+    """Return the grammar, without compiling it as a check. `strict` applies to a JSON schema."""
     given = {}
     if isinstance(structured_outputs, dict):
         given = {kind: value for kind, value in structured_outputs.items() if value is not None}
@@ -98,7 +103,7 @@ def translate(structured_outputs: Any, strict: bool = True) -> str:
                 f"not {structured_outputs!r:.80}"
             )
     if after_thought:
-        return f"start: thought GAP? answer\n{THOUGHT_RULES}\nanswer: {nested(grammar)}"
+        return f"start: reasoning GAP? answer\n{REASONING_RULES}\nanswer: {nested(grammar)}"
     return grammar
 
 
@@ -124,11 +129,12 @@ def _from_choice(choices: Any) -> str:
         raise ValueError(f"choice must be a list of one or more strings, not {choices!r:.80}")
     if len(choices) > MAX_CHOICES:
         raise ValueError(f"choice has {len(choices)} strings, above the limit of {MAX_CHOICES}")
-    # As one terminal they cost the parser one item, and not one each.
+    # As one terminal, all the choices together cost the parser only one item.
     return "start: CHOICE\nCHOICE: " + " | ".join(map(literal, choices))
 
 
-# Pieces of Lark. The lexer is greedy and never backs up, so no terminal may run into what follows another.
+# Building blocks of Lark. The lexer is greedy and never backtracks, so a terminal must not be able to consume
+# the start of what follows it.
 
 
 def literal(text: str) -> str:
@@ -136,11 +142,11 @@ def literal(text: str) -> str:
 
 
 def regex(pattern: str, ascii_classes: bool = False) -> str:
-    r"""In a JSON schema, `\d` and `\w` are ASCII."""
+    r"""Return Lark for a regex. `ascii_classes` makes `\d` and `\w` ASCII, as in a JSON schema."""
     from llguidance import regex_to_lark
 
     num_final_backslashes = len(pattern) - len(pattern.rstrip("\\"))
-    if num_final_backslashes % 2:  # the translation would drop it in silence
+    if num_final_backslashes % 2:  # the translation would silently drop the last one
         raise ValueError(f"cannot use the regex {pattern!a:.80}: it ends in a backslash")
     try:
         escaped = regex_to_lark(pattern, "dw" if ascii_classes else "")
@@ -149,48 +155,48 @@ def regex(pattern: str, ascii_classes: bool = False) -> str:
     return f"/{escaped or '()'}/"
 
 
-def text_without(marks: list[str]) -> str:
-    """The body of a terminal: any text that holds none of `marks`."""
-    any_mark = " | ".join(map(literal, marks))
-    return text_not_opening_with(f"{ANY_TEXT} ({any_mark})")
+def text_without(tags: list[str]) -> str:
+    """Return the body of a terminal that matches any text without one of `tags`."""
+    any_tag = " | ".join(map(literal, tags))
+    return text_not_opening_with(f"{ANY_TEXT} ({any_tag})")
 
 
 def text_not_opening_with(opening: str) -> str:
-    """The body of a terminal: any text that does not begin with `opening`, which is Lark."""
+    """Return the body of a terminal that matches any text not beginning with the Lark pattern `opening`."""
     return f"({ANY_TEXT} & ~({opening} {_ANY_BYTES}))"
 
 
 def json_value(schema: Schema, compact: bool = False) -> str:
-    """Unless it is compact, one space may follow a comma or a colon, as models write their calls."""
+    """Return Lark for a JSON value.
+
+    Unless `compact`, allow a space after a comma or colon, as in tool calls.
+    """
     return "%json " + json.dumps(schema | {"x-guidance": _COMPACT if compact else _SPACED})
 
 
 def nested(grammar: str) -> str:
-    """A whole grammar as the body of a rule, with names of its own."""
+    """Return a complete grammar as the body of a rule, with its own namespace."""
     return f"%lark {{\n{grammar}\n}}"
-
-
-THOUGHT_RULES = f"thought[lazy]: {ANY_TEXT} {literal(END_THINK)}\nGAP: /[ \\n]{{1,4}}/"
 
 
 # Compiling
 
 
 def parser_limits() -> "LLParserLimits":
-    """Room for a schema within our limits. An error does not dump the parser's state."""
+    """Return limits that are high enough for any schema that we accept. Errors omit the parser's state."""
     from llguidance import LLParserLimits
 
     return LLParserLimits(max_items_in_row=20_000, step_max_items=200_000, verbose_errors=False)
 
 
 def start_compiling(compile_grammar: Callable[[str], T], grammar: str) -> Future[T]:
-    """Compile on a thread with a deep stack. llguidance frees the GIL, so other threads go on."""
+    """Compile on a thread with a large stack. llguidance releases the GIL, so other threads keep running."""
     future: Future[T] = Future()
 
     def run() -> None:
         try:
             future.set_result(compile_grammar(grammar))
-        except BaseException as error:  # a panic in Rust is no Exception
+        except BaseException as error:  # a panic in Rust is not an Exception
             future.set_exception(ValueError(str(error)))
 
     with _stack_size_lock:
@@ -198,7 +204,7 @@ def start_compiling(compile_grammar: Callable[[str], T], grammar: str) -> Future
         try:
             threading.Thread(target=run, daemon=True).start()
         except RuntimeError as error:  # the process is at its limit of memory or threads
-            # This is no ValueError. In a step, that would fail the request on this rank alone, and the
+            # Do not raise ValueError: during a step, it would fail the request on this rank only, and the
             # ranks would then sample different tokens.
             raise EngineError(f"no grammar can be compiled now: {error}") from None
         finally:
@@ -207,7 +213,7 @@ def start_compiling(compile_grammar: Callable[[str], T], grammar: str) -> Future
 
 
 def find_problem(grammar: str) -> str | None:
-    """Why a grammar cannot be used, if it cannot."""
+    """Return the reason why a grammar cannot be used, or None."""
     if len(grammar) > MAX_GRAMMAR_LEN:
         return f"its grammar has {len(grammar)} characters, above the limit of {MAX_GRAMMAR_LEN}"
     try:
@@ -227,13 +233,13 @@ def _validate(grammar: str) -> str | None:
     return _EXCERPT.sub("", messages[0])[:500]
 
 
-# A server calls these two on every rank, so that no step waits for a compilation.
+# The server calls the next two functions on every rank, so that no step waits for a compilation.
 
 
 def prepare_grammar(worker: Any, number: int, grammar: str | None) -> bool:
-    """Start compiling `grammar` and keep it under `number`. Returns whether it is ready.
+    """Start compiling `grammar`, and keep it under `number`. Returns whether it is ready.
 
-    Pass None to ask again. Raises the compiler's error, if there is one.
+    Pass None as `grammar` to poll. Raises the compiler's error, if there is one.
     """
     processor = worker.processors[-1]
     if grammar is not None:

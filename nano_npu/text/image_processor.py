@@ -1,6 +1,6 @@
-"""From decoded images to a vision tower's patches, and their tokens and M-RoPE positions in a prompt.
+"""Turns decoded images into a vision tower's patches, and into their tokens and M-RoPE positions.
 
-It serves towers that take an image near its native size and shape. The model's files give every size.
+This is for towers that take an image near its native size and shape. All sizes come from the model's files.
 """
 
 import hashlib
@@ -57,9 +57,9 @@ class ImageProcessor:
     def expand(
         self, token_ids: list[int], sources: Sequence[Any], loader: ImageLoader, max_model_len: int
     ) -> Prompt:
-        """The prompt in which each placeholder has grown to the tokens of its image.
+        """Return the prompt with each placeholder expanded to the tokens of its image.
 
-        Images are decoded one at a time, and no more of them once the prompt is too long.
+        Images are decoded one at a time. Decoding stops as soon as the prompt is too long.
         """
         placeholders = [index for index, token in enumerate(token_ids) if token == self.image_token_id]
         repeats = np.ones(len(token_ids), np.int64)  # how many tokens each token becomes
@@ -82,7 +82,7 @@ class ImageProcessor:
         return Prompt(expanded, images, self._rope_offsets(images, len(expanded)))
 
     def fit(self, height: int, width: int) -> tuple[int, int]:
-        """An image's rows and columns of tokens: near its size and shape, within the limits on its area."""
+        """Return an image's rows and columns of tokens: near its size and shape, within the area limits."""
         side = self.token_side
         rows = round(height / side)
         columns = round(width / side)
@@ -105,7 +105,10 @@ class ImageProcessor:
         return self._squeeze(rows, columns, area)
 
     def _squeeze(self, rows: int, columns: int, area: int) -> tuple[int, int]:
-        """A very long image loses its shape to fit `area`, as it cannot get thinner than one token."""
+        """Cap each side to fit `area`.
+
+        This distorts a very long image, which cannot be thinner than a token.
+        """
         max_tokens = max(1, area // self.token_side**2)
         return min(rows, max_tokens), min(columns, max_tokens)
 
@@ -117,7 +120,7 @@ class ImageProcessor:
         resized = image.resize((columns * self.token_side, rows * self.token_side), self.resample)
         rgb = np.asarray(resized)  # [height, width, channels]
 
-        # The patches of one token are consecutive, and each holds its channels in turn.
+        # The patches of one token are consecutive, and each patch stores one channel after another.
         patches = rgb.reshape(rows, merge, patch, columns, merge, patch, _CHANNELS)
         # To [rows, columns, merge, merge, channels, patch, patch].
         patches = patches.transpose(0, 3, 1, 4, 6, 2, 5)
@@ -131,9 +134,14 @@ class ImageProcessor:
         )
 
     def _rope_offsets(self, images: list[Image], num_tokens: int) -> np.ndarray:
-        """An image's tokens share one time and count rows and columns. Text resumes past its longer side."""
+        """Return the M-RoPE position minus the cache position, for each token and axis.
+
+        An image's tokens share one time position, and count rows and columns. The text after the image
+        continues from the image's longer side.
+        """
         offsets = np.zeros((num_tokens + 1, _ROPE_AXES), np.int32)
-        shifts = np.zeros((num_tokens + 1, 1), np.int32)  # each moves its own position and all that follow
+        # Each entry shifts its own position and all later ones.
+        shifts = np.zeros((num_tokens + 1, 1), np.int32)
         for image in images:
             rows = image.grid[0] // self.merge_size
             columns = image.grid[1] // self.merge_size
@@ -146,7 +154,7 @@ class ImageProcessor:
 
 
 def _read_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
-    """The image processor's file and settings. transformers 5 saves them inside the whole processor's."""
+    """Return the image processor's file and settings. transformers 5 saves them in processor_config.json."""
     path = folder / "processor_config.json"
     settings = read_json(path).get("image_processor") if path.exists() else None
     if not isinstance(settings, dict):
@@ -156,14 +164,14 @@ def _read_settings(folder: Path) -> tuple[Path, dict[str, Any]]:
 
 
 def _area(settings: dict[str, Any], name: str, newer_name: str) -> int:
-    """A limit on an image's area. Despite its name, the newer spelling counts pixels too."""
+    """Return a limit on an image's area. Despite its name, `newer_name` also counts pixels."""
     area = settings.get(name) or settings["size"][newer_name]
     check_number(f"{name} or {newer_name}", area, 1)
     return int(area)
 
 
 def _levels(settings: dict[str, Any]) -> np.ndarray:
-    """[channels, 256]: what the model sees for each value of each channel."""
+    """Return [channels, 256]: the model's input value for each byte value of each channel."""
     scale = 1
     if settings.get("do_rescale", True):
         scale = settings.get("rescale_factor", 1 / 255)

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlsplit
@@ -17,9 +18,9 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # pillow has more, and opens some with outside programs
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")  # pillow has more, but runs external programs for some
 MAX_PIXELS = 80_000_000
-MAX_SIDE = 250_000  # pixels; scaling takes some 40 bytes for each pixel of a side, however thin the image
+MAX_SIDE = 250_000  # pixels; scaling takes about 40 bytes per pixel of a side, even for a thin image
 MAX_DOWNLOAD_BYTES = 32 * 2**20
 MAX_DOWNLOAD_SECONDS = 10.0
 MAX_REDIRECTS = 5
@@ -27,25 +28,28 @@ MAX_REDIRECTS = 5
 MAX_PROMPT_PIXELS = 1_000_000_000
 MAX_PROMPT_FETCH_SECONDS = 60.0
 
-# A small file may hold 300 MiB of pixels, so the threads of a process take turns to decode.
+# A small file may hold 300 MiB of pixels, so only a few threads may decode at once.
 _LARGE_IMAGE = 2**22  # pixels
-_TURNS_FOR_LARGE_IMAGES = threading.Semaphore(1)
-_TURNS_FOR_SMALL_IMAGES = threading.Semaphore(4)
+_LARGE_DECODES = threading.Semaphore(1)
+_SMALL_DECODES = threading.Semaphore(4)
 _STRIP_PIXELS = 2**20  # converted at once
 
 
+@dataclass
 class ImageLoader:
-    """Loads the images of one prompt, within the limits on each and on all of them together."""
+    """Loads the images of one prompt, within the limits on each image and on their total."""
 
-    def __init__(self, allowed_hosts: Sequence[str] = (), allow_paths: bool = False) -> None:
-        self.allowed_hosts = allowed_hosts
-        self.allow_paths = allow_paths
-        self.num_pixels = 0
-        self.fetch_seconds = 0.0
+    allowed_hosts: Sequence[str] = ()
+    allow_paths: bool = False
+    num_pixels: int = 0  # of the images so far
+    fetch_seconds: float = 0.0
 
     @contextmanager
     def open(self, source: Any) -> Iterator[PIL.Image.Image]:
-        """An upright RGB image from a URL, a path, a file's bytes or a PIL image. It is freed on exit."""
+        """Yield an upright RGB image from a URL, a path, a file's bytes or a PIL image.
+
+        It is freed on exit.
+        """
         image = source
         if not isinstance(source, PIL.Image.Image):
             file = io.BytesIO(self._file_of(source))
@@ -53,10 +57,9 @@ class ImageLoader:
                 image = PIL.Image.open(file, formats=FORMATS)  # this reads only the header
         self._check_size(image)
         is_large = image.width * image.height > _LARGE_IMAGE
-        turn = _TURNS_FOR_LARGE_IMAGES if is_large else _TURNS_FOR_SMALL_IMAGES
-        with turn:
+        with _LARGE_DECODES if is_large else _SMALL_DECODES:
             with _explaining_failures():
-                if image is source:  # the caller's own must stay as it is
+                if image is source:  # do not change the caller's image
                     image = PIL.ImageOps.exif_transpose(image)
                 else:
                     PIL.ImageOps.exif_transpose(image, in_place=True)
@@ -90,7 +93,10 @@ class ImageLoader:
 
 
 def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
-    """This uses `image` up. At most two copies of its pixels exist at any time."""
+    """Convert `image` to RGB, closing it if it is copied.
+
+    At most two copies of its pixels exist at a time.
+    """
     if image.mode == "RGB" and not image.has_transparency_data:
         return image
     with closing(image):
@@ -99,7 +105,7 @@ def _as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
         for top in range(0, image.height, strip_height):
             bottom = min(top + strip_height, image.height)
             strip = image.crop((0, top, image.width, bottom))
-            if strip.mode.startswith("I;16"):  # pillow would clip 16-bit grey, which leaves it white
+            if strip.mode.startswith("I;16"):  # pillow would clip 16-bit grey to white
                 strip = PIL.Image.fromarray((np.asarray(strip) >> 8).astype(np.uint8))
             if strip.has_transparency_data:
                 white = PIL.Image.new("RGBA", strip.size, "white")
@@ -124,7 +130,7 @@ def _explaining_failures() -> Iterator[None]:
 
 def _too_large() -> ValueError:
     limits = f"{MAX_PIXELS:,} pixels, or of {MAX_SIDE:,} on a side"
-    return ValueError(f"the image is past the limit of {limits}; scale it down")
+    return ValueError(f"the image is above the limit of {limits}; scale it down")
 
 
 # Fetching
@@ -154,8 +160,8 @@ def _decode_data_url(url: str) -> bytes:
     try:
         if not header.lower().endswith(";base64"):
             raise ValueError
-        # Encoders differ: lines may be wrapped, padding dropped, and the alphabet made safe for URLs.
-        for character in "+/=\r\n ":  # `unquote` would make an object of each escape
+        # Encoders differ: they may wrap lines, omit padding, or use the URL-safe alphabet.
+        for character in "+/=\r\n ":  # `unquote` would create an object for each escape
             escape = quote(character, safe="")
             payload = payload.replace(escape, character).replace(escape.lower(), character)
         return base64.b64decode(payload + "==", altchars=b"-_")
@@ -166,8 +172,8 @@ def _decode_data_url(url: str) -> bytes:
 
 
 def _download(url: str, allowed_hosts: Sequence[str]) -> bytes:
-    # httpx times each read, so a server that trickles would never run out of time. A thread does the
-    # reading while this one keeps the deadline, and closing the client ends it.
+    # httpx's timeout applies to each read, so a very slow server would never time out. Another thread reads
+    # while this thread enforces the deadline. Closing the client ends that thread.
     reader = futures.ThreadPoolExecutor(1)
     try:
         with httpx.Client(headers={"Accept-Encoding": "identity"}, timeout=MAX_DOWNLOAD_SECONDS) as client:
@@ -182,7 +188,7 @@ def _download(url: str, allowed_hosts: Sequence[str]) -> bytes:
 
 
 def _get(client: httpx.Client, url: str, allowed_hosts: Sequence[str]) -> bytes:
-    """Follow redirects one by one, so that each host is checked before it is asked."""
+    """Download a URL. Redirects are followed one by one, so that each host is checked before any request."""
     target = httpx.URL(url)
     for _ in range(1 + MAX_REDIRECTS):
         if not any(host.lower() in (target.host, target.netloc.decode()) for host in allowed_hosts):

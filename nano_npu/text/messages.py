@@ -1,6 +1,7 @@
-"""From messages as OpenAI's clients send them to messages as chat templates expect them."""
+"""Converts messages from the form that OpenAI's clients send to the form that chat templates expect."""
 
 import json
+from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
@@ -14,16 +15,16 @@ _ROLES_WITH_CONTENT = ("system", "developer", "user")
 _IMAGE_PARTS = ("image_url", "image_pil", "image")  # OpenAI's spelling, vLLM's and transformers'
 
 
+@dataclass
 class MessageConverter:
-    """Converts one conversation for one template, and collects the images that it takes out."""
+    """Converts one conversation for one template, and collects its images."""
 
-    def __init__(self, traits: TemplateTraits, takes_images: bool) -> None:
-        self.traits = traits
-        self.takes_images = takes_images
-        self.images: list[Any] = []  # as they were sent, in the order of their placeholders
+    traits: TemplateTraits
+    takes_images: bool
+    images: list[Any] = field(default_factory=list)  # as they were sent, in the order of their placeholders
 
     def convert(self, sent: list[Message]) -> list[Message]:
-        """Checked copies of the messages, merged or split where the template would lose something."""
+        """Return checked copies of the messages, merged or split where the template would lose content."""
         messages = [self._message(message) for message in sent]
         if not self._shows_all_instructions(messages):
             messages = _with_one_instruction(messages)
@@ -33,7 +34,7 @@ class MessageConverter:
         return [turn for message in messages for turn in self._turns(message)]
 
     def _message(self, sent: Message) -> Message:
-        # Templates ask whether a key is present, and clients send the unused ones as null.
+        # Templates test whether a key is present, but clients send unused keys as null.
         message = {key: value for key, value in sent.items() if value is not None}
         role = message.get("role")
         message["role"] = self._role(role)
@@ -54,7 +55,7 @@ class MessageConverter:
             return role
         if role == "developer":
             return role if self.traits.knows_developer else "system"
-        # Most templates would drop the message in silence.
+        # Most templates would silently drop the message.
         raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
 
     def _shows_all_instructions(self, messages: list[Message]) -> bool:
@@ -65,7 +66,7 @@ class MessageConverter:
         first_role = roles[indices[0]]
         cases = set()
         for num_earlier, index in enumerate(indices):
-            if index > 0:  # one that opens the conversation has nowhere better to go
+            if index > 0:  # the first message of a conversation never needs to be moved
                 follows_only_instructions = index == num_earlier
                 cases.add((roles[index], follows_only_instructions))
         return all(
@@ -73,7 +74,7 @@ class MessageConverter:
         )
 
     def _turns(self, message: Message) -> list[Message]:
-        """The message, or its text and then its calls if the template cannot show them together."""
+        """Return the message, split into its text and its tool calls if the template cannot render both."""
         if "tool_calls" not in message:
             return [message]
         empty = self.traits.call_style.empty_content
@@ -154,7 +155,7 @@ def mask_typed_tokens(message: Message, masks: Masks) -> None:
 
 
 def _with_one_instruction(messages: list[Message]) -> list[Message]:
-    """The system and developer messages as one, which comes first."""
+    """Merge the system and developer messages into one, at the start of the conversation."""
     instructions = [message for message in messages if message["role"] in _INSTRUCTING_ROLES]
     others = [message for message in messages if message["role"] not in _INSTRUCTING_ROLES]
     texts = []
@@ -171,9 +172,9 @@ def _with_one_instruction(messages: list[Message]) -> list[Message]:
 
 
 def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
-    """Parallel calls as if they had been made one by one, each followed by its result."""
+    """Rewrite parallel tool calls as one tool call per turn, each followed by its result."""
     turns: list[Message] = []
-    calls: list[Message] = []  # the turns that the latest message became, until its results are known
+    calls: list[Message] = []  # the latest message's turns, waiting for their results
     for is_result, run in groupby(messages, key=lambda message: message["role"] in ("tool", "ipython")):
         if is_result:
             turns += _interleave(calls, list(run))
@@ -190,7 +191,7 @@ def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:
 
 
 def _interleave(calls: list[Message], results: list[Message]) -> list[Message]:
-    """A result follows the call that it names, or else the call in its own place."""
+    """Put each result after the tool call whose id it names, or else after the one at the same position."""
     if len(calls) <= 1:
         return calls + results
     place_of = {str(turn["tool_calls"][0].get("id")): place for place, turn in enumerate(calls)}

@@ -1,4 +1,4 @@
-"""The results that `LLM` returns, and how the engine's updates are collected into them."""
+"""The results that `LLM` returns, and how the engine's updates become text: decoding and stop strings."""
 
 import codecs
 from collections.abc import Sequence
@@ -37,9 +37,9 @@ class RequestOutput:
 
 
 class Completion:
-    """Follows one choice: collects its tokens, decodes them as they come and watches for stop strings.
+    """Collects one choice's tokens, decodes them as they arrive, and detects stop strings.
 
-    The engine knows nothing of text, so if a stop string sets `finish_reason` the caller aborts the request.
+    The engine sees no text. So if a stop string sets `finish_reason`, the caller must abort the request.
     """
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams, prompt_token_ids: Sequence[int]) -> None:
@@ -91,7 +91,7 @@ class Completion:
         return [row and {token: with_text(token, entry) for token, entry in row.items()} for row in positions]
 
     def feed(self, update: Update) -> str:
-        """Take in an update, and return the text that has become safe to show."""
+        """Add an update, and return the new text that is safe to show."""
         if self.finish_reason:
             return ""
         if not self.token_ids:  # the first update also reports on the prompt
@@ -116,10 +116,10 @@ class Completion:
         return text
 
     def _decode(self, update: Update) -> str:
-        """Take an update's tokens one at a time, as far as the first stop string."""
+        """Decode an update's tokens one at a time, up to the first stop string."""
         num_shown = len(update.token_ids)
         if update.finish_reason == "stop" and not self.params.include_stop_str_in_output:
-            num_shown -= 1  # the last is the stop token
+            num_shown -= 1  # the last token is the stop token
 
         text = ""
         for index, token_id in enumerate(update.token_ids):
@@ -136,11 +136,11 @@ class Completion:
         return text
 
 
-# From tokens to text as they come, holding back what may yet prove to be a stop string.
-
-
 class Detokenizer:
-    """Decodes one choice's tokens. The text that it has returned is never taken back."""
+    """Decodes one choice's tokens.
+
+    It buffers what may be the start of a stop string, so its output is final.
+    """
 
     def __init__(self, tokenizer: Tokenizer, params: SamplingParams) -> None:
         self.tokenizer = tokenizer
@@ -152,7 +152,7 @@ class Detokenizer:
         self._held = ""  # text that may be the start of a stop string
 
     def add(self, token_id: int, may_stop: bool) -> str:
-        """Take in a token, and return the text that has become safe to show."""
+        """Add a token, and return the new text that is safe to show."""
         if token_id in self.skipped_ids:
             return ""
         text = self._held + self._utf8.decode(self.tokenizer.token_bytes(token_id))
@@ -161,11 +161,11 @@ class Detokenizer:
 
         matches = []
         for stop in self.stop_strings:
-            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # it must end in the new text
+            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # must end in the new text
             if start >= 0:
                 matches.append((start + len(stop), start, stop))
         if may_stop and matches:
-            # The match that ends first wins, so that the result does not depend on how tokens are cut.
+            # The match that ends first wins, so that the result does not depend on token boundaries.
             end, start, self.matched_stop = min(matches)
             return text[: end if self.includes_stop else start]
 
@@ -176,5 +176,5 @@ class Detokenizer:
         return text[:num_safe]
 
     def flush(self) -> str:
-        """What is still held back when the output ends without a stop string."""
+        """Return the buffered text, when the output ends without a stop string."""
         return self._held + self._utf8.decode(b"", final=True)

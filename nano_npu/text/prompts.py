@@ -1,4 +1,4 @@
-"""From what users send (text, token ids, conversations and images) to the engine's `Prompt`."""
+"""Turns what users send (text, token ids, conversations and images) into the engine's `Prompt`."""
 
 from collections.abc import Sequence
 from functools import cached_property
@@ -29,11 +29,11 @@ class Chat(NamedTuple):
 
     text: str
     images: list[Any]
-    typed: Sequence[Span] = ()  # where a user or a tool wrote a special token, which is to stay text
+    typed: Sequence[Span] = ()  # special tokens typed by a user or a tool, which must stay plain text
 
 
 class PromptBuilder:
-    """Makes one model's prompts, and raises ValueError for whatever it cannot make one of."""
+    """Makes one model's prompts. Its methods raise ValueError for invalid input."""
 
     def __init__(
         self,
@@ -52,7 +52,10 @@ class PromptBuilder:
 
     @cached_property
     def max_model_len(self) -> int:
-        """Assign the engine's own value once it is known, so that no memory goes to images that cannot fit."""
+        """The limit on a prompt.
+
+        Assign the engine's value once known, so that oversized prompts fail early.
+        """
         return self.model_config.context_len
 
     @cached_property
@@ -71,7 +74,7 @@ class PromptBuilder:
         return ImageProcessor(self.model_config, self.max_image_tokens)
 
     def check(self, params: SamplingParams) -> None:
-        """Refuse the parameters that concern text, if they cannot be honoured."""
+        """Reject stop strings and structured output if the model cannot support them, or they are invalid."""
         if params.stop:
             self.tokenizer.require("stop")
         if params.structured_outputs is not None:
@@ -79,7 +82,7 @@ class PromptBuilder:
             to_grammar(params.structured_outputs)
 
     def from_ids(self, ids: Any, images: Sequence[Any] = ()) -> Prompt:
-        """`ids` holds one placeholder token for each image."""
+        """Make a prompt from `ids`, which must contain one placeholder token for each image."""
         ids = as_token_ids("the prompt", ids)
         if not self.takes_images:
             self._check_text_only(images)
@@ -105,7 +108,7 @@ class PromptBuilder:
     def from_rendered(self, chat: Chat) -> Prompt:
         if chat.typed:
             return self.from_ids(self.special_tokens.encode(chat.text, chat.typed), chat.images)
-        return self.from_text(chat.text, chat.images, add_special_tokens=False)  # the template wrote them
+        return self.from_text(chat.text, chat.images, add_special_tokens=False)  # the template adds them
 
     def render(
         self,
@@ -149,7 +152,7 @@ class PromptBuilder:
 
 
 def template_variables(given: Any) -> dict[str, Any]:
-    """`chat_template_kwargs`, checked."""
+    """Check `chat_template_kwargs`, and return it as a dict."""
     if given is None:
         return {}
     if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):

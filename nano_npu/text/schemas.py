@@ -1,4 +1,7 @@
-"""From a JSON schema, as pydantic, zod or an MCP server writes it, to one that llguidance can enforce."""
+"""Rewrites a JSON schema, as pydantic, zod or an MCP server writes it, to one that llguidance can enforce.
+
+The first functions navigate an unchecked schema: its references, branches and fields.
+"""
 
 import json
 import re
@@ -6,18 +9,70 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-# Finding one's way in a JSON schema that nobody has checked: its references, branches and fields.
-
-
 Schema = dict[str, Any]
 
 MAX_PARTS = 10_000  # subschemas, and the values in `enum` and `const`
 
 TYPES = ("string", "integer", "number", "boolean", "null", "array", "object")
 
+MAX_DEPTH = 100  # including the levels behind references
+MAX_OPTIONAL_FIELDS = 1000  # of one object: a mask's cost grows with their square
+
+_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
+_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_SCHEMA_MAPS = ("properties", "patternProperties")
+_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
+# llguidance enforces these only for some values, or with some other keywords, so each use is test-compiled.
+_TRIED = (
+    *("pattern", "patternProperties", "minProperties", "maxProperties"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+)
+# No grammar can enforce these. Each is listed with the values for which it has no effect.
+_UNENFORCEABLE: dict[str, list[Any]] = {
+    "uniqueItems": [False],
+    "not": [False],
+    "propertyNames": [True, {}, {"type": "string"}],
+    "unevaluatedProperties": [True, {}],
+    "unevaluatedItems": [True, {}],
+    "dependentRequired": [{}],
+    "dependentSchemas": [{}],
+    "dependencies": [{}],
+    "then": [True, {}],
+    "else": [True, {}],
+    "contains": [],
+    "$dynamicRef": [],
+    "$recursiveRef": [],
+}
+_KNOWN = {"type", "required", "enum", "const", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_COUNTS}
+_CONSTRAINING = {"format", *_KNOWN, *_TRIED, *_UNENFORCEABLE}
+_ANYTHING: tuple[Any, ...] = (True, {})
+_DEFINITION_NAME = re.compile(r'"#/\$defs/(d\d+)"')  # as `_Rewriter` names them
+
+# The values of `format` that are enforced. Any other value is ignored. llguidance has its own patterns for
+# JSON strings. These patterns are for tool call formats that write strings without quotes.
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOSTNAME = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
+_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
+_HEX = "[0-9a-fA-F]"
+_URI_TEXT = rf"([\w.~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})*"
+FORMAT_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"({_DATE})T{_TIME}",
+    "duration": r"P(\d+W|\d+[YMD]|\d+Y\d+M|(\d+Y)?\d+M\d+D|(\d+D)?T(\d+[HMS]|\d+H\d+M|(\d+H)?\d+M\d+S))",
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOSTNAME}",
+    "hostname": _HOSTNAME,
+    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
+    "ipv6": rf"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
+    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
+}
+
 
 def resolve(reference: Any, root: Schema) -> Any:
-    """What a `$ref` points to, or None if that is not in `root`."""
+    """Return what a `$ref` points to, or None if that is not in `root`."""
     if not isinstance(reference, str):
         return None
     document, _, fragment = reference.partition("#")
@@ -47,7 +102,7 @@ def _find_definition(root: Schema, keyword: str, name: str) -> Schema | None:
 
 
 def parts(schema: Any, root: Schema) -> Iterator[Schema]:
-    """`schema`, and all that describe the same value through `$ref`, `anyOf`, `oneOf` and `allOf`."""
+    """Yield `schema`, and the schemas for the same value under `$ref`, `anyOf`, `oneOf` and `allOf`."""
     waiting = [schema]
     seen: set[int] = set()
     while waiting and len(seen) < MAX_PARTS:
@@ -68,7 +123,7 @@ def type_names(schema: Schema) -> list[Any]:
 
 
 def listed_values(schema: Schema) -> list[Any]:
-    """Those of `const` or `enum`."""
+    """Return the values of `const` or `enum`."""
     if "const" in schema:
         return [schema["const"]]
     values = schema.get("enum")
@@ -85,46 +140,12 @@ def required_of(schema: Schema) -> list[Any]:
     return required if isinstance(required, list) else []
 
 
-MAX_DEPTH = 100  # through references too
-MAX_OPTIONAL_FIELDS = 1000  # of one object: a mask's cost grows with their square
-
-_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
-_SCHEMA_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
-_SCHEMA_MAPS = ("properties", "patternProperties")
-_COUNTS = ("minLength", "maxLength", "minItems", "maxItems")
-# llguidance enforces these for some values, or beside some keywords, so each use is tried.
-_TRIED = (
-    *("pattern", "patternProperties", "minProperties", "maxProperties"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
-)
-# No grammar enforces these. Each stands with the values for which it asks for nothing.
-_UNENFORCEABLE: dict[str, list[Any]] = {
-    "uniqueItems": [False],
-    "not": [False],
-    "propertyNames": [True, {}, {"type": "string"}],
-    "unevaluatedProperties": [True, {}],
-    "unevaluatedItems": [True, {}],
-    "dependentRequired": [{}],
-    "dependentSchemas": [{}],
-    "dependencies": [{}],
-    "then": [True, {}],
-    "else": [True, {}],
-    "contains": [],
-    "$dynamicRef": [],
-    "$recursiveRef": [],
-}
-_KNOWN = {"type", "required", "enum", "const", "$ref", *_ONE_SCHEMA, *_SCHEMA_LISTS, *_SCHEMA_MAPS, *_COUNTS}
-_CONSTRAINING = {"format", *_KNOWN, *_TRIED, *_UNENFORCEABLE}
-_ANYTHING: tuple[Any, ...] = (True, {})
-_DEFINITION_NAME = re.compile(r'"#/\$defs/(d\d+)"')  # as `_Rewriter` names them
-
-
 class SchemaTooLarge(ValueError):
-    """A schema is past a limit, which holds whether or not it is strict."""
+    """A schema exceeds a limit. The limits apply to strict and non-strict schemas."""
 
 
 def enforceable(schema: Schema, strict: bool) -> Schema:
-    """A copy with only the keywords that llguidance enforces, and all that it refers to under `$defs`.
+    """Return a copy that has only keywords that llguidance enforces, with its references under `$defs`.
 
     A keyword that constrains nothing is dropped. One that cannot be enforced is dropped too, unless the
     schema is strict: then a ValueError names it.
@@ -133,7 +154,7 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
     rewritten = rewriter.rewrite(schema, depth=1)
     if rewritten is False:
         raise ValueError("no value fits the schema")
-    # pydantic gives a union's tag a default, and so leaves it optional, but cannot read a value without it.
+    # pydantic gives a union's tag a default, which makes it optional, but cannot parse a value without it.
     for original, copy in rewriter.copies:
         if original in rewriter.tags and rewriter.tags[original] not in required_of(copy):
             copy["required"] = [*required_of(copy), rewriter.tags[original]]
@@ -145,7 +166,7 @@ def enforceable(schema: Schema, strict: bool) -> Schema:
 
 
 def with_definitions(part: Schema, root: Schema) -> Schema:
-    """A part of an enforceable schema as a schema of its own, with just the definitions that it needs."""
+    """Return a part of an enforceable schema as its own schema, with only the definitions that it needs."""
     definitions = {}
     waiting = [part]
     while waiting:
@@ -157,16 +178,16 @@ def with_definitions(part: Schema, root: Schema) -> Schema:
 
 
 class _Rewriter:
-    """One pass over a schema, which holds it to the limits as it goes."""
+    """Rewrites a schema in one pass, and checks the limits during that pass."""
 
     def __init__(self, root: Schema, strict: bool) -> None:
         self.root = root
         self.strict = strict
         self.definitions: dict[str, Any] = {}
-        self.names: dict[int, str] = {}  # of the definitions, by the identity of their originals
+        self.names: dict[int, str] = {}  # the name of each definition, by the `id` of its original
         self.recursive: set[str] = set()  # the references that were met inside their own targets
-        self.tags: dict[int, str] = {}  # the field that a branch of a union must have, by its identity
-        self.copies: list[tuple[int, Schema]] = []  # each with the identity of its original
+        self.tags: dict[int, str] = {}  # by the `id` of a union's branch: the field that it must have
+        self.copies: list[tuple[int, Schema]] = []  # each rewritten schema, with its original's `id`
         self.num_parts = 0
 
     def rewrite(self, schema: Any, depth: int) -> Any:
@@ -189,7 +210,7 @@ class _Rewriter:
         for keyword, value in schema.items():
             rewritten |= self._rewrite_keyword(keyword, value, schema, depth + 1)
         if "patternProperties" in schema and "patternProperties" not in rewritten:
-            rewritten.pop("additionalProperties", None)  # it would now bar the fields of those patterns
+            rewritten.pop("additionalProperties", None)  # it would now forbid those patterns' fields
         if len(properties_of(rewritten).keys() - set(required_of(rewritten))) > MAX_OPTIONAL_FIELDS:
             raise SchemaTooLarge(
                 f"an object in the schema has more than {MAX_OPTIONAL_FIELDS} optional fields"
@@ -197,11 +218,11 @@ class _Rewriter:
         return rewritten
 
     def _rewrite_keyword(self, keyword: str, value: Any, schema: Schema, depth: int) -> Schema:
-        """What stands for one keyword of `schema`, which may be nothing."""
+        """Return the replacement for one keyword of `schema`, which may be empty."""
         if keyword in _COUNTS and isinstance(value, float) and value.is_integer():
             value = int(value)
         if keyword in _TRIED and not _can_enforce(keyword, schema):
-            self._give_up(keyword, f"no grammar can follow {value!r:.80}")
+            self._give_up(keyword, f"no grammar can enforce {value!r:.80}")
             return {}
         if keyword in _UNENFORCEABLE and value not in _UNENFORCEABLE[keyword]:
             self._give_up(keyword, "no grammar can check it")
@@ -230,9 +251,9 @@ class _Rewriter:
             case _, int() if keyword in _COUNTS and value >= 0:
                 pass
             case _ if keyword in _KNOWN:
-                self._give_up(keyword, f"{value!r:.80} is no valid value for it")
+                self._give_up(keyword, f"{value!r:.80} is not a valid value for it")
                 return {}
-            case _ if keyword not in _TRIED:  # a label, such as `title`, or somebody's extension
+            case _ if keyword not in _TRIED:  # an annotation, such as `title`, or an extension
                 return {}
         return {keyword: value}
 
@@ -250,7 +271,7 @@ class _Rewriter:
         return {"$ref": f"#/$defs/{name}"}
 
     def _with_property_names(self, schema: Schema) -> Schema:
-        """Say in other words that a dict's keys come from a list, or match a pattern."""
+        """Rewrite a `propertyNames` list or pattern as `properties` or `patternProperties`."""
         if "propertyNames" not in schema or any(keyword in schema for keyword in _SCHEMA_MAPS):
             return schema
         names = self._followed(schema["propertyNames"])
@@ -267,7 +288,7 @@ class _Rewriter:
         return schema
 
     def _with_tagged_union(self, schema: Schema) -> Schema:
-        """A `oneOf` is an `anyOf` if a field is always there to tell its branches apart."""
+        """Rewrite `oneOf` as `anyOf`, if one field distinguishes all the branches."""
         branches = schema.get("oneOf")
         if not branches or not isinstance(branches, list) or "anyOf" in schema:
             return schema
@@ -294,7 +315,7 @@ class _Rewriter:
         return True
 
     def _followed(self, schema: Any) -> Schema:
-        """What `schema` refers to, or else itself."""
+        """Return the target of the schema's `$ref`, or else the schema itself."""
         if isinstance(schema, dict) and "$ref" in schema:
             schema = resolve(schema["$ref"], self.root)
         return schema if isinstance(schema, dict) else {}
@@ -302,8 +323,6 @@ class _Rewriter:
     def _give_up(self, keyword: str, reason: str) -> None:
         if self.strict:
             raise ValueError(f"{keyword} in a strict schema cannot be enforced: {reason}")
-
-    # The limits
 
     # The limits
 
@@ -330,7 +349,7 @@ class _Rewriter:
 
 
 def _can_enforce(keyword: str, schema: Schema) -> bool:
-    """Compile one keyword alone, or for an object's keywords, with the names of its fields."""
+    """Test-compile one keyword alone. A keyword of an object is compiled with the object's field names."""
     from llguidance import LLMatcher
 
     trial = {keyword: schema[keyword]}
@@ -341,30 +360,3 @@ def _can_enforce(keyword: str, schema: Schema) -> bool:
         trial[keyword] = dict.fromkeys(schema[keyword], True)
     failed, _ = LLMatcher.validate_grammar_with_warnings(f"start: %json {json.dumps(trial)}")
     return not failed
-
-
-# The values of a schema's `format` that are enforced. Any other is only a label.
-#
-# llguidance has its own patterns for JSON strings. These are for strings that a call format writes without
-# quotes, and each allows the usual spellings.
-
-
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOSTNAME = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
-_OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
-_HEX = "[0-9a-fA-F]"
-_URI_TEXT = rf"([\w.~:/?@!$&'()*+,;=-]|%{_HEX}{{2}})*"
-FORMAT_PATTERNS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"({_DATE})T{_TIME}",
-    "duration": r"P(\d+W|\d+[YMD]|\d+Y\d+M|(\d+Y)?\d+M\d+D|(\d+D)?T(\d+[HMS]|\d+H\d+M|(\d+H)?\d+M\d+S))",
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOSTNAME}",
-    "hostname": _HOSTNAME,
-    "ipv4": rf"({_OCTET}\.){{3}}{_OCTET}",
-    "ipv6": rf"({_HEX}{{1,4}}:){{7}}{_HEX}{{1,4}}|(({_HEX}{{1,4}}:){{1,4}}|:)((:{_HEX}{{1,4}}){{1,3}}|:)",
-    "uuid": rf"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
-    "uri": rf"[a-zA-Z][a-zA-Z0-9+.-]*:{_URI_TEXT}(#{_URI_TEXT})?",
-}

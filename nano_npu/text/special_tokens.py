@@ -1,7 +1,8 @@
-"""Keeps the special tokens that a user types from acting as the template's own.
+"""Stops special tokens typed by a user from acting like the template's own special tokens.
 
-A template gives one string, in which the two look alike. So typed ones are masked before it runs, and
-put back afterwards with their places noted. Only the special tokens outside those places get their ids.
+A template returns one string, in which the two kinds look the same. So typed tokens are masked before
+rendering, and restored afterwards with their positions recorded. Only special tokens outside those positions
+get their special ids.
 """
 
 import re
@@ -17,11 +18,11 @@ from nano_npu.text.tokenizer import Tokenizer
 
 Span = tuple[int, int]  # a start and an end in a text
 
-_BARRED = re.compile("<[|\uff5c].+[|\uff5c]>")  # as in <|user|>, with ASCII or full-width bars
+_PIPE_TOKEN = re.compile("<[|\uff5c].+[|\uff5c]>")  # like <|user|>, with ASCII or full-width pipes
 
 
 class SpecialTokens:
-    """One tokenizer's special tokens, and encoding that reads some of them as plain text."""
+    """One tokenizer's special tokens. `encode` can treat some of them as plain text."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
@@ -30,14 +31,14 @@ class SpecialTokens:
         texts = [
             token.content
             for token in tokenizer.added.values()
-            if token.special or (_BARRED.fullmatch(token.content) and token.content in templates)
+            if token.special or (_PIPE_TOKEN.fullmatch(token.content) and token.content in templates)
         ]
-        self.pattern = re.compile(_any_of(texts) or "(?!)")  # the second matches nothing
+        self.pattern = re.compile(_any_of(texts) or "(?!)")  # "(?!)" matches nothing
         secret = secrets.token_hex(8)
         self._aliases = {text: f"<{secret}-{index}>" for index, text in enumerate(texts)}
 
     def encode(self, text: str, typed: Sequence[Span]) -> list[int]:
-        """The ids of a rendered conversation, with plain text at each span of `typed`."""
+        """Return the ids of a rendered conversation, treating each span of `typed` as plain text."""
         pieces = []
         position = 0
         for start, end in typed:
@@ -54,9 +55,9 @@ class SpecialTokens:
 
     @cached_property
     def _twin(self) -> tuple[tokenizers.Tokenizer, dict[int, int]]:
-        """A tokenizer that knows the special tokens only by alias, and the real id of each that it adds.
+        """A tokenizer that knows the special tokens only by alias, and a map from its added ids to real ids.
 
-        Encoding the text piece by piece would be simpler, but would change the tokens at the cuts.
+        Encoding the text piece by piece would be simpler, but would change the tokens at the boundaries.
         """
         backend = self.tokenizer.require("text")
         twin = tokenizers.Tokenizer(backend.model)  # the vocabulary is shared, not copied
@@ -80,7 +81,7 @@ class SpecialTokens:
 
 
 class Masks:
-    """Stands in for one conversation's typed tokens with digits, which no filter of a template changes."""
+    """Replaces one conversation's typed special tokens with digits, which no template filter changes."""
 
     def __init__(self, special_tokens: SpecialTokens, max_model_len: int) -> None:
         self.pattern = special_tokens.pattern
@@ -92,14 +93,14 @@ class Masks:
         return self.pattern.sub(self._mask, text)
 
     def hide_in_parts(self, texts: list[str]) -> list[str]:
-        """For texts that a template may trim and join, so that a token could be cut across them."""
+        """Like `hide`, for parts that a template may trim and join. One token may span several parts."""
         texts = [self.hide(text) for text in texts]
         if self.pattern.search("".join(texts)) or self.pattern.search("".join(map(str.strip, texts))):
             return [self.hide("".join(texts))]
         return texts
 
     def restore(self, rendered: str) -> tuple[str, list[Span]]:
-        """The text as the template would have written it, and where the typed tokens are."""
+        """Return the rendered text with the typed tokens restored, and their spans."""
         pieces = re.split(rf"{self._edge}(\d+?){self._edge}", rendered)  # text, index, text, ...
         spans = []
         position = 0
@@ -111,14 +112,14 @@ class Masks:
         return "".join(pieces), spans
 
     def _mask(self, match: re.Match[str]) -> str:
-        if len(self._typed) == self.max_model_len:  # each will be a token at least
+        if len(self._typed) == self.max_model_len:  # each becomes at least one token
             raise PromptTooLong(f"more than {self.max_model_len} tokens", self.max_model_len)
         self._typed.append(match[0])
         return f"{self._edge}{len(self._typed) - 1}{self._edge}"
 
 
 def _any_of(texts: list[str]) -> str:
-    """A pattern for the longest of `texts`. As a trie, it costs the same for a thousand as for ten."""
+    """Return a regex that matches the longest of `texts`. It is a trie, so many texts cost no more time."""
     branches = []
     for first, group in groupby(sorted(filter(None, texts)), key=lambda text: text[0]):
         branches.append(re.escape(first) + _any_of([text[1:] for text in group]))

@@ -1,4 +1,4 @@
-"""A model's tokenizer: text to token ids, ids to bytes, and a conversation to text."""
+"""A model's tokenizer: loading its files, and converting text to ids, ids to bytes, and a chat to text."""
 
 import re
 from collections.abc import Iterable
@@ -16,15 +16,18 @@ _PRINTABLE_BYTES = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
 _UNPRINTABLE_BYTES = sorted(set(range(256)) - _PRINTABLE_BYTES)
 _BYTE_OF_STAND_IN = dict(enumerate(_UNPRINTABLE_BYTES, start=0x100))
 
-# Other vocabularies spell a character that they lack as one such token for each of its bytes.
+# Other vocabularies write an unknown character as one such token for each of its bytes.
 _FALLBACK_BYTE = re.compile("<0x([0-9A-F]{2})>")
 
-# Options of transformers' `apply_chat_template`, which would otherwise pass for variables of the template.
+# Options of transformers' `apply_chat_template`, which would otherwise be taken as template variables.
 _TENSOR_OPTIONS = ("return_tensors", "return_dict", "padding", "truncation", "return_assistant_tokens_mask")
+
+_WORD_PATTERNS = Path(__file__).parents[1] / "models" / "word_patterns.json"
+_ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
-    """Text to token ids and back. A folder without a tokenizer gives one that decodes all ids to nothing."""
+    """Converts text to token ids and back. If the folder has no tokenizer, all ids decode to ""."""
 
     def __init__(self, folder: Path | str) -> None:
         self.folder = Path(folder)
@@ -42,7 +45,7 @@ class Tokenizer:
         if self.backend and self.backend.decoder:
             self._decoder_json = self.backend.decoder.__getstate__().decode()
 
-        # Scripts know these from transformers.
+        # The same attributes as transformers' tokenizers have, for users' scripts.
         self.bos_token = self.named_tokens.get("bos_token")
         self.eos_token = self.named_tokens.get("eos_token")
         self.pad_token = self.named_tokens.get("pad_token")
@@ -51,7 +54,7 @@ class Tokenizer:
         self.pad_token_id = self.convert_tokens_to_ids(self.pad_token)
 
     def require(self, purpose: str) -> tokenizers.Tokenizer:
-        """The backend, or an error which says that `purpose` needs one."""
+        """Return the backend, or raise an error which says that `purpose` needs a tokenizer."""
         if self.backend is None:
             raise ValueError(
                 f"{purpose} needs a tokenizer, but {self.folder} has neither tokenizer.json nor vocab.json "
@@ -60,13 +63,13 @@ class Tokenizer:
         return self.backend
 
     def use_chat_template(self, file_or_text: str) -> None:
-        """Put the user's template in the place of all the model's own."""
+        """Replace all the model's templates with the user's template."""
         source = file_or_text
         if "{{" not in source and "{%" not in source:
             if not Path(source).is_file():
                 raise ValueError(f"chat_template is neither a file nor Jinja text: {source!r:.200}")
             source = read_text(Path(source))
-        compile_template(source)  # a syntax error is reported now, and not to every chat
+        compile_template(source)  # report a syntax error now, and not at every chat
         self.chat_template = source
         self.templates = {"default": source}
 
@@ -97,7 +100,7 @@ class Tokenizer:
         return [self.decode(ids, skip_special_tokens) for ids in sequences]
 
     def convert_tokens_to_ids(self, tokens: str | Iterable[str] | None) -> Any:
-        """The id of one token, or a list for several. None stands for a token that does not exist."""
+        """Return the id of one token, or a list for several. A token that does not exist gives None."""
         if tokens is None or self.backend is None:
             return None
         if isinstance(tokens, str):
@@ -105,7 +108,7 @@ class Tokenizer:
         return [self.backend.token_to_id(token) for token in tokens]
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token adds to the text, which may be part of a character. Unused ids add nothing."""
+        """Return the bytes that a token adds to the text, maybe part of a character. Unused ids give none."""
         if self.backend is None:
             return b""
         if token_id in self.added:
@@ -122,7 +125,7 @@ class Tokenizer:
             return bytes.fromhex(match[1])
         if not self._decoder_json:  # without a decoder, the library joins tokens with spaces
             return f" {token}".encode()
-        # Decoders drop the space before the first word, so let another word go first.
+        # Decoders drop the space before the first word, so decode after a dummy word.
         return self.backend.decoder.decode(["a", token])[1:].encode()
 
     def apply_chat_template(
@@ -134,7 +137,7 @@ class Tokenizer:
         add_generation_prompt: bool = False,
         **kwargs: Any,
     ) -> Any:
-        """As transformers' method: the text or ids of a conversation, or of each in a list of them."""
+        """Like transformers' method: return the text or ids of a conversation, or of each one in a list."""
         for option in _TENSOR_OPTIONS:
             if kwargs.get(option):
                 raise ValueError(f"apply_chat_template gives plain lists of ids; remove {option}")
@@ -157,7 +160,7 @@ class Tokenizer:
         continue_final_message: bool = False,
         **kwargs: Any,
     ) -> str:
-        """The text of a conversation, special tokens included. `kwargs` are variables of the template."""
+        """Return a conversation's text, with special tokens. `kwargs` are variables of the template."""
         variables = {
             "documents": None,
             **self.named_tokens,
@@ -182,27 +185,23 @@ class Tokenizer:
         return self.chat_template
 
 
-# Builds a `tokenizers.Tokenizer` from a model's files, old or new. No code of the model's is run.
-
-
-_WORD_PATTERNS = Path(__file__).parents[1] / "models" / "word_patterns.json"
-_ADDED_TOKEN_FIELDS = ("content", "single_word", "lstrip", "rstrip", "normalized", "special")
+# Loading a tokenizer from a model's files, in old or new formats. No code from the model's folder is run.
 
 
 def find_named_tokens(config: dict[str, Any]) -> dict[str, str]:
-    """The texts of `bos_token` and its kin, which are saved as strings or as objects."""
+    """Return the texts of `bos_token` and similar tokens, which are saved as strings or as objects."""
     named = {}
     for name, token in config.items():
         if not name.endswith("_token"):
             continue
         text = token["content"] if isinstance(token, dict) else token
-        if isinstance(text, str):  # add_bos_token, for one, is a switch
+        if isinstance(text, str):  # skip switches, such as add_bos_token
             named[name] = text
     return named
 
 
 def load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer | None:
-    """From tokenizer.json, or else from vocab.json and merges.txt. None if the folder has neither."""
+    """Load tokenizer.json, or else vocab.json and merges.txt. Returns None if the folder has neither."""
     if (folder / "tokenizer.json").exists():
         backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         backend.no_truncation()  # both may have been saved from training
@@ -221,7 +220,7 @@ def load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer |
 
 
 def _add_missing_tokens(backend: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]) -> None:
-    """Add the tokens that only the folder's other files know."""
+    """Add the tokens that are listed only in the folder's other files."""
     known = {token.content for token in backend.get_added_tokens_decoder().values()}
     listed = config.get("added_tokens_decoder")
     if not listed:

@@ -28,10 +28,19 @@ def test_layers_with_packed_scales_pass(tmp_path, monkeypatch):
     assert "npu_weight_quant_batchmatmul" in {row["check"] for row in rows}
 
 
+def test_fallback_ops_reach_the_ranks(tmp_path, monkeypatch, capfd):
+    name = "npu_moe_distribute_dispatch_v2"
+    monkeypatch.chdir(tmp_path)
+    flags = ["--device", "cpu", "--tp-size", "2", "--only", "several", "--fallback-ops", name]
+    assert bench.main(["check", *flags]) == 0
+    warnings = [line for line in capfd.readouterr().err.splitlines() if "fallback_ops names it" in line]
+    assert len(warnings) == 2 and all(name in line for line in warnings)  # one from each rank
+
+
 def test_ranks_that_hang_are_ended(monkeypatch):
     monkeypatch.setattr(collectives, "TIMEOUT", 0)
     ((check, status, _, detail),) = collectives.compare_collectives("cpu", 2)
-    assert (check, status) == ("ranks", "fail") and "no end" in detail
+    assert (check, status) == ("ranks", "fail") and "timed out" in detail
 
 
 @pytest.mark.parametrize(

@@ -5,10 +5,10 @@ import json
 import pytest
 
 from nano_npu.model_config import ModelConfig
+from nano_npu.request import PromptTooLong
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.protocol import ChatBody, parse
-from nano_npu.server.transport import ApiError
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 
@@ -17,12 +17,14 @@ MAX_MODEL_LEN = 64
 
 @pytest.fixture(scope="module")
 def jobs():
-    return JobMaker(PromptBuilder(ModelConfig(tiny.build("llama")), 64), MAX_MODEL_LEN, ServerConfig())
+    builder = PromptBuilder(ModelConfig(tiny.build("llama")), 64)
+    builder.max_model_len = MAX_MODEL_LEN
+    return JobMaker(builder, ServerConfig())
 
 
 def test_too_many_token_ids(jobs):
     assert jobs.prompt([1] * MAX_MODEL_LEN).token_ids == [1] * MAX_MODEL_LEN
-    with pytest.raises(ApiError, match=f"too long: it has {MAX_MODEL_LEN + 1} tokens"):
+    with pytest.raises(PromptTooLong, match=f"too long: it has {MAX_MODEL_LEN + 1} tokens"):
         jobs.prompt(["not an id"] * (MAX_MODEL_LEN + 1))
 
 

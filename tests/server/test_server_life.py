@@ -33,14 +33,15 @@ def children(server):
     return psutil.Process(server.process.pid).children(recursive=True)
 
 
-def test_sigterm_drains_and_exits(tmp_path):
+@pytest.mark.parametrize("target", ["engine", pytest.param("http", marks=pytest.mark.slow)])
+def test_sigterm_drains_and_exits(tmp_path, target):
     tiny.write_json(tmp_path / "config.json", tiny.config("llama"))  # which is enough to serve token ids
     with serve(tmp_path, *PUPPET, "--load-format", "dummy", "--drain-timeout", 4) as server:
         with pytest.raises(openai.BadRequestError, match="needs a tokenizer"):
             server.client.completions.create(model=server.model, prompt="Hi")
         others = children(server)
         short, endless = complete(server, 15, stream=True), complete(server, stream=True)
-        server.process.terminate()
+        (server.process if target == "engine" else server.http_process).terminate()
         assert list(short)[-1].choices[0].finish_reason == "length"
         with pytest.raises(openai.APIError, match="the server is stopping"):
             list(endless)
@@ -115,14 +116,32 @@ def test_start_up_failures_are_one_line(tmp_path):
                 assert words in server.log and server.log.count("\n") == 1, server.log
 
 
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (("--tool-call-format", "hermez"), "tool_call_format must be one of"),
+        (("--chat-template", "{% for message in messages %}"), "the chat template is broken at line 1"),
+    ],
+)
+def test_a_bad_chat_flag_is_refused_before_the_weights_load(tmp_path, flags, words):
+    folder = tiny.copy(tiny.build("llama"), tmp_path / "model")
+    for path in folder.glob("*.safetensors"):  # so that loading them would give another error
+        path.unlink()
+    with serve(folder, *flags, wait=False) as server:
+        assert server.process.wait(120) == 1
+        assert words in server.log and server.log.count("\n") == 1, server.log
+
+
 def test_the_http_process_never_loads_torch():
     check = "import sys, nano_npu.server.http_process, nano_npu.text.images; sys.exit('torch' in sys.modules)"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
 def test_images_and_then_ctrl_c(tmp_path):
-    def ask(url):
-        content = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": "What?"}]
+    def ask(url, copies=1):
+        content = [{"type": "image_url", "image_url": {"url": url}}] * copies + [
+            {"type": "text", "text": "What?"}
+        ]
         extra = {"return_token_ids": True}
         return server.client.chat.completions.create(
             model=server.model,
@@ -135,7 +154,8 @@ def test_images_and_then_ctrl_c(tmp_path):
     folder, file = tiny.build("qwen3_vl"), io.BytesIO()
     tiny.image().save(file, "PNG")
     (tmp_path / "local.png").write_bytes(file.getvalue())
-    with serve(folder, "--dtype", "float32", "--max-num-seqs", 2, "--max-image-tokens", 64) as server:
+    flags = ("--dtype", "float32", "--max-num-seqs", 2, "--max-image-tokens", 64, "--max-model-len", 256)
+    with serve(folder, *flags) as server:
         url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
         reply = ask(url)
         assert reply.choices[0].token_ids == tiny.greedy(folder, reply.prompt_token_ids, 6, [tiny.image()])
@@ -148,6 +168,9 @@ def test_images_and_then_ctrl_c(tmp_path):
         ]:
             with pytest.raises(openai.BadRequestError, match=words):
                 ask(bad)
+        with pytest.raises(openai.BadRequestError, match="tokens with its images") as too_long:
+            ask(url, copies=40)
+        assert too_long.value.code == "context_length_exceeded"
 
         for process in [*children(server), server.process]:  # as Ctrl-C in a terminal does
             process.send_signal(signal.SIGINT)

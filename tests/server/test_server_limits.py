@@ -237,7 +237,7 @@ def test_long_texts_are_refused_before_they_are_tokenised(server):
     assert "1048576 bytes" in server.http.post("/tokenize", json={"prompt": "北" * 400_000}).text
     error = server.http.post(COMPLETIONS, json={"prompt": "a" * MIB}).json()["error"]
     assert error["code"] == "context_length_exceeded"
-    assert "in over 32704 tokens" in error["message"]  # those of the first piece
+    assert "which make over 32704 tokens" in error["message"]  # those of the first piece
 
 
 def test_slow_downloads_hold_up_no_text(server, site):

@@ -175,7 +175,9 @@ def job_maker(shared, name, folder, **options):
     else:
         template = json.loads(source.with_name("tokenizer_config.json").read_text())["chat_template"]
     (folder / "chat_template.jinja").write_text(template)
-    return JobMaker(PromptBuilder(ModelConfig(folder), 64), 8192, ServerConfig(**options))
+    builder = PromptBuilder(ModelConfig(folder), 64)
+    builder.max_model_len = 8192
+    return JobMaker(builder, ServerConfig(**options))
 
 
 def chat_job(jobs, messages, **fields):
@@ -264,3 +266,14 @@ def test_a_call_never_loses_misplaced_arguments(rest):
     text = f'<tool_call>{{"name": "ship", {rest}}}</tool_call>'
     later = '<tool_call>{"type": "function", "name": "rest"}</tool_call>'
     assert read(text + later, Parser(call_format=HERMES)) == ("", text, [("rest", {})])
+
+
+@pytest.mark.parametrize(
+    ("types", "is_string", "value"),
+    [(["number", "string"], "false", 12), (["number", "string"], "true", "12"), (["string"], "false", "12")],
+)
+def test_deepseeks_string_flag_chooses_between_a_number_and_a_string(types, is_string, value):
+    form = FORMATS["deepseek_v32"]
+    text = f'{form.start}f">{form.key_start}x" string="{is_string}">12{form.value_end}{form.end}'
+    parser = Parser(call_format=form, schemas={"f": {"properties": {"x": {"type": types}}}})
+    assert read(text, parser) == ("", "", [("f", {"x": value})])

@@ -132,7 +132,7 @@ def test_digests_tell_content_and_shape_apart(prompt_builder):
 def test_prompts_that_do_not_match_or_fit(folder, prompt_builder):
     with pytest.raises(ValueError, match=r"2 image placeholders .* but 1 images"):
         prompt_builder.from_ids(2 * MARKED, [tiny.image()])
-    with pytest.raises(ValueError, match=r"too long: with its images .* max_model_len=2048"):
+    with pytest.raises(ValueError, match=r"too long: .* tokens with its images .* max_model_len=2048"):
         prompt_builder.from_ids(40 * MARKED, 40 * [tiny.image(256, 256)])
 
 

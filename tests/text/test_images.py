@@ -83,7 +83,7 @@ def test_ways_to_give_an_image(tmp_path):
         (lambda: data_url(encoded(tiny.image())[:500]), "corrupt .*truncated"),
         (lambda: data_url(b"\0\0\0\x18ftypmp42"), "corrupt or of another kind.*no video"),
         (lambda: data_url(encoded(tiny.image(), "EPS")), "of another kind"),
-        (lambda: data_url(encoded(Image.new("1", (9000, 9000)))), "past the limit of 80,000,000 pixels"),
+        (lambda: data_url(encoded(Image.new("1", (9000, 9000)))), "above the limit of 80,000,000 pixels"),
         (lambda: data_url(encoded(Image.new("1", (250_001, 1)))), "250,000 on a side"),
         (lambda: "data:video/mp4;base64,AAAA", "video is not supported"),
         (lambda: "data:image/png;base64,A", "data URL is corrupt"),
@@ -122,7 +122,7 @@ def test_a_prompts_images_share_limits(monkeypatch, limit, value, message):
 
 def test_a_large_image_holds_the_only_turn_until_it_is_freed():
     with pytest.raises(KeyError), ImageLoader().open(Image.new("L", (2100, 2100))) as large:
-        assert not images._TURNS_FOR_LARGE_IMAGES.acquire(blocking=False)
+        assert not images._LARGE_DECODES.acquire(blocking=False)
         assert load_image(tiny.image()).mode == "RGB"  # a small one does not wait
         raise KeyError
     with pytest.raises(ValueError, match="closed image"):

@@ -1,4 +1,7 @@
-"""The first hour on a card: do its operators, graphs and collectives give what the engine expects?"""
+"""`bench.py check`: tests whether a device's operators, graphs and collectives give the expected results.
+
+Each operator is compared with its definition (its reference implementation in PyTorch).
+"""
 
 import argparse
 import traceback
@@ -28,7 +31,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tp-size", "--tp", type=int, default=1, metavar="N", help="also check collectives among N devices"
     )
-    parser.add_argument("--only", nargs="+", metavar="TEXT", help="only the features whose names hold a TEXT")
+    parser.add_argument(
+        "--only", nargs="+", metavar="TEXT", help="only the features whose names contain TEXT"
+    )
     parser.add_argument("--tiny", action="store_true", help="narrow models in place of the real sizes")
     report.add_flags(parser)
     parser.set_defaults(output_json="nano-npu-check.json")
@@ -53,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
                 print(f"    {detail.splitlines()[0]:.200}")
             if status != "pass" and _has_remedy(check, args):
                 print(f"    remedy: --fallback-ops {check}")
-        # After each, in case the next one hangs the card or ends the process.
+        # Save after each feature, in case the next one hangs the card or crashes the process.
         report.save(args, device.name, {"versions": versions, "checks": rows})
     return _summarise(rows, args)
 
@@ -63,7 +68,7 @@ def _open(args: argparse.Namespace, dtype: str) -> Device:
 
 
 def _summarise(rows: list[dict[str, Any]], args: argparse.Namespace) -> int:
-    """Returns the exit status."""
+    """Print the summary, and return the exit status."""
     counts = Counter(row["status"] for row in rows)
     print(
         f"\n{counts['pass']} pass, {counts['fail']} fail, {counts['missing']} missing; see {args.output_json}"
@@ -81,12 +86,12 @@ def _summarise(rows: list[dict[str, Any]], args: argparse.Namespace) -> int:
 
 
 def _has_remedy(check: str, args: argparse.Namespace) -> bool:
-    """Whether the check is of an operator whose definition could yet take its place."""
+    """Whether the check names an operator that could still be replaced by its definition."""
     return check in operators.__all__ and check not in args.fallback_ops
 
 
 def _chosen(args: argparse.Namespace) -> Sequence[tuple[str, Callable[[], list[Finding]]]]:
-    checks = [(recipe.feature, partial(_follow, recipe, args)) for recipe in all_recipes(args.tiny)]
+    checks = [(recipe.feature, partial(_run_recipe, recipe, args)) for recipe in all_recipes(args.tiny)]
     if args.tp_size > 1:
         checks.append(
             ("several devices", partial(compare_collectives, args.device, args.tp_size, args.fallback_ops))
@@ -94,14 +99,14 @@ def _chosen(args: argparse.Namespace) -> Sequence[tuple[str, Callable[[], list[F
     features = dict.fromkeys(feature for feature, _ in checks)
     for text in args.only or ():
         if not any(text.lower() in feature.lower() for feature in features):
-            raise ValueError(f"no feature's name holds {text!r}; they are: {'; '.join(features)}")
+            raise ValueError(f"no feature's name contains {text!r}; they are: {'; '.join(features)}")
     if not args.only:
         return checks
     return [(name, find) for name, find in checks if any(text.lower() in name.lower() for text in args.only)]
 
 
 @torch.inference_mode()
-def _follow(recipe: Recipe, args: argparse.Namespace) -> list[Finding]:
+def _run_recipe(recipe: Recipe, args: argparse.Namespace) -> list[Finding]:
     findings: list[Finding] = []
     try:
         device = _open(args, recipe.dtype)

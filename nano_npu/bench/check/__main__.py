@@ -1,4 +1,4 @@
-"""One rank of the check of the collectives, as `compare_collectives` starts it."""
+"""One rank of the check of the collectives. `compare_collectives` starts it."""
 
 import sys
 

@@ -1,4 +1,4 @@
-"""A device's operators, each call of which is compared with its definition on the host."""
+"""Compares each call of a device's operator with its definition (reference implementation) on the host."""
 
 import math
 import os
@@ -17,11 +17,10 @@ from nano_npu.device import Device
 from nano_npu.device.fallbacks import is_missing_kernel
 from nano_npu.operators.common import OPERATORS, Declaration
 
-# The outcome of a check, and how far a result may stray from the expected one.
-
-
-# Of a row's largest value. One step of bfloat16 is up to 0.008 of it, and a card rounds in other places.
+# Relative to a row's largest value. One bfloat16 step is up to 0.008, and a card rounds at other points.
 TOLERANCE = 0.02
+
+Errors = list[float | None]
 
 
 class Finding(NamedTuple):
@@ -45,13 +44,16 @@ class Finding(NamedTuple):
 
 
 def worst(findings: Sequence[Finding]) -> list[Finding]:
-    """One finding for each check."""
+    """Return the worst finding of each check."""
     ranked = sorted(findings, key=lambda finding: (finding.status != "pass", finding.error or 0))
     return sorted({finding.check: finding for finding in ranked}.values())
 
 
 def difference(actual: Tensor, expected: Tensor) -> float | None:
-    """The largest error, relative to its row. NaN and an integer's maximum mark what may be anything."""
+    """Return the largest error, relative to its row.
+
+    In `expected`, NaN or an integer type's maximum means that any value is acceptable.
+    """
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
         raise ValueError(f"got {describe(actual)} in place of {describe(expected)}")
     if expected.is_floating_point():
@@ -69,7 +71,7 @@ def difference(actual: Tensor, expected: Tensor) -> float | None:
 
 
 def describe(value: Any) -> str:
-    """Arguments or results without their values, for a bug report."""
+    """Describe arguments or results without the tensors' values, for a bug report."""
     if isinstance(value, dict):
         return ", ".join(f"{name}={describe(item)}" for name, item in value.items())
     if isinstance(value, list | tuple):
@@ -79,11 +81,8 @@ def describe(value: Any) -> str:
     return repr(value)
 
 
-Errors = list[float | None]
-
-
 class Audit:
-    """Takes the place of `device.ops`. The engine gets each definition's result, so no fault spreads."""
+    """Replaces `device.ops`. The engine gets each definition's result, so an error affects no later call."""
 
     def __init__(self, device: Device, findings: list[Finding]) -> None:
         self._device = device
@@ -99,7 +98,7 @@ class Audit:
         return partial(self._call, getattr(self._ops, name), getattr(operators, name))
 
     def _pack(self, pack: Callable[..., Any], weight: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Definitions get the weight from before its packing, so the packing is checked too."""
+        """Pack a weight, and keep the original for the definitions, so that the packing is checked too."""
         packed = pack(weight, *args, **kwargs)
         self._weights[id(packed)] = packed, weight.cpu()
         return packed
@@ -164,7 +163,7 @@ def _compare_caches(declared: Declaration, on_device: dict[str, Any], on_host: d
 
 
 def _compare_quantised(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
-    """The integers of a row of NaN may be anything."""
+    """Compare (int8 values, scales). The integers of a row whose scale is NaN are ignored."""
     values, scales = expected
     return _compare(actual, (values.masked_fill(scales.isnan()[..., None], 127), scales), args)
 
@@ -176,7 +175,7 @@ def _compare_quantised_norm(actual: Sequence[Tensor], expected: Sequence[Tensor]
 
 
 def _compare_routing(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
-    """Experts of equal logits are interchangeable, and their order is free."""
+    """Compare the chosen experts in any order. Experts with equal logits are interchangeable."""
 
     def chosen(topk_weights: Tensor, ids: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
         logits, order = args[0].gather(1, ids.long()).sort(1)
@@ -186,7 +185,7 @@ def _compare_routing(actual: Sequence[Tensor], expected: Sequence[Tensor], args:
 
 
 def _disagreement(actual: Tensor, expected: Tensor) -> float:
-    """The largest share of a row's picks that differs. Rounding may change one at the cut."""
+    """Return the largest fraction of a row's picks that differs. One may differ, due to rounding."""
     added = (actual & ~expected).sum(-1)
     dropped = (expected & ~actual).sum(-1)
     changed = (added.maximum(dropped) - 1).clamp(min=0)
@@ -194,7 +193,7 @@ def _disagreement(actual: Tensor, expected: Tensor) -> float:
 
 
 def _compare_picks(actual: Sequence[Tensor], expected: Sequence[Tensor], args: Any) -> Errors:
-    both = torch.stack([actual[0], expected[0]]).long() + 1  # -1 fills what is left of a row
+    both = torch.stack([actual[0], expected[0]]).long() + 1  # -1 pads a row
     picked = torch.zeros(*both.shape[:-1], int(both.max()) + 1, dtype=torch.bool).scatter_(-1, both, True)
     return [_disagreement(*picked)]
 

@@ -1,4 +1,7 @@
-"""The collectives and MC2, eager and replayed. Each rank is a process, so that a hang can be ended."""
+"""Checks the collectives and MC2, eager and in graphs.
+
+Each rank is a process, so a hung one can be killed.
+"""
 
 import json
 import os
@@ -58,7 +61,7 @@ def compare_collectives(device_name: str, size: int, fallback_ops: Sequence[str]
 
 
 def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
-    """What went wrong, if anything."""
+    """Wait for the ranks. Returns what went wrong, or ""."""
     deadline = time.monotonic() + TIMEOUT
     while (statuses := [rank.poll() for rank in ranks]) != [0] * len(ranks):
         for rank, status in enumerate(statuses):
@@ -66,8 +69,8 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
                 return f"rank {rank} ended with status {status}; its error is printed above"
         if time.monotonic() > deadline:
             return (
-                f"no end after {TIMEOUT} s; try without HCCL_OP_EXPANSION_MODE=AIV, or if only the rows for "
-                "mc2 are absent, serve with --moe-dispatch all_to_all"
+                f"timed out after {TIMEOUT} s; try without HCCL_OP_EXPANSION_MODE=AIV, or if only the rows "
+                "for mc2 are absent, serve with --moe-dispatch all_to_all"
             )
         time.sleep(0.1)
     return ""
@@ -80,7 +83,8 @@ def run_rank(device_name: str, folder: str, rank: int, size: int, fallback_ops: 
         os.environ.setdefault(name, value)
     dist.init_process_group(device.backend, f"file://{folder}/store", rank=rank, world_size=size)
     group = Group(rank, size, dist.group.WORLD)
-    with open(f"{folder}/{rank}.json", "w", buffering=1) as report:  # by the line, so that a hang loses none
+    # Flush each line, so that a hang loses none.
+    with open(f"{folder}/{rank}.json", "w", buffering=1) as report:
         for finding in chain(_check_collectives(device, group), _check_mc2(device, group)):
             print(json.dumps(finding), file=report)
     dist.destroy_process_group()
@@ -121,7 +125,7 @@ def _check_collectives(device: Device, group: Group) -> Iterator[Finding]:
     parts = cases(lambda inputs: inputs.sum(0).chunk(group.size)[group.rank])
     yield from _compare(device, "reduce_scatter", group.reduce_scatter, *parts)
 
-    # Unequal sizes, and some of zero. They come from the host, so no graph holds this one.
+    # Unequal sizes, some of them zero. The sizes come from the host, so this call is never in a graph.
     sizes = [(group.rank + other) % 3 for other in range(group.size)]
 
     def all_to_all(x: Tensor) -> Tensor:
@@ -174,7 +178,7 @@ def _scale_by_expert(
     topk_weights: Tensor,
     mask: Tensor,
 ) -> Tensor:
-    """A layer in which expert e multiplies its rows by e + 1, so that a row at the wrong one shows."""
+    """Run a layer in which expert e multiplies its rows by e + 1, so that a misrouted row is detected."""
     rows, scale, assist, counts, ep_counts, tp_counts, expand_scales = (
         device.ops.npu_moe_distribute_dispatch_v2(
             x, topk_ids, x_active_mask=mask, quant_mode=2 if as_int8 else 0, **options

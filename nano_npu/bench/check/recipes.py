@@ -1,4 +1,4 @@
-"""What the check runs: the engine's own layers and runner, so its calls are the very ones of serving."""
+"""The work that the check runs. It uses the engine's own layers and runner, so the calls match serving."""
 
 import json
 import logging
@@ -56,7 +56,7 @@ _GRAPH_CASES = [  # the graph's mode, a name for the batch, and its query length
     (PIECEWISE, "mixed", [1, 5, 20]),
 ]
 
-# Schemes that only a checkpoint can bring, so dummy weights never reach them.
+# Schemes that occur only in quantised checkpoints, so dummy weights never use them.
 _QUANTIZED = {  # the scheme, the group size, and the number of experts or 0 for a linear layer
     "W8A8 static": (STATIC, 0, 0),
     "float16 W8A8 static": (STATIC, 0, 0),
@@ -71,7 +71,7 @@ _QUANTIZED = {  # the scheme, the group size, and the number of experts or 0 for
 
 
 class Recipe(NamedTuple):
-    """Some work to give the device. It may return findings of its own, beside the audit's."""
+    """Work to run on the device. It may return its own findings, in addition to the audit's."""
 
     feature: str  # what a failure affects
     run: Callable[[Device], list[Finding] | None]
@@ -102,9 +102,9 @@ def all_recipes(tiny: bool) -> Iterator[Recipe]:
 
 
 def _runner(sample: Sample, device: Device, num_blocks: int, max_num_seqs: int = MAX_NUM_SEQS) -> Runner:
-    """Its cache is full of noise, so a step can begin anywhere. Its collectives move nothing.
+    """Make a runner whose cache is filled with noise, so that a step can start at any position.
 
-    With `num_blocks` of 0 it has the small stand-in cache of a profile run.
+    Its collectives send no data. If `num_blocks` is 0, it has the small cache of a profile run.
     """
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(sample.config))
@@ -136,7 +136,7 @@ def _runner(sample: Sample, device: Device, num_blocks: int, max_num_seqs: int =
 
 
 def _plan(context_lens: Sequence[int], query_lens: Sequence[int]) -> Plan:
-    """No request writes what another reads, nor the state that it reads itself, so a plan can run twice."""
+    """Make a plan that can run twice: no request overwrites cache or state that any request reads."""
     num_requests = len(context_lens)
     num_tokens = sum(query_lens)
 
@@ -176,7 +176,7 @@ def _steps(sample: Sample, device: Device) -> None:
 
 
 def _shared_blocks(sample: Sample, device: Device) -> None:
-    """The tables name more blocks than the cache has, which some releases of CANN refuse."""
+    """Run block tables with more entries than the cache has blocks. Some releases of CANN reject that."""
     runner = _runner(sample, device, num_blocks=0)
     for plan in (_plan([300, 0], [20, 40]), _plan([300] * MAX_NUM_SEQS, [1] * MAX_NUM_SEQS)):
         _run_eagerly(runner, replace(plan, block_table=np.full_like(plan.block_table, SCRATCH)))
@@ -188,14 +188,14 @@ def _many_requests(sample: Sample, device: Device) -> None:
 
 
 def _long_contexts(sample: Sample, device: Device) -> None:
-    """With few requests, and no short one among them, attention splits each one's keys over the cores."""
+    """Run a few long requests, for which attention splits each request's keys over the cores."""
     runner = _runner(sample, device, num_blocks=40)
     _run_eagerly(runner, _plan([2048], [1]))
     _run_eagerly(runner, _plan([2048, 2200], [1, 3]))
 
 
 def _nan_row(sample: Sample, device: Device) -> list[Finding]:
-    """A request that overflows must show it in its own row, and leave the others as they would have been."""
+    """Check that a NaN stays in its own request's row, and does not change the other rows."""
     runner = _runner(sample, device, num_blocks=8)
     plans = [_plan([130, 7, 40], [1, 1, 1]), _plan([130, 7, 40], [1, 5, 20])]
     keys = [GraphKey(EAGER, BatchShape.covering([plan], 0)) for plan in plans]
@@ -211,7 +211,7 @@ def _nan_row(sample: Sample, device: Device) -> list[Finding]:
 
 
 def _drafted_states(sample: Sample, device: Device) -> None:
-    """Each token keeps its state, and each request starts from one that another count of drafts left."""
+    """Save a state for each token. Each request starts from a state after a different number of drafts."""
     length = limits.MAX_RECURRENT_TOKENS
     slots = list(range(ZERO_STATE + 1, ZERO_STATE + 1 + 2 * length))
     plan = replace(_plan([9, 40], [length] * 2), state_reads=[slots[2], slots[length]], state_writes=slots)
@@ -225,7 +225,7 @@ def _sampling(vocab_size: int, device: Device) -> None:
 
 
 def _graphs(sample: Sample, device: Device) -> list[Finding]:
-    """Each graph replays a padded batch twice, at lengths that neither its capture nor the other had."""
+    """Replay each graph twice with a padded batch. The lengths differ from the capture's, and each other."""
     if not device.graphs:
         return []
     runner = _runner(sample, device, num_blocks=8)
@@ -254,7 +254,7 @@ def _graphs(sample: Sample, device: Device) -> list[Finding]:
 
 
 def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
-    """Several passes in one graph, each with its own lengths, as a draft head's are. The first verifies."""
+    """Check a graph of several passes with different lengths, like a draft head's. The first verifies."""
     if not device.graphs:
         return []
     runner = _runner(sample, device, num_blocks=8)
@@ -293,13 +293,10 @@ def _hidden_states(runner: Runner, plan: Plan, key: GraphKey) -> Tensor:
     return outputs["hidden"][: len(plan.token_ids)].to("cpu", copy=True)
 
 
-# Single layers in the schemes that only a checkpoint can bring, so that dummy weights never reach them.
-
-
 def _quantized(
     shape: tuple[int, int], scheme: str, group_size: int, num_experts: int, device: Device
 ) -> None:
-    """One linear layer, or one layer of experts."""
+    """Run one quantised linear layer, or one layer of experts."""
     n, k = shape
 
     def random_matrix() -> quant.Matrix:
@@ -324,7 +321,7 @@ def _quantized(
     layer = quant.make_linear(matrix, device)
     for rows in (x[:1], x):
         layer(rows)
-        if isinstance(layer, quant.StaticLinear):  # the norm before it has a bias, as quantisers leave one
+        if isinstance(layer, quant.StaticLinear):  # quantisation tools give the norm before it a bias
             norm = RMSNorm(Weights(DummyCheckpoint(device), device, Parallel()) / "norm", k, eps=1e-6)
             norm.bias = device.place(torch.randn(k), device.dtype)
             StaticQuantNorm(norm, layer, device).add(rows, rows.flip(1))

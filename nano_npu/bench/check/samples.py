@@ -6,17 +6,17 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Sample:
-    """The share of a model that the first of `tp_size` ranks holds."""
+    """The shard of a model that the first of `tp_size` ranks holds."""
 
     config: dict[str, Any]
     tp_size: int = 1
-    expert_ranks: int = 0  # how many ranks share out whole experts; with 0, each has a slice of all
+    expert_ranks: int = 0  # the expert parallel (EP) size; with 0, each rank has a shard of every expert
     dtype: str = "auto"
     quantization: str | None = None
     least_sizes: dict[str, int] = field(default_factory=dict)  # for `tiny`, where an operator needs more
 
     def tiny(self) -> "Sample":
-        """Narrow, and with few heads. Their sizes stay, since a card fixes those."""
+        """Return a narrow version with few heads. Head sizes stay the same, because a card restricts them."""
         sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 128}
         sizes |= {"num_experts": 32, "n_routed_experts": 32, "q_lora_rank": 64, "index_topk": 128}
         sizes |= {"num_attention_heads": 2 * self.tp_size, "num_key_value_heads": self.tp_size}
@@ -89,7 +89,7 @@ _DEEPSEEK_V3 = _DEEPSEEK_V32 | {
 _DEEPSEEK_V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 
 EQUAL_HEADS = Sample(
-    _config("LlamaForCausalLM", 3072, 8192, 32, 32) | {"head_dim": 96},  # a size that CANN 8.5 then refuses
+    _config("LlamaForCausalLM", 3072, 8192, 32, 32) | {"head_dim": 96},  # CANN 8.5 rejects this size
     tp_size=8,
     least_sizes={"num_key_value_heads": 16},
 )
@@ -143,7 +143,7 @@ VARIANTS = {
     "float16 MLA": Sample(_DEEPSEEK_V2, 1, 16, "float16"),
 }
 
-# For the checks that are of no family in particular.
+# For the checks that are not specific to one family.
 GROUPED_HEADS = FAMILIES["Llama"]
 ROUTING = (VARIANTS["W8A8 dynamic"], FAMILIES["DeepSeek-V3, MLA"])
 DRAFTING = (FAMILIES["Qwen3"], FAMILIES["DeepSeek-V3, MLA"])

@@ -1,4 +1,7 @@
-"""The parser of a reply that arrives in pieces. Its result never depends on how the reply was cut up."""
+"""Parses a streamed reply into reasoning, content and tool calls, and lists the tool call formats.
+
+The result never depends on how the reply was split into pieces.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,6 +11,18 @@ from nano_npu.server.parsers.json_calls import BARE, DeepSeekV3, DeepSeekV31, He
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.server.parsers.tagged_calls import DeepSeekV32, Glm, QwenXml
 from nano_npu.text.grammars import END_THINK, THINK
+
+# The tool call formats. To add one, write a `CallFormat` in this folder and list it here. Detection takes the
+# first match, so Qwen's XML and GLM come before Hermes, whose `signs` their templates also contain.
+FORMATS: dict[str, CallFormat] = {
+    "qwen3_xml": QwenXml(),
+    "glm45": Glm(),
+    "hermes": Hermes(),
+    "deepseek_v32": DeepSeekV32(),
+    "deepseek_v3": DeepSeekV3(),
+    "deepseek_v31": DeepSeekV31(),
+    "llama3_json": BARE,
+}
 
 
 @dataclass
@@ -21,15 +36,18 @@ class Delta:
 
 @dataclass
 class Parser:
-    """Follows one reply. A call is given whole once it is complete; one that cannot be read stays content."""
+    """Parses one reply.
+
+    A tool call is returned once it is complete. A malformed one is returned as content.
+    """
 
     may_think: bool = False  # whether the reply may open with <think>
     thinking: bool = False  # whether the prompt ends inside <think>
     call_format: CallFormat | None = None
     schemas: Schemas = field(default_factory=dict)
-    may_be_bare: bool = False  # whether bare calls may stand in for the format's own
-    is_enforced: bool = False  # whether a grammar holds the reply
-    text_is_answer: bool = False  # whether text has a set format, and so holds no call
+    may_be_bare: bool = False  # whether plain JSON tool calls, without tags, are also accepted
+    is_enforced: bool = False  # whether a grammar constrains the reply
+    text_is_answer: bool = False  # whether text is structured output, and so contains no tool call
 
     def __post_init__(self) -> None:
         self._source = Source()
@@ -45,59 +63,57 @@ class Parser:
 
     def _read_reply(self) -> Reader[None]:
         source = self._source
-        opens_thought = self.may_think and (yield from source.accept(THINK))
-        if opens_thought or self.thinking:
+        opens_reasoning = self.may_think and (yield from source.accept(THINK))
+        if opens_reasoning or self.thinking:
             yield from _drop_with_space(source)
-            yield from self._read_thought()
+            yield from self._read_reasoning()
         if self.call_format is BARE or self.may_be_bare:
             yield from self._read_bare_calls()
 
         call_format = self.call_format
-        if call_format and (yield from self._may_hold_marked_calls(call_format)):
+        if call_format and (yield from self._may_hold_tagged_calls(call_format)):
             yield from self._read_text_and_calls(source, call_format, self._add_content, self._add_calls)
         else:
-            yield from source.pour(self._add_content)
+            yield from source.stream_until(self._add_content)
 
-    def _may_hold_marked_calls(self, call_format: CallFormat) -> Reader[bool]:
+    def _may_hold_tagged_calls(self, call_format: CallFormat) -> Reader[bool]:
         if call_format is BARE:
             return False
         if self.text_is_answer:
             return bool((yield from self._source.peek(*call_format.openings)))
         return True
 
-    def _read_thought(self) -> Reader[None]:
-        """A call inside a thought is only a thought, unless the reply ends with it. So it is held back."""
+    def _read_reasoning(self) -> Reader[None]:
+        """Read reasoning. A tool call in it counts only if the reply ends there, so its text is buffered."""
         source = self._source
         openings = []
         if self.call_format and self.call_format is not BARE and not self.is_enforced:
             openings = self.call_format.openings
-        mark = yield from source.pour(self._add_reasoning, END_THINK, *openings)
-        if mark in openings:
-            _, mark = yield from source.until(END_THINK)
-            if mark:
+        tag = yield from source.stream_until(self._add_reasoning, END_THINK, *openings)
+        if tag in openings:
+            _, tag = yield from source.until(END_THINK)
+            if tag:
                 self._add_reasoning(source.take().rstrip())
             else:
-                self._end_unclosed_thought(source.take())
-        if mark:
+                self._end_unclosed_reasoning(source.take())
+        if tag:
             yield from source.expect(END_THINK)
             yield from _drop_with_space(source)
 
-    def _end_unclosed_thought(self, text: str) -> None:
-        """Only the calls that no more text follows were meant."""
+    def _end_unclosed_reasoning(self, text: str) -> None:
+        """Split reasoning that never closed. Only tool calls with no text after them are real tool calls."""
         assert self.call_format
-        rest = Source()
-        rest.text = text
-        rest.has_ended = True
+        rest = Source(text, has_ended=True)
         calls: list[ToolCall] = []
-        thought_len = 0
+        reasoning_len = 0
 
         def add_text(more: str) -> None:
-            nonlocal thought_len
+            nonlocal reasoning_len
             calls.clear()
-            thought_len = len(text) - len(rest.text)
+            reasoning_len = len(text) - len(rest.text)
 
         next(self._read_text_and_calls(rest, self.call_format, add_text, calls.extend), None)
-        self._add_reasoning(text[:thought_len] if calls else text)
+        self._add_reasoning(text[:reasoning_len] if calls else text)
         self._add_calls(calls)
 
     def _read_bare_calls(self) -> Reader[None]:
@@ -117,14 +133,14 @@ class Parser:
         add_text: Callable[[str], None],
         add_calls: Callable[[list[ToolCall]], None],
     ) -> Reader[None]:
-        while mark := (yield from source.pour(add_text, *call_format.openings)):
-            if mark in call_format.wrappers:
-                yield from source.expect(mark)
+        while tag := (yield from source.stream_until(add_text, *call_format.openings)):
+            if tag in call_format.wrappers:
+                yield from source.expect(tag)
             else:
                 try:
                     add_calls((yield from call_format.read(source, self.schemas)))
                 except ValueError:
-                    continue  # what was read of it is poured out as text
+                    continue  # the part that was read is then returned as text
             yield from _drop_with_space(source)
 
     def _add_reasoning(self, text: str) -> None:
@@ -138,25 +154,10 @@ class Parser:
 
 
 def _drop_with_space(source: Source) -> Reader[None]:
-    """Forget what has been read, and the whitespace that follows it."""
+    """Discard what has been read, and the whitespace that follows it."""
     source.take()
     yield from source.skip_space()
     source.take()
-
-
-# The table of call formats. A new one is a class in this folder, and an entry here.
-
-
-# The first that fits a template is taken: Qwen's XML and GLM's hold Hermes's sign too.
-FORMATS: dict[str, CallFormat] = {
-    "qwen3_xml": QwenXml(),
-    "glm45": Glm(),
-    "hermes": Hermes(),
-    "deepseek_v32": DeepSeekV32(),
-    "deepseek_v3": DeepSeekV3(),
-    "deepseek_v31": DeepSeekV31(),
-    "llama3_json": BARE,
-}
 
 
 def detect_call_format(template: str) -> CallFormat | None:

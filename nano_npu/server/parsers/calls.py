@@ -1,4 +1,4 @@
-"""What every format of tool calls shares."""
+"""The base class of the tool call formats, and the checks of a tool call's JSON."""
 
 import json
 import sys
@@ -13,39 +13,43 @@ Schemas = dict[str, Schema]  # the parameters of each tool, by its name
 
 
 class ToolCall(NamedTuple):
-    """A call as OpenAI's API gives it."""
+    """A tool call, as OpenAI's API returns it."""
 
     name: str
     arguments: str  # a JSON object
 
 
 class CallFormat(ABC):
-    """How a family of models writes a call: how to detect that, to read it, and to enforce it."""
+    """One syntax for tool calls: how to detect it, parse it and enforce it."""
 
-    signs: tuple[str, ...]  # together they give the format away in a chat template
-    start: str  # the marks around one call
+    signs: tuple[str, ...]  # a chat template that contains all these strings uses this format
+    start: str  # the tags around one tool call
     end: str
-    other_starts: tuple[str, ...] = ()  # what a call begins with if the model forgets `start`
-    wrappers: tuple[str, ...] = ()  # the marks before and after a group of calls, if any
+    other_starts: tuple[str, ...] = ()  # what a tool call begins with if the model omits `start`
+    wrappers: tuple[str, ...] = ()  # the tags before and after a group of tool calls, if any
 
     @abstractmethod
     def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
-        """Read from a start mark through the end mark.
+        """Read from a start tag through the end tag.
 
-        For what is no call, raise ValueError. The text before the source's position then stays content.
+        Raise ValueError if the text is not a tool call. The text before the source's position then becomes
+        content.
         """
 
     @abstractmethod
     def grammar(self, name: str, schema: Schema, strict: bool) -> str:
-        """Lark for what lies between the marks of a call to one tool. `schema` is an enforceable one."""
+        """Return the Lark grammar between the tags of one tool's call. `schema` comes from `enforceable`."""
 
     @property
     def openings(self) -> list[str]:
-        """Every mark that ends a run of text. The first is what calls properly begin with."""
+        """Every tag that ends plain text. The first is the one that well-formed tool calls begin with."""
         return [*self.wrappers[:1], self.start, *self.other_starts, *self.wrappers[1:]]
 
     def rules(self, grammars: list[str], several: bool) -> str:
-        """Lark rules whose `calls` follows the first opening. `grammars` has one for each tool."""
+        """Return Lark rules, where `calls` matches what follows the first opening.
+
+        Each tool has a grammar.
+        """
         calls = "call END"
         if several:
             calls += " (START call END)*"
@@ -56,7 +60,7 @@ class CallFormat(ABC):
         return "\n".join([f"calls: {calls}", one_of("call", grammars), *rules])
 
     def read_end(self, source: Source) -> Reader[None]:
-        """A model may leave out the end mark, if it stops there or begins another call."""
+        """Read the end tag. The model may omit it if the reply ends there, or another tool call begins."""
         if (yield from source.accept(self.end)) or (yield from source.peek(*self.openings)):
             return
         if not (yield from source.at_end()):
@@ -64,7 +68,7 @@ class CallFormat(ABC):
 
 
 def one_of(rule: str, grammars: list[str]) -> str:
-    """Lark rules for a choice among whole grammars."""
+    """Return Lark rules that match any one of `grammars`."""
     branches = {f"{rule}_{index}": nested(grammar) for index, grammar in enumerate(grammars)}
     return "\n".join([f"{rule}: {' | '.join(branches)}", *map(": ".join, branches.items())])
 
@@ -78,7 +82,10 @@ def load_json(text: str) -> Any:
 
 
 def _finite(number: str) -> float:
-    """JSON allows 1e999, but has no spelling for the infinity that Python makes of it."""
+    """Parse a number, clamped to the finite range.
+
+    Python reads 1e999 as infinity, which JSON cannot write.
+    """
     return max(-sys.float_info.max, min(float(number), sys.float_info.max))
 
 
@@ -87,7 +94,7 @@ def _refuse_constant(name: str) -> None:
 
 
 def make_call(name: Any, arguments: Any) -> ToolCall:
-    """Check what a model wrote. `arguments` is an object, or the JSON of one."""
+    """Check a parsed tool call. `arguments` is a dict, or the JSON text of one."""
     if isinstance(arguments, str):
         arguments = load_json(arguments)
     if not (name and isinstance(name, str) and isinstance(arguments, dict)):
@@ -100,5 +107,5 @@ def make_call(name: Any, arguments: Any) -> ToolCall:
 
 
 def _without_surrogates(text: str) -> str:
-    """A model can escape half of a pair, which could be neither sent to a client nor taken back."""
+    """Replace lone surrogates. A model can write one as an escape, but UTF-8 cannot encode it."""
     return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Calls as JSON objects, between tags or bare: `{"name": "f", "arguments": {"x": 1}}`."""
+"""The tool call formats whose arguments are one JSON object: Hermes, bare JSON, and DeepSeek V3 and V3.1."""
 
 from typing import Any
 
@@ -7,10 +7,15 @@ from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.text.grammars import json_value, literal
 from nano_npu.text.schemas import Schema
 
-_ARGUMENT_KEYS = ("arguments", "parameters")  # the second is Llama's word
+_ARGUMENT_KEYS = ("arguments", "parameters")  # Llama uses the second
 _LABEL_KEYS = {"name", "type", "id"}
 _COLON = "/: ?/"
 _COMMA = "/, ?/"
+
+_FENCE = "```"
+_DEEPSEEK_TAG = "<｜tool▁{}｜>"  # noqa: RUF001
+
+_SEPARATOR = _DEEPSEEK_TAG.format("sep")
 
 
 def _as_call(call: Any) -> ToolCall:
@@ -20,12 +25,15 @@ def _as_call(call: Any) -> ToolCall:
         if key in call:
             return make_call(call.get("name"), call[key])
     if call.keys() - _LABEL_KEYS:
-        raise ValueError("its arguments stand under other keys, and would be lost")
+        raise ValueError("its arguments are under other keys, and would be lost")
     return make_call(call.get("name"), {})
 
 
 def _object_grammar(name: str, schema: Schema, keys: tuple[str, ...], lead: str = "") -> str:
-    """Its terminals end where JSON's do, so that it can stand beside an answer in JSON."""
+    """Return the grammar of a JSON tool call.
+
+    Its terminals split like JSON's, so a JSON answer can coexist.
+    """
     any_key = " | ".join(map(_json_string, keys))
     name_field = f"{_json_string('name')} {_COLON} {_json_string(name)}"
     arguments_field = f"({any_key}) {_COLON} arguments"
@@ -34,12 +42,12 @@ def _object_grammar(name: str, schema: Schema, keys: tuple[str, ...], lead: str 
 
 
 def _json_string(text: str) -> str:
-    """Lark for `text` as JSON writes it, quotes included."""
+    """Return Lark for `text` as a JSON string, including the quotes."""
     return literal(literal(text))
 
 
 class Hermes(CallFormat):
-    """Qwen2.5's and Qwen3's way."""
+    """`<tool_call>{"name": "f", "arguments": {"x": 1}}</tool_call>`, as in Qwen2.5 and Qwen3."""
 
     signs = ("<tool_call>",)
     start = "<tool_call>"
@@ -54,7 +62,7 @@ class Hermes(CallFormat):
                 calls.append(_as_call(load_json((yield from source.json()))))
             yield from self.read_end(source)
         except ValueError:
-            source.position = after_start  # a string that was left open may have run into the next call
+            source.position = after_start  # an unclosed string may have run into the next tool call
             raise
         return calls
 
@@ -63,14 +71,17 @@ class Hermes(CallFormat):
 
 
 class Bare(CallFormat):
-    """With no marks, calls open the reply. It is Llama's way, and any model may take it for a forced call."""
+    """JSON without tags, at the start of the reply.
+
+    Llama uses it, and any model may for a forced tool call.
+    """
 
     signs = ('"parameters": ',)
     start = ""
     end = ""
 
     def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
-        """One call, alone or in a list. Only a tool's name and its arguments tell it from other JSON."""
+        """Read one tool call, alone or in a list. Only a tool's name and arguments show that JSON is one."""
         yield from source.accept("[", ",", ";")
         call = load_json((yield from source.json()))
         has_arguments = isinstance(call, dict) and any(key in call for key in _ARGUMENT_KEYS)
@@ -83,7 +94,7 @@ class Bare(CallFormat):
         return _object_grammar(name, schema, _ARGUMENT_KEYS)
 
     def rules(self, grammars: list[str], several: bool) -> str:
-        """Its rule is `bare_calls`, and has no opening."""
+        """Return Lark rules whose top rule is `bare_calls`. There is no opening tag."""
         calls = "bare_call"
         if several:
             calls += f' | "[" bare_call ({_COMMA} bare_call)* "]"'
@@ -92,26 +103,17 @@ class Bare(CallFormat):
 
 BARE = Bare()
 
-_FENCE = "```"
-
-
-def _mark(name: str) -> str:
-    return f"<｜tool▁{name}｜>"  # noqa: RUF001
-
-
-_SEPARATOR = _mark("sep")
-
 
 class DeepSeekV31(CallFormat):
-    """The name, a separator and the arguments."""
+    """The name, a separator and the arguments, between DeepSeek's special tokens."""
 
     signs: tuple[str, ...] = (_SEPARATOR,)
-    start = _mark("call▁begin")
-    end = _mark("call▁end")
-    wrappers = (_mark("calls▁begin"), _mark("calls▁end"))
+    start = _DEEPSEEK_TAG.format("call▁begin")
+    end = _DEEPSEEK_TAG.format("call▁end")
+    wrappers = (_DEEPSEEK_TAG.format("calls▁begin"), _DEEPSEEK_TAG.format("calls▁end"))
 
     def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
-        """It reads V3's way too."""
+        """Read a tool call in the format of V3.1 or V3."""
         yield from source.expect(self.start)
         after_start = source.position
         try:
@@ -125,7 +127,7 @@ class DeepSeekV31(CallFormat):
             yield from source.accept(_FENCE)
             yield from self.read_end(source)
         except ValueError:
-            source.position = after_start  # a string that was left open may have run into the next call
+            source.position = after_start  # an unclosed string may have run into the next tool call
             raise
         return [call]
 
@@ -134,7 +136,7 @@ class DeepSeekV31(CallFormat):
 
 
 class DeepSeekV3(DeepSeekV31):
-    """V3 and R1 put the name after the separator, and the arguments in a fence."""
+    """V3 and R1 put the name after the separator, and the arguments in a Markdown code block."""
 
     signs = (_SEPARATOR, f"{_FENCE}json")
 

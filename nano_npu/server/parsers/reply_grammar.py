@@ -1,4 +1,4 @@
-"""One grammar for a whole reply: an optional thought, and then text, calls or the formatted answer."""
+"""One grammar for an entire reply: optional reasoning, then text, tool calls or structured output."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -8,8 +8,8 @@ from nano_npu.server.parsers.json_calls import BARE
 from nano_npu.text.grammars import (
     GAP,
     MAX_GRAMMAR_LEN,
+    REASONING_RULES,
     THINK,
-    THOUGHT_RULES,
     find_problem,
     literal,
     nested,
@@ -32,27 +32,27 @@ class ToolSpec(NamedTuple):
 
 @dataclass
 class ReplyGrammar:
-    """What a reply may hold. `Parser` reads whatever this allows."""
+    """What a reply may contain. `Parser` can parse every reply that this grammar allows."""
 
     may_think: bool = False
-    thinking: bool = False  # whether the prompt ends inside a thought
+    thinking: bool = False  # whether the prompt ends inside <think>
     call_format: CallFormat = BARE
     tools: list[ToolSpec] = field(default_factory=list)
     must_call: bool = False
     several_calls: bool = False
-    answer: str | None = None  # the grammar of its text; None for any text
+    answer: str | None = None  # the grammar of the reply's text; None allows any text
 
     def lark(self) -> str:
-        """Raises ValueError for a tool that cannot be enforced."""
+        """Return the grammar. Raises ValueError for a tool that cannot be enforced."""
         bodies: list[str] = []
         rules = []
         if self.tools and self.call_format is not BARE:
             bodies.append("OPENING calls GAP?")
-            # Text may come before a call only if it could also be the whole reply.
+            # Text may come before a tool call only if that text alone would be a valid reply.
             before = GAP if self.must_call or self.answer else self._free_text()
             rules.append(f"OPENING: {before} {literal(self.call_format.openings[0])}")
             rules.append(self._call_rules(self.call_format))
-        # A model that is made to call may never have learnt its template's format.
+        # A model that is forced to call a tool may never have learnt its template's format.
         if self.tools and (self.call_format is BARE or self.must_call):
             bodies.append("bare_calls")
             rules.append(self._call_rules(BARE))
@@ -65,14 +65,14 @@ class ReplyGrammar:
             rules.append(f"TEXT: {self._free_text()}")
         reasoning = ""
         if self.thinking:
-            reasoning = "thought GAP?"
+            reasoning = "reasoning GAP?"
         elif self.may_think:
-            reasoning = "(think thought GAP?)?"
+            reasoning = "(think reasoning GAP?)?"
         start = f"start: {reasoning} ({' | '.join(bodies)})"
-        return "\n".join([start, THOUGHT_RULES, f"think[lazy]: {GAP} {literal(THINK)}", *rules])
+        return "\n".join([start, REASONING_RULES, f"think[lazy]: {GAP} {literal(THINK)}", *rules])
 
     def _free_text(self) -> str:
-        """Text in which the parser would find no call."""
+        """Return Lark for any text in which the parser would find no tool call."""
         if self.call_format is BARE:
             return text_not_opening_with(r"/\s*[\[,;]?\s*\{/")
         return text_without(self.call_format.openings)
@@ -106,8 +106,8 @@ def _tool_grammar(tool: ToolSpec, call_format: CallFormat) -> str:
 
 
 def _as_arguments(schema: Schema) -> Schema:
-    """Arguments are an object, and a tool expects no others than it lists, unless it says so."""
-    if schema.keys() - {"type"} == {"$ref", "$defs"}:  # pydantic's root for a model that holds itself
+    """Make the schema describe an object. By default, allow only the arguments that it lists."""
+    if schema.keys() - {"type"} == {"$ref", "$defs"}:  # pydantic's root for a recursive model
         target = resolve(schema["$ref"], schema)
         if isinstance(target, dict):
             schema = target | {"$defs": schema["$defs"]}

@@ -1,11 +1,12 @@
-"""A reply's text as it arrives, for readers that are written as if it were all there.
+"""A reply's text as it arrives, for readers that are written as if the text were complete.
 
 A reader is a generator: `yield` means "wait for more text", and `yield from` calls another reader. A reader
-goes on only when no further text could change its result, so how the reply was cut up never matters.
+continues only when no further text could change its result, so it does not matter how the reply was split.
 """
 
 import re
 from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import TypeVar
 
@@ -17,13 +18,13 @@ _INSIDE_STRING = re.compile(r'(?:[^"\\]+|\\.)*', re.DOTALL)
 _BETWEEN_BRACKETS_AND_STRINGS = re.compile(r"[\s\d,:.+\-Eaeflnrstu]*")  # the letters of true, false and null
 
 
+@dataclass
 class Source:
-    """The text that has not been given out yet, and a reader's position in it."""
+    """The text that has not been returned yet, and a reader's position in it."""
 
-    def __init__(self) -> None:
-        self.text = ""
-        self.position = 0
-        self.has_ended = False
+    text: str = ""
+    position: int = 0
+    has_ended: bool = False
 
     def take(self) -> str:
         """Remove the text before the position, and return it."""
@@ -37,49 +38,49 @@ class Source:
             yield
 
     def at_end(self) -> Reader[bool]:
-        """Skip whitespace, and say whether that was all."""
+        """Skip whitespace, and return whether the reply ends there."""
         yield from self.skip_space()
         return self.position == len(self.text)
 
-    def peek(self, *marks: str) -> Reader[str | None]:
-        """Which of `marks` comes next, after any whitespace."""
+    def peek(self, *tags: str) -> Reader[str | None]:
+        """Return the tag that comes next after any whitespace, or None if it is not one of `tags`."""
         start = self.position
-        mark = yield from self.accept(*marks)
+        tag = yield from self.accept(*tags)
         self.position = start
-        return mark
+        return tag
 
-    def accept(self, *marks: str) -> Reader[str | None]:
-        """The same, but it moves past the mark, if there is one."""
+    def accept(self, *tags: str) -> Reader[str | None]:
+        """Like `peek`, but also move past the tag."""
         start = self.position
         yield from self.skip_space()
         while True:
-            for mark in marks:
-                if self.text.startswith(mark, self.position):
-                    self.position += len(mark)
-                    return mark
-            if self.has_ended or not self._may_become(marks, self.position):
+            for tag in tags:
+                if self.text.startswith(tag, self.position):
+                    self.position += len(tag)
+                    return tag
+            if self.has_ended or not self._may_become(tags, self.position):
                 self.position = start
                 return None
             yield
 
-    def expect(self, *marks: str) -> Reader[None]:
-        if not (yield from self.accept(*marks)):
-            raise ValueError(f"{marks[0]} is missing")
+    def expect(self, *tags: str) -> Reader[None]:
+        if not (yield from self.accept(*tags)):
+            raise ValueError(f"{tags[0]} is missing")
 
-    def until(self, *marks: str) -> Reader[tuple[str, str | None]]:
-        """Move up to the first of `marks`, or else to the end. Returns the text before it, and the mark."""
+    def until(self, *tags: str) -> Reader[tuple[str, str | None]]:
+        """Move up to the first of `tags`, or else to the end. Returns the text before it, and the tag."""
         start = self.position
-        while not (mark := self._advance(marks)) and not self.has_ended:
+        while not (tag := self._advance(tags)) and not self.has_ended:
             yield
-        return self.text[start : self.position], mark
+        return self.text[start : self.position], tag
 
-    def pour(self, sink: Callable[[str], None], *marks: str) -> Reader[str | None]:
-        """The same, but it gives out the text as it comes, apart from whitespace that may touch a mark."""
-        num_held = 0  # characters of whitespace, which need no second look
+    def stream_until(self, sink: Callable[[str], None], *tags: str) -> Reader[str | None]:
+        """Like `until`, but pass the text to `sink` as it arrives. Whitespace before a tag is not passed."""
+        num_held = 0  # characters of buffered whitespace, which need not be scanned again
         while True:
-            mark = self._advance(marks)
+            tag = self._advance(tags)
             end = self.position
-            if mark or (marks and not self.has_ended):
+            if tag or (tags and not self.has_ended):
                 new_text = self.text[num_held:end].rstrip()
                 end = num_held + len(new_text) if new_text else 0
             if end:
@@ -88,12 +89,15 @@ class Source:
                 self.position -= end
                 sink(text)
             num_held = self.position
-            if mark or self.has_ended:
-                return mark
+            if tag or self.has_ended:
+                return tag
             yield
 
     def json(self) -> Reader[str]:
-        """The text of a JSON object, array or string. It stops at the first sign that this is none."""
+        """Return the text of a JSON object, array or string.
+
+        Raises ValueError as soon as it cannot be one.
+        """
         yield from self.skip_space()
         start = self.position
         depth = 0
@@ -129,25 +133,25 @@ class Source:
             self.position = match.end()
         return self.position < len(self.text)
 
-    def _advance(self, marks: Sequence[str]) -> str | None:
-        """Move up to the first mark, or else as far as no mark can begin."""
-        if marks and (match := _any_of(marks).search(self.text, self.position)):
+    def _advance(self, tags: Sequence[str]) -> str | None:
+        """Move up to the first tag. If there is none, stop where an incomplete tag might begin."""
+        if tags and (match := _any_of(tags).search(self.text, self.position)):
             self.position = match.start()
             return match[0]
-        longest = max(map(len, marks), default=0)
+        longest = max(map(len, tags), default=0)
         self.position = max(self.position, len(self.text) - longest)
         while self.position < len(self.text):
-            if not self.has_ended and self._may_become(marks, self.position):
+            if not self.has_ended and self._may_become(tags, self.position):
                 break
             self.position += 1
         return None
 
-    def _may_become(self, marks: Sequence[str], position: int) -> bool:
-        """Whether more text could turn the text from `position` into a mark."""
+    def _may_become(self, tags: Sequence[str], position: int) -> bool:
+        """Whether more text could turn the text from `position` into a tag."""
         num_left = len(self.text) - position
-        return any(num_left < len(mark) and mark.startswith(self.text[position:]) for mark in marks)
+        return any(num_left < len(tag) and tag.startswith(self.text[position:]) for tag in tags)
 
 
 @lru_cache
-def _any_of(marks: tuple[str, ...]) -> re.Pattern[str]:
-    return re.compile("|".join(map(re.escape, marks)))
+def _any_of(tags: tuple[str, ...]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, tags)))

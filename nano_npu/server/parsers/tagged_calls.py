@@ -1,4 +1,4 @@
-"""What the formats with a pair of tags for each argument share: reading and enforcing the arguments."""
+"""The tool call formats that put each argument between tags: Qwen's XML, GLM and DeepSeek V3.2."""
 
 import re
 from abc import abstractmethod
@@ -21,33 +21,36 @@ from nano_npu.text.grammars import (
 from nano_npu.text.schemas import Schema, with_definitions
 
 _ROOT_KEYWORDS = {"type", "properties", "required", "additionalProperties", "$defs"}
-_WORD = re.compile(r'[^<>"\s]+( [^<>"\s]+)*')  # a name or a key that no tag can be confused with
+_WORD = re.compile(r'[^<>"\s]+( [^<>"\s]+)*')  # a name or key that cannot be confused with a tag
 _NOT_LIKE_JSON = text_not_opening_with(r'/\s*["\[{]/')  # no string, array or object
 _NOT_LIKE_BRACKETS = text_not_opening_with(r"/\s*[\[{]/")
 _ANY_KEY = "/[a-zA-Z0-9_.-]+/"
 
+_DSML = "｜DSML｜"  # noqa: RUF001
+
 
 class TaggedFormat(CallFormat):
-    """A name, and then for each argument `key_start`, its key, some more marks, its value and `value_end`."""
+    """A tool's name, then for each argument: `key_start`, the key, more tags, the value and `value_end`."""
 
     key_start: str
     value_end: str
-    arguments_end: str  # the mark after the last argument
-    padding = ""  # what stands on both sides of a value
+    arguments_end: str  # the tag after the last argument
+    padding = ""  # the text on both sides of a value
+    has_string_flag = False  # whether a tag says if a value is a string
     prints_python = False  # whether its template writes `True` for `true`
 
     @abstractmethod
     def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
-        """Read from after `key_start` up to the value. Returns the key, and whether a string is promised."""
+        """Read from after `key_start` up to the value. Returns the key, and whether a tag says "string"."""
 
     @abstractmethod
     def after_key(self, is_string: bool) -> str:
-        """Lark for the marks between a key and its value."""
+        """Return Lark for the tags between a key and its value."""
 
     # Reading
 
     def read_word(self, source: Source, end: str) -> Reader[str]:
-        """A name or a key, which lies on one line and holds no tag."""
+        """Read a name or a key, which must be on one line and contain no tag."""
         word, _ = yield from source.until(end[0], "\n", "<")
         yield from source.expect(end)
         if not word.strip():
@@ -60,6 +63,8 @@ class TaggedFormat(CallFormat):
             key, is_string = yield from self.read_key(source)
             parameter = Parameter(key, tool)
             if not is_string:
+                if self.has_string_flag:  # the tag says "not a string", so 12 is a number if one is allowed
+                    parameter.takes_any_string = False
                 with suppress(ValueError):
                     arguments[key] = yield from self._read_json(source, parameter)
                     continue
@@ -85,24 +90,27 @@ class TaggedFormat(CallFormat):
             raise
 
     def _read_text(self, source: Source, tool: Schema, given: Container[str]) -> Reader[str]:
-        """A value may quote a mark, or lack its closing tag. So what follows a mark gives its meaning."""
+        """Read an unquoted value.
+
+        It may contain a tag or lack its closing tag, so check what follows each tag.
+        """
         start = source.position
         while True:
-            _, mark = yield from source.until(self.value_end, self.key_start, self.arguments_end, self.end)
-            if not mark:
+            _, tag = yield from source.until(self.value_end, self.key_start, self.arguments_end, self.end)
+            if not tag:
                 raise ValueError("the reply was cut short")
             end = source.position
-            source.position += len(mark)
-            if mark == self.key_start:
+            source.position += len(tag)
+            if tag == self.key_start:
                 is_over = yield from self._begins_argument(source, tool, given)
             else:
-                is_over = yield from self._is_followed_as_usual(source, mark)
-            source.position = end + len(mark)
+                is_over = yield from self._is_followed_as_usual(source, tag)
+            source.position = end + len(tag)
             if is_over:
                 break
 
         text = source.text[start:end]
-        if mark == self.value_end and not (self.start in text and self.key_start in text):
+        if tag == self.value_end and not (self.start in text and self.key_start in text):
             return text
         if any(other in text for other in (self.value_end, *self.openings)):
             raise ValueError("a value runs into another call, or quotes one")
@@ -110,7 +118,7 @@ class TaggedFormat(CallFormat):
         return text
 
     def _begins_argument(self, source: Source, tool: Schema, given: Container[str]) -> Reader[bool]:
-        """Whether the `key_start` just passed is a tag, so that the value before it was left open."""
+        """Whether the `key_start` just read begins a new argument, meaning the last value was not closed."""
         begins_line = source.text.endswith(f"\n{self.key_start}", 0, source.position)
         try:
             key, _ = yield from self.read_key(source)
@@ -120,18 +128,18 @@ class TaggedFormat(CallFormat):
             raise ValueError("a value is left open, and then given again")
         return key not in given and (begins_line or Parameter(key, tool).is_declared)
 
-    def _is_followed_as_usual(self, source: Source, mark: str) -> Reader[bool]:
+    def _is_followed_as_usual(self, source: Source, tag: str) -> Reader[bool]:
         followers = self.openings
-        if mark == self.value_end:
+        if tag == self.value_end:
             followers = [self.key_start, self.arguments_end, self.end]
-        elif mark != self.end:
+        elif tag != self.end:
             followers = [self.end, *self.openings]
         return bool((yield from source.peek(*followers))) or (yield from source.at_end())
 
     # Enforcing
 
     def arguments_grammar(self, head: str, schema: Schema, strict: bool, tail: str = "") -> str:
-        """The arguments come in the schema's order. `head` and `tail` are terminals around them."""
+        """Return a grammar for the arguments, in the schema's order. `head` and `tail` are terminals."""
         properties = schema.get("properties", {})
         required = dict.fromkeys(schema.get("required", ()))
         others = schema.get("additionalProperties", True)
@@ -165,7 +173,7 @@ class TaggedFormat(CallFormat):
         return "\n".join([f"start: HEAD {' '.join(order)}", f"HEAD: {head}", *rules])
 
     def _argument(self, key: str, schema: Any, tool: Schema, strict: bool) -> list[str]:
-        """A grammar for each way to write one argument: as a string, and as JSON."""
+        """Return a grammar for each way to write one argument: as a string, and as JSON."""
         try:
             strings, others = split_by_type(schema, tool)
             text = " | ".join(f"({string_terminal(string)})" for string in strings)
@@ -174,9 +182,9 @@ class TaggedFormat(CallFormat):
                 raise
             return [self._string_argument(key, ANY_TEXT)]
 
-        if strings and self.after_key(True) == self.after_key(False):
-            text, others = _told_apart(text, strings, others)
-        if others == [{}] and not strings:  # it may be anything, and every text reads as something
+        if strings and not self.has_string_flag:
+            text, others = _disambiguate(text, strings, others)
+        if others == [{}] and not strings:  # any value is allowed, and any text parses as some value
             strings = others
             text = _NOT_LIKE_JSON
         grammars = []
@@ -191,8 +199,8 @@ class TaggedFormat(CallFormat):
         return grammars
 
     def _string_argument(self, key: str, text: str) -> str:
-        marks = [self.value_end, self.key_start, self.arguments_end, self.end]
-        value = f"(({text}) & {text_without(marks)}) {literal(self.padding + self.value_end)}"
+        tags = [self.value_end, self.key_start, self.arguments_end, self.end]
+        value = f"(({text}) & {text_without(tags)}) {literal(self.padding + self.value_end)}"
         return f"start: KEY VALUE\nKEY: {self._key(key, is_string=True)}\nVALUE: {value}"
 
     def _key(self, key: str, is_string: bool) -> str:
@@ -200,14 +208,14 @@ class TaggedFormat(CallFormat):
 
 
 def checked_word(text: str) -> str:
-    """A name or a key, if it can stand inside a tag."""
+    """Return a name or a key, or raise ValueError if it cannot be written inside a tag."""
     if not _WORD.fullmatch(text):
-        raise ValueError(f"the name {text!r:.80} cannot be written in this model's calls")
+        raise ValueError(f"the name {text!r:.80} cannot be written in this model's tool calls")
     return text
 
 
-def _told_apart(text: str, strings: list[Schema], others: list[Schema]) -> tuple[str, list[Schema]]:
-    """Where no tag says which a value is, narrow strings and JSON so that `Parameter.read` agrees."""
+def _disambiguate(text: str, strings: list[Schema], others: list[Schema]) -> tuple[str, list[Schema]]:
+    """Narrow the strings and the JSON values, so that `Parameter.read` can tell them apart without a tag."""
     types = {name for other in others for name in other.get("type", ())}
     if types & {"array", "object"} or any("type" not in other for other in others):
         text = f"({text}) & {_NOT_LIKE_BRACKETS}"
@@ -224,11 +232,11 @@ def _told_apart(text: str, strings: list[Schema], others: list[Schema]) -> tuple
     return text, others
 
 
-# Calls as Qwen3.5 and Qwen3-Coder write them, in XML. Earlier Qwens write JSON; see `json_calls`.
-
-
 class QwenXml(TaggedFormat):
-    """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`"""
+    """`<tool_call><function=f><parameter=x>1</parameter></function></tool_call>`
+
+    Qwen3.5 and Qwen3-Coder use this format. Earlier Qwen models use `json_calls.Hermes`.
+    """
 
     name_start = "<function="
     signs = (name_start,)
@@ -242,12 +250,12 @@ class QwenXml(TaggedFormat):
     prints_python = True
 
     def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
-        is_marked = yield from source.accept(self.start)
+        has_start_tag = yield from source.accept(self.start)
         yield from source.expect(self.name_start)
         calls = []
         while True:  # models put several functions in one block
             name = yield from self.read_word(source, ">")
-            if not is_marked and name not in schemas:
+            if not has_start_tag and name not in schemas:
                 raise ValueError("text that only looks like a call")
             arguments = yield from self.read_arguments(source, schemas.get(name, {}))
             calls.append(make_call(name, arguments))
@@ -268,11 +276,11 @@ class QwenXml(TaggedFormat):
         return self.arguments_grammar(head, schema, strict, tail=f"{GAP} {literal(self.arguments_end)}")
 
 
-# Calls as GLM writes them since 4.5.
-
-
 class Glm(TaggedFormat):
-    """`<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`, with line breaks up to 4.6."""
+    """`<tool_call>f<arg_key>x</arg_key><arg_value>1</arg_value></tool_call>`
+
+    GLM uses this format since 4.5. Up to 4.6, it has line breaks between the tags.
+    """
 
     signs = ("<arg_key>",)
     start = "<tool_call>"
@@ -291,7 +299,7 @@ class Glm(TaggedFormat):
         if name not in schemas and not (yield from source.peek(self.key_start)):
             raise ValueError("text that only looks like a call")
         arguments = yield from self.read_arguments(source, schemas.get(name, {}))
-        yield from source.expect(self.end)  # without it, more arguments may have been meant
+        yield from source.expect(self.end)  # without this tag, the arguments may be incomplete
         return [make_call(name, arguments)]
 
     def read_key(self, source: Source) -> Reader[tuple[str, bool]]:
@@ -306,12 +314,6 @@ class Glm(TaggedFormat):
         return self.arguments_grammar(literal(checked_word(name)), schema, strict)
 
 
-# Calls as DeepSeek writes them: JSON between special tokens up to V3.1, and tags since V3.2.
-
-
-_DSML = "｜DSML｜"  # noqa: RUF001
-
-
 class DeepSeekV32(TaggedFormat):
     """`<invoke name="f"><parameter name="x" string="false">1</parameter></invoke>`, each tag with `_DSML`."""
 
@@ -322,13 +324,14 @@ class DeepSeekV32(TaggedFormat):
     key_start = f'<{_DSML}parameter name="'
     value_end = f"</{_DSML}parameter>"
     arguments_end = end
+    has_string_flag = True
 
     def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
         yield from source.expect(self.start)
         name = yield from self.read_word(source, '"')
         yield from source.expect(">")
         arguments = yield from self.read_arguments(source, schemas.get(name, {}))
-        yield from source.expect(self.end)  # without it, more arguments may have been meant
+        yield from source.expect(self.end)  # without this tag, the arguments may be incomplete
         return [make_call(name, arguments)]
 
     def read_key(self, source: Source) -> Reader[tuple[str, bool]]:

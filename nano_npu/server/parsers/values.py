@@ -1,4 +1,4 @@
-"""Arguments that are written one by one, with strings unquoted: reading a value, and its grammar."""
+"""Parsing and grammars for the value of one argument, in the formats that write strings without quotes."""
 
 import ast
 from contextlib import suppress
@@ -31,7 +31,7 @@ _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}  # as templates
 
 
 class Parameter:
-    """What a tool's schema says of one argument. Only that can tell the string "1" from the number 1."""
+    """One argument's part of a tool's schema. Only the schema can tell the string "1" from the number 1."""
 
     def __init__(self, key: str, tool: Schema) -> None:
         declared = [properties_of(part)[key] for part in parts(tool, tool) if key in properties_of(part)]
@@ -52,13 +52,13 @@ class Parameter:
 
     @property
     def json_openers(self) -> list[str]:
-        """The first characters of a value that is JSON, in whose strings a mark means nothing."""
+        """The characters that begin a JSON value. Tags inside its strings are ordinary text."""
         if "string" not in self.types:
             return ["[", "{", '"']
         return [opener for opener, name in (("[", "array"), ("{", "object")) if name in self.types]
 
     def read(self, text: str) -> Any:
-        """Raises ValueError rather than give a string where the schema allows none."""
+        """Parse a value. Raises ValueError if it is a string and the schema allows no string."""
         if text in self.listed_strings:
             return text
         try:
@@ -81,7 +81,7 @@ class Parameter:
 
 
 def _stated_types(schema: Schema) -> set[str]:
-    """Those that it names, narrowed to those of its listed values."""
+    """Return the types that the schema names, narrowed to the types of its `enum` or `const` values."""
     named = {name for name in type_names(schema) if name in TYPES}
     listed = {_TYPE_OF[type(value)] for value in listed_values(schema)}
     if not named:
@@ -93,7 +93,7 @@ def _stated_types(schema: Schema) -> set[str]:
 
 
 def _load(text: str) -> Any:
-    """JSON, or the Python that models write in its place."""
+    """Parse JSON, or a Python literal, which models sometimes write instead."""
     with suppress(ValueError):
         return load_json(text)
     if text in _PYTHON_CONSTANTS:
@@ -105,7 +105,7 @@ def _load(text: str) -> Any:
 
 
 def split_by_type(schema: Any, tool: Schema) -> tuple[list[Schema], list[Schema]]:
-    """The alternatives of an enforceable schema: those that are strings, and the others."""
+    """Split the alternatives of an enforceable schema into strings and other types."""
     strings: list[Schema] = []
     others: list[Schema] = []
     waiting = [schema]
@@ -134,7 +134,7 @@ def split_by_type(schema: Any, tool: Schema) -> tuple[list[Schema], list[Schema]
 
 
 def _inner_branches(schema: Schema, tool: Schema) -> list[Any] | None:
-    """The schemas that this one is a choice among, each with its other keywords. None if it is no choice."""
+    """Return the schema's alternatives, each merged with its other keywords, or None if it has none."""
     if "$ref" in schema:
         keyword = "$ref"
         branches = [resolve(schema[keyword], tool)]
@@ -147,13 +147,13 @@ def _inner_branches(schema: Schema, tool: Schema) -> list[Any] | None:
         return None
 
     if not any("string" in _stated_types(part) for part in parts(schema, tool)):
-        return None  # it can stay whole, as JSON
+        return None  # no need to split it: all its values are written as JSON
     rest = {key: value for key, value in schema.items() if key != keyword}
     return [_both(rest, branch) for branch in branches]
 
 
 def _both(schema: Schema, other: Any) -> Any:
-    """A schema for the values that fit both."""
+    """Return a schema for the values that fit both schemas."""
     if other is True:
         return schema
     if other is False:
@@ -167,7 +167,7 @@ def _both(schema: Schema, other: Any) -> Any:
 
 
 def string_terminal(schema: Schema) -> str:
-    """Lark for the unquoted strings that fit a schema."""
+    """Return Lark for the unquoted strings that fit a schema."""
     if "allOf" in schema:
         raise ValueError("allOf for a string cannot be enforced in this call format")
     conditions = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]

@@ -27,9 +27,7 @@ async def chat(service: Service, request: Request) -> Response:
 def make_job(jobs: JobMaker, body: ChatBody) -> Job:
     if body.top_logprobs and not body.logprobs:
         raise ValueError("top_logprobs needs logprobs set to true")
-    logprobs = None
-    if body.logprobs:
-        logprobs = body.top_logprobs or 0
+    logprobs = (body.top_logprobs or 0) if body.logprobs else None
     params = jobs.sampling_params(body, num_prompts=1, max_tokens=body.max_tokens, logprobs=logprobs)
 
     chat, parser = jobs.conversations.prepare(body, params)
@@ -37,7 +35,7 @@ def make_job(jobs: JobMaker, body: ChatBody) -> Job:
 
 
 class ReplyReader:
-    """Splits one sequence's text into reasoning, content and as many calls as the request allows."""
+    """Splits one sequence's text into reasoning, content and as many tool calls as the request allows."""
 
     def __init__(self, job: Job) -> None:
         assert job.parser
@@ -65,10 +63,10 @@ class ChatChoice(Choice):
         self.reader = ReplyReader(job)
 
     def stream_chunks(self, text: str) -> list[Json]:
-        """A choice opens with its role alone, and ends with its finish_reason alone.
+        """Send the role in a first chunk of its own, and the finish_reason in a last chunk of its own.
 
-        OpenAI's client depends on both. It counts the logprobs of a choice's first chunk twice, and
-        never announces the end of a call that shares a chunk with the finish_reason.
+        OpenAI's client needs both. It counts the logprobs of a choice's first chunk twice. It also never
+        reports the end of a tool call that shares a chunk with the finish_reason.
         """
         is_first = self.is_first_chunk
         chunk = self.chunk(text)
@@ -80,7 +78,7 @@ class ChatChoice(Choice):
         return chunks
 
     def _split_off(self, chunk: Json, keys: tuple[str, ...], delta: Json) -> Json:
-        """A chunk without tokens, which takes these keys' values away from `chunk`."""
+        """Move the values of `keys` from `chunk` into a new chunk that has no tokens."""
         part: Json = {"index": self.index, "delta": delta, "logprobs": None, **dict.fromkeys(_FINISH_KEYS)}
         if self.body.return_token_ids:
             part |= {"token_ids": [], "prompt_token_ids": None}
@@ -105,7 +103,7 @@ class ChatChoice(Choice):
         message: Json = {}
         if not self.body.stream:
             message["role"] = "assistant"
-        if delta.reasoning:  # clients know it by either name
+        if delta.reasoning:  # some clients read one name, and some the other
             message["reasoning"] = delta.reasoning
             message["reasoning_content"] = delta.reasoning
         for index, call in enumerate(delta.calls, start=self.reader.num_calls - len(delta.calls)):
@@ -135,15 +133,15 @@ class ChatChoice(Choice):
 
 
 class ChatReply(ChoicesReply):
-    """A whole one repeats the prompt's fields at its top level, where vLLM puts them in a chat."""
+    """A chat's reply. A non-streaming one repeats the prompt's fields at its top level, as vLLM does."""
 
     choice_class = ChatChoice
     id_prefix = "chatcmpl"
-    whole_object = "chat.completion"
+    final_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def whole(self) -> Json:
-        reply = super().whole()
+    def final_json(self) -> Json:
+        reply = super().final_json()
         first_choice = reply["choices"][0]
         for key in _PROMPT_KEYS:
             if key in first_choice:

@@ -41,7 +41,7 @@ def make_job(jobs: JobMaker, body: CompletionBody) -> Job:
 
 
 class TextChoice(Choice):
-    """Plain text, after its prompt if that is echoed, with logprobs as a table of parallel lists."""
+    """A text completion, after its prompt if `echo` is set. Logprobs are a table of parallel lists."""
 
     def __init__(self, index: int, completion: Completion, job: Job) -> None:
         super().__init__(index, completion, job)
@@ -68,7 +68,7 @@ class TextChoice(Choice):
         special_ids = self.tokenizer.special_ids
         table: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
         if self._echoes_now:
-            # Those that the tokenizer added, such as BOS.
+            # The special tokens that the tokenizer added, such as BOS.
             hidden = frozenset(token for token in special_ids if self._token_name(token) not in self.echo)
             self._add_rows(table, completion.prompt_token_ids, completion.prompt_logprobs or (), hidden)
             self.text_offset = len(self.echo)
@@ -83,9 +83,9 @@ class TextChoice(Choice):
         logprobs: Sequence[Logprobs | None],
         hidden: frozenset[int],
     ) -> None:
-        """A row for each token. The `hidden` ones take no room in the text."""
+        """Add a row for each token. The `hidden` tokens do not advance `text_offset`."""
         for token, candidates in zip(token_ids, logprobs, strict=True):
-            token_logprob = None  # nothing predicts a prompt's first token
+            token_logprob = None  # a prompt's first token has no logprob
             top_logprobs = None
             if candidates is not None:
                 token_logprob = json_logprob(candidates, token)
@@ -101,4 +101,4 @@ class TextChoice(Choice):
 class TextReply(ChoicesReply):
     choice_class = TextChoice
     id_prefix = "cmpl"
-    whole_object = chunk_object = "text_completion"
+    final_object = chunk_object = "text_completion"

@@ -1,4 +1,4 @@
-"""The routes that never reach the engine: health, metrics, the list of models, and vLLM's tokenizer routes."""
+"""The routes that generate nothing: health, metrics, the list of models, and vLLM's tokenizer routes."""
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request

@@ -34,28 +34,28 @@ def make_job(jobs: JobMaker, body: ResponsesBody) -> Job:
 
 
 class Output:
-    """The items of a response as they grow, and the events that tell a stream of each change."""
+    """Builds the items of a response, and the stream events that report each change."""
 
     def __init__(self) -> None:
-        self.items: list[Json] = []  # the finished ones
-        self.events: list[Json] = []  # those not sent yet
+        self.items: list[Json] = []  # the finished items
+        self.events: list[Json] = []  # the events that have not been sent yet
         self._open: Json | None = None  # the item that is being written
         self._pieces: list[str] = []  # its text so far
-        self.has_answer = False  # a message or a call
+        self.has_answer = False  # whether there is a message or a tool call
 
     def add_text(self, item_type: str, text: str) -> None:
         """`item_type` is "reasoning" or "message"."""
         if self._open is None or self._open["type"] != item_type:
             self._start_text(item_type)
         self._pieces.append(text)
-        self._tell_text("delta", delta=text)
+        self._emit_text("delta", delta=text)
 
     def add_call(self, call: ToolCall) -> None:
-        """A call comes whole, so it opens and closes at once."""
+        """Add a tool call. It arrives complete, so its item opens and closes at once."""
         self.end_text()
         self._start("fc", type="function_call", call_id=new_call_id(), name=call.name, arguments="")
-        self._tell("function_call_arguments.delta", delta=call.arguments)
-        self._tell("function_call_arguments.done", name=call.name, arguments=call.arguments)
+        self._emit("function_call_arguments.delta", delta=call.arguments)
+        self._emit("function_call_arguments.done", name=call.name, arguments=call.arguments)
         self._end("completed", arguments=call.arguments)
 
     def end_text(self, status: str = "completed") -> None:
@@ -63,8 +63,8 @@ class Output:
             return
         text = "".join(self._pieces)
         self._pieces = []
-        self._tell_text("done", text=text)
-        self._tell("content_part.done", content_index=0, part=self._part(text))
+        self._emit_text("done", text=text)
+        self._emit("content_part.done", content_index=0, part=self._part(text))
         self._end(status, content=[self._part(text)])
 
     def _start_text(self, item_type: str) -> None:
@@ -73,17 +73,17 @@ class Output:
             self._start("rs", type="reasoning", summary=[], content=[])
         else:
             self._start("msg", type="message", role="assistant", content=[])
-        self._tell("content_part.added", content_index=0, part=self._part(""))
+        self._emit("content_part.added", content_index=0, part=self._part(""))
 
     def _start(self, id_prefix: str, **fields: Any) -> None:
         self._open = {"id": f"{id_prefix}_{uuid.uuid4().hex}", "status": "in_progress", **fields}
-        self._tell_item("added", self._open)
+        self._emit_item("added", self._open)
         if self._open["type"] != "reasoning":
             self.has_answer = True
 
     def _end(self, status: str, **fields: Any) -> None:
-        item = self._item | {"status": status, **fields}  # a copy, as an unsent event may hold the open one
-        self._tell_item("done", item)
+        item = self._item | {"status": status, **fields}  # a copy: an unsent event may hold the open item
+        self._emit_item("done", item)
         self.items.append(item)
         self._open = None
 
@@ -97,23 +97,23 @@ class Output:
             return {"type": "reasoning_text", "text": text}
         return {"type": "output_text", "text": text, "annotations": []}
 
-    def _tell_item(self, change: str, item: Json) -> None:
+    def _emit_item(self, change: str, item: Json) -> None:
         name = f"response.output_item.{change}"
         self.events.append({"type": name, "output_index": len(self.items), "item": item})
 
-    def _tell_text(self, change: str, **fields: Any) -> None:
+    def _emit_text(self, change: str, **fields: Any) -> None:
         if self._item["type"] == "reasoning":
-            self._tell(f"reasoning_text.{change}", content_index=0, **fields)
+            self._emit(f"reasoning_text.{change}", content_index=0, **fields)
         else:
-            self._tell(f"output_text.{change}", content_index=0, logprobs=[], **fields)
+            self._emit(f"output_text.{change}", content_index=0, logprobs=[], **fields)
 
-    def _tell(self, change: str, **fields: Any) -> None:
+    def _emit(self, change: str, **fields: Any) -> None:
         place = {"output_index": len(self.items), "item_id": self._item["id"]}
         self.events.append({"type": f"response.{change}", **place, **fields})
 
 
 class ResponsesReply(Reply):
-    """Sends a generation's one sequence, whole or as a stream of named events."""
+    """Sends a generation's one sequence, as one object or as a stream of named events."""
 
     def __init__(self, service: Service, generation: Generation) -> None:
         super().__init__(service, generation)
@@ -137,7 +137,7 @@ class ResponsesReply(Reply):
             "incomplete_details": None,
         }
 
-    def whole(self) -> Json:
+    def final_json(self) -> Json:
         self._read(self.completion.text)
         return self._finished()
 
@@ -157,7 +157,7 @@ class ResponsesReply(Reply):
         return events
 
     def error_events(self, error: ApiError) -> str:
-        """Some clients watch the response's status. OpenAI's raises only at an event with an `error`."""
+        """Send two events. Some clients read the response's status, but OpenAI's client needs an `error`."""
         cause = {"code": "server_error", "message": str(error)}
         failed = self.head | {"status": "failed", "error": cause, "output": self.output.items}
         events = self._status_event("failed", failed)
@@ -178,7 +178,7 @@ class ResponsesReply(Reply):
             self.output.add_call(call)
         if not final:
             return
-        if self._status == "completed" and not self.output.has_answer:  # an agent would only ask again
+        if self._status == "completed" and not self.output.has_answer:  # or an agent would ask again
             self.output.add_text("message", "")
         self.output.end_text(self._status)
 
@@ -203,12 +203,12 @@ class ResponsesReply(Reply):
         }
 
     def _num_reasoning_tokens(self) -> int:
-        """Those up to the end of the thought, its marks included."""
+        """Count the tokens up to the end of the reasoning, including its tags."""
         if not any(item["type"] == "reasoning" for item in self.output.items):
             return 0
         pieces = [self.completion.tokenizer.token_bytes(token) for token in self.completion.token_ids]
-        thought, mark, _ = b"".join(pieces).partition(END_THINK.encode())
-        if not mark:
+        reasoning, tag, _ = b"".join(pieces).partition(END_THINK.encode())
+        if not tag:
             return len(pieces)
         token_ends = list(accumulate(map(len, pieces)))
-        return bisect_left(token_ends, len(thought + mark)) + 1
+        return bisect_left(token_ends, len(reasoning + tag)) + 1

@@ -1,4 +1,4 @@
-"""The body of `/v1/responses`, and the chat that it stands for."""
+"""The body of `/v1/responses`, and its conversion to a chat request."""
 
 from typing import Any, ClassVar, Literal
 
@@ -28,7 +28,7 @@ _CHAT_ONLY = "it belongs to /v1/chat/completions"
 
 
 class FunctionTool(Function):
-    """An entry of `tools`, or a `tool_choice` that names one. Unlike a chat's, it is flat."""
+    """An entry of `tools`, or a `tool_choice` that names one. Unlike a chat's tool, it is not nested."""
 
     type: Literal["function"]
 
@@ -47,7 +47,7 @@ class FunctionTool(Function):
 
 
 class AllowedFunctions(Strict):
-    """A `tool_choice` that narrows the tools."""
+    """A `tool_choice` that allows only some of the tools."""
 
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
@@ -59,7 +59,7 @@ class AllowedFunctions(Strict):
 
 
 class TextFormat(Strict):
-    """A chat's `response_format`, flat."""
+    """Like a chat's `response_format`, but not nested."""
 
     type: Literal["text", "json_object", "json_schema"] = "text"
     name: str | None = None
@@ -84,10 +84,10 @@ class TextOptions(Strict):
 
 
 class ReasoningOptions(Strict):
-    """Whether to think."""
+    """Whether the model reasons before it answers."""
 
     effort: ReasoningEffort | None = None
-    summary: str | None = None  # the thought itself is returned, and never a summary
+    summary: str | None = None  # ignored: the reasoning itself is returned, and never a summary
 
 
 class ResponsesBody(Body, SamplingFields, Labels):
@@ -119,8 +119,8 @@ class ResponsesBody(Body, SamplingFields, Labels):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     max_output_tokens: int | None = Field(default=None, ge=1)
     stream: bool = False
-    stream_options: StreamOptions | None = None  # usage always comes
-    include: Items[str] = Field(default_factory=list)  # mostly the results of tools that never run here
+    stream_options: StreamOptions | None = None  # ignored: usage is always sent
+    include: Items[str] = Field(default_factory=list)  # mostly asks for results of hosted tools
 
     @property
     def has_images(self) -> bool:
@@ -164,15 +164,18 @@ class ResponsesBody(Body, SamplingFields, Labels):
 
 
 def _add_item(messages: list[Json], item: Json) -> None:
-    """A turn's thought, text and calls are separate items here, and one message in a chat."""
+    """Add one input item.
+
+    A turn's reasoning, text and tool calls are separate items, but one chat message.
+    """
     kind = item.get("type") or "message"
     if kind == "message" and item.get("role") == "assistant":
         _add_answer(messages, _text_of(item.get("content")))
     elif kind == "message":
         messages.append({"role": item.get("role"), "content": _content(item.get("content"))})
     elif kind == "reasoning":
-        if thought := _text_of(item.get("content") or item.get("summary") or ""):
-            messages.append({"role": "assistant", "reasoning": thought})
+        if reasoning := _text_of(item.get("content") or item.get("summary") or ""):
+            messages.append({"role": "assistant", "reasoning": reasoning})
     elif kind == "function_call":
         function = {"name": _string(item, "name"), "arguments": _string(item, "arguments")}
         call = {"id": _string(item, "call_id"), "type": "function", "function": function}
@@ -188,7 +191,7 @@ def _add_item(messages: list[Json], item: Json) -> None:
 
 
 def _open_turn(messages: list[Json]) -> Json:
-    """The assistant's message that the next item belongs to."""
+    """Return the assistant's message that the next item belongs to, adding one if needed."""
     if not messages or messages[-1]["role"] != "assistant":
         messages.append({"role": "assistant"})
     return messages[-1]
@@ -199,7 +202,7 @@ def _add_answer(messages: list[Json], text: str) -> None:
     part = {"type": "text", "text": text}
     if "content" in turn and "tool_calls" not in turn:  # two messages in a row
         messages.append({"role": "assistant", "content": [part]})
-    else:  # text may come before a turn's calls and after them
+    else:  # text may come before and after a turn's tool calls
         turn.setdefault("content", []).append(part)
 
 
@@ -223,7 +226,7 @@ def _part(part: Json) -> Json:
 
 
 def _text_of(content: Any) -> str:
-    """What the model wrote."""
+    """Return the text of an assistant's item."""
     parts = _content(content)
     if isinstance(parts, str):
         return parts

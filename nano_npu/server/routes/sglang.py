@@ -1,4 +1,4 @@
-"""SGLang's routes: `/generate`, facts about the model and the server, and flushing the prefix cache."""
+"""SGLang's routes: `/generate`, information on the model and the server, and flushing the prefix cache."""
 
 import json
 import uuid
@@ -53,14 +53,14 @@ class GenerateBody(Body):
         "video_data": "send its frames as image_data",
         "audio_data": "remove it",
         "token_ids_logprob": "use top_logprobs_num",
-        "session_params": "send the whole prompt; the prefix cache finds what it has seen",
+        "session_params": "send the whole prompt; the prefix cache avoids recomputing it",
         **dict.fromkeys(SamplingBody.model_fields.keys() | {"max_tokens"}, "put it in sampling_params"),
     }
 
     text: str | Items[str] | None = None
     input_ids: list[Any] | None = None
     image_data: str | Items[str] | None = None
-    modalities: Items[str] | None = None  # in SGLang, a hint at what image_data holds
+    modalities: Items[str] | None = None  # ignored; in SGLang, it says what image_data holds
     sampling_params: SamplingBody = Field(default_factory=SamplingBody.model_construct)
     stream: bool = False
     rid: str | None = Field(None, max_length=256)
@@ -138,14 +138,17 @@ def _in_common_names(sampling: SamplingBody) -> GenerationBody:
 
 
 class GenerateReply(Reply):
-    """An object for each completion. Each event of a stream is that object, as it stands by then."""
+    """Has an object for each completion.
+
+    Each event of a stream repeats that object, with all output so far.
+    """
 
     def __init__(self, service: Service, generation: Generation) -> None:
         super().__init__(service, generation)
         self.id = self.body.rid or uuid.uuid4().hex
         self.is_list = self.body.is_batch or self.body.sampling_params.n > 1
 
-    def whole(self) -> Any:
+    def final_json(self) -> Any:
         results = [self._result(index) for index in range(len(self.completions))]
         return results if self.is_list else results[0]
 
@@ -153,7 +156,8 @@ class GenerateReply(Reply):
         return "".join(event(self._result(index)) for index in new_texts)
 
     def size_of(self, new: Update | Completion, completion: Completion) -> int:
-        return super().size_of(completion if self.body.stream else new, completion)  # an event repeats it all
+        # Each event repeats all the output so far.
+        return super().size_of(completion if self.body.stream else new, completion)
 
     def _result(self, index: int) -> Json:
         completion = self.completions[index]
@@ -182,7 +186,7 @@ class GenerateReply(Reply):
         return result
 
     def _logprobs(self, completion: Completion, token_ids: list[int]) -> Json:
-        """Lists of [logprob, token id, text], for the prompt and for the output."""
+        """Return lists of [logprob, token id, text], for the prompt and for the output."""
 
         def entry(token: int, logprobs: Logprobs | None) -> list[Any]:
             logprob = None if logprobs is None else json_logprob(logprobs, token)
@@ -190,7 +194,7 @@ class GenerateReply(Reply):
             return [logprob, token, text]
 
         def likeliest(logprobs: Logprobs | None) -> list[Any] | None:
-            if logprobs is None:  # nothing predicts the first token
+            if logprobs is None:  # the first token has no logprob
                 return None
             return [entry(token, logprobs) for token in list(logprobs)[: self.body.top_logprobs_num]]
 
@@ -207,7 +211,7 @@ class GenerateReply(Reply):
         return input_lists | lists("output", token_ids, of_output)
 
 
-# What SGLang's clients ask beside `/generate`: about the model and the server, and to flush the cache.
+# The other routes
 
 
 @route("GET", "/get_model_info", "/model_info")
@@ -222,7 +226,7 @@ async def server_info(service: Service, request: Request) -> Response:
     cache_tokens = stats["total_blocks"] * config.block_size // config.dp_size  # of one attention group
 
     state: Json = {"memory_usage": {"token_capacity": cache_tokens}}
-    if config.has_draft_head and stats["draft_tokens"]:  # a head, unlike n-grams, always fills its chain
+    if config.has_draft_head and stats["draft_tokens"]:  # unlike n-grams, a head always drafts in full
         acceptance = stats["accepted_tokens"] / stats["draft_tokens"]
         state["avg_spec_accept_length"] = 1 + acceptance * config.num_drafts
     info = {
