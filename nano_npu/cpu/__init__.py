@@ -2,7 +2,8 @@
 
 Only the first step is needed for right answers. Each later step adds speed.
 
-1. The device, device.py. Its operators start as the definitions: `nano_npu.operators` and extras.py.
+1. The device, device.py. Its operators start as the definitions (reference implementations) in
+   `nano_npu.operators` and extras.py.
 2. Graphs, graphs.py. recording.py keeps the calls of a capture, in buffers from memory.py.
 3. Kernels, csrc/. build.py compiles them, and self_check.py tests the build. kernels/ says which calls they
    cover, native.py makes the calls, and packing.py lays out their weights.
@@ -17,7 +18,6 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 # ruff: noqa: F401
-from nano_npu import operators
 from nano_npu.cpu import extras, kernels
 from nano_npu.cpu.build import has_kernels
 from nano_npu.cpu.graphs import NPUGraph, graph, graph_pool_handle, record_operator
@@ -27,7 +27,7 @@ from nano_npu.cpu.packing import PACKED_DTYPES, Packed, PackedScales, can_pack
 from nano_npu.cpu.recording import Event, stream, synchronize, warm_up
 from nano_npu.operators.common import OPERATORS
 
-_READ_PACKED = (*PACKED_DTYPES, "npu_mla_prolog_v3")  # the prolog borrows npu_quant_matmul's weights
+_READ_PACKED = (*PACKED_DTYPES, "npu_mla_prolog_v3")  # the prolog shares npu_quant_matmul's weights
 
 
 def pack(weight: Tensor, operator: str, exact: bool = False) -> Tensor | Packed:
@@ -42,11 +42,6 @@ def _operator(definition: Callable[..., Any]) -> Callable[..., Any]:
     name = definition.__name__
     kernel = getattr(kernels, name, None)
 
-    def fallback(*args: Any, **kwargs: Any) -> Any:
-        if name in _READ_PACKED:
-            args, kwargs = tree_map_only((Packed, PackedScales), lambda x: x.unpack(), (args, kwargs))
-        return definition(*args, **kwargs)
-
     @functools.wraps(definition)
     def operator(*args: Any, **kwargs: Any) -> Any:
         usable = kernel if kernel and has_kernels() else None
@@ -55,7 +50,9 @@ def _operator(definition: Callable[..., Any]) -> Callable[..., Any]:
         if usable:
             with suppress(NoKernel):
                 return usable(*args, **kwargs)
-        return fallback(*args, **kwargs)
+        if name in _READ_PACKED:  # a definition needs plain weights
+            args, kwargs = tree_map_only((Packed, PackedScales), lambda x: x.unpack(), (args, kwargs))
+        return definition(*args, **kwargs)
 
     return operator
 

@@ -1,4 +1,4 @@
-"""Compiles csrc/ on first use, and keeps the result in the user's cache."""
+"""Compiles csrc/ on first use, chooses the fastest build that gives right answers, and caches that build."""
 
 import contextlib
 import ctypes
@@ -17,8 +17,9 @@ from nano_npu.cpu.self_check import WrongAnswer, check_kernels
 
 logger = logging.getLogger(__name__)
 
-# Chooses the kernels: the fastest build that the compiler can make and that gives right answers.
-
+SOURCE = Path(__file__).with_name("csrc") / "library.c"  # it includes the files beside it
+COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-pthread", "-w"]
+LIBRARY_FLAGS = ["-shared", "-fPIC", "-falign-loops=64"]  # a tile's speed depends on where its loop begins
 
 # Best first. -fopenmp finds the runtime that torch has loaded already, so both use one pool of threads.
 FAST_BUILDS = [["-march=native", "-fopenmp"], ["-march=native"], ["-fopenmp"], []]
@@ -52,13 +53,8 @@ def has_kernels() -> bool:
     return True
 
 
-SOURCE = Path(__file__).with_name("csrc") / "library.c"  # it includes the files beside it
-COMMON_FLAGS = ["-O2", "-std=gnu11", "-ffp-contract=fast", "-fno-strict-aliasing", "-pthread", "-w"]
-LIBRARY_FLAGS = ["-shared", "-fPIC", "-falign-loops=64"]  # a tile's speed depends on where its loop begins
-
-
 def load(flags: list[str]) -> ctypes.CDLL:
-    """Load the build with these flags. If the cache has none, it is made, and kept if it passes its check."""
+    """Load the build with these flags. If the cache has none, compile it, check it and then cache it."""
     compiler = shlex.split(os.environ.get("CC") or "cc")
     command = [*compiler, *COMMON_FLAGS, *LIBRARY_FLAGS, *flags]
     stem = cache_stem(command)
@@ -66,13 +62,13 @@ def load(flags: list[str]) -> ctypes.CDLL:
         with contextlib.suppress(OSError):
             if cached.name == _file_name(stem, cached):  # loading a damaged library could kill the process
                 return ctypes.CDLL(str(cached))
-            logger.warning("The CPU kernels in %s are damaged, so they are built anew.", cached)
+            logger.warning("The CPU kernels in %s are damaged, so they are rebuilt.", cached)
             cached.unlink()
     return _compile(command, stem)
 
 
 def cache_stem(command: list[str]) -> Path:
-    """How a build's path begins. It depends on every source file, the command and the processor."""
+    """Return the prefix of a build's path. It depends on every source file, the command and the processor."""
     sources = [(path.name, path.read_bytes()) for path in sorted(SOURCE.parent.glob("*.[ch]"))]
     key = _digest(repr((sources, command, _processor())).encode())
     cache_home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
@@ -80,7 +76,7 @@ def cache_stem(command: list[str]) -> Path:
 
 
 def _file_name(stem: Path, library: Path) -> str:
-    """A build's name ends in the digest of its bytes."""
+    """Return a build's file name, which ends in the digest of its bytes."""
     return f"{stem.name}-{_digest(library.read_bytes())}.so"
 
 
@@ -89,7 +85,7 @@ def _digest(data: bytes) -> str:
 
 
 def _compile(command: list[str], stem: Path) -> ctypes.CDLL:
-    # A compiler that lacks a flag says so at once, and then no build is announced.
+    # Try the flags on an empty file first, so that a build that cannot start is not logged.
     _run_compiler([*command, "-fsyntax-only", "-x", "c", os.devnull])
     logger.info("Building the CPU kernels, which takes some seconds. They are kept in %s.", stem.parent)
     with _build_folder(stem.parent) as folder:
@@ -99,7 +95,7 @@ def _compile(command: list[str], stem: Path) -> ctypes.CDLL:
         native.use(library)
         check_kernels()
         cache_is_writable = Path(folder).parent == stem.parent
-        if cache_is_writable:  # in one step, since other processes may be building it too
+        if cache_is_writable:  # an atomic rename, because other processes may be building it too
             built.replace(stem.with_name(_file_name(stem, built)))
     return library
 
@@ -113,12 +109,12 @@ def _build_folder(cache: Path) -> "tempfile.TemporaryDirectory[str]":
         cache.mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryDirectory(dir=cache)
     except OSError as error:
-        logger.warning("The CPU kernels are built anew at each start; set XDG_CACHE_HOME. %s", error)
+        logger.warning("The CPU kernels are rebuilt at each start; set XDG_CACHE_HOME. %s", error)
         return tempfile.TemporaryDirectory()
 
 
 def _processor() -> list[str]:
-    """What -march=native depends on: machines of several kinds may share a home folder."""
+    """Return what -march=native depends on, because different machines may share a home folder."""
     info = Path("/proc/cpuinfo")
     first_core = info.read_text().split("\n\n")[0] if info.exists() else ""
     fields = ("model name", "flags", "Features", "CPU part", "isa")

@@ -17,17 +17,17 @@ from nano_npu.device.base import Runtime
 
 
 class Cpu(Device):
-    """A port with everything: `nano_npu.cpu` is its kernels, its runtime and its graphs."""
+    """A complete port: `nano_npu.cpu` supplies its kernels, its runtime and its graphs."""
 
     name = "CPU"
     default_max_num_seqs = 64
     default_max_num_tokens = 1024
 
     def __init__(self, options: DeviceOptions) -> None:
-        self.limited = options.checks_calls  # it then stands in for a card
+        self.limited = options.checks_calls  # the CPU then enforces a card's limits
         runtime = cast(Runtime, cpu)  # in host memory, which needs no `mem_get_info`
         super().__init__(options, torch.device("cpu"), kernels=cpu, runtime=runtime, graphs=cpu)
-        has_kernels()  # a first build says so now, and not in the midst of a progress bar
+        has_kernels()  # build now, so that the build's log line does not interrupt a progress bar
         self.random = random.Random(options.seed)
         self.is_exact = options.dtype == "float32"
         if options.dtype in ("auto", "float32"):

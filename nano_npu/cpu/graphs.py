@@ -1,7 +1,7 @@
 """`torch.npu`'s graphs on a CPU, with the card's hazards.
 
 A graph replays its calls on the same buffers and with the same host arguments. Where a card would hang
-or race, this raises. A capture's results mean nothing: it runs no C, and torch only for shapes.
+or race, this module raises an error. The results of a capture are meaningless, because it runs no C kernel.
 """
 
 import weakref
@@ -31,7 +31,7 @@ LENGTHS = ("actual_seq_lengths", "actual_seq_lengths_kv", "actual_seq_qlen", "ac
 
 
 class NPUGraph:
-    """A captured run of calls.
+    """A captured sequence of calls.
 
     With `auto_dispatch_capture`, replay() stops before the first attention call. update() then gives
     every attention call its lengths, and runs the rest.
@@ -43,7 +43,7 @@ class NPUGraph:
     def replay(self) -> None:
         recording = self._recording
         if not recording or stream.capturing:
-            raise RuntimeError("replay() needs a finished capture, and none under way.")
+            raise RuntimeError("replay() needs a finished capture, and cannot run during a capture.")
         recording.pool.refuse_if_waiting("Another replay")
         recording.run(slice(recording.pause))
         if recording.attention_kwargs:
@@ -86,7 +86,7 @@ graph_pool_handle = GraphPool
 def graph(
     npu_graph: NPUGraph, pool: GraphPool | None = None, auto_dispatch_capture: bool = False
 ) -> Iterator[None]:
-    """Capture the calls made inside it."""
+    """Capture the calls that are made inside this context into `npu_graph`."""
     if stream.capturing or npu_graph._recording:
         raise RuntimeError("A graph is captured once, and only one at a time.")
     synchronize()
@@ -101,11 +101,11 @@ def graph(
 
 
 def _copy_in_c(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | None:
-    """Record torch's copies as a kernel. Layers make them, and each would bring a replay back to Python."""
+    """Record a torch copy as a C kernel, or return None. Otherwise each copy would replay in Python."""
     with suppress(NoKernel):
-        require(has_kernels())
+        require(has_kernels(), not kwargs)
         if func is aten.to.dtype:
-            require(len(args) == 2, not kwargs, args[1] in FLOAT_DTYPES)
+            require(len(args) == 2, args[1] in FLOAT_DTYPES)
             return converted(*args)
         if func is aten.contiguous.default:
             x = args[0]
@@ -120,7 +120,7 @@ def record_operator(
     args: Any,
     kwargs: dict[str, Any],
 ) -> Any:
-    """Records an operator's call whole: as the C calls that `kernel` launches, or else as one Python call."""
+    """Record an operator's call, as the C calls that `kernel` launches or else as one Python call."""
     # The calls to torch inside an operator are not recorded one by one.
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         if operator.__name__ in UPDATABLE:
@@ -131,7 +131,7 @@ def record_operator(
         if kernel:
             with suppress(NoKernel):
                 return kernel(*args, **kwargs)
-        stream.capturing = None  # it runs once now, to give its results' shapes
+        stream.capturing = None  # run the operator once now, to get its results' shapes
         try:
             return recording.record_call(operator, args, kwargs, operator(*args, **kwargs))
         finally:
@@ -139,7 +139,7 @@ def record_operator(
 
 
 def _patch(kwargs: dict[str, Any], update: dict[str, Any]) -> None:
-    """Overwrites one attention call's lengths."""
+    """Overwrite one attention call's lengths."""
     for key, value in update.items():
         old = kwargs.get(key)
         if old is None:

@@ -1,4 +1,4 @@
-"""The border with C: what the library says about itself, and how a call crosses to it.
+"""The interface to the C library: its constants, and how calls are passed to it.
 
 A call is encoded as bytes rather than made at once. So a graph can join its calls end to end, and replay
 a whole step in one `run`.
@@ -42,7 +42,7 @@ class Kernel(NamedTuple):
 
 
 class Library:
-    """A loaded build of csrc/. Whatever follows from its vector width is asked of it, and never assumed."""
+    """A loaded build of csrc/. Every size that depends on the vector width is read from the build."""
 
     def __init__(self, dll: ctypes.CDLL) -> None:
         self.dll = dll
@@ -57,10 +57,10 @@ class Library:
         self.k_multiple = self._constant("k_multiple")  # to which a packed weight's K is padded
         self.dot_depth = self._constant("dot_depth")  # the integers that an instruction sums in a lane
         self.has_bfloat16_dot = bool(self._constant("has_bfloat16_dot"))
-        self.whole_tile_rows = self._constant("whole_tile_rows")  # so many rows leave no tile short
-        self.decode_parts = self._constant("decode_parts")  # the most that a request's keys are cut into
+        self.whole_tile_rows = self._constant("whole_tile_rows")  # a multiple of every tile's height
+        self.decode_parts = self._constant("decode_parts")  # the most parts for one request's keys
         self.partial_scalars = self._constant("partial_scalars")  # in a part's result, before its sum
-        self.integer_row_size = functools.cache(dll.integer_row_size)  # bytes, for k values in so many groups
+        self.integer_row_size = functools.cache(dll.integer_row_size)  # (k, number of groups) -> bytes
         self.kernel = functools.cache(self._find_kernel)
 
     def _constant(self, name: str) -> int:
@@ -76,19 +76,19 @@ _library: Library | None = None
 
 
 def use(dll: ctypes.CDLL) -> None:
-    """Sends all later calls to this build. build.py chooses it."""
+    """Send all later calls to this build. build.py chooses it."""
     global _library
     _library = Library(dll)
 
 
 def loaded() -> Library:
-    """The kernels, for code that only runs where there are some."""
+    """Return the loaded library. Call this only if `has_kernels()` is true."""
     assert _library is not None
     return _library
 
 
 def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) -> bytes:
-    """One `Call` of csrc/run.c. `fields` are those of the kernel's struct, in order."""
+    """Encode one `Call` of csrc/run.c. `fields` are those of the kernel's struct, in order."""
     words: list[int] = []
     for value in fields.values():
         kind = type(value)
@@ -111,7 +111,7 @@ def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) ->
 
 
 def run(calls: bytes) -> None:
-    """Runs encoded calls in order, on as many threads as torch uses."""
+    """Run encoded calls in order, on as many threads as torch uses."""
     error = loaded().dll.run(calls, len(calls), torch.get_num_threads())
     if error is None:
         return

@@ -29,7 +29,7 @@ PACKED_DTYPES = {  # the weights that each operator has a kernel for
 
 
 class Packed:
-    """Stands for a weight [K, N], a stack of experts [E, K, N], or with `transposed` a weight [N, K].
+    """A packed weight [K, N], stack of experts [E, K, N], or with `transposed` a weight [N, K].
 
     `panels` is [experts, panels, steps along K, a panel's columns, elements in a step]. For int4, an element
     is a byte of two values. Zeros pad K, and make N a whole number of the kernel's items.
@@ -40,7 +40,7 @@ class Packed:
         self.shape = weight.shape
         self.dtype = weight.dtype
         self.transposed = transposed
-        self.exact = exact  # whether products with scales per group must be as good as float32's
+        self.exact = exact  # whether products with scales per group must be as precise as float32
         self.panel_columns = library.panel_columns
 
         stack = weight if weight.dim() == 3 else weight[None]
@@ -65,7 +65,7 @@ class Packed:
                 _fill(target, _int4_along_k(source.T).T if is_int4 else source)
 
     def unpack(self) -> Tensor:
-        """The weight that this was made from, for calls that go to a definition."""
+        """Return the original weight, for calls that go to a definition."""
         columns = self.panels.transpose(2, 3).flatten(3).flatten(1, 2)[:, : self.n]  # [experts, N, padded K]
         if self.dtype is INT4:
             columns = _int4_along_n(columns.mT).mT
@@ -75,7 +75,7 @@ class Packed:
 
 
 class PackedScales:
-    """Stands for the scales, or the offsets, [G, N] of a weight with groups.
+    """The packed scales, or offsets, [G, N] of a weight with G groups.
 
     `panels` is [panels, G, a panel's columns]. It is kept in 16 bits if that loses nothing.
     """
@@ -93,7 +93,7 @@ class PackedScales:
 
 
 def _narrowest(values: Tensor) -> Tensor:
-    """The same values, in 16 bits if either type of that size holds them all."""
+    """Return the values as bfloat16 or float16 if that is lossless, and otherwise unchanged."""
     for dtype in (torch.bfloat16, torch.float16):
         narrow = values.to(dtype)
         if torch.equal(narrow.to(values.dtype), values):
@@ -102,7 +102,7 @@ def _narrowest(values: Tensor) -> Tensor:
 
 
 def _fill(panels: Tensor, columns: Tensor) -> None:
-    """Copies columns [N, K] into their panels."""
+    """Copy columns [N, K] into their panels."""
     num_panels, num_steps, panel_columns, step = panels.shape
     missing_n = num_panels * panel_columns - columns.shape[0]
     missing_k = num_steps * step - columns.shape[1]
@@ -117,12 +117,12 @@ def _fill(panels: Tensor, columns: Tensor) -> None:
 
 
 def _int4_order() -> Tensor:
-    """Which of eight k is in each nibble of a column's word. One shift and mask then yield `dot_depth` k."""
+    """Return the order of eight values of k in a 32-bit word. One shift and mask then yield `dot_depth` k."""
     return torch.arange(8, device="cpu").view(-1, native.loaded().dot_depth).T.flatten()
 
 
 def _int4_along_k(weight: Tensor) -> Tensor:
-    """From Ascend's [K, N / 8] to bytes [K / 2, N], which hold each value plus 8."""
+    """Repack Ascend's [K, N / 8] as bytes [K / 2, N], which hold each value plus 8."""
     pairs = weight.contiguous().view(torch.uint8) ^ 0x88
     values = torch.stack((pairs & 15, pairs >> 4), -1).flatten(-2)
     values = F.pad(values, (0, 0, 0, -len(values) % 8))
@@ -131,7 +131,7 @@ def _int4_along_k(weight: Tensor) -> Tensor:
 
 
 def _int4_along_n(pairs: Tensor) -> Tensor:
-    """The reverse, for a stack: from [E, K / 2, N] to [E, K, N / 8]."""
+    """Undo `_int4_along_k` for a stack: from [E, K / 2, N] to [E, K, N / 8]."""
     nibbles = torch.stack((pairs & 15, pairs >> 4), 2).flatten(1, 2)
     places = _int4_order().argsort()
     values = nibbles.unflatten(1, (-1, 8)).index_select(2, places).flatten(1, 2)
@@ -152,11 +152,11 @@ class _Arena:
     CACHE_LINE = 64
 
     def __init__(self) -> None:
-        self._region: weakref.ref[mmap.mmap] | None = None  # its weights alone keep it mapped
+        self._region: weakref.ref[mmap.mmap] | None = None  # only the weights in it keep it mapped
         self._used = 0
 
     def empty(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        """Room for a tensor, from the start of a cache line."""
+        """Allocate a tensor, aligned to a cache line."""
         size = shape.numel() * dtype.itemsize
         region = self._region() if self._region else None
         if region is None or self._used + size > len(region):
@@ -166,8 +166,8 @@ class _Arena:
         return torch.frombuffer(region, dtype=dtype, count=shape.numel(), offset=start).view(shape)
 
     def _new_region(self, size: int) -> mmap.mmap:
-        empty_cache()  # what reading the last region's weights left behind
-        if size > free_host_memory():  # a container would grant it, and kill the process as it is filled
+        empty_cache()  # free the temporaries from reading the last region's weights
+        if size > free_host_memory():  # in a container, mmap would succeed and writing would kill the process
             raise MemoryError(f"there is no room for {size:,} more bytes of weights")
         region = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # only Linux has huge pages

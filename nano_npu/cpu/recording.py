@@ -1,7 +1,9 @@
-"""What a graph is made of: the calls of a capture, kept so that they can run again on the same buffers.
+"""Records the calls of a capture so that they can run again on the same buffers, and tracks their replays.
 
-There are two kinds. Kernels in C are kept as encoded calls, joined end to end. Everything else, which is
-torch's calls and the operators that have no kernel, is kept as Python calls.
+There are two kinds of call. C kernels are kept as encoded calls, joined end to end. torch's calls, and the
+operators that have no kernel, are kept as Python calls.
+
+The second part of the file stands in for `torch.npu`'s stream and events.
 """
 
 import threading
@@ -57,11 +59,11 @@ class Recording:
         self._held: list[torch.UntypedStorage | array[int]] = []  # what the C calls point to
 
     def record_native(self, call: bytes, arguments: Iterable[Any]) -> None:
-        """Records an encoded call, and keeps alive the memory that it points to."""
+        """Record an encoded call, and keep alive the memory that it points to."""
         for argument in arguments:
             if isinstance(argument, native.Rows):
-                self._held.append(self.pool.storage(argument.data))
-            elif isinstance(argument, Tensor):
+                argument = argument.data
+            if isinstance(argument, Tensor):
                 self._held.append(self.pool.storage(argument))
             elif isinstance(argument, array):
                 self._held.append(argument)
@@ -74,7 +76,7 @@ class Recording:
         last.extend(call)
 
     def record_call(self, function: Callable[..., Any], args: Any, kwargs: Any, result: Any) -> Any:
-        """Records a call that has just run. Returns its `result`, with new tensors moved to the pool."""
+        """Record a call that has just run. Returns its `result`, with new tensors moved to the pool."""
         inputs = _addresses((args, kwargs))
         outputs = _tensors(result)
         buffers = {}
@@ -90,7 +92,7 @@ class Recording:
         return _map(lambda _: next(moved), result)
 
     def expect_update(self, kwargs: dict[str, Any]) -> None:
-        """Notes that the next call is attention, whose lengths update() will set."""
+        """Note that the next call is attention, whose lengths update() will set."""
         if self.pause is None:
             self.pause = len(self.entries)
         self.attention_kwargs.append(_map(self.pool.alias, kwargs))
@@ -119,7 +121,7 @@ def _tensors(value: Any) -> list[Tensor]:
 
 
 def _addresses(value: Any) -> set[int]:
-    """Where the storages of those tensors begin. A view has the address of its base."""
+    """Return the storage address of each tensor in `value`. A view has the address of its base."""
     return {tensor.untyped_storage().data_ptr() for tensor in _tensors(value)}
 
 
@@ -196,12 +198,12 @@ def _collective(func: Any, *args: Any, **kwargs: Any) -> Any:
 
 # The CPU's one stream, and `torch.npu`'s events on it.
 #
-# Work is done by the time a call returns, so nothing ever waits. What is kept here is only enough to tell
+# A call's work is done when the call returns, so nothing ever waits. This state exists only to detect
 # when a card would hang or race.
 
 
 class GraphPool(Allocator):
-    """The memory that some graphs share, and how far their replays have come."""
+    """The memory that some graphs share, and the progress of their replays."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -211,12 +213,12 @@ class GraphPool(Allocator):
 
     def refuse_if_waiting(self, action: str) -> None:
         if self.waiting and self.waiting():
-            self.waiting = None  # given up, so that one fault is reported once
+            self.waiting = None  # abandon that replay, so that the error is reported only once
             raise RuntimeError(f"{action} while a replay waits for its update() would hang a card.")
 
 
 class Stream(threading.local):
-    """What becomes of a thread's calls: they run, or are recorded, or, in a warm-up, kernels are skipped."""
+    """A thread's mode: its calls run, or a capture records them, or a warm-up skips the kernels."""
 
     def __init__(self) -> None:
         self.capturing: Recording | None = None
@@ -229,7 +231,7 @@ stream = Stream()
 
 @contextmanager
 def warm_up() -> Iterator[None]:
-    """For the run before a capture. The kernels have nothing to set up, so they are skipped."""
+    """Wrap the run before a capture. The kernels have nothing to set up, so they are skipped."""
     stream.warming_up = True
     try:
         yield
@@ -238,7 +240,7 @@ def warm_up() -> Iterator[None]:
 
 
 class Event:
-    """Notes which replays a card would wait for, so that `synchronize` can count them as fenced."""
+    """An event: it remembers which replays a card would wait for, and `synchronize` counts them as fenced."""
 
     def __init__(self) -> None:
         self._num_started: weakref.WeakKeyDictionary[GraphPool, int] = weakref.WeakKeyDictionary()

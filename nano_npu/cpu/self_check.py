@@ -1,6 +1,6 @@
-"""Holds a fresh build to the definitions, since no test has met this machine's compiler and processor.
+"""Compares a new build with the definitions, because this compiler and processor may be untested.
 
-The calls are small, and between them they use everything that csrc/vector.h asks of an instruction set.
+The calls are small, but together they use every function that csrc/vector.h needs from an instruction set.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,10 @@ from nano_npu.cpu import extras, kernels
 from nano_npu.cpu.packing import INT4, PACKED_DTYPES, Packed, PackedScales
 
 K = 96
-N = 72  # more than one item of a matmul, and no whole number of them
+N = 72  # more than one item of a matmul, and not a multiple of an item's width
 GROUP_SIZE = 32
-ROW_COUNTS = (1, 2, 11)  # each has tiles of its own
-TOLERANCE = 1e-3  # as a share of a result's largest value
+ROW_COUNTS = (1, 2, 11)  # each count uses different tiles
+TOLERANCE = 1e-3  # relative to a result's largest value
 
 
 class WrongAnswer(Exception):
@@ -27,7 +27,7 @@ class WrongAnswer(Exception):
 
 
 def check_kernels() -> None:
-    # A thread of its own is outside the caller's capture, warm-up and torch modes.
+    # In a new thread, the caller's capture, warm-up and torch modes have no effect.
     with ThreadPoolExecutor(1) as thread:
         thread.submit(_check_all).result()
 

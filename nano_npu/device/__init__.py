@@ -1,11 +1,11 @@
-"""What differs from one chip to another. No other module asks which device it is on.
+"""Everything that differs from one chip to another. No other module asks which device it is on.
 
-base.py has `Device`, and ascend.py the card. fallbacks.py runs a definition in place of a missing kernel.
-parallel.py has the groups of ranks and their collectives.
+This file turns the option `device` into a `Device`. base.py has that class, and ascend.py the card.
+fallbacks.py runs an operator's definition (reference implementation) in place of a missing kernel.
+parallel.py has the groups of ranks and their collectives, and host_memory.py finds the free host memory.
 """
 
 # ruff: noqa: F401
-import pkgutil
 from collections.abc import Sequence
 
 from nano_npu.config import import_class, importable_name
@@ -13,10 +13,7 @@ from nano_npu.device.ascend import has_card
 from nano_npu.device.base import GIB, Device, DeviceOptions, Download
 from nano_npu.device.fallbacks import CannotCapture
 
-# From the option `device` to a `Device`.
-
-
-# A class, or its "module:Class", which is imported only when it is asked for.
+# Each entry is a class, or a "module:Class" that is imported only when the device is opened.
 DEVICES: dict[str, type[Device] | str] = {
     "npu": "nano_npu.device.ascend:Npu",
     "cpu": "nano_npu.cpu.device:Cpu",
@@ -33,7 +30,7 @@ def register_device(name: str, device_class: type[Device]) -> None:
 def open_device(
     name: str, dtype: str, model_dtype: str, index: int, seed: int, fallback_ops: Sequence[str] = ()
 ) -> Device:
-    """The device that the options ask for. `auto` is the CPU only when there is no sign of a card."""
+    """Open the named device. `auto` chooses the CPU only when there is no sign of a card."""
     options = DeviceOptions(dtype, model_dtype, index, seed, fallback_ops)
     if name == "auto":
         name = "npu" if has_card() else "cpu"

@@ -1,4 +1,4 @@
-"""An Atlas A2 or A3 card, through torch_npu."""
+"""An Atlas A2 or A3 card, through torch_npu: the device, its version checks, and workarounds for bugs."""
 
 import gc
 import glob
@@ -25,11 +25,28 @@ from nano_npu.operators.common import OPERATORS
 
 logger = logging.getLogger(__name__)
 
-# A card's events and uploads. Made the usual way, each would cost the host as much as ten launches.
+ASCEND_DEFAULTS = {
+    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # another connection may be using HCCL's fixed ports
+    "HCCL_OP_EXPANSION_MODE": "AIV",  # collectives on the vector cores: faster, and fewer streams per graph
+    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
+    "TASK_QUEUE_ENABLE": "1",  # launch from a second thread; 2 cannot capture graphs
+}
+_OLDEST_TORCH_NPU = Version("2.8.0.post1")
+_FIRST_TO_UPDATE_MLA = Version("2.8.0.post2")  # the first torch_npu whose graphs can update MLA's call
+_OLDEST_CANN = "8.5"
+_A2_SOCS = range(220, 226)
+_A3_SOCS = range(250, 257)
+_ND = 2  # the plain layout
+_NZ = 29  # tiles of 16 rows by 32 bytes
+_SPLIT_MAX_QUERIES = 16  # attention may split a request's keys over the cores up to this many queries
+_EQUAL_HEADS_SIZES = (64, 128)  # the head sizes that CANN 8.5 takes with as many KV heads as query heads
 
 
 class NpuEvent:
-    """torch_npu's event makes a new `Stream` object for each `record`. This keeps one while it is current."""
+    """An event that reuses its `Stream` object while that stream is current.
+
+    torch_npu's event makes a new `Stream` for each `record`, which costs as much host time as ten launches.
+    """
 
     def __init__(self, npu: Any, index: int) -> None:
         self.npu = npu
@@ -48,20 +65,6 @@ class NpuEvent:
     def query(self) -> bool:
         """Whether `synchronize` would return at once."""
         return self.event.query()
-
-
-ASCEND_DEFAULTS = {
-    "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # its fixed ports are ones that any connection may have taken
-    "HCCL_OP_EXPANSION_MODE": "AIV",  # collectives on the vector cores: faster, and fewer streams per graph
-    "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
-    "TASK_QUEUE_ENABLE": "1",  # launch from a second thread; 2 cannot capture graphs
-}
-_OLDEST_TORCH_NPU = Version("2.8.0.post1")
-_OLDEST_CANN = "8.5"
-_A2_SOCS = range(220, 226)
-_A3_SOCS = range(250, 257)
-_ND = 2  # the plain layout
-_NZ = 29  # tiles of 16 rows by 32 bytes
 
 
 class Npu(Device):
@@ -89,12 +92,12 @@ class Npu(Device):
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
 
         self.cann = Cann(self.versions()["CANN"])
-        kernels = mended_kernels(torch_npu, self.cann, lambda: self.table.warming_up)
+        kernels = patched_kernels(torch_npu, self.cann, lambda: self.table.warming_up)
         where = torch.device("npu", options.index)
         super().__init__(options, where, kernels=kernels, runtime=npu, graphs=npu)
         self.profiler = torch_npu.profiler
         self.weight_stream = npu.Stream()
-        self.upload_buffers = lru_cache(4)(self._upload_buffer)  # step after step, the sizes repeat
+        self.upload_buffers = lru_cache(4)(self._upload_buffer)  # most steps repeat an earlier size
 
         settings = " ".join(f"{name}={os.environ[name]}" for name in ASCEND_DEFAULTS)
         logger.info(
@@ -102,14 +105,14 @@ class Npu(Device):
         )
         if self.cann.is_before(_OLDEST_CANN):
             logger.warning(
-                "CANN %s is older than %s, the first release that the engine is written for, and refuses "
+                "CANN %s is older than %s, the first release that the engine is written for, and rejects "
                 "some models; upgrade it, or see what works with `nano-npu bench check`",
                 self.cann.name,
                 _OLDEST_CANN,
             )
 
     def known_missing(self) -> dict[str, str]:
-        """If CANN does not name its release, each operator's first call will tell."""
+        """If CANN's release is unknown, each operator's first call shows whether its kernel is missing."""
         missing = {
             name: f"it needs CANN {declared.since_cann}, and this is {self.cann.name}"
             for name, declared in OPERATORS.items()
@@ -117,13 +120,13 @@ class Npu(Device):
         }
         scatter = getattr(torch.ops.npu, "npu_scatter_pa_kv_cache", None)
         if scatter is None or "cache_mode" not in str(scatter.default._schema):
-            missing["npu_scatter_pa_kv_cache"] = "this torch_npu's writes only a tiled cache"
+            missing["npu_scatter_pa_kv_cache"] = "in this torch_npu it writes only a tiled cache"
         return missing
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
-        if operator == "linear":  # it is uploaded as it will stay, and may be the embedding's table too
+        if operator == "linear":  # already uploaded in its final form, and may also be the embedding table
             return weight.contiguous()
-        # NZ pays for int8 inputs. 16-bit weights gain nothing, and the weight-only matmuls take ND.
+        # NZ is faster for int8 inputs. 16-bit weights gain nothing, and the weight-only matmuls take ND.
         if int8_inputs and operator not in self.table.defined and limits.fits_nz(weight.shape, weight.dtype):
             weight = weight.contiguous()
             with self._apart_from_temporaries():
@@ -133,8 +136,9 @@ class Npu(Device):
 
     @contextmanager
     def _apart_from_temporaries(self) -> Iterator[None]:
-        """The allocator keeps each stream's memory apart. So weights that are made on a stream of their own
-        lie end to end, and the pages that loading used for other things can all be given back.
+        """Allocate on the weights' own stream, because the allocator keeps each stream's memory separate.
+
+        The weights are then adjacent in memory, and all the pages of loading's temporaries can be freed.
         """
         npu = self.torch_npu.npu
         self.weight_stream.wait_stream(npu.current_stream())
@@ -148,19 +152,20 @@ class Npu(Device):
         return tensor
 
     def _cast(self, weight: Tensor, layout: int) -> Tensor:
-        # Tiles are 32 bytes wide, so packed int4 is cast as the bytes that it is.
+        # Tiles are 32 bytes wide, so packed int4 is viewed as bytes for the cast.
         return self.torch_npu.npu_format_cast(weight.view(torch.int8), layout).view(weight.dtype)
 
     def new_event(self) -> NpuEvent:
         return NpuEvent(self.torch_npu.npu, self.where.index)
 
     def upload_into(self, target: Tensor, array: np.ndarray) -> None:
+        """Reuse a pinned buffer, because a new one would cost as much host time as ten launches."""
         staged, values, done = self.upload_buffers(array.shape, target.dtype)
         if done.query():
             values[:] = array
             target.copy_(staged, non_blocking=True)
             done.record()
-        else:  # the device has yet to read that buffer, which is rare, and the host should not wait
+        else:  # the device has not read that buffer yet, which is rare, and the host should not wait
             super().upload_into(target, array)
 
     def _upload_buffer(self, shape: tuple[int, ...], dtype: torch.dtype) -> tuple[Tensor, Any, NpuEvent]:
@@ -170,14 +175,14 @@ class Npu(Device):
 
     def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
         options = self.torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-        options.hccl_config = {"hccl_buffer_size": buffer_mib}  # HCCL_BUFFSIZE would size all of them
+        options.hccl_config = {"hccl_buffer_size": buffer_mib}  # HCCL_BUFFSIZE would affect all groups
         group = dist.new_group(pg_options=options)
-        name = group._get_backend(self.where).get_hccl_comm_name(dist.get_rank())  # this builds it
+        name = group._get_backend(self.where).get_hccl_comm_name(dist.get_rank())  # builds the communicator
         return name, group
 
     @contextmanager
     def capture(self, graph: Graph, pool: Any, updatable: bool) -> Iterator[None]:
-        # A dead graph that is collected in the middle of a capture ends that capture.
+        # If the garbage collector frees an old graph during a capture, that capture ends.
         was_collecting = gc.isenabled()
         gc.disable()
         try:
@@ -200,7 +205,7 @@ class Npu(Device):
 
 
 def has_card() -> bool:
-    """Whether there is any sign of a card. An unusable one is an error, never a reason for the CPU."""
+    """Whether there is any sign of a card. An unusable card is an error, never a reason to use the CPU."""
     if glob.glob("/dev/davinci[0-9]*"):
         return True
     if importlib.util.find_spec("torch_npu") is None:
@@ -244,16 +249,11 @@ def check_versions(torch_version: str, torch_npu_version: str) -> None:
         )
 
 
-# torch_npu's operators, with the faults of some releases worked round. No layer asks for a version.
-
-
-_FIRST_TO_UPDATE_MLA = Version("2.8.0.post2")  # of torch_npu
-_SPLIT_MAX_QUERIES = 16  # of a request, for attention to split its keys over the cores
-_EQUAL_HEADS_SIZES = (64, 128)  # the head sizes that CANN 8.5 takes with as many KV heads as query heads
+# Workarounds for bugs in some releases of CANN and torch_npu. No layer has to check a version.
 
 
 class Cann:
-    """The installed release. If it does not name itself, nothing can be said of what it is older than."""
+    """The installed CANN. If its version cannot be parsed, `release` is None and its age is unknown."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -269,36 +269,37 @@ class Cann:
         return self.release is None or self.is_before(version)
 
 
-def mended_kernels(torch_npu: Any, cann: Cann, is_warming_up: Callable[[], bool]) -> SimpleNamespace:
-    """An attribute for each operator that torch_npu has. Most are its own, untouched."""
+def patched_kernels(torch_npu: Any, cann: Cann, is_warming_up: Callable[[], bool]) -> SimpleNamespace:
+    """Return torch_npu's operators as attributes, with wrappers around those that have a known bug."""
     kernels = {name: getattr(torch_npu, name) for name in OPERATORS if hasattr(torch_npu, name)}
 
-    def mend(name: str, wrap: Callable[..., Operator], *details: Any) -> None:
+    def patch(name: str, wrap: Callable[..., Operator], *details: Any) -> None:
         if name in kernels:
             kernels[name] = wrap(kernels[name], *details)
 
     if cann.may_be_before("9.1"):
-        mend("npu_fused_infer_attention_score", _without_equal_heads, cann)
+        patch("npu_fused_infer_attention_score", _without_equal_heads, cann)
     if cann.is_before("9.0"):
-        mend("npu_sparse_flash_attention", _advising_an_upgrade, cann)
+        patch("npu_sparse_flash_attention", _advising_an_upgrade, cann)
     if Version(torch_npu.__version__) < _FIRST_TO_UPDATE_MLA:
-        mend("npu_fused_infer_attention_score_v2", _outside_graphs, is_warming_up)
+        patch("npu_fused_infer_attention_score_v2", _outside_graphs, is_warming_up)
     return SimpleNamespace(**kernels)
 
 
 def _without_equal_heads(attention: Operator, cann: Cann) -> Operator:
-    """Where equal numbers of query and KV heads would go wrong, pass each query head twice."""
+    """Wrap attention to pass each query head twice, where equal numbers of query and KV heads hit a bug."""
     refuses_sizes = cann.may_be_before("9.0")
     merges_wrongly = not cann.is_before("9.0")
 
     def goes_wrong(query: Tensor, options: dict[str, Any]) -> bool:
-        if options["input_layout"] != "TND" or "query_rope" in options:  # those calls go to other kernels
+        if options["input_layout"] != "TND" or "query_rope" in options:  # other kernels, without the bug
             return False
         if options["num_heads"] != options["num_key_value_heads"]:
             return False
         if refuses_sizes and query.shape[-1] not in _EQUAL_HEADS_SIZES:
             return True
-        # 9.0 merges a split wrongly for a request of one token. Only these two counts are fixed in a graph.
+        # CANN 9.0 merges split keys wrongly for a request of one token. The test below uses only the numbers
+        # of tokens and requests, because only those are fixed in a graph.
         may_split = len(query) <= _SPLIT_MAX_QUERIES * len(options["actual_seq_lengths"])
         return merges_wrongly and may_split
 
@@ -326,7 +327,7 @@ def _advising_an_upgrade(attention: Operator, cann: Cann) -> Operator:
 
 
 def _outside_graphs(attention: Operator, is_warming_up: Callable[[], bool]) -> Operator:
-    """A graph would replay this call with the lengths of its capture, and raise nothing."""
+    """Keep MLA's call out of graphs. A replay would silently use the lengths from the capture."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         if is_warming_up():

@@ -1,4 +1,4 @@
-"""`Device`: all that differs from one chip to another. Its defaults work wherever torch does."""
+"""`Device`, the base class for every chip, and a port's interfaces. The defaults work wherever torch does."""
 
 import gc
 import math
@@ -19,7 +19,13 @@ from nano_npu.device.host_memory import free_host_memory
 from nano_npu.operators import limits
 from nano_npu.operators.common import Checked
 
-# What a port hands to `Device`. The names are those of `torch_npu` and `torch.npu`, so both fit.
+GIB = 2**30
+_MODEST_CACHE = 2 * GIB
+_NOISE_SIZE = 2**21  # Gumbel noise is made in advance, up to about this many values
+_NOISE_STEPS = 16  # and for at most this many steps
+
+
+# What a port passes to `Device`. The names are those of `torch_npu` and `torch.npu`, so both modules fit.
 
 
 class Operators(Protocol):
@@ -29,7 +35,7 @@ class Operators(Protocol):
 
 
 class Event(Protocol):
-    """A mark in the device's queue of work."""
+    """A point in the device's queue of work."""
 
     def record(self) -> None: ...
 
@@ -47,7 +53,7 @@ class Runtime(Protocol):
     def empty_cache(self) -> None: ...
 
     def mem_get_info(self) -> tuple[int, int]:
-        """Free and total bytes."""
+        """Return the free and the total bytes."""
 
 
 class Graph(Protocol):
@@ -56,7 +62,7 @@ class Graph(Protocol):
     def replay(self) -> None: ...
 
     def update(self, cpu_update_input: list[dict[str, list[int]]]) -> None:
-        """Give each attention call of the replay under way its lengths. It follows every `replay`."""
+        """Give each attention call of the running replay its lengths. Call it after every `replay`."""
 
 
 class Graphs(Protocol):
@@ -65,21 +71,15 @@ class Graphs(Protocol):
     def NPUGraph(self) -> Graph: ...
 
     def graph_pool_handle(self) -> Any:
-        """Memory for several graphs to share."""
+        """Return a memory pool for several graphs to share."""
 
     def graph(self, graph: Any, /, *, pool: Any, auto_dispatch_capture: bool) -> AbstractContextManager[Any]:
         """Record into `graph`. With `auto_dispatch_capture`, its attention calls wait for `update`."""
 
 
-GIB = 2**30
-_MODEST_CACHE = 2 * GIB
-_NOISE_SIZE = 2**21  # about the most values that are made ahead,
-_NOISE_STEPS = 16  # and the most steps that they are for
-
-
 @dataclass(frozen=True)
 class DeviceOptions:
-    """What one rank asks of its device."""
+    """The options with which one rank opens its device."""
 
     dtype: str = "auto"
     model_dtype: str = "bfloat16"  # the checkpoint's
@@ -99,12 +99,12 @@ class DeviceOptions:
 
     @property
     def checks_calls(self) -> bool:
-        """Whether each operator call is to be held to Ascend's limits."""
+        """Whether to check each operator call against Ascend's limits."""
         return os.environ.get("NANO_NPU_CHECK") == "1"
 
 
 class Download:
-    """Tensors on their way to the host."""
+    """An asynchronous copy of some tensors to the host."""
 
     def __init__(self, copies: Sequence[Tensor], done: Event) -> None:
         self.copies = copies
@@ -118,7 +118,7 @@ class Download:
         self.is_read = False
 
     def wait(self) -> list[Any]:
-        """The values of each tensor, as lists. Call it once: the buffers may then be reused."""
+        """Return the values of each tensor, as lists. Call it once: the buffers may then be reused."""
         self.done.synchronize()
         self.is_read = True
         return [copy.tolist() for copy in self.copies]
@@ -133,9 +133,9 @@ class Device:
     name: str  # for logs and reports
     backend = "gloo"  # for torch.distributed; it must serve host tensors too
     limited = False  # whether Ascend's limits apply
-    chip = limits.A2  # whose limits, and whose arguments for MC2
-    has_mc2 = False  # whether its MC2 operators are kernels, and so worth using unasked
-    holds_values = True
+    chip = limits.A2  # selects the limits, and MC2's arguments
+    has_mc2 = False  # whether its MC2 operators are kernels, and so worth using by default
+    holds_values = True  # false in a dry run, whose tensors have only shapes
     default_max_num_seqs = 256
     default_max_num_tokens = 8192
     profiler: Any = torch.profiler
@@ -159,7 +159,7 @@ class Device:
         self.dtype = options.card_dtype  # of activations
         self.cache_dtype = self.dtype
         self.weight_dtype: torch.dtype | None = self.dtype  # None keeps matrices as they are stored
-        self.converted_dtype = options.card_dtype  # of matrices that are stored in no type that it has
+        self.converted_dtype = options.card_dtype  # for matrices stored in a dtype that the device lacks
 
         self.table = OperatorTable(kernels, options.fallback_ops, self.known_missing(), self.unpack)
         self.ops: Operators = self.table
@@ -167,15 +167,15 @@ class Device:
             self.check_every_call()
 
         self.generator = self.seeded(options.seed)
-        self.row_generator = self.seeded(0)  # seeded anew for each row that brings a seed
+        self.row_generator = self.seeded(0)  # seeded again for each row that has its own seed
         self.spare_noise: list[Tensor] = []
-        # Fused attention indexes this one template by the causal diagonal, whatever the lengths. 1 hides.
+        # Fused attention uses this one causal mask for every length. A 1 hides a key.
         self.causal_mask = torch.ones(2048, 2048, dtype=torch.int8).triu_(1).to(where)
 
     # Operators
 
     def known_missing(self) -> dict[str, str]:
-        """Operators that `kernels` has but the installed software cannot run, each with the reason."""
+        """Return the operators that `kernels` has but the installed software cannot run, with the reasons."""
         return {}
 
     def check_every_call(self) -> None:
@@ -184,30 +184,30 @@ class Device:
         self.ops = Checked(self.table, lambda: has_values and not self.capturing)
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
-        """`weight`, of any strides, in the layout that `operator` reads fastest. The result is opaque.
+        """Return `weight`, of any strides, in the layout that `operator` reads fastest. The result is opaque.
 
         For an operator in `self.table.defined` it must stay a plain tensor.
         """
         return weight.contiguous()
 
     def pack_scales(self, scales: Tensor) -> Any:
-        """As `pack`, for the scales or offsets of `npu_weight_quant_batchmatmul`, [G, N] or [N]."""
+        """Like `pack`, for the scales or offsets of `npu_weight_quant_batchmatmul`, [G, N] or [N]."""
         return scales
 
     def unpack(self, tensor: Tensor) -> Tensor:
-        """`tensor` in the plain layout, for a definition whose kernel turned out to be missing."""
+        """Return `tensor` in the plain layout, for a definition whose kernel turned out to be missing."""
         return tensor
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, for a weight packed for "linear"."""
+        """Return `x @ weight.T + bias`, for a weight packed for "linear"."""
         return torch.nn.functional.linear(x, weight, bias)
 
     def argmax(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's largest value and its index."""
+        """Return each row's largest value and its index."""
         return x.max(-1)
 
     def top_p(self, logits: Tensor, p: Tensor) -> Tensor:
-        """Keep each row's likeliest tokens until they have the share `p` [rows, 1]; the rest become -inf.
+        """Keep each row's likeliest tokens until their probability reaches `p` [rows, 1]. Others become -inf.
 
         `npu_top_k_top_p` would take tens of milliseconds for a row that keeps the whole vocabulary.
         """
@@ -220,10 +220,10 @@ class Device:
         return torch.Generator(self.where).manual_seed(seed)
 
     def gumbel(self, shape: Sequence[int], seeds: dict[int, int]) -> Tensor:
-        """Gumbel noise. A row with an entry in `seeds` depends on that alone."""
+        """Return Gumbel noise. A row with an entry in `seeds` depends only on that seed."""
         if seeds:
             return self._new_gumbel(shape, seeds)
-        # Noise takes five launches, whatever its size. So a small batch's is made for several steps at once.
+        # Noise takes five launches, whatever its size. So a small batch gets several steps' noise at once.
         if not self.spare_noise or self.spare_noise[-1].shape != tuple(shape):
             num_steps = min(math.ceil(_NOISE_SIZE / math.prod(shape)), _NOISE_STEPS)
             self.spare_noise = list(self._new_gumbel((num_steps, *shape), {}))
@@ -244,14 +244,14 @@ class Device:
         return self.where.type not in ("cpu", "meta")
 
     def place(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """`tensor` on the device, contiguous. It is copied only if it has to be."""
+        """Return `tensor` on the device, contiguous. It is copied only if necessary."""
         return tensor.contiguous().to(self.where, dtype)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         return torch.zeros(shape, dtype=dtype, device=self.where)
 
     def staging(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Host memory that copies to and from the device without blocking."""
+        """Return host memory that can be copied to and from the device without blocking."""
         # The allocator reuses a pinned buffer only once the copies queued on it are done.
         return torch.empty(shape, dtype=dtype, pin_memory=self.has_own_memory)
 
@@ -270,7 +270,7 @@ class Device:
         return self.staging(values.shape, values.dtype).copy_(values)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        """Start copying to the host. Step after step the shapes repeat, so the last buffers are reused."""
+        """Start copying to the host. Most steps repeat the shapes, so the last buffers are reused."""
         kinds = [(x.shape, x.dtype) for x in tensors]
         download = self.last_download
         if not (download and download.is_read and kinds == [(x.shape, x.dtype) for x in download.copies]):
@@ -282,7 +282,7 @@ class Device:
     # Memory
 
     def cache_budget(self, utilization: float, wanted: int, profile_run: Callable[[], Any]) -> int:
-        """Bytes for the cache. `wanted` is what the options need; `profile_run` runs the largest step."""
+        """Size the cache in bytes. `wanted` is what the options need; `profile_run` runs the largest step."""
         if not self.has_own_memory:
             num_ranks = dist.get_world_size() if dist.is_initialized() else 1
             return modest_cache(wanted, int(free_host_memory(num_ranks) * utilization))
@@ -295,7 +295,7 @@ class Device:
         return int(free - (1 - utilization) * total)
 
     def release_memory(self) -> None:
-        """Hand the memory of dead tensors back to the system."""
+        """Return the memory of freed tensors to the system."""
         if self.has_own_memory:
             gc.collect()
             self.runtime.synchronize()
@@ -304,7 +304,7 @@ class Device:
     # Ranks
 
     def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
-        """One more group of all the ranks, for MC2: its name and its handle. Every rank must call this."""
+        """Make a group of all the ranks for MC2. Returns its name and handle. Every rank must call this."""
         group = dist.new_group()
         return group.group_name, group
 
@@ -312,7 +312,7 @@ class Device:
 
     @contextmanager
     def warm_up(self) -> Iterator[None]:
-        """Around the run before a capture, whose values nobody reads. It may raise `CannotCapture`."""
+        """Wrap the run before a capture, whose results are unused. That run may raise `CannotCapture`."""
         self.table.warming_up = True
         try:
             yield
@@ -331,7 +331,7 @@ class Device:
             self.capturing = False
 
     def max_piecewise_sizes(self, num_pieces: int, num_communicators: int) -> int | None:
-        """How many sizes of piecewise graph the device can hold. None is any number."""
+        """Return how many sizes of piecewise graph the device can hold, or None for no limit."""
         return limits.max_piecewise_sizes(num_pieces, num_communicators) if self.limited else None
 
     # Reports
@@ -341,10 +341,10 @@ class Device:
         return self.profiler.profile(on_trace_ready=self.profiler.tensorboard_trace_handler(folder))
 
     def versions(self) -> dict[str, str]:
-        """Of the software below torch, for a bug report."""
+        """Return the versions of the software below torch, for a bug report."""
         return {}
 
 
 def modest_cache(wanted: int, available: int) -> int:
-    """The host's memory is shared, so a cache there stays small unless the options need more."""
+    """Size a cache in host memory. That memory is shared, so stay small unless the options need more."""
     return min(max(wanted, _MODEST_CACHE), available)

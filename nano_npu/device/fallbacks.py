@@ -1,4 +1,4 @@
-"""Which function serves each operator: the device's kernel, or else the operator's definition."""
+"""Chooses what runs for each operator: the device's kernel, or the definition (reference implementation)."""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -16,21 +16,23 @@ Operator = Callable[..., Any]
 
 
 class CannotCapture(Exception):
-    """Raised in `Device.warm_up` by a call that no graph could hold. The message names it and says why."""
+    """Raised in `Device.warm_up` by a call that a graph cannot capture. The message says which and why."""
 
 
 def check_operator_names(names: Sequence[str]) -> None:
-    for name in set(names) - OPERATORS.keys():
-        raise ValueError(f"fallback_ops names no operator {name!r}; the operators are {', '.join(OPERATORS)}")
+    for name in names:
+        if name not in OPERATORS:
+            known = ", ".join(sorted(OPERATORS))
+            raise ValueError(f"fallback_ops names no operator {name!r}; the operators are {known}")
 
 
 def is_missing_kernel(error: Exception) -> bool:
-    """torch_npu can have an operator that the installed CANN lacks, and says so only when it is called."""
+    """Whether the error says that CANN lacks an operator's kernel. That shows only on a call."""
     return "not in libopapi" in str(error)
 
 
 class OperatorTable:
-    """`device.ops`. Once a kernel has run, the attribute of its name is that very kernel, with no wrapper."""
+    """The object behind `device.ops`. Once a kernel has run, its attribute is the kernel, with no wrapper."""
 
     def __init__(
         self,
@@ -42,7 +44,7 @@ class OperatorTable:
         self.unpack = unpack
         self.warming_up = False
         self.defined: set[str] = set()  # the operators that run as their definitions
-        self.missing: dict[str, str] = {}  # those of them that nobody chose, and why
+        self.missing: dict[str, str] = {}  # those whose kernel is missing, each with the reason
         self._logged: set[str] = set()
 
         for name, declared in OPERATORS.items():
@@ -92,7 +94,7 @@ class OperatorTable:
                 logger.warning("%s runs as its definition in %s, which is slower: %s", name, terms, reason)
             if self.warming_up and declared.eager_only:
                 raise CannotCapture(f"the definition of {name} cannot be captured: it {declared.eager_only}")
-            if name in self.missing:  # its weights may have been packed before the first call showed that
+            if name in self.missing:  # weights may have been packed before the kernel was found missing
                 args, kwargs = tree_map_only(Tensor, self.unpack, (args, kwargs))
             return definition(*args, **kwargs)
 

@@ -1,4 +1,4 @@
-"""The host memory that this process may still take, within the limits of its container and its own."""
+"""The host memory that this process may still use, within its container's limits and its own rlimits."""
 
 import errno
 import os
@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-# Passing a limit kills the process or fails a step, where a full machine would only evict some files.
+# Exceeding a limit kills the process or fails a step. A machine that is full would only evict cached files.
 _ROOM_FOR_STEPS = 2**29  # bytes kept free under a limit, or half of what is left if that is less
 _RLIMITS = {resource.RLIMIT_DATA: "VmData", resource.RLIMIT_AS: "VmSize"}  # and what each one counts
 
@@ -22,7 +22,7 @@ _CGROUP_FILES = {
 
 
 def free_host_memory(num_ranks: int = 1, root: Path = Path("/")) -> int:
-    """Bytes for one of `num_ranks` processes, which share the machine and the container."""
+    """Return the free bytes for one of `num_ranks` processes, which share the machine and the container."""
     if not (root / "proc/meminfo").exists():  # not Linux
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2 // num_ranks
     on_machine = _read_sizes(root / "proc/meminfo")["MemAvailable"] // num_ranks
@@ -36,7 +36,7 @@ def free_host_memory(num_ranks: int = 1, root: Path = Path("/")) -> int:
 
 @contextmanager
 def refusing_what_does_not_fit() -> Iterator[None]:
-    """Around a stage of start-up: a failure to get host memory, in any library's words, becomes a refusal."""
+    """Turn any library's out-of-memory error on the host into a `ValueError` with advice. For start-up."""
     try:
         yield
     except (MemoryError, OSError, RuntimeError) as error:
@@ -44,12 +44,12 @@ def refusing_what_does_not_fit() -> Iterator[None]:
             raise
         raise ValueError(
             "the model does not fit in the host memory that this process may use; raise the limit of its "
-            "container or of `ulimit`, or take a smaller or quantised model"
+            "container or of `ulimit`, or use a smaller or quantised model"
         ) from None
 
 
 def _room_in_cgroups(root: Path) -> Iterator[int]:
-    """The limits of the process's group and of all those above it. A container may see only the top one."""
+    """Yield the free bytes under each limit of this cgroup and its parents. A container may see only one."""
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controller, path = line.split(":", 2)
         if controller not in _CGROUP_FILES:
@@ -68,13 +68,13 @@ def _room_in_cgroups(root: Path) -> Iterator[int]:
 
 
 def _read_sizes(path: Path) -> dict[str, int]:
-    """In bytes, from lines such as `VmData: 12 kB` and `active_file 4096`."""
+    """Return sizes in bytes, from lines such as `VmData: 12 kB` and `active_file 4096`."""
     lines = re.findall(r"^(\w+):?[ \t]+(\d+)( kB)?$", _read(path), re.MULTILINE)
     return {name: int(number) * (1024 if in_kib else 1) for name, number, in_kib in lines}
 
 
 def _read(path: Path) -> str:
-    """Empty if this kernel or sandbox does not show the file."""
+    """Return a file's text, or "" if this kernel or sandbox does not show the file."""
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,7 +1,7 @@
-"""How a model is spread over devices, and the collectives between them.
+"""The groups of ranks, their collectives, and the choice of how tokens reach experts on other ranks.
 
 With tp_size=4 and dp_size=2, ranks 0 and 1 are one attention group and ranks 2 and 3 the other. A group
-has its own requests and cache, and splits heads, MLPs and the vocabulary. Experts span all four.
+has its own requests and cache, and shards heads, MLPs and the vocabulary. Experts span all four ranks.
 """
 
 import logging
@@ -15,16 +15,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from nano_npu import operators
 from nano_npu.config import EngineConfig
 from nano_npu.device.base import Device
 from nano_npu.kv_cache import Capacity
 from nano_npu.model_config import ModelConfig
-from nano_npu.operators import limits
-from nano_npu.operators.mc2 import COMMUNICATORS, MC2_LIMITS, check_mc2, mc2_buffer_mib, mc2_layout
+from nano_npu.operators.limits import A2, LimitError
+from nano_npu.operators.mc2 import (
+    COMMUNICATORS,
+    MC2_LIMITS,
+    MC2_OPERATORS,
+    check_mc2,
+    mc2_buffer_mib,
+    mc2_layout,
+)
 from nano_npu.plan import GraphKey
 
 logger = logging.getLogger(__name__)
+
+# The token dispatch methods.
+ALL_GATHER = "all_gather"
+ALL_TO_ALL = "all_to_all"
+MC2 = "mc2"
+
+_MAX_BUFFER_MIB = 1024  # MC2's buffer takes memory from the KV cache, so larger steps use another method
+_HEADROOM = 2  # one round of all-to-all may bring a rank this many times its even share of a full step
+_LEAST_A2_RANKS = 16  # within one A2 node, MC2 is not known to be faster than all-gather
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -40,7 +55,7 @@ class Group:
     handle: Any = None
 
     def shard(self, count: int, width: int = 1) -> slice:
-        """This rank's part of `count` items of `width` rows each. Too few items are replicated."""
+        """Return this rank's rows of `count` items, each `width` rows. Too few items are replicated."""
         first = count * self.rank // self.size
         last = max(count * (self.rank + 1) // self.size, first + 1)
         return slice(first * width, last * width)
@@ -52,7 +67,7 @@ class Group:
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[T, ...] on each rank becomes [size * T, ...]."""
+        """Concatenate each rank's [T, ...] into [size * T, ...]."""
         if self.size == 1:
             return x
         gathered = x.new_empty(self.size * len(x), *x.shape[1:])
@@ -70,41 +85,32 @@ class Group:
         return local_rows
 
     def all_to_all(self, output: Tensor, x: Tensor, output_sizes: list[int], sizes: list[int]) -> None:
-        """Send each rank the next `sizes[rank]` rows of `x`. What arrives fills `output` from the top."""
+        """Send each rank the next `sizes[rank]` rows of `x`. Received rows fill `output` from row 0."""
         if self.handle:
             dist.all_to_all_single(
                 output[: sum(output_sizes)], x[: sum(sizes)], output_sizes, sizes, self.handle
             )
 
     def smallest(self, number: int) -> int:
-        """The smallest of the ranks' numbers, agreed on the host."""
+        """Return the smallest of the ranks' numbers, by an all-reduce on the host."""
         value = torch.tensor([number])
         if self.handle:
             dist.all_reduce(value, dist.ReduceOp.MIN, self.handle)
         return int(value)
 
     def any(self, condition: bool) -> bool:
-        """Whether it holds on any of the ranks, agreed on the host."""
+        """Whether `condition` is true on any rank, by an all-reduce on the host."""
         return not self.smallest(int(not condition))
 
 
-# Which method takes a step's tokens to the ranks of their experts. `layers/token_dispatch/` has the methods.
+# Choosing the method that takes a step's tokens to their experts. `layers/dispatch.py` has the methods.
 #
-# Ranks that chose differently would wait for each other for ever. So the choice depends only on the options,
-# the model's sizes and the step's `GraphKey`, which all ranks share.
-
-
-ALL_GATHER = "all_gather"
-ALL_TO_ALL = "all_to_all"
-MC2 = "mc2"
-
-_MAX_BUFFER_MIB = 1024  # MC2's buffer comes out of the cache, so steps that need more use another method
-_HEADROOM = 2  # one round of all-to-all may bring a rank this many times its even share of a full step
-_LEAST_A2_RANKS = 16  # within one A2 node, MC2 is not known to beat all-gather
+# Ranks that chose differently would deadlock. So the choice depends only on the options, the model's sizes
+# and the step's `GraphKey`, which all ranks share.
 
 
 class Mc2Communicator(NamedTuple):
-    """All the ranks, for MC2's two operators alone."""
+    """A communicator of all the ranks, which only MC2's two operators use."""
 
     max_tokens: int  # of one attention group in a step
     buffer_mib: int
@@ -124,23 +130,23 @@ class Mc2Communicator(NamedTuple):
 
 @dataclass
 class Exchange:
-    """The methods that an engine has, besides all-gather."""
+    """The token dispatch methods that an engine may use, besides all-gather."""
 
     mc2: Mc2Communicator | None = None
-    round_rows: int = 0  # the most that a rank receives in one round of all-to-all; 0 turns that method off
+    round_rows: int = 0  # the most rows that a rank receives in a round of all-to-all; 0 turns it off
     is_profiling: bool = False
 
     def method(self, step: GraphKey, layer_suits_mc2: bool = True) -> str:
-        """The one choice. The step's shape is that of the longest attention group."""
+        """Choose the dispatch method for a step. The step's shape is that of the longest attention group."""
         if self.mc2 and layer_suits_mc2 and step.shape.num_tokens <= self.mc2.max_tokens:
             return MC2
-        if self.round_rows and not step.is_graph:  # it reads counts on the host
+        if self.round_rows and not step.is_graph:  # all-to-all reads counts on the host
             return ALL_TO_ALL
         return ALL_GATHER
 
     @contextmanager
     def profiling(self) -> Iterator[None]:
-        """In here, each round of all-to-all takes the memory of a full one, however few rows arrive."""
+        """Make each round of all-to-all allocate the memory of a full round, however few rows arrive."""
         self.is_profiling = True
         try:
             yield
@@ -163,13 +169,13 @@ class Parallel:
 
     world: Group = Group()
     attn_tp: Group = Group()  # this rank's attention group
-    dp: Group = Group()  # the ranks that hold the same place in each attention group
-    whole_experts: bool = False  # otherwise each rank has a slice of every expert
-    exchange: Exchange = field(default_factory=Exchange)  # how tokens reach whole experts
+    dp: Group = Group()  # the ranks with the same index in each data-parallel (DP) attention group
+    whole_experts: bool = False  # expert parallelism (EP); otherwise each rank has a shard of every expert
+    exchange: Exchange = field(default_factory=Exchange)  # how tokens reach their experts under EP
 
     @classmethod
     def of(cls, config: EngineConfig, rank: int, connected: bool, exchange: Exchange) -> "Parallel":
-        """`connected` says that torch.distributed is up; every rank must then make this call."""
+        """Build a rank's groups. If torch.distributed is up (`connected`), every rank must call this."""
         world_size = config.tp_size
         group_size = config.attn_tp_size
         attention_groups = [range(first, first + group_size) for first in range(0, world_size, group_size)]
@@ -184,12 +190,12 @@ class Parallel:
 
     @property
     def num_communicators(self) -> int:
-        """Those that one graph uses: the attention group's, and one for all-gather or MC2."""
+        """Count the communicators in one graph: the attention group's, and one for all-gather or MC2."""
         return int(self.attn_tp.size > 1) + int(self.dp.size > 1 or self.exchange.mc2 is not None)
 
 
 def _join_group(partition: list[range], rank: int, connected: bool) -> Group:
-    """Of some groups that hold every rank once, the one that holds `rank`."""
+    """Return the group in `partition` that contains `rank`. Every rank is in exactly one group."""
     members = next(ranks for ranks in partition if rank in ranks)
     if not connected or len(members) == 1:
         handle = None
@@ -204,7 +210,7 @@ def _join_group(partition: list[range], rank: int, connected: bool) -> Group:
 def open_exchange(
     config: EngineConfig, model: ModelConfig, device: Device, capacity: Capacity, connected: bool
 ) -> Exchange:
-    """`connected` says that torch.distributed is up; every rank must then make this call."""
+    """Set up the dispatch methods. If torch.distributed is up (`connected`), every rank must call this."""
     asked = config.moe_dispatch
     has_remote_experts = model.num_experts > 0 and config.expert_parallel and config.tp_size > 1
     if not has_remote_experts:
@@ -235,10 +241,8 @@ def _round_rows(config: EngineConfig, model: ModelConfig, capacity: Capacity) ->
 
 
 def _check_mc2(config: EngineConfig, model: ModelConfig, device: Device) -> None:
-    if len(device.table.defined & set(operators.MC2_OPERATORS)) == 1:  # what one hands to the other is opaque
-        raise limits.LimitError(
-            f"fallback_ops must name both or neither of {' and '.join(operators.MC2_OPERATORS)}"
-        )
+    if len(device.table.defined & set(MC2_OPERATORS)) == 1:  # the data between them is opaque
+        raise LimitError(f"fallback_ops must name both or neither of {' and '.join(MC2_OPERATORS)}")
     if device.limited:
         check_mc2(
             device.chip, config.tp_size, model.hidden_size, model.num_experts, model.num_experts_per_tok
@@ -247,14 +251,14 @@ def _check_mc2(config: EngineConfig, model: ModelConfig, device: Device) -> None
 
 def _prefers_mc2(config: EngineConfig, model: ModelConfig, device: Device) -> bool:
     reason = None
-    if not device.has_mc2 or device.table.defined & set(operators.MC2_OPERATORS):
+    if not device.has_mc2 or device.table.defined & set(MC2_OPERATORS):
         reason = "it would run as its definition, which is slower than all-gather"
-    elif device.chip == limits.A2 and config.tp_size < _LEAST_A2_RANKS:
+    elif device.chip == A2 and config.tp_size < _LEAST_A2_RANKS:
         reason = f"on an A2 it is the default from {_LEAST_A2_RANKS} devices"
     else:
         try:
             _check_mc2(config, model, device)
-        except limits.LimitError as error:
+        except LimitError as error:
             reason = str(error)
     if reason:
         logger.info("MC2 is not used: %s", reason)
@@ -264,7 +268,7 @@ def _prefers_mc2(config: EngineConfig, model: ModelConfig, device: Device) -> bo
 def _open_mc2(
     config: EngineConfig, model: ModelConfig, device: Device, capacity: Capacity, connected: bool
 ) -> Mc2Communicator:
-    """With room for the largest decode step, as far as the chip and the cap on the buffer allow."""
+    """Open a communicator for the largest decode step, as far as the chip and the buffer's cap allow."""
 
     def buffer_mib(tokens: int) -> int:
         sizes = (model.hidden_size, model.num_experts, model.num_experts_per_tok)
@@ -276,9 +280,7 @@ def _open_mc2(
         tokens_per_rank -= 1
 
     mc2 = Mc2Communicator(tokens_per_rank * config.attn_tp_size, buffer_mib(tokens_per_rank))
-    if not connected:
-        return mc2
-    return connect_mc2(mc2, device)
+    return connect_mc2(mc2, device) if connected else mc2
 
 
 def connect_mc2(mc2: Mc2Communicator, device: Device) -> Mc2Communicator:

@@ -3,7 +3,7 @@
 Each operator is declared in one place: its *definition* (a reference implementation of what the card
 computes), and below it the card's limits. `common.py` has the two decorators.
 
-A definition covers the modes that the engine uses, and raises an error for any other. Unlike the card it also
+A definition covers the modes that the engine uses, and raises an error for others. Unlike the card, it also
 takes float32 activations, strided inputs and any block or head size.
 
 A definition also runs in place of a kernel that a device lacks. So it must make every tensor on its inputs'

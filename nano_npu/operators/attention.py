@@ -42,8 +42,18 @@ from nano_npu.operators.limits import (
 
 UNBOUNDED = 2**31 - 1
 MAX_SCORES = 2**22  # float32 scores in memory at once
-MASK_SHAPE = (2048, 2048)  # of the one causal mask, which serves any length
-_NEEDS_LENGTHS = "takes its shapes from the lengths, which no update can patch"
+MASK_SHAPE = (2048, 2048)  # of the causal mask, which is the same for every length
+_NEEDS_LENGTHS = "takes its shapes from the lengths, and a graph update cannot change shapes"
+LAYOUTS = ("BSH", "TND", "TND_NTD")
+
+# Keywords of the operator's second version, and their names in the first version.
+V1_NAMES = {
+    "num_query_heads": "num_heads",
+    "softmax_scale": "scale",
+    "actual_seq_qlen": "actual_seq_lengths",
+    "actual_seq_kvlen": "actual_seq_lengths_kv",
+    "return_softmax_lse": "softmax_lse_flag",
+}
 
 Lengths = Sequence[int] | Tensor | None
 
@@ -76,18 +86,18 @@ def npu_fused_infer_attention_score(
     mask, 3 is causal and aligned to the last key, and 4 is a band around that diagonal: `pre_tokens` keys
     before it and `next_tokens` after it. The layout TND_NTD gives its output as NTD.
     """
-    only("input_layout", input_layout, "BSH", "TND", "TND_NTD")
+    only("input_layout", input_layout, *LAYOUTS)
     only("floating-point inputs", all(x.is_floating_point() for x in (query, key, value)), True)
     _check_mask(atten_mask, sparse_mode)
     if (query_rope is None) != (key_rope is None):
-        raise ValueError("query_rope and key_rope come together")
+        raise ValueError("pass both query_rope and key_rope, or neither")
     if sparse_mode != 4:
         pre_tokens = UNBOUNDED
         next_tokens = 0 if sparse_mode == 3 else UNBOUNDED
     num_kv_heads = num_key_value_heads or num_heads
 
     out_shape = query.shape[:-1]
-    if input_layout == "BSH":  # the same as TND with one token a request
+    if input_layout == "BSH":  # the same as TND with one token per request
         only("in BSH, a decode on a paged cache", query.shape[1] == 1 and block_table is not None, True)
         only(
             "in BSH, a mask, rope inputs or LSE",
@@ -130,6 +140,7 @@ def npu_fused_infer_attention_score(
 
 @limits_of(npu_fused_infer_attention_score)
 def _attention_limits(call: Call) -> None:
+    call.allow("input_layout", LAYOUTS)
     is_tnd = call.input_layout != "BSH"
     is_paged = call.block_table is not None
     heads = call.num_heads
@@ -197,7 +208,7 @@ def check_block_table(call: Call, num_requests: int) -> int:
 def npu_fused_infer_attention_score_v2(
     query: Tensor, key: Tensor, value: Tensor, **options: Any
 ) -> tuple[Tensor, Tensor]:
-    """The same operator. Five of its keywords have other names."""
+    """Call the first version, which differs only in the names of five keywords."""
     return npu_fused_infer_attention_score(query, key, value, **_in_v1_names(options))
 
 
@@ -206,15 +217,6 @@ def _(call: Call) -> None:
     v1 = OPERATORS["npu_fused_infer_attention_score"]
     vars(call).update(v1.bind(call.query, call.key, call.value, **_in_v1_names(call.options)))
     v1.limits(call)
-
-
-V1_NAMES = {
-    "num_query_heads": "num_heads",
-    "softmax_scale": "scale",
-    "actual_seq_qlen": "actual_seq_lengths",
-    "actual_seq_kvlen": "actual_seq_lengths_kv",
-    "return_softmax_lse": "softmax_lse_flag",
-}
 
 
 def _in_v1_names(options: dict[str, Any]) -> dict[str, Any]:
@@ -237,7 +239,7 @@ def is_causal_mask(mask: Tensor | None) -> bool:
     return mask.is_meta or mask[:2, :2].tolist() == [[0, 1], [0, 0]]
 
 
-# One request at a time. The sparse operators use these too.
+# Helpers that work on one request at a time. The sparse operators use them too.
 
 
 def split_requests(x: Tensor, running_totals: Lengths) -> list[Tensor]:
@@ -263,7 +265,7 @@ def _on_host(lengths: Lengths) -> list[int]:
 
 
 def query_blocks(q: Tensor, k: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """Split a request's queries into blocks, to bound the memory for scores. With no keys there are none.
+    """Split a request's queries into blocks, to bound the memory for scores. No keys give no blocks.
 
     Yields a block's rows, and [rows, keys]: how far each key lies after the query's own position.
     """

@@ -19,7 +19,7 @@ Axis = int | Sequence[int]  # the size that an axis must have, or the sizes that
 ANY = range(1, 2**63)  # an axis of any size
 
 # torch's dispatcher passes a dtype as its index in c10::ScalarType.
-_DTYPE_CODES = {1: torch.int8, 5: torch.float16, 6: torch.float32, 12: torch.qint8, 15: torch.bfloat16}
+_DTYPE_CODES = {5: torch.float16, 6: torch.float32, 12: torch.qint8, 15: torch.bfloat16}
 
 
 # Declaring an operator
@@ -34,8 +34,8 @@ class Declaration:
     older: Callable[..., Any] | None = None  # the same call made of older operators; takes `ops` first
     eager_only: str | None = None  # why a graph cannot capture the definition
     writes: Sequence[str] = ()  # the arguments that are caches, which the operator writes in place
-    slots: str = ""  # the argument that says which slots of those caches
-    slot_axes: int = 2  # how many of a cache's first axes a slot index counts through
+    slots: str = ""  # the argument that lists the slots which the operator writes in those caches
+    slot_axes: int = 2  # a slot is a flat index into this many leading axes of a cache
     limits: Callable[["Call"], None] = field(init=False)  # raises `LimitError`; set by `limits_of`
 
     @cached_property
@@ -79,6 +79,7 @@ class Call(SimpleNamespace):
     """The arguments of one call, as attributes. Each method checks the argument that it names."""
 
     has_values: bool  # whether tensors can be read. They cannot during a capture or a dry run
+    keywords: dict[str, Any]  # as the caller passed them, without the defaults
 
     def allow(self, name: str, allowed: Sequence[Any], remedy: str = "") -> None:
         allow(name, vars(self)[name], allowed, remedy)
@@ -109,6 +110,7 @@ class Call(SimpleNamespace):
         return x
 
     def values(self, name: str, allowed: range) -> None:
+        """Check that every value of a tensor is in `allowed`, if the values can be read."""
         x = vars(self)[name]
         if x is not None and self.has_values:
             for value in x.cpu().aminmax():
@@ -131,7 +133,8 @@ class Checked:
 
         def call(*args: Any, **kwargs: Any) -> Any:
             try:
-                declared.limits(Call(has_values=self.has_values(), **declared.bind(*args, **kwargs)))
+                arguments = declared.bind(*args, **kwargs)
+                declared.limits(Call(has_values=self.has_values(), keywords=kwargs, **arguments))
             except LimitError as error:
                 raise LimitError(f"{name}: {error}") from None
             return unchecked(*args, **kwargs)
@@ -154,8 +157,9 @@ def counts_of(name: str, totals: Any, total: int) -> list[int]:
 
 
 def only(name: str, value: object, *supported: object) -> None:
+    """Raise `NotImplementedError` for a mode that the definition does not cover."""
     if value not in supported:
-        raise NotImplementedError(f"{name}={value!r} has no definition, only {list(supported)}")
+        raise NotImplementedError(f"{name}: got {value!r}, but the definition covers only {list(supported)}")
 
 
 def as_dtype(dtype: Any, default: torch.dtype) -> torch.dtype:
@@ -163,12 +167,12 @@ def as_dtype(dtype: Any, default: torch.dtype) -> torch.dtype:
 
 
 def rounded(result: Tensor, dtype: torch.dtype) -> Tensor:
-    """Results are computed in float32, rounded once and stored densely."""
+    """Round a float32 result to `dtype`, and make it contiguous. A definition rounds only once."""
     return result.to(dtype).contiguous()
 
 
 def uninitialised(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """Memory that the card may leave as it was: zeros, or under NANO_NPU_CHECK=1 NaN and junk integers."""
+    """Return an output that the card may not write: zeros, or with NANO_NPU_CHECK=1 NaN or huge integers."""
     dtype = dtype or like.dtype
     if os.environ.get("NANO_NPU_CHECK") != "1":
         return like.new_zeros(shape, dtype=dtype)
@@ -176,13 +180,13 @@ def uninitialised(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None 
 
 
 def written(values: Tensor, where: Tensor) -> Tensor:
-    """`values` where the card writes them, and uninitialised memory elsewhere."""
+    """Return `values` where the card writes them, and uninitialised memory elsewhere."""
     return values.where(where, uninitialised(values, ()))
 
 
 def unwrapped(indices: Tensor, size: int) -> Tensor:
-    """`indices` as int64, with negative ones put past the end of an axis of `size`, which torch refuses.
+    """Return `indices` as int64, with negative ones replaced by `size`, so that torch raises an error.
 
-    torch would wrap them around, where the card would touch memory outside the tensor.
+    torch would wrap a negative index around, but the card would access memory outside the tensor.
     """
     return indices.long().masked_fill(indices < 0, size)

@@ -1,10 +1,11 @@
-"""The gated delta rule: attention whose whole past is one matrix for each head.
+"""The gated delta rule: linear attention, which keeps its whole history in one state matrix per head.
 
 B requests have L tokens each, T in all. N heads have values of size V, and keys of size K, which several
 heads may share. A head's state is [V, K]. Neither operator normalises q or k.
 
 The card also takes requests of unequal lengths. These definitions do not, so that they need not read the
-lengths on the host: they raise if the shapes show it, and otherwise give such a request NaN.
+lengths on the host. They raise an error if the shapes show unequal lengths, and otherwise return NaN for
+a request of another length.
 """
 
 from typing import NamedTuple
@@ -26,7 +27,7 @@ class _RuleInputs(NamedTuple):
     k: Tensor  # [B, L, N, K]
     v: Tensor  # [B, L, N, V]
     log_decay: Tensor  # [B, L, N]: the log of how much of the state is kept
-    beta: Tensor  # [B, L, N]: how far what the state recalls for k moves towards v
+    beta: Tensor  # [B, L, N]: how far the state's value for k moves towards v
 
 
 @operator(since_cann="8.5", writes=["state"], slots="ssm_state_indices", slot_axes=1)
@@ -110,14 +111,14 @@ def _shared_limits(call: Call) -> tuple[int, int, int]:
     call.tensor("g", [float32], tokens, heads)
     lengths = call.tensor("actual_seq_lengths", [int32], ANY)
     if call.has_values:
-        allow("the sum of actual_seq_lengths", int(lengths.cpu().sum()), [tokens], "pass no totals")
+        allow("the sum of actual_seq_lengths", int(lengths.cpu().sum()), [tokens], "pass lengths, not totals")
     return heads, value_dim, key_dim
 
 
 def _by_request(
     q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, scale: float, lengths: Tensor
 ) -> _RuleInputs:
-    """From [T, ...] to [B, L, ...], with q and k repeated for the heads that share them."""
+    """Reshape [T, ...] to [B, L, ...], and repeat q and k for the heads that share them."""
     if len(v) % len(lengths):
         raise NotImplementedError("the gated delta rule is defined only for requests of equal length")
 
@@ -129,14 +130,14 @@ def _by_request(
 
 
 def _flat(out: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
-    """From [B, L, N, V] back to [T, N, V]."""
+    """Reshape [B, L, N, V] back to [T, N, V]. A request whose length is not L gets NaN."""
     has_other_length = lengths != out.shape[1]
     out.masked_fill_(has_other_length[:, None, None, None], torch.nan)
     return rounded(out.flatten(0, 1), dtype)
 
 
 def _step(state: Tensor, inputs: _RuleInputs, token: int) -> Tensor:
-    """One token, in place: forget a little, then move what the state recalls for k towards v."""
+    """Apply one token to the state, in place: decay the state, then move its value for k towards v."""
     q, k, v, log_decay, beta = (x[:, token, :, None] for x in inputs)  # a row for each head
     state *= log_decay.exp()[..., None]
     recalled = k @ state.mT
@@ -146,7 +147,7 @@ def _step(state: Tensor, inputs: _RuleInputs, token: int) -> Tensor:
 
 
 def _chunkwise(state: Tensor, inputs: _RuleInputs) -> tuple[Tensor, Tensor]:
-    """The outputs that `_step` would give for all the tokens, and the state after the last.
+    """Return the outputs that `_step` would give for all the tokens, and the final state.
 
     In a chunk each correction is linear in those before it, so one triangular system gives them all.
     Only the state passes from chunk to chunk.
@@ -154,12 +155,12 @@ def _chunkwise(state: Tensor, inputs: _RuleInputs) -> tuple[Tensor, Tensor]:
     length = inputs.q.shape[1]
     q, k, v, log_decay, beta = map(_chunked, inputs)
 
-    # What does not depend on the state is worked out for all chunks at once.
+    # The terms that do not depend on the state are computed for all chunks at once.
     log_decay = log_decay.cumsum(-2)  # since the chunk began
     decay = (log_decay - log_decay.mT).tril().exp().tril()  # from token j to token i
     solve = _unit_lower_inverse((beta * k) @ k.mT * decay)
-    targets = solve @ (beta * v)  # the corrections, were the chunk to start from no state
-    recall = solve @ (beta * log_decay.exp() * k)  # how its starting state lessens them
+    targets = solve @ (beta * v)  # the corrections if the chunk started from a zero state
+    recall = solve @ (beta * log_decay.exp() * k)  # how the chunk's initial state reduces the corrections
     scores = q @ k.mT * decay
     q_from_start = q * log_decay.exp()
     k_to_end = k * (log_decay[..., -1:, :] - log_decay).exp()
@@ -176,7 +177,7 @@ def _chunkwise(state: Tensor, inputs: _RuleInputs) -> tuple[Tensor, Tensor]:
 
 
 def _chunked(x: Tensor) -> Tensor:
-    """From [B, L, N, size] or [B, L, N] to [chunks, B, N, 64, size]. Zeros pad it, and change no state."""
+    """Reshape [B, L, N, size] or [B, L, N] to [chunks, B, N, 64, size]. The zero padding changes no state."""
     length = x.shape[1]
     x = x.reshape(*x.shape[:3], -1)
     x = F.pad(x, (0, 0, 0, 0, 0, -length % _CHUNK))
@@ -184,7 +185,7 @@ def _chunked(x: Tensor) -> Tensor:
 
 
 def _unit_lower_inverse(matrix: Tensor) -> Tensor:
-    """The inverse of 1 + the part below the diagonal, by doubling its blocks, which takes only matmuls."""
+    """Invert I + the part below the diagonal. Doubling the size of the solved blocks needs only matmuls."""
     index = torch.arange(_CHUNK, device=matrix.device)
     inverse = (index[:, None] == index).to(matrix.dtype)
     for level in range(_CHUNK.bit_length() - 1):

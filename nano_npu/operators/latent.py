@@ -175,6 +175,7 @@ def _(call: Call) -> None:
 
 
 def fits_mla_prolog(dtype: torch.dtype, hidden_size: int, q_rank: int, num_heads: int, key_dim: int) -> bool:
+    """Whether the card's `npu_mla_prolog_v3` takes a layer of these sizes."""
     has_sizes = hidden_size in _PROLOG_HIDDEN_SIZES and q_rank in _PROLOG_QUERY_RANKS
     has_heads = num_heads in LATENT_HEADS and key_dim == _PROLOG_KEY_SIZE
     return dtype == bfloat16 and has_sizes and has_heads

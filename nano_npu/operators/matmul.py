@@ -28,7 +28,6 @@ from nano_npu.operators.limits import (
     allow,
     up_to,
 )
-from nano_npu.operators.quantizing import to_int8
 
 _SIDE = up_to(MAX_MATMUL_DIM)
 
@@ -46,11 +45,11 @@ def _num_outputs(weight: Any) -> int:
 
 
 def _as_float(scale: Tensor) -> Tensor:
-    """An int64 scale is not a number: its low half holds the bits of a float32."""
+    """Return a scale as float32. An int64 scale holds the bits of a float32 in its low half."""
     return scale.float() if scale.is_floating_point() else scale.to(int32).view(float32)
 
 
-def _dequantised(weight: Tensor, scale: Tensor, offset: Tensor | None = None, group_size: int = 0) -> Tensor:
+def _dequantised(weight: Tensor, scale: Tensor, offset: Tensor | None, group_size: int) -> Tensor:
     """Return (weight + offset) * scale. Scale and offset have a row for each `group_size` inputs."""
 
     def per_input(x: Tensor) -> Tensor:
@@ -78,6 +77,7 @@ def npu_quant_matmul(
     dtype = as_dtype(output_dtype, int8)
     only("the inputs' dtypes", (x1.dtype, x2.dtype), (int8, int8))
     only("the scale's rank", scale.dim(), 1)
+    only("output_dtype", dtype, *FLOAT_DTYPES)
     y = x1.float() @ x2.float()
     if bias is not None and not bias.is_floating_point():
         y = y + bias
@@ -87,10 +87,7 @@ def npu_quant_matmul(
         y = y * pertoken_scale[:, None]
     if bias is not None:
         y = y + bias
-    if dtype.is_floating_point:
-        return rounded(y, dtype)
-    only("the dtypes of an integer output and its scale", (dtype, scale.dtype), (int8, float32))
-    return to_int8(y)
+    return rounded(y, dtype)
 
 
 @limits_of(npu_quant_matmul)
@@ -171,7 +168,7 @@ def npu_grouped_matmul(
     (stack,) = weight
     is_int8 = rows.dtype == int8
     if any((antiquant_scale, antiquant_offset) if is_int8 else (scale, per_token_scale)):
-        raise NotImplementedError("int8 x takes scale and per_token_scale, and float x the antiquant ones")
+        raise NotImplementedError("use scale and per_token_scale with int8 x, and antiquant_* with float x")
     out = uninitialised(rows, (len(rows), _num_outputs(stack)), as_dtype(output_dtype, rows.dtype))
     if out.is_meta:
         return [out]
@@ -219,7 +216,7 @@ def _(call: Call) -> None:
     allow("weight's number of outputs", n, _SIDE)
     is_int4 = stack.dtype == int32
     is_w4a8 = is_int4 and x.dtype == int8
-    groups = [count for count in up_to(k // 32) if k % count == 0] or [1]  # how many a column may have
+    groups = [count for count in up_to(k // 32) if k % count == 0] or [1]  # the allowed numbers of scales
 
     if x.dtype == int8:
         call.allow("output_dtype", HALF)

@@ -1,4 +1,4 @@
-"""MC2: each token goes straight to the ranks that hold its k experts, and the results come back.
+"""MC2: send each token straight to the ranks that hold its k experts, and bring the results back.
 
 Each of `ep` ranks has BS tokens and L consecutive experts. The definitions move more data than a card does,
 because they use only collectives of fixed sizes.
@@ -16,13 +16,29 @@ from nano_npu.operators.common import ANY, Call, limits_of, only, operator, roun
 from nano_npu.operators.limits import A2, A3, HALF, MIB, LimitError, allow, round_up, up_to
 from nano_npu.operators.routing import npu_moe_init_routing_v2
 
-# The operators are given their communicator by name.
+# The operators get their communicator by name. The definitions look the name up here.
 COMMUNICATORS: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary()
 
-# These two need several ranks, and work only as a pair.
+# These operators need several ranks, and work only as a pair.
 MC2_OPERATORS = ("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2")
 
 _ASSIST_PER_ROW = 128  # the int32s that a card keeps for each row; one is enough here
+
+
+class Mc2Limits(NamedTuple):
+    """The limits of the dispatch and combine operators on one chip."""
+
+    num_ranks: Sequence[int]
+    max_tokens: int  # of one rank
+    hidden_sizes: range
+    max_experts: int
+
+
+MC2_LIMITS = {
+    # Fewer than 16 ranks, 192 and 384 need CANN 9.0.
+    A2: Mc2Limits((*range(2, 9), 16, 32, 64, 128, 192, 256, 384), 256, range(32, 7169, 32), 512),
+    A3: Mc2Limits(range(2, 769), 512, range(1024, 8193), 1024),
+}
 
 
 @operator()
@@ -106,7 +122,7 @@ def npu_moe_distribute_combine_v2(
     num_rows, hidden_size = expand_x.shape
     num_pairs = ep_world_size * expert_ids.numel()
 
-    # Each row goes to its pair's place, and those past the counts to a spare place at the end.
+    # Each row goes to the index of its (token, choice) pair. Rows past the counts go to an extra last row.
     is_counted = torch.arange(num_rows, device=expand_x.device) < ep_send_counts[moe_expert_num - 1]
     destinations = assist_info_for_combine[:num_rows].long().where(is_counted, num_pairs)
     by_pair = expand_x.new_zeros(num_pairs + 1, hidden_size)
@@ -155,31 +171,16 @@ def _check_layout(communicator: str, layout: dict[str, Any]) -> None:
 
 def _is_sent(mask: Tensor) -> Tensor:
     """Return [BS, 1]. The card only counts the mask's true values, and sends that many leading tokens."""
+    only("x_active_mask's rank", mask.dim(), 1)
     return torch.arange(len(mask), device=mask.device)[:, None] < mask.sum()
 
 
 def _all_gather(x: Tensor, communicator: str, size: int) -> Tensor:
-    """[size, ...]. A dry run's tensors have no values to send."""
+    """Gather `x` from all ranks into [size, ...]. A dry run's tensors have no values, so nothing is sent."""
     gathered = x.new_empty(size, *x.shape)
     if not x.is_meta:
         dist.all_gather(list(gathered), x.contiguous(), group=COMMUNICATORS[communicator])
     return gathered
-
-
-class Mc2Limits(NamedTuple):
-    """What one chip's dispatch and combine take."""
-
-    num_ranks: Sequence[int]
-    max_tokens: int  # of one rank
-    hidden_sizes: range
-    max_experts: int
-
-
-MC2_LIMITS = {
-    # Fewer than 16 ranks, 192 and 384 need CANN 9.0.
-    A2: Mc2Limits((*range(2, 9), 16, 32, 64, 128, 192, 256, 384), 256, range(32, 7169, 32), 512),
-    A3: Mc2Limits(range(2, 769), 512, range(1024, 8193), 1024),
-}
 
 
 def check_mc2(chip: str, num_ranks: int, hidden_size: int, num_experts: int, top_k: int) -> None:
@@ -189,13 +190,13 @@ def check_mc2(chip: str, num_ranks: int, hidden_size: int, num_experts: int, top
     allow(f"for MC2 on an {chip}, the hidden size", hidden_size, limits.hidden_sizes, remedy)
     expert_counts = range(num_ranks, limits.max_experts + 1, num_ranks)
     allow(f"for MC2 on an {chip}, the number of experts", num_experts, expert_counts, remedy)
-    allow("for MC2, the number of experts a token", top_k, up_to(16), remedy)
+    allow("for MC2, the number of experts per token", top_k, up_to(16), remedy)
 
 
 def mc2_buffer_mib(
     chip: str, num_ranks: int, num_tokens: int, hidden_size: int, num_experts: int, top_k: int
 ) -> int:
-    """The buffer for `num_tokens` a rank. An A3 refuses a smaller one, but an A2 may overrun it."""
+    """Return the buffer size for `num_tokens` per rank. An A3 rejects a smaller one; an A2 may overrun it."""
     row_bytes = 2 * hidden_size  # int8 rows get the same room
     if chip == A3:  # where CANN's documentation and its source differ, this takes the larger
         dispatch_bytes = num_experts * round_up(round_up(row_bytes, 32) + 64, 512)

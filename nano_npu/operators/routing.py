@@ -50,7 +50,7 @@ def _softmax_then_divide(ops: Any, x: Tensor, *, k: int, renorm: int) -> tuple[T
 def npu_moe_gating_top_k_softmax_v2(
     x: Tensor, *, k: int = 1, renorm: int = 0
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The same, but with `renorm=1` the k weights sum to one. Returns (weights, expert ids, -)."""
+    """Take a softmax and the top k. `renorm=1` makes the weights sum to 1. Returns (weights, ids, -)."""
     only("renorm", renorm, 0, 1)
     logits = x.float()
     ids = _top_k(logits, k)
@@ -83,7 +83,8 @@ def npu_moe_gating_top_k(
     """Take the top k experts within the best `k_group` groups. Returns (weights, expert ids, -).
 
     `bias` changes the choice but not the weights. Sigmoid weights (`norm_type=1`) are normalised; softmax
-    weights are not. A group's score is that of its best expert, or with `group_select_mode=1` of its best two.
+    weights are not. A group's score is its best expert's, or with `group_select_mode=1` the sum of its best
+    two.
     """
     only("norm_type", norm_type, 0, 1)
     only("group_select_mode", group_select_mode, 0, 1)
@@ -126,11 +127,11 @@ def npu_moe_init_routing_v2(
     active_expert_range: Sequence[int] = [],
     row_idx_type: int = 0,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Copy a row of x for each (token, choice) pair, sorted by expert. Returns (rows, row_idx, counts, scales).
+    """Copy a row of x for each (token, choice) pair, sorted by expert.
 
     Only the pairs whose expert is in the active range are written, and they come first. `row_idx[t * k + j]`
     is a pair's row or -1; `row_idx_type=1` gives the inverse map. `quant_mode=1` quantises each row. If x is
-    int8 already, `scale` has each token's scale.
+    int8 already, `scale` has each token's scale. Returns (rows, row_idx, counts, scales).
     """
     only("quant_mode", quant_mode, -1, 1)
     only("a smoothing scale", quant_mode == 1 and scale is not None, False)
@@ -170,7 +171,8 @@ def _(call: Call) -> None:
     x = call.tensor("x", (*FLOAT_DTYPES, int8), ANY, ANY)
     call.tensor("expert_idx", [int32], len(x), ANY)
     call.allow("expert_num", up_to(10240))
-    call.allow("quant_mode", [-1, 1], "always pass it: its default differs by version")
+    quant_mode = call.keywords.get("quant_mode")
+    allow("quant_mode", quant_mode, [-1, 1], "always pass it: its default differs by version")
     call.allow("expert_tokens_num_type", [1])
     call.allow("expert_tokens_num_flag", [True])
     active = call.active_expert_range

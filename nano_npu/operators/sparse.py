@@ -127,7 +127,7 @@ def _(call: Call) -> None:
 
 def _unlisted(picks: Tensor, num_keys: int) -> Tensor:
     """Return [rows, keys]: true for each key that a row of `picks` does not list."""
-    columns = unwrapped(picks, num_keys).clamp(max=num_keys)  # -1 goes to a spare last column
+    columns = unwrapped(picks, num_keys).clamp(max=num_keys)  # -1 goes to an extra last column
     return picks.new_ones(len(picks), num_keys + 1, dtype=torch.bool).scatter_(1, columns, False)[:, :-1]
 
 
@@ -135,6 +135,7 @@ def _batch_limits(call: Call, kv_layout: str, kv_lengths: str) -> None:
     """Check the limits that both operators share. They have different names for two arguments."""
     call.allow("layout_query", ["TND"])
     call.allow(kv_layout, ["PA_BSND"])
+    call.allow("sparse_mode", [0, 3])
     key = call.dense("key", [call.query.dtype], ANY, LATENT_BLOCK_SIZES, 1, call.query.shape[-1])
     query_ends = call.dense("actual_seq_lengths_query", [int32], ANY)
     call.dense(kv_lengths, [int32], len(query_ends))

@@ -89,7 +89,7 @@ def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor) -> Tensor:
 
 @limits_of(npu_rotary_mul)
 def _(call: Call) -> None:
-    # The first axis is limited to 999, so it can never be the tokens.
+    # The first axis is limited to 999, so it can never be the token axis.
     x = call.tensor("input", FLOAT_DTYPES, up_to(999), ANY, ANY, range(2, 895, 2))
     allow("input's number of heads", min(x.shape[1:3]), up_to(999))
     cos = call.tensor("r1", [x.dtype], *((1, size) for size in x.shape[:3]), x.shape[3])
@@ -242,7 +242,7 @@ def _(call: Call) -> None:
 
 @operator()
 def npu_top_k_top_p(logits: Tensor, p: Tensor | None = None, k: Tensor | None = None) -> Tensor:
-    """Set the rejected logits of [B, V] to -inf. Top-k comes first and keeps ties; top-p keeps at least one."""
+    """Set rejected logits of [B, V] to -inf. Top-k runs first and keeps ties; top-p keeps at least one."""
     ascending, order = logits.float().sort(dim=-1, stable=True)
     if k is not None:
         vocab_size = logits.shape[-1]

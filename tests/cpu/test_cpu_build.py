@@ -11,15 +11,14 @@ import torch
 
 from nano_npu import cpu
 from nano_npu.cpu import build, native
-from nano_npu.models import loader
 
 
 @pytest.fixture
 def empty_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    loader.has_kernels.cache_clear()
+    build.has_kernels.cache_clear()
     yield tmp_path / "nano-npu"
-    loader.has_kernels.cache_clear()
+    build.has_kernels.cache_clear()
 
 
 @pytest.fixture
@@ -46,11 +45,13 @@ def test_without_a_compiler_torch_does_the_work_and_says_so_once(monkeypatch, em
     assert len(caplog.records) == 1 and "Install gcc" in caplog.text
 
 
-def test_only_the_first_build_is_announced_and_checked(own_source, empty_cache, caplog):
+def test_only_the_first_build_is_announced_and_checked(own_source, empty_cache, caplog, monkeypatch):
     build.SOURCE.write_text("int answer(void) { return 42; }")
     checked = []
+    monkeypatch.setattr(native, "use", id)  # this library has no kernels
+    monkeypatch.setattr(build, "check_kernels", lambda: checked.append(True))
     with caplog.at_level(logging.INFO, "nano_npu"):
-        assert [build.load([], checked.append).answer() for _ in range(2)] == [42, 42]
+        assert [build.load([]).answer() for _ in range(2)] == [42, 42]
     assert len(checked) == 1
     assert len(caplog.records) == 1 and "Building the CPU kernels" in caplog.text
 
@@ -61,7 +62,7 @@ def test_a_build_with_wrong_answers_gives_way_to_the_portable_one(own_source, em
     build.SOURCE.write_text(wrong_root + build.SOURCE.read_text())
     seed = torch.get_rng_state()
     with cpu.warm_up(), torch.device("meta"):  # the check is deaf to its caller's modes
-        assert loader.has_kernels()
+        assert build.has_kernels()
     assert torch.equal(seed, torch.get_rng_state())
     assert "failed their check" in caplog.text and "npu_rms_norm" in caplog.text
     (kept,) = empty_cache.iterdir()
@@ -70,14 +71,14 @@ def test_a_build_with_wrong_answers_gives_way_to_the_portable_one(own_source, em
     torch.testing.assert_close(y, torch.ones(1, 4))
 
 
-def test_processes_build_at_once_and_mend_a_damaged_cache(tmp_path):
+def test_processes_build_at_once_and_fix_a_damaged_cache(tmp_path):
     source = tmp_path / "small.c"
     source.write_text("char table[99999] = {1}; int answer(void) { return 42; }")
     script = (
-        "import pathlib, runpy;"
-        f"load = runpy.run_path({build.__file__!r})['load'];"
-        f"load.__globals__['SOURCE'] = pathlib.Path({str(source)!r});"
-        "assert load([], check=id).answer() == 42"
+        "import pathlib; from nano_npu.cpu import build, native;"
+        f"build.SOURCE = pathlib.Path({str(source)!r});"
+        "native.use = id; build.check_kernels = dict;"  # this library has no kernels to check
+        "assert build.load([]).answer() == 42"
     )
     environment = os.environ | {"XDG_CACHE_HOME": str(tmp_path)}
 

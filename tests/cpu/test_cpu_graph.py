@@ -3,13 +3,15 @@
 import subprocess
 import sys
 import textwrap
+from contextlib import ExitStack
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from nano_npu import cpu
+from nano_npu import cpu, operators
 from nano_npu.cpu import native
+from nano_npu.cpu.recording import NativeCalls
 
 
 @pytest.fixture(autouse=True)
@@ -102,6 +104,56 @@ def test_torch_operators_views_and_writes():
         assert_close((out, total), (expected, expected_total))
 
 
+def is_all_in_c(graph):
+    return all(isinstance(entry, NativeCalls) for entry in graph._recording.entries)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("copy", "in_c"),
+    [
+        (lambda x: x[:, 1:3].contiguous(), True),
+        (lambda x: x[:, 0, 2:].contiguous(), True),
+        (lambda x: x[None].transpose(1, 2).contiguous(), True),
+        (lambda x: x.to(torch.float32), True),
+        (lambda x: x[:, 1].to(torch.bfloat16), True),
+        (lambda x: x.transpose(0, 1).to(torch.float16), True),
+        (lambda x: x.mT.contiguous(), False),  # C needs a dense last axis
+        (lambda x: x.view(3, 2, 2, 5)[:, :1].contiguous(), False),
+        (lambda x: x[None].contiguous(memory_format=torch.channels_last), False),
+        (lambda x: x[:, :, ::2].to(torch.float64), False),
+        (lambda x: x.to(torch.int32), False),
+        (lambda x: x.to(x.dtype, copy=True), False),
+    ],
+)
+def test_copies_replay_in_c_where_it_can_read_them(dtype, copy, in_c):
+    x, graph = torch.zeros(3, 4, 5, dtype=dtype), cpu.NPUGraph()
+    with cpu.graph(graph):
+        out = copy(x)
+    assert is_all_in_c(graph) == in_c
+    for _ in range(2):
+        expected = copy(x.normal_(std=9))
+        graph.replay()
+        assert_close(out, expected, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("group_size", [0, 32])
+def test_an_exact_matmul_replays_both_of_its_products(group_size):
+    name = "npu_weight_quant_batchmatmul"
+    x, weight = torch.zeros(3, 64), torch.randint(-128, 128, (64, 24), dtype=torch.int8)
+    scale, offset = torch.rand(2, *([2, 24] if group_size else [24])) / 999
+    rest = (scale, offset, None, None, torch.randn(24), group_size)
+    packed, graph = cpu.pack(weight, name, exact=True), cpu.NPUGraph()
+    with cpu.graph(graph):
+        out = cpu.npu_weight_quant_batchmatmul(x, packed, *rest)
+    for _ in range(2):
+        x.normal_()
+        graph.replay()
+        assert torch.equal(out, cpu.npu_weight_quant_batchmatmul(x, packed, *rest))
+        assert not torch.equal(out, cpu.npu_weight_quant_batchmatmul(x, cpu.pack(weight, name), *rest))
+        assert_close(out, operators.npu_weight_quant_batchmatmul(x, weight, *rest), atol=2e-6, rtol=1e-6)
+
+
 def test_warm_up_and_capture_run_no_kernel(monkeypatch):
     model, runs = Model(), []
     with monkeypatch.context() as patch:
@@ -137,18 +189,22 @@ def test_layers_and_graphs_share_memory_but_live_outputs_do_not():
 
 
 def test_pieces_with_eager_attention_between():
-    model, pool, pieces, gaps = Model(layers=3), cpu.graph_pool_handle(), [cpu.NPUGraph()], []
+    model, pool, pieces, gaps = Model(layers=3), cpu.graph_pool_handle(), [], []
+    capture = ExitStack()
+
+    def begin_piece():
+        pieces.append(cpu.NPUGraph())
+        capture.enter_context(cpu.graph(pieces[-1], pool))
 
     def split(x, lengths):
-        pieces[-1].capture_end()
+        capture.close()
         gaps.append((x, model.attend(x, lengths)))
-        pieces.append(cpu.NPUGraph())
-        pieces[-1].capture_begin(pool)
+        begin_piece()
         return gaps[-1][1]
 
-    pieces[0].capture_begin(pool)
-    out = model.forward([[1, 1]], split) + 1
-    pieces[-1].capture_end()
+    with capture:
+        begin_piece()
+        out = model.forward([[1, 1]], split) + 1
     model.x.normal_()
     for piece, (x, attended) in zip(pieces, gaps, strict=False):
         piece.replay()

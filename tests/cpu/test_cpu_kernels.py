@@ -1,6 +1,5 @@
 """Each C kernel against its definition, on awkward shapes, in the build for this CPU and in the others."""
 
-import copy
 import re
 import weakref
 from itertools import accumulate
@@ -13,10 +12,10 @@ from torch.utils._pytree import tree_leaves
 from nano_npu import cpu, operators
 from nano_npu.cpu import build as builder
 from nano_npu.cpu import extras, kernels, native
-from nano_npu.cpu.kernels import launch
+from nano_npu.cpu.kernels.launch import converted, widened
 from nano_npu.cpu.native import encode
 from nano_npu.cpu.packing import PackedScales
-from nano_npu.models import loader
+from nano_npu.operators.limits import HALF
 from tests.support import kernel_builds
 
 FLOATS = [torch.bfloat16, torch.float16, torch.float32]
@@ -38,7 +37,7 @@ OTHER_BUILDS = [pytest.param(name, marks=pytest.mark.slow) for name in kernel_bu
 
 @pytest.fixture(scope="module", params=["native", "portable", *OTHER_BUILDS])
 def build(request, tmp_path_factory):
-    """Three threads, so that shares are uneven. The kernels are called directly: None would fail.
+    """Three threads, so that shares are uneven. The kernels are called directly, so none can fall back.
 
     Every call must also name the fields of its kernel's struct, in order.
     """
@@ -99,14 +98,14 @@ def test_norms_rope_and_swiglu(build, dtype, tokens, heads, width):
     same("npu_swiglu", torch.randn(tokens, heads * width, dtype=dtype) * 40)
 
 
-@pytest.mark.parametrize("dtype", launch.HALVES)
+@pytest.mark.parametrize("dtype", HALF)
 def test_conversions_are_torchs_to_the_bit(build, dtype):
     every = torch.arange(2**16).to(torch.int16).view(dtype)
-    assert_close(launch.widened(every), every.float(), atol=0, rtol=0, equal_nan=True)
+    assert_close(widened(every), every.float(), atol=0, rtol=0, equal_nan=True)
     ordered = every.float().sort().values
     halfway, any_bits = ordered[1:] / 2 + ordered[:-1] / 2, torch.randint(2**32, (999,)).int()
     x = torch.cat((halfway, torch.cat((any_bits, torch.tensor([-1], dtype=torch.int32))).view(torch.float32)))
-    assert_close(launch.converted(x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
+    assert_close(converted(x, dtype), x.to(dtype), atol=0, rtol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -179,7 +178,7 @@ def test_scales_per_group(build, weights, m, k, n, group_size):
     call = {"antiquant_group_size": group_size, "tolerance": 2e-4}
     same(name, x, weight, scale, **call)
     same(name, x, weight, scale, offset, bias=torch.randn(n), **call)
-    for dtype in launch.HALVES:
+    for dtype in HALF:
         same(name, x.to(dtype), weight, scale.to(dtype), offset.to(dtype), **call)
     same(name, x, weight, scale[0], offset[0], tolerance=2e-4)
 
@@ -254,11 +253,10 @@ def test_experts_in_int4(build, groups):
     assert torch.equal(cpu.pack(weight, "npu_grouped_matmul").unpack(), weight)
 
 
-def test_int4_packed_along_k_goes_to_the_definition():
+def test_int4_packed_along_k_is_refused():
     x, weight, scale = torch.randn(3, 16), int4(5, 16).T, torch.rand(5)
-    packed = cpu.pack(weight, "npu_weight_quant_batchmatmul")
-    expected = operators.npu_weight_quant_batchmatmul(x, weight, scale)
-    assert_close(cpu.npu_weight_quant_batchmatmul(x, packed, scale), expected)
+    with pytest.raises(RuntimeError):
+        cpu.npu_weight_quant_batchmatmul(x, cpu.pack(weight, "npu_weight_quant_batchmatmul"), scale)
 
 
 def test_int8_sums_do_not_overflow_and_bad_rows_stay_apart(build):
@@ -402,7 +400,7 @@ def test_fused_operators(build, dtype, tokens, width):
         torch.randn(2, width, dtype=dtype),
     )
     q, k = torch.randn(tokens, 3 * (width + 6), dtype=dtype), torch.randn(tokens, width + 6, dtype=dtype)
-    same("npu_mrope", torch.randperm(tokens), q, k, x, width + 6)
+    same("npu_mrope", torch.randperm(tokens), q, k, x, width + 6, mrope_section=[0, 0, 0])
     same("npu_moe_gating_top_k_softmax_v2", x, k=2, renorm=1)
 
     for name, args, kwargs in [
@@ -433,35 +431,6 @@ def test_recurrent_delta_rule(build, dtype, key_dim, value_dim, accepted):
     call["ssm_state_indices"][0] = 8
     with pytest.raises(IndexError):
         kernels.npu_recurrent_gated_delta_rule(q, k, v, state, **call)
-
-
-@pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize(("tokens", "width"), [(1, 1), (3, 21), (70, 64)])
-def test_plain_torch_calls(build, dtype, tokens, width):
-    aten = torch.ops.aten
-    x, matrix = heads_of(tokens, 4, width, dtype).mul_(15), torch.randn(tokens, width, dtype=dtype)
-    windows = torch.randn(tokens, 4, width).unfold(1, 4, 1).mT
-    calls = [(func.default, (x,)) for func in (aten.sigmoid, aten.silu, aten.softplus, aten.contiguous)]
-    for func in (aten.add.Tensor, aten.mul.Tensor):
-        calls += [(func, (x, x[0])), (func, (torch.randn(width), matrix)), (func, (matrix[:, :1], matrix))]
-    calls += [(aten.index_select.default, (x, 0, torch.randint(tokens, (9,)).to(index))) for index in INDICES]
-    calls += [(aten.cat.default, ([x, matrix[:, None]], 1)), (aten.arange.default, (tokens,))]
-    calls += [(func.default, (matrix * 999,)) for func in (aten.cos, aten.sin)]
-    positions = torch.randint(2**20, (tokens, 1), dtype=torch.int32)
-    calls += [(aten.mul.Tensor, (positions, torch.rand(width)))]
-    calls += [(aten.index_select.default, (positions[:, 0], 0, torch.randint(tokens, (9,))))]
-    calls += [(aten.embedding.default, (matrix, torch.randint(tokens, (9,)).int()))]
-    calls += [(aten.copy_.default, (torch.zeros_like(matrix), x[:, 0]))]
-    calls += [(aten.silu_.default, (torch.randn(tokens, 1, width),))]
-    calls += [(aten.sum.dim_IntList, (windows.contiguous(), [2])), (aten.mul.Tensor, (windows, x[0]))]
-    for func, args in calls:
-        expected = func(*copy.deepcopy(args))
-        assert_close(launch_for(func, args, {}), expected, msg=lambda text, func=func: f"{func}: {text}")
-    with pytest.raises(IndexError):
-        launch_for(aten.index_select.default, (x, 0, torch.tensor([tokens])), {})
-    assert launch_for(aten.add.Tensor, (x, x), {"alpha": 2}) is None
-    assert launch_for(aten.mul.Tensor, (2, x), {}) is None
-    assert launch_for(aten.copy_.default, (matrix[1:], matrix[:-1]), {}) is None
 
 
 def test_attention_without_pages(build):
@@ -563,7 +532,7 @@ def test_a_packed_weight_serves_calls_that_have_no_kernel():
 
 @pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}])
 def test_a_call_that_does_not_fit_its_struct_never_reaches_c(extra):
-    assert loader.has_kernels()
+    assert builder.has_kernels()
     y = torch.ones(1, 4)
     with pytest.raises(AssertionError, match="fill takes 3 words"):
         native.run(encode("fill", 1, 1, {"y": y, "row_size": y.nbytes, **extra}))

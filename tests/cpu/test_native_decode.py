@@ -1,10 +1,18 @@
-"""On a CPU, a decode step's replay stays in C from the token ids to the logits, but to get its update."""
+"""On a CPU, a decode step replays every operator in C. Only plain torch calls may replay in Python."""
 
 import pytest
 
 from nano_npu import LLM
 from nano_npu.cpu.recording import NativeCalls
 from tests.support import inside, quantized, tiny
+
+
+@pytest.mark.parametrize("options", [{}, {"quantization": "w8a8", "dtype": "bfloat16"}])
+def test_a_dense_models_layers_are_one_native_call(options):
+    """The first layer's start comes before the first attention call, and only the outputs' copies follow."""
+    for before, after in replayed(tiny.build("llama", real_heads=True), **options):
+        assert before[-1] == "C"
+        assert after == ["C", "copy_.default", "copy_.default"]
 
 
 @pytest.mark.parametrize(
@@ -18,24 +26,28 @@ from tests.support import inside, quantized, tiny
         pytest.param("glm4_moe", {}, marks=pytest.mark.slow),
     ],
 )
-def test_the_layers_are_one_native_call(family, options):
-    assert_native(tiny.build(family, real_heads=True), **options)
+def test_no_operator_replays_in_python(family, options):
+    assert_operators_are_native(tiny.build(family, real_heads=True), **options)
 
 
-def test_int4_layers_and_experts_are_one_native_call(tmp_path):
+def test_int4_layers_and_experts_replay_in_c(tmp_path):
     folder, _ = quantized.modelslim(quantized.biased_moe(), tmp_path, {"_proj": "W4A16/32"})
-    assert_native(folder)
+    assert_operators_are_native(folder)
 
 
-def assert_native(folder, **options):
+def assert_operators_are_native(folder, **options):
+    for before, after in replayed(folder, **options):
+        assert "C" in after
+        assert [name for name in before + after if name.startswith("npu_") or name == "linear"] == []
+
+
+def replayed(folder, **options):
+    """For each decode graph, what it replays before its first attention call, and from that call on."""
     with LLM(folder, device="cpu", max_model_len=64, num_blocks=8, graph_bs_decode=[1, 4], **options) as llm:
-        num_axes = inside.model(llm).rope.num_axes
-        for graph in inside.graphs(llm).values():
-            recording = graph.graph._recording
-            names = [
-                "C" if isinstance(entry, NativeCalls) else entry.call.func.__name__
-                for entry in recording.entries
-            ]
-            assert names[recording.pause :] == ["C"]
-            # A rope with several axes picks each frequency's position in torch.
-            assert names[: recording.pause] == (["C", "index_select.default", "C"] if num_axes > 1 else ["C"])
+        recordings = [graph.graph._recording for graph in inside.graphs(llm).values()]
+    assert recordings
+    for recording in recordings:
+        names = [
+            "C" if isinstance(entry, NativeCalls) else entry.call.func.__name__ for entry in recording.entries
+        ]
+        yield names[: recording.pause], names[recording.pause :]

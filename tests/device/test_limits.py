@@ -6,8 +6,10 @@ import pytest
 import torch
 from torch import bfloat16, float16, float32, int8, int32, int64
 
-from nano_npu import operators
+from nano_npu import cpu, operators
+from nano_npu.attention import AttentionSpec, IndexSpec, LatentSpec
 from nano_npu.operators import limits
+from nano_npu.operators.common import Checked
 from nano_npu.operators.limits import LimitError
 
 
@@ -30,9 +32,9 @@ INTEGER_GROUPS = GROUPS | {"x": [t(4, 64, dtype=int8)], "output_dtype": bfloat16
 INTEGER_GROUPS |= {"per_token_scale": [t(4, dtype=float32)]}
 
 EXCHANGE = {"expert_ids": ints([[0, 1], [2, 3]]), "ep_world_size": 2, "ep_rank_id": 0, "moe_expert_num": 8}
-EXCHANGE |= {"x_active_mask": ints([1, 0], torch.bool), "tp_world_size": 1}
+EXCHANGE |= {"x_active_mask": ints([1, 0], torch.bool), "group_ep": "all", "tp_world_size": 1}
 DELTA = {"query": t(4, 2, 128), "key": t(4, 2, 128), "value": t(4, 6, 128), "beta": t(4, 6)}
-DELTA |= {"actual_seq_lengths": ints([1, 3])}
+DELTA |= {"actual_seq_lengths": ints([1, 3]), "g": t(4, 6, dtype=float32), "scale": 0.1}
 
 # An operator, a call within the limits, and (what the error says, the change that breaks a limit).
 CASES = [
@@ -82,7 +84,7 @@ CASES = [
     ]),
     ("npu_mrope", {
         "positions": ints([0, 1], int64), "query": t(2, 512), "key": t(2, 256), "cos_sin_cache": t(2, 64),
-        "head_size": 256,
+        "head_size": 256, "mrope_section": [0, 0, 0],
     }, [
         (r"cos_sin_cache.shape\[1\] is 48", {"cos_sin_cache": t(2, 48)}),
         ("a value in positions is 2", {"positions": ints([0, 2], int64)}),
@@ -101,10 +103,12 @@ CASES = [
         "cache_mode": "PA",
     }, [
         ("index's dtype", {"index": ints([0, 255])}),
-        ("latents' cache.shape", {"k_cache": t(2, 128, 1, 512), "ckv_cache": t(2, 128, 1, 64)}),
+        ("ckv_cache.shape", {"k_cache": t(2, 128, 1, 512), "ckv_cache": t(2, 128, 1, 64)}),
         ("the default is not paged", {"cache_mode": "Norm"}),
     ]),
-    ("npu_transpose_batchmatmul", {"input": t(128, 4, 512), "weight": t(128, 512, 128)}, [
+    ("npu_transpose_batchmatmul", {
+        "input": t(128, 4, 512), "weight": t(128, 512, 128), "perm_x1": [0, 1, 2],
+    }, [
         ("put the heads first", {"input": t(4, 128, 512), "perm_x1": [1, 0, 2]}),
         ("weight is not contiguous", {"weight": t(128, 128, 512).mT}),
     ]),
@@ -159,6 +163,7 @@ CASES = [
         ("block_table's dtype", {"block_table": ints([[1, 2], [3, 0]], int64)}),
         ("a value in block_table is 4", {"block_table": ints([[1, 2], [4, 0]])}),
         ("sparse_mode is 2", {"sparse_mode": 2}),
+        ("input_layout is NTD", {"input_layout": "NTD"}),
         ("atten_mask.shape", {"atten_mask": t(4, 256, dtype=int8)}),
         ("atten_mask must be None", {"sparse_mode": 0}),
     ]),
@@ -169,13 +174,14 @@ CASES = [
     }, [
         ("pad the heads", {"query": t(4, 12, 512), "query_rope": t(4, 12, 64), "num_query_heads": 12}),
         ("key_rope is missing", {"key_rope": None}),
-        ("return_softmax_lse", {"return_softmax_lse": True}),
+        ("softmax_lse_flag", {"return_softmax_lse": True}),
     ]),
     ("npu_lightning_indexer", SPARSE | {
         "query": t(4, 64, 128), "key": t(4, 128, 1, 128), "weights": t(4, 64),
         "layout_key": "PA_BSND", "actual_seq_lengths_key": ints([200, 1]),
     }, [
         ("sparse_count is 2049", {"sparse_count": 2049}),
+        ("sparse_mode is 4", {"sparse_mode": 4}),
         ("weights's dtype", {"weights": t(4, 64, dtype=float32)}),
         ("pass running totals", {"actual_seq_lengths_query": ints([3, 1])}),
         ("is 257", {"actual_seq_lengths_key": ints([257, 1])}),
@@ -238,7 +244,7 @@ CASES = [
     }, [
         ("query's dtype", {"query": t(4, 2, 128, dtype=float16)}),
         ("g's dtype", {"g": t(4, 6)}),
-        ("pass no totals", {"actual_seq_lengths": ints([1, 4])}),
+        ("pass lengths, not totals", {"actual_seq_lengths": ints([1, 4])}),
         ("a value in actual_seq_lengths is 0", {"actual_seq_lengths": ints([0, 4])}),
         ("a slot for each", {"state": t(3, 6, 128, 128)}),
         ("a value in ssm_state_indices is -1", {"ssm_state_indices": ints([0, 1, 2, -1])}),
@@ -252,7 +258,6 @@ CASES = [
     ("npu_moe_gating_top_k", {"x": t(4, 16), "k": 4, "group_count": 4}, [
         ("group_count is 2", {"group_count": 8}),
         ("bias's dtype", {"bias": t(16, dtype=float32)}),
-        ("renorm", {"renorm": 1}),
     ]),
     ("npu_moe_init_routing_v2", {
         "x": t(2, 64), "expert_idx": ints([[0], [7]]), "expert_num": 8, "quant_mode": -1,
@@ -268,7 +273,7 @@ CASES = [
         ("A2, the hidden size is 8192", {"x": t(2, 8192), "comm_alg": "fullmesh"}),
         ("A2, the number of ranks is 12", {"ep_world_size": 12, "comm_alg": "fullmesh"}),
         ("the number of experts is 9", {"moe_expert_num": 9}),
-        ("experts a token is 17", {"expert_ids": t(2, 17, dtype=int32)}),
+        ("experts per token is 17", {"expert_ids": t(2, 17, dtype=int32)}),
         (r"shape\[0\] is 513", {"x": t(513, 1024), "expert_ids": t(513, 2, dtype=int32)}),
         ("a value in expert_ids is 8", {"expert_ids": ints([[0, 1], [2, 8]])}),
         ("must come first", {"x_active_mask": ints([0, 1], torch.bool)}),
@@ -293,7 +298,7 @@ CASES = [
 @pytest.mark.parametrize(("name", "call", "faults"), CASES, ids=[case[0] for case in CASES])
 def test_calls(name, call, faults):
     ops = Mock()
-    operator = getattr(op_checks.checked(ops, lambda: True), name)
+    operator = getattr(Checked(ops, lambda: True), name)
     assert operator(**call) is getattr(ops, name).return_value
     for message, change in faults:
         with pytest.raises(LimitError, match=f"^{name}: .*{message}"):
@@ -305,16 +310,36 @@ def test_every_operator_has_a_rule():
     assert {name for name, *_ in CASES} == set(operators.__all__)
 
 
+def test_a_default_that_differs_by_version_must_be_passed():
+    call = next(call for name, call, _ in CASES if name == "npu_moe_init_routing_v2").copy()
+    del call["quant_mode"]
+    with pytest.raises(LimitError, match="default differs by version"):
+        Checked(Mock(), lambda: True).npu_moe_init_routing_v2(**call)
+
+
+@pytest.mark.parametrize(("name", "call"), [case[:2] for case in CASES], ids=[case[0] for case in CASES])
+def test_no_operator_ignores_an_unknown_keyword(name, call):
+    """The calls are valid otherwise. MC2 takes any keyword as part of its layout, and checks the layout."""
+    error = NotImplementedError if name in operators.MC2_OPERATORS else TypeError
+    for ops in (operators, cpu):
+        with pytest.raises(error, match="unheard_of"):
+            getattr(ops, name)(**call, unheard_of=[t(1)])
+
+
 def test_values_are_not_read_during_a_capture():
     ops = Mock()
-    op_checks.checked(ops, lambda: False).npu_scatter_nd_update_(t(8, 64), t(2, 1, dtype=int32), t(2, 64))
+    Checked(ops, lambda: False).npu_scatter_nd_update_(t(8, 64), t(2, 1, dtype=int32), t(2, 64))
     ops.npu_scatter_nd_update_.assert_called_once()
 
 
-ENGINE = limits.check_engine, {"dtype": bfloat16, "block_size": 128, "max_num_seqs": 4095, "num_drafts": 15}
-GQA = limits.check_attention, {"num_heads": 64, "num_kv_heads": 1, "head_dim": 256, "v_head_dim": 256}
-MLA = limits.check_attention, GQA[1] | {"head_dim": 576, "v_head_dim": 512, "rope_dim": 64}
-DSA = limits.check_attention, MLA[1] | {"index_head_dim": 128, "index_heads": 64, "index_topk": 2048}
+def checker(spec_class):
+    return lambda **fields: spec_class(**fields).check_limits()
+
+
+ENGINE = limits.check_engine, {"dtype": bfloat16, "block_size": 128, "max_num_seqs": 4095}
+GQA = checker(AttentionSpec), {"num_heads": 64, "num_kv_heads": 1, "head_dim": 256, "scale": 1}
+MLA = checker(LatentSpec), {"num_heads": 64, "latent_dim": 512, "rope_dim": 64, "scale": 1}
+DSA = checker(IndexSpec), {"num_heads": 64, "head_dim": 128, "top_k": 2048}
 
 
 @pytest.mark.parametrize(
@@ -327,13 +352,14 @@ DSA = limits.check_attention, MLA[1] | {"index_head_dim": 128, "index_heads": 64
             "block_size is 16, but an Ascend card needs 128; leave block_size unset",
         ),
         (ENGINE, {"max_num_seqs": 4096}, "needs 1 to 4095"),
-        (ENGINE, {"num_drafts": 16}, "draft fewer"),
-        (GQA, {"head_dim": 72, "v_head_dim": 72}, "in steps of 16"),
+        (GQA, {"head_dim": 72}, "in steps of 16"),
         (GQA, {"num_heads": 128}, "per KV head"),
-        (MLA, {"head_dim": 320}, "latent size"),
+        (MLA, {"latent_dim": 256}, "latent size"),
+        (MLA, {"rope_dim": 32}, "rope size"),
         (MLA, {"num_heads": 256}, "raise tp_size"),
-        (DSA, {"index_head_dim": 64}, "index_head_dim"),
-        (DSA, {"index_topk": 2500}, "index_topk"),
+        (DSA, {"head_dim": 64}, "index_head_dim"),
+        (DSA, {"num_heads": 65}, "indexer heads"),
+        (DSA, {"top_k": 2500}, "index_topk"),
     ],
 )
 def test_start_up(start, change, message):

@@ -94,5 +94,5 @@ def test_a_class_that_other_ranks_cannot_import_is_refused():
         pass
 
     register_device("local", Local)
-    with pytest.raises(ValueError, match="the other ranks cannot import the device 'local'"):
+    with pytest.raises(ValueError, match=r"the other ranks cannot import the device .*Local"):
         judge.engine(tiny.build("qwen3"), device="local", tp_size=2)

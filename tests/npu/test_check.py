@@ -41,7 +41,9 @@ def test_every_call_passes_within_the_limits_and_exists_in_the_oldest_torch_npu(
     assert not check(), check.printed
     graphs = {"full graph, decode", "full graph, mixed", "piecewise graph, mixed", "full graph, drafts"}
     graphs |= {"the row itself", "the other rows"}  # beside a NaN
-    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs} - {*operators.MC2}
+    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs} - {
+        *operators.MC2_OPERATORS
+    }
     assert check.saved["device"] == "Ascend910B3"
     assert "torch_npu 2.13.0" in check.printed and check.saved["results"]["versions"]["CANN"] == "9.1.0"
 
@@ -72,7 +74,7 @@ FAULTS = [
         "W4A8, one",
         lambda real, *args, **kw: real(*args, **kw | {"bias": [kw["bias"][0] * 0]}),
     ),
-    ("npu_quantize", "float16 W8A8 static", lambda real, x, scale, _, *args: real(x, scale, None, *args)),
+    ("npu_quantize", "float16 W8A8 static", lambda real, x, scale, z, *a: real(x, scale, z * 0, *a)),
     ("npu_moe_gating_top_k_softmax", "without renorm", lambda real, x, *args: real(x.roll(1, 1), *args)),
     ("npu_moe_gating_top_k_softmax_v2", "expert parallel", lambda real, x, **kw: real(x, k=kw["k"])),
     ("npu_dequant_swiglu_quant", "dynamic, dense", lambda real, x, **kw: real(x, quant_mode=1)),

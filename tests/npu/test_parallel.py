@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from nano_npu import operators
 from tests.support import tiny
 from tests.support.rounding import assert_close
 from tests.support.serving import ROOT, serve
@@ -62,6 +63,22 @@ def test_two_ranks_with_values(family, options, chip, tmp_path):
     assert stats["graph_replays"] >= 10
     for result in results:
         assert_close(folder, result.prompt_token_ids, result.outputs[0].token_ids, result.outputs[0].logprobs)
+
+
+def test_the_check_hands_the_fallback_ops_to_its_ranks(tmp_path):
+    """Each rank logs a fallback on its first call, and only the ranks call MC2's operators."""
+    flags = ["--device", "npu", "--tiny", "--tp-size", "2", "--only", "several devices"]
+    flags += ["--output-json", tmp_path / "check.json", "--fallback-ops", *operators.MC2_OPERATORS]
+    null_device = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
+    result = subprocess.run(
+        [*null_device, sys.executable, ROOT / "bench.py", "check", *flags],
+        env=os.environ | {"NULL_NPU_COUNT": "2"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr
+    for name in operators.MC2_OPERATORS:
+        assert result.stderr.count(f"{name} runs as its definition") == 2
 
 
 COUNT_COMMUNICATORS = """

@@ -1,29 +1,64 @@
-"""No operator of `nano_npu.cpu` ignores an argument, and each is as unkind as the card."""
-
-import inspect
+"""An operator raises an error for a mode that it does not cover, and has the same traps as the card's."""
 
 import pytest
 import torch
 
 from nano_npu import cpu, operators
 
-PARAMETERS = {name: inspect.signature(getattr(cpu, name)).parameters for name in operators.__all__}
 ROWS, HEADS, IDS = torch.ones(2, 16), torch.ones(2, 1, 16), torch.tensor([[0], [1]], dtype=torch.int32)
 BATCH = {"input_layout": "TND", "actual_seq_lengths": [2], "actual_seq_lengths_kv": [2]}
+ROUTING = {"expert_num": 2, "expert_tokens_num_type": 1, "expert_tokens_num_flag": True}
+GROUPS = {"group_list": torch.tensor([2]), "group_type": 0, "split_item": 2}
+INT8, ONES = torch.ones(16, 16, dtype=torch.int8), torch.ones(16)
+STACK, CACHE, SLOTS = torch.ones(1, 16, 4), torch.ones(1, 2, 1, 16), IDS[:, 0]
+SPARSE = {"actual_seq_lengths_query": SLOTS, "actual_seq_lengths_key": SLOTS, "block_table": IDS}
+
+# Each call is valid but for one mode, which the card has and we do not.
+MODES = [
+    lambda ops: ops.npu_mrope(SLOTS.long(), ROWS, ROWS, ROWS, 16, mrope_section=[2, 3, 3]),
+    lambda ops: ops.npu_scatter_pa_kv_cache(HEADS, HEADS, CACHE, CACHE, SLOTS),
+    lambda ops: ops.npu_transpose_batchmatmul(HEADS, torch.ones(2, 16, 4), perm_x1=[0, 2, 1]),
+    lambda ops: ops.npu_fused_infer_attention_score(HEADS, HEADS, HEADS),
+    lambda ops: ops.npu_fused_infer_attention_score_v2(HEADS, HEADS, HEADS, **BATCH),
+    lambda ops: ops.npu_lightning_indexer(HEADS, CACHE, ROWS[:, :1], **SPARSE),
+    lambda ops: ops.npu_quantize(ROWS, ONES, ONES, torch.quint8, -1, False),
+    lambda ops: ops.npu_quantize(ROWS, ONES, ONES, torch.qint8, -2, False),
+    lambda ops: ops.npu_add_rms_norm_dynamic_quant(ROWS, ROWS, ONES, output_mask=[True, True]),
+    lambda ops: ops.npu_dequant_swiglu_quant(ROWS, activate_left=True),
+    lambda ops: ops.npu_quant_matmul(INT8, ops.pack(INT8, "npu_quant_matmul"), ONES),
+    lambda ops: ops.npu_quant_matmul(
+        INT8, ops.pack(INT8, "npu_quant_matmul"), ONES, output_dtype=torch.int32
+    ),
+    lambda ops: ops.npu_quant_matmul(INT8.view(torch.int32), INT8.view(torch.int32), ONES),
+    lambda ops: ops.npu_weight_quant_batchmatmul(
+        ROWS, ops.pack(INT8, "npu_weight_quant_batchmatmul"), ONES, None, ONES
+    ),
+    lambda ops: ops.npu_grouped_matmul(
+        [ROWS], [ops.pack(STACK, "npu_grouped_matmul")], **GROUPS | {"split_item": 0}
+    ),
+    lambda ops: ops.npu_grouped_matmul(
+        [ROWS], [ops.pack(STACK, "npu_grouped_matmul")], **GROUPS, group_list_type=2
+    ),
+    lambda ops: ops.npu_grouped_matmul(
+        [ROWS], [ops.pack(STACK, "npu_grouped_matmul")], **GROUPS, scale=[ONES]
+    ),
+    lambda ops: ops.npu_moe_gating_top_k_softmax(ROWS, torch.tensor([True, False]), 2),
+    lambda ops: ops.npu_moe_gating_top_k_softmax_v2(ROWS, renorm=2),
+    lambda ops: ops.npu_moe_gating_top_k(ROWS, 2, norm_type=2),
+    lambda ops: ops.npu_moe_init_routing_v2(ROWS, IDS, **ROUTING | {"expert_tokens_num_type": 2}),
+    lambda ops: ops.npu_moe_init_routing_v2(ROWS, IDS, **ROUTING, quant_mode=0),
+    lambda ops: ops.npu_moe_init_routing_v2(ROWS, IDS, **ROUTING, quant_mode=1, scale=ROWS),
+    lambda ops: ops.npu_moe_distribute_dispatch_v2(
+        ROWS, IDS, "all", 2, 0, 2, x_active_mask=IDS.bool(), comm_alg="fullmesh"
+    ),
+]
 
 
-@pytest.mark.parametrize("name", operators.__all__)
-def test_every_argument_is_read_or_refused(name):
-    body = inspect.getsource(getattr(operators, name)).split(") ->", 1)[1].split('"""')[-1]
-    required = [
-        [HEADS] if "group" in name else HEADS for p in PARAMETERS[name].values() if p.default is p.empty
-    ]
-    for argument, parameter in PARAMETERS[name].items():
-        if parameter.annotation is Unsupported:
-            with pytest.raises(NotImplementedError, match=argument):
-                getattr(cpu, name)(*required, **{argument: torch.ones(1)})
-        elif argument != "expert_capacity":  # the card reads it only under drop_pad_mode=1
-            assert argument in body
+@pytest.mark.parametrize("call", MODES, ids=range(len(MODES)))
+def test_an_unknown_mode_is_refused_and_never_ignored(call):
+    """The CPU tries its kernel and then the definition, so this covers both."""
+    with pytest.raises(NotImplementedError):
+        call(cpu)
 
 
 @pytest.mark.parametrize(
@@ -48,7 +83,7 @@ def test_attention_refuses(change, error):
 
 def test_rows_that_the_card_leaves_alone_are_nan_under_test(monkeypatch):
     monkeypatch.setenv("NANO_NPU_CHECK", "1")
-    rows, *_ = cpu.npu_moe_init_routing_v2(ROWS, IDS, expert_num=2, active_expert_range=[0, 1])
+    rows, *_ = cpu.npu_moe_init_routing_v2(ROWS, IDS, active_expert_range=[0, 1], **ROUTING)
     (y,) = cpu.npu_grouped_matmul(
         [ROWS], [torch.ones(1, 16, 4)], group_list=torch.tensor([1]), group_type=0, split_item=2
     )

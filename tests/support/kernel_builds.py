@@ -18,7 +18,6 @@ import pytest
 import torch
 
 from nano_npu.cpu import build, native
-from nano_npu.models import loader
 
 HERE = Path(__file__).parent
 PORTABLE = ["-march=native", "-O1", "-DPORTABLE"]  # without OpenMP, so these use the kernels' own threads
@@ -41,7 +40,7 @@ OTHERS = [name for name in (*FLAGS, *ARM) if name != "portable"]
 @contextmanager
 def using(name, folder):
     """Makes the kernels those of the named build."""
-    assert loader.has_kernels()
+    assert build.has_kernels()
     own = native.loaded().dll
     try:
         if name in ARM:
@@ -59,7 +58,7 @@ def _load(flags, instructions="portable"):
     has_simde = Path("/usr/include/simde").exists() and platform.machine() == "x86_64"
     if "-include" in flags and not has_simde:
         pytest.skip("needs x86 and libsimde-dev")
-    native.use(build.load(flags, loader.check_build))
+    native.use(build.load(flags))
     assert native.loaded().instructions == instructions
 
 

@@ -1,4 +1,4 @@
-// Attention for any mix of requests. A step of nothing but decodes goes to decode.c instead.
+// Attention for any mix of requests. A step with only decodes goes to decode.c instead.
 
 #include "attention_strips.h"
 #include "attention_tile.h"
@@ -24,7 +24,7 @@ static void attend_few(Band b) {
     }
 }
 
-// A graph's update() changes the lengths and its user the table, so they are checked on every run.
+// The lengths and the block table change between a graph's replays, so they are checked on every run.
 Error check_attention(const Attention *a, i64 only_item) {
     if (a->query_ends[a->requests - 1] != a->tokens) return "Attention: the last query length must be T.";
     for (i64 r = 0; r < a->requests; r++) {
@@ -42,7 +42,7 @@ Error check_attention(const Attention *a, i64 only_item) {
     return NULL;
 }
 
-// An item is a token and a KV head, and does the bands that begin at that token: most have none.
+// An item is a token and a KV head. It computes the bands that begin at that token; most tokens begin none.
 // So the number of items is known at capture, although the lengths are not.
 Error attention(const Attention *a, i64 item) {
     i64 token = item / a->kv_heads;

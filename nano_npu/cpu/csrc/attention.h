@@ -1,7 +1,7 @@
 // What the attention kernels share.
 //
 // The queries of a request that share a KV head are its rows: token by token, head by head.
-// A band of rows meets the keys a chunk at a time, keeping for each row the largest score so far, the sum
+// A band is a range of rows. It reads the keys a chunk at a time, and keeps each row's largest score, the sum
 // of the weights and the weighted sum of the values. So memory does not grow with the context.
 
 #pragma once
@@ -14,7 +14,7 @@ enum {
     STRIP = 3 * LANES,           // rows that a prefill takes together
     BAND = 4 * STRIP,            // rows in one item of work
     DECODE_ROWS = LANES / 2,     // rows that a decode has room for
-    FEW_ROWS = 3 * DECODE_ROWS,  // a band of no more is run as a decode
+    FEW_ROWS = 3 * DECODE_ROWS,  // a band of at most this many rows runs as a decode
 };
 static const float NO_SCORE = -1e30f;  // finite, so that a row that sees no key makes no NaN
 

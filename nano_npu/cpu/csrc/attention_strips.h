@@ -1,11 +1,11 @@
-// Attention for many rows, as in a prefill: a vector runs across them, so the softmax needs no sums within one.
+// Attention for many rows, as in a prefill: each lane holds one row, so the softmax needs no sum across lanes.
 // Scores are kept in units of ln 2, since a power of two takes fewer steps than an exponential.
 
 #pragma once
 
 #include "attention.h"
 
-enum { WIDE_CHUNK = 2 * CHUNK };  // keys that a strip meets at once
+enum { WIDE_CHUNK = 2 * CHUNK };  // keys that a strip reads at once
 
 typedef Floats Strip[STRIP / LANES];  // one number for each of STRIP rows
 
@@ -14,7 +14,7 @@ typedef Floats Strip[STRIP / LANES];  // one number for each of STRIP rows
 #define EACH_SUM(i, v) UNROLL for (int i = 0; i < 4; i++) EACH_PART(v)
 #define ALIGNED __attribute__((aligned(CACHE_LINE)))
 
-// How far a strip's softmax has come.
+// The running state of a strip's online softmax.
 typedef struct {
     Strip top, total;     // the largest score, and the sum of the weights
     int32_t seen[STRIP];  // how many keys each row sees
@@ -48,7 +48,7 @@ static void gather(const Band *b, i64 start, i64 end, i64 pitch, float *keys, fl
 // sums[i] += x[i * across + j * along] * strips[j], for four i and `count` j.
 INLINE void strip_tile(Strip sums[4], const float *x, i64 across, i64 along, const Strip *strips, i64 count) {
     for (i64 j = 0; j < count; j++) {
-        Strip strip;  // read once: gcc would read it again for each i, and the reads would set the pace
+        Strip strip;  // read once: gcc would read it again for each i, and the reads would limit the speed
         EACH_PART(v) strip[v] = ((volatile Floats *)strips[j])[v];
         EACH_SUM(i, v) sums[i][v] = multiply_add(splat(x[i * across + j * along]), strip[v], sums[i][v]);
     }
@@ -94,7 +94,7 @@ INLINE void attend_strip(Softmax *softmax, const Strip *queries, Strip *outs, i6
     }
 }
 
-// Takes in the queries of the strip from `first_row`. Rows past the band's end repeat its last.
+// Loads the queries of the strip from `first_row`. Rows past the band's end repeat its last.
 INLINE void begin_strip(const Band *b, i64 first_row, Softmax *softmax, Strip *queries) {
     i64 n = b->call->query.width;
     const float scale = b->call->scale * M_LOG2E;

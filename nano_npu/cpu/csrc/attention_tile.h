@@ -1,4 +1,4 @@
-// Attention for a few rows: a vector runs along a head, and the cache is read where it lies.
+// Attention for a few rows: a vector runs along a head, and the cache is read in place.
 
 #pragma once
 

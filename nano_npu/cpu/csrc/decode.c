@@ -1,4 +1,4 @@
-// Attention in a step of nothing but decodes, which is bound by memory.
+// Attention in a step with only decodes, which is limited by memory bandwidth.
 //
 // A token's KV heads lie side by side, and memory is far slower when each thread picks one head out of it.
 // So threads share a request by its keys instead: each takes a part with all its heads, and then they merge.
@@ -33,13 +33,13 @@ Error decode_part(const Attention *a, i64 item) {
     const Band band = {.call = a, .request = request};
     for (i64 start = first; start < end; start += CHUNK) {
         KeyChunk chunk = find_chunk(&band, start, end);
-        if (start == first) {  // nothing has led up to this one
+        if (start == first) {  // no earlier chunk has prefetched this one
             prefetch(a->keys + chunk.places[0], FIRST_BYTES);
             prefetch(a->values + chunk.places[0], FIRST_BYTES);
         }
         FewRows few;
         for (i64 head = 0; head < heads; head += few.rows) {
-            few.have_own_keys = group == 1 && head + AT_ONCE <= heads;  // a lone row would leave lanes idle
+            few.have_own_keys = group == 1 && head + AT_ONCE <= heads;  // a single row would leave lanes idle
             few.rows = few.have_own_keys ? AT_ONCE : MIN(AT_ONCE, group - head % group);
             few.head_offset = head / group * head_size;
             few.partials = partials + head * partial_floats(n);

@@ -3,7 +3,7 @@
 
 #include "rows.h"
 
-enum { MAX_DELTA_TOKENS = 16, MAX_DELTA_KEY = 512 };  // as in kernels/delta.py
+enum { MAX_DELTA_TOKENS = 16, MAX_DELTA_KEY = 512 };  // MAX_DELTA_TOKENS in kernels/attention.py
 
 typedef struct {
     Rows q, k, v;

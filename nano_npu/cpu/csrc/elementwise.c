@@ -96,7 +96,7 @@ typedef struct {
     float *y;
 } PartialRotary;
 
-// Turns the first 2 * pairs values of each head, and copies the rest.
+// Rotates the first 2 * pairs values of each head, and copies the rest.
 Error partial_rotary(const PartialRotary *a, i64 token) {
     i64 n = a->pairs;
     i64 position = a->positions[token];
@@ -148,7 +148,7 @@ typedef struct {
     i64 format, slots;
     const void *indices;
     i64 index_width;
-    double limit;  // on the size of a value
+    double limit;  // on the absolute value
 } Scatter;
 
 Error scatter(const Scatter *a, i64 token) {
@@ -170,8 +170,8 @@ typedef struct {
     const float *x;
     int8_t *y;
     i64 width;
-    float *scales;                 // each row's, found here, or if this is NULL:
-    const float *factors, *zeros;  // each column's
+    float *scales;                 // an output: each row's scale. If NULL, the factors and zeros are used
+    const float *factors, *zeros;  // one of each for each column
     i64 divides, integer_zeros;    // whether the factors divide, and whether the zeros are really int32
 } Quantize;
 
@@ -186,7 +186,7 @@ Error quantize(const Quantize *a, i64 token) {
     typedef int8_t Quantized __attribute__((vector_size(LANES)));
     i64 n = a->width;
     const float *x = a->x + token * n;
-    Floats top = {0};  // compared as integers, by which NaN is the largest
+    Floats top = {0};  // compared as integers, so that NaN is the largest
     for (i64 i = 0; a->scales && i < n; i += LANES) {
         Ints size = (Ints)load(x, i, n) & INT32_MAX;
         top = choose(size > (Ints)top, (Floats)size, top);

@@ -15,10 +15,10 @@ typedef struct {
     const float *scales;  // per row, for int8 input; may be NULL
     char *rows;
     i64 row_size, group_size;  // 0 if the weight has no groups
-    float *lost;               // if not NULL, it gets what rounding took from x
+    float *lost;               // if not NULL, it gets the rounding error of x
 } ToIntegers;
 
-// With weights of up to 128, int32 holds the products of values whose sizes add up to 2^24. `add_nibbles` has
+// With weights of up to 128, int32 holds the products of values whose magnitudes add up to 2^24. `add_nibbles` has
 // weights of up to 240, which halves that. It does not matter in a small group: 512 / 2 * 240 * 2^15 < 2^31.
 enum { SMALL_GROUP = 512 };
 

@@ -19,7 +19,7 @@ INLINE Factors inputs_of(const IntegerRow *x, i64 step, int plane) {
 
 INLINE Factors factors_of(const char *panel, int half) { return (Factors)((Bits *)panel)[half]; }
 
-// Half of a panel's columns, so many steps on. A factor of int4 holds a nibble for each of several steps.
+// Half of a panel's columns, some steps further on. A factor of int4 holds a nibble for each of several steps.
 INLINE Factors weights_of(enum Format format, const char *panel, int step, int half) {
     if (format == INT8) return load_int8(panel + (2 * step + half) * DOT_DEPTH * LANES);
     return factors_of(panel, half) >> 4 * step & 15;
@@ -86,7 +86,7 @@ INLINE void integer_tile(int rows, int panels, const Matmul *a, Tile t) {
     }
 }
 
-// For a lone row, taking the nibbles apart is half of the work. So the upper one of each byte stays where it is,
+// For a single row, separating the nibbles is half of the work. So the upper one of each byte stays where it is,
 // and its products, which are 16 times too large, get sums of their own.
 INLINE void add_nibbles(Sums *lower, Sums *upper, const IntegerRow *x, i64 step, Factors nibbles) {
     UNROLL for (int byte = 0; byte < sizeof nibbles[0]; byte++, step += 2) {
@@ -95,10 +95,10 @@ INLINE void add_nibbles(Sums *lower, Sums *upper, const IntegerRow *x, i64 step,
     }
 }
 
-// int8 or int4, with a scale for each group of k. The integer sums begin anew in each group.
+// int8 or int4, with a scale for each group of k. The integer sums restart in each group.
 INLINE void group_tile(enum Format format, int rows, int panels, const Matmul *a, Tile t) {
     enum { STEPS = K_MULTIPLE / DOT_DEPTH };
-    const int keeps_upper = format == INT4 && rows == 1 && DOT_DEPTH == 2;  // 0xf0 is no int8
+    const int keeps_upper = format == INT4 && rows == 1 && DOT_DEPTH == 2;  // 0xf0 does not fit an int8
     const float zero = format == INT4 ? INT4_ZERO : 0;
     i64 k = a->k;
     i64 groups = (k + a->group_size - 1) / a->group_size;

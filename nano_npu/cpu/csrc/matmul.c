@@ -6,7 +6,7 @@
 enum Kind { FLOAT_TILE, BFLOAT16_TILE, INTEGER_TILE, GROUP_TILE };
 enum {
     TILE_PANELS = REGISTERS / 16,  // the tallest tile's sums then take three quarters of the registers
-    WHOLE_TILES = 12,              // so many rows make whole tiles of every kind
+    WHOLE_TILES = 12,              // this many rows make whole tiles of every kind
     AHEAD = 16 * CACHE_LINE,       // how far a decode prefetches
 };
 
@@ -39,19 +39,19 @@ INLINE Tile tile_at(enum Format format, const Matmul *a, Group group, i64 panel,
     return (Tile){.row = group.first_row, .column = panel * PANEL, .expert = group.expert, .panel = start};
 }
 
-// Memory sets the pace, and gives most to long runs that are read side by side. So the two panels go at once, one
+// Memory-bound. Long runs that are read side by side are fastest. So the two panels are read at once, one
 // from each half of the weight, and the next item carries on where each of them ends.
 INLINE void multiply_few(enum Kind kind, enum Format format, const Matmul *a, Group group, i64 item, i64 items) {
     Tile t = tile_at(format, a, group, item, items);
     t.bytes_apart = items * panel_size(format, a->k);
     t.columns_apart = items * PANEL;
-    t.ahead = t.panel + (format == INT4 ? 2 * AHEAD : AHEAD);  // int4 has no spare time to wait for memory
+    t.ahead = t.panel + (format == INT4 ? 2 * AHEAD : AHEAD);  // int4 has no idle time in which to wait for memory
     t.ahead_step = size_of(format, 2);
     if (group.rows == 1) tile(kind, format, 1, 2, a, t);
     if (group.rows == 2) tile(kind, format, 2, 2, a, t);
 }
 
-// Arithmetic sets the pace. The panels are neighbours, and stay in the cache while the rows pass.
+// Compute-bound. The panels are neighbours, and stay in the cache while the rows are read.
 INLINE void multiply_many(enum Kind kind, enum Format format, const Matmul *a, Group group, i64 item, i64 items) {
     i64 size = panel_size(format, a->k);
     i64 tiles = (group.rows + tallest_tile(kind) - 1) / tallest_tile(kind);

@@ -1,7 +1,7 @@
 // A weight, as packing.py lays it out, and the arguments of a product with it.
 //
 // A weight is packed in panels of PANEL columns, each a run of memory that is read in order. A panel is
-// [K / depth, PANEL, depth], where the depth is the number of k that an instruction likes side by side:
+// [K / depth, PANEL, depth], where the depth is the number of k that an instruction needs side by side:
 // 1 for float32 and float16, 2 for bfloat16, DOT_DEPTH for int8, and 8 for int4.
 
 #pragma once
@@ -10,7 +10,7 @@
 
 enum { PANEL = 2 * LANES, K_MULTIPLE = 8 };  // zeros pad K to a multiple
 
-// The bytes that so many k take in a panel.
+// The bytes that this many k take in a panel.
 INLINE i64 size_of(enum Format format, i64 k) { return format == INT4 ? k * PANEL / 2 : k * PANEL * width_of(format); }
 INLINE i64 panel_size(enum Format format, i64 k) { return size_of(format, ROUND_UP(k, K_MULTIPLE)); }
 
@@ -27,13 +27,13 @@ enum { PLANES = DOT_DEPTH / 2 };
 // The sum of the values in each group of k that share a weight's scale.
 INLINE float *group_sums(const IntegerRow *row, i64 k) { return (float *)(row->values + ROUND_UP(k, 2) + 2 * LANES); }
 
-// Some rows of x, and the expert whose weight they meet.
+// Some rows of x, and the expert whose weight multiplies them.
 typedef struct {
     i64 expert, first_row, rows;
 } Group;
 
 // y = (x @ (weight + offset) + integer_bias) * scale + bias. All but the weight are [N], and optional.
-// With a `group_size`, scale and offset have a row [N] for each so many k.
+// With a `group_size`, scale and offset have a row [N] for each group of k.
 // The rows come in groups: each with its own expert's weight, or else just blocks that fit the cache.
 typedef struct {
     const char *x, *weight;  // x is rows of floats, or IntegerRows for an integer weight

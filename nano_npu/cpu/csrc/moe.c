@@ -7,7 +7,7 @@
 typedef struct {
     const i64 *group_list;
     i64 experts, are_counts;  // or else running totals
-    Group *groups;            // room for the fewer of `experts` and `m`
+    Group *groups;            // room for the smaller of `experts` and `m`
     i64 m;
 } FindGroups;
 
@@ -34,7 +34,7 @@ static void find_best(const float *scores, i64 n, int32_t *best, i64 k) {
 }
 
 typedef struct {
-    const float *x, *bias;  // the bias sways the choice, but not the weights
+    const float *x, *bias;  // the bias changes the choice, but not the weights
     i64 tokens, experts, k;
     float *weights;
     int32_t *ids, *row_idx;  // row_idx may be NULL

@@ -4,7 +4,7 @@
 
 #include "vector.h"
 
-// [tokens, heads, width], perhaps a slice of a wider tensor. `Rows` in native.py is its twin.
+// [tokens, heads, width], perhaps a slice of a wider tensor. It must match `Rows` in native.py.
 typedef struct {
     const float *data;
     i64 token_stride, head_stride, heads, width;
@@ -32,7 +32,7 @@ static __attribute__((noinline, cold)) void store_bytes(void *to, Floats v, i64 
     memcpy(to, &v, MAX(size, 0));
 }
 
-static const i64 NO_END = INT64_MAX;  // as a row's length, it spares the checks where they cannot fail
+static const i64 NO_END = INT64_MAX;  // as a row's length, it skips the checks where they cannot fail
 
 // Elements i onwards of a row of n, with zeros past its end.
 INLINE Floats load(const float *row, i64 i, i64 n) {
@@ -66,7 +66,7 @@ INLINE void store_as(enum Format format, char *row, i64 i, i64 n, Floats v) {
     if (i + LANES > n) store_bytes(row + 2 * i, last, 2 * (n - i));
 }
 
-// The largest of a row. It is NaN if any is.
+// The largest value of a row, or NaN if the row has a NaN.
 INLINE float peak_of(const float *row, i64 n) {
     Floats top = splat(-INFINITY);
     Ints unordered = {0};

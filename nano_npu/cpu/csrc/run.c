@@ -1,7 +1,7 @@
 // Running a list of calls. Each thread has its own share of a call's jobs, so it reads memory in order;
 // when that is done it takes from the others' shares. A call ends when its jobs are done, not when every
-// thread has arrived, so a thread that has lost its core to another process holds up one job at most.
-// Jobs are numbered on through the whole list, which is why no counter is ever reset.
+// thread has arrived, so a thread that has lost its core to another process delays one job at most.
+// Job numbers continue through the whole list, so no counter is ever reset.
 
 #include "threads.c"
 
@@ -38,7 +38,7 @@ static void work(void *argument, int me) {
     for (i64 base = 0; call < run->end; call = (Call *)(call->arguments + call->words)) {
         i64 jobs = (call->items + call->items_per_job - 1) / call->items_per_job;
         i64 mine = 0;
-        // A lone job is always the first thread's, which keeps a run of small calls in one core's cache.
+        // A single job always goes to thread 0, which keeps a series of small calls in one core's cache.
         for (int i = 0; i < (jobs > 1 ? threads : me == 0); i++) {
             int share = (me + i) % threads;
             i64 first = base + (jobs * share + threads - 1) / threads;

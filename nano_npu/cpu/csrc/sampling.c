@@ -15,7 +15,7 @@ INLINE Bits scramble(Bits x) {
     return x ^ x >> 16;
 }
 
-// -ln(-ln(1 - v)) for a uniform v. The winners come from v near 0, where float32 is finest.
+// -ln(-ln(1 - v)) for a uniform v. The largest noise comes from v near 0, where float32 is most precise.
 Error gumbel(const Gumbel *a, i64 row) {
     i64 n = a->width;
     float *noise = a->noise + row * n;
@@ -38,8 +38,8 @@ Error gumbel(const Gumbel *a, i64 row) {
 INLINE Bits sort_key(Floats v) { return (Bits)(v + 0) ^ ((Bits)((Ints)(v + 0) >> 31) | 0x80000000); }
 INLINE float from_sort_key(uint32_t key) { return ((Floats)(Bits){key >> 31 ? key ^ 0x80000000 : ~key})[0]; }
 
-// Spends `budget` on the weights of a row's values, lowest value first, and returns the first value that
-// it cannot pay for in full. Instead of a sort, three histograms find its key, some bits at a time.
+// Sums the weights of a row's values, lowest value first, and returns the first value at which the sum
+// exceeds `budget`. Instead of a sort, three histograms find its key, some bits at a time.
 static float find_cut(const float *x, const float *weights, i64 n, double *budget) {
     enum { DIGIT = 11, BINS = 1 << DIGIT };
     uint32_t key = 0;
@@ -77,12 +77,12 @@ Error top_k_top_p(const TopKTopP *a, i64 row) {
     const float peak = peak_of(x, n);
     float *y = a->y + row * n;  // it holds the weights meanwhile
     float cut = -INFINITY;
-    if (!isfinite(peak)) {  // a broken row stays broken
+    if (!isfinite(peak)) {  // a row that is not finite stays so
         memcpy(y, x, n * sizeof(float));
         return NULL;
     }
 
-    if (k < n) {  // The peaks of k stretches are k values, so none below them all need be counted.
+    if (k < n) {  // The maxima of k ranges are k values, so no value below all of them needs to be counted.
         float floor = peak;
         for (i64 i = 0; i < k; i++) floor = fminf(floor, peak_of(x + i * (n / k), n / k));
         Ints counted = {0};
@@ -109,7 +109,7 @@ Error top_k_top_p(const TopKTopP *a, i64 row) {
         ties = budget / exponential(splat(cut - peak))[0];
     }
     for (i64 i = 0; i < n; i += LANES) store(y, i, n, choose(load(x, i, n) < cut, splat(-INFINITY), load(x, i, n)));
-    for (i64 i = 0, previous = -1; ties >= 1 && i < n; i++) {  // each goes only once another is found
+    for (i64 i = 0, previous = -1; ties >= 1 && i < n; i++) {  // each is rejected only after another is found
         if (x[i] != cut) continue;
         if (previous >= 0) {
             y[previous] = -INFINITY;
@@ -127,7 +127,7 @@ typedef struct {
     i64 *indices;
 } ArgMax;
 
-// The first NaN, or else the first of the largest. Vectors find the stretch that holds it.
+// The first NaN, or else the first of the largest. Vectors find the range that holds it.
 Error argmax(const ArgMax *a, i64 row) {
     enum { STRETCH = 32 * LANES };
     const float *x = a->x + row * a->stride;

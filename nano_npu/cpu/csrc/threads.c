@@ -1,5 +1,5 @@
-// Running a task on several threads. With OpenMP they are torch's own, so the two never fight for the cores.
-// Without it, as under Apple's compiler, they are a pool of ours.
+// Running a task on several threads. With OpenMP they are torch's own, so the two never compete for the cores.
+// Without it, as under Apple's compiler, they are our own thread pool.
 //
 // A task must be complete once thread 0's call returns: another thread may come late, twice or never.
 
@@ -64,13 +64,13 @@ static void *help(void *number) {
     int me = (intptr_t)number;
     for (i64 round = 0;;) {
         round = next_round(round);
-        pool.inside++;  // before looking, so that the caller cannot both withdraw the task and miss this thread
+        pool.inside++;  // before checking, so that the caller cannot both withdraw the task and miss this thread
         if (me < pool.invited) pool.task(pool.argument, me);
         pool.inside--;
     }
 }
 
-// If the system refuses a thread, the others do its share.
+// If a thread cannot be created, the others do its share.
 static void start_helpers(int wanted) {
     pthread_t thread;
     pthread_attr_t options;

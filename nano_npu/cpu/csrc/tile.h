@@ -21,7 +21,7 @@ typedef struct {
 #define EACH_ROW(r) UNROLL for (int r = 0; r < rows; r++)
 #define EACH_VECTOR(j) UNROLL for (int j = 0; j < 2 * panels; j++)
 
-// Where vector j's panel has got to.
+// The current read position in vector j's panel.
 INLINE const char *panel_of(const Tile *t, int j) { return t->panel + j / 2 * t->bytes_apart; }
 
 INLINE i64 column_of(const Tile *t, int j) { return t->column + j / 2 * t->columns_apart + j % 2 * LANES; }
@@ -29,7 +29,7 @@ INLINE i64 column_of(const Tile *t, int j) { return t->column + j / 2 * t->colum
 // Whether all of a tile's columns exist.
 INLINE int is_whole(int panels, const Matmul *a, const Tile *t) { return column_of(t, 2 * panels - 1) + LANES <= a->n; }
 
-// Moves on by so many k, and prefetches as many.
+// Advances by some number of k, and prefetches the same amount.
 INLINE void advance(enum Format format, int panels, Tile *t, int k) {
     UNROLL for (int panel = 0; panel < panels; panel++) UNROLL for (int i = 0; i < size_of(format, k); i += CACHE_LINE)
         __builtin_prefetch(t->ahead + panel * t->bytes_apart + i);
@@ -42,7 +42,7 @@ INLINE void store_result(const Matmul *a, i64 row, i64 column, Floats v) {
     else store_as(a->y_format, a->y + 2 * row * a->n, column, a->n, v);
 }
 
-// A tile's rows of y lie far apart, where the processor would not look. They arrive while the sums are made.
+// A tile's rows of y are too far apart for the hardware prefetcher. They arrive while the sums are computed.
 INLINE void prefetch_results(i64 rows, const Matmul *a, const Tile *t) {
     i64 width = width_of(a->y_format);
     for (i64 r = 0; r < rows; r++) __builtin_prefetch(a->y + ((t->row + r) * a->n + t->column) * width, 1);

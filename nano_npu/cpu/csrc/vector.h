@@ -3,7 +3,7 @@
 //
 //   LANES, REGISTERS   float32 values in a vector, and vectors in registers. Panels and tiles follow from them.
 //   DOT_DEPTH          the products that `integer_dot` sums in a lane: 2 of int16, or 4 of int8
-//   SLOW_INTEGER_DOT   whether it pays to trade half of those products for additions
+//   SLOW_INTEGER_DOT   whether it is faster to replace half of those products with additions
 //   HAS_BFLOAT16_DOT   whether there is a `bfloat16_dot`
 //
 //   in each lane       multiply_add, larger, smaller, integer_dot, bfloat16_dot

@@ -16,7 +16,7 @@
 #include "vector_types.h"
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
-INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }  // NEON's own treat NaN otherwise
+INLINE Floats larger(Floats a, Floats b) { return choose(a > b, a, b); }  // NEON's own max and min treat NaN differently
 INLINE Floats smaller(Floats a, Floats b) { return choose(a < b, a, b); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE void store_halves(void *to, Floats v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32(v))); }

@@ -1,4 +1,4 @@
-"""Fused attention, over a paged cache or over keys that lie end to end, and the recurrent delta rule."""
+"""Fused attention, over a paged cache or over unpaged keys, and the recurrent delta rule."""
 
 from array import array
 from collections.abc import Sequence
@@ -45,7 +45,7 @@ def npu_fused_infer_attention_score(
     require(not others, query.dim() == 3)
     out_shape = query.shape
     is_decode = input_layout != "TND"
-    if is_decode:  # the same as TND with one token a request
+    if is_decode:  # the same as TND with one token per request
         require(input_layout == "BSH", query.shape[1] == 1, block_table is not None, sparse_mode == 0)
         query = query[:, 0].unflatten(1, (num_heads, -1))
         actual_seq_lengths = range(1, len(query) + 1)

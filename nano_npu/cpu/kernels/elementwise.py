@@ -82,7 +82,7 @@ def npu_rotary_mul(input: Tensor, r1: Tensor, r2: Tensor) -> Tensor:
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor, y: Tensor) -> Tensor:
     shape = x.shape
     require(len(shape) > 2, shape[-1] % 2 == 0)
-    require(cos.shape == sin.shape == (*shape[:-2], 1, shape[-1]))  # all heads turn by the same angles
+    require(cos.shape == sin.shape == (*shape[:-2], 1, shape[-1]))  # all heads rotate by the same angles
     rows = float_rows(x)
     launch(
         "rotary", rows.num_tokens, rows.token_elements, x=rows, cos=float_rows(cos), sin=float_rows(sin), y=y

@@ -1,4 +1,4 @@
-"""What every kernel's caller does: check a tensor's layout, make room for the results, and launch."""
+"""Helpers for calling a kernel: launch it, allocate its results, and check and convert its arguments."""
 
 import os
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ from nano_npu.operators.limits import FLOAT_DTYPES, HALF
 FORMATS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.int8: 3}  # C's `enum Format`
 
 INDICES = (torch.int32, torch.int64)
-JOB_ELEMENTS = 4096  # a smaller job costs more to hand out than to do
-FILL_BYTES_PER_ELEMENT = 16  # filling so many bytes costs as much as computing one element
+JOB_ELEMENTS = 4096  # a smaller job costs more to schedule than to run
+FILL_BYTES_PER_ELEMENT = 16  # filling this many bytes costs as much as computing one element
 
 
 class NoKernel(Exception):
@@ -25,9 +25,9 @@ class NoKernel(Exception):
 
 
 def launch(kernel: str, items: int, item_elements: int, /, **fields: Any) -> None:
-    """Runs a kernel on each of `items`, or records that in the graph being captured.
+    """Run a kernel on each of `items`, or record the call in the graph that is being captured.
 
-    `item_elements` is the cost of one item, by which items are gathered into jobs for the threads.
+    `item_elements` is the cost of one item. It decides how many items make one job for a thread.
     `fields` are those of the kernel's struct, in order. C's doubles must be given as floats.
     """
     items_per_job = JOB_ELEMENTS // item_elements or 1
@@ -39,12 +39,12 @@ def launch(kernel: str, items: int, item_elements: int, /, **fields: Any) -> Non
 
 
 def launch_once(kernel: str, /, **fields: Any) -> None:
-    """Launches a kernel whose work is not shared among threads."""
+    """Launch a kernel whose work is not shared among threads."""
     launch(kernel, 1, JOB_ELEMENTS, **fields)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    """Room for a result. Zeros, if no kernel will run, since later torch calls need valid input."""
+    """Allocate a result. If no kernel will run, it is zeroed, because later torch calls need valid input."""
     if stream.capturing:
         return stream.capturing.pool.empty(shape, dtype).zero_()
     if stream.warming_up:
@@ -53,7 +53,7 @@ def empty(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
 
 
 def unwritten(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Room for a result that is written only in part. As in the definitions, the rest is zeros, or poison."""
+    """Allocate a result that is only partly written. The rest is zeros or invalid, as in `uninitialised`."""
     if os.environ.get("NANO_NPU_CHECK") != "1":
         byte = 0
     elif dtype.is_floating_point:
@@ -122,7 +122,7 @@ def widened(x: Tensor) -> Tensor:
 
 
 def copy_rows(x: Rows, y: Tensor) -> Tensor:
-    """Fills `y`, which is dense, and may have another dtype of floats."""
+    """Copy `x` into `y`, which is contiguous and may have another float dtype."""
     launch(
         "convert",
         x.num_tokens,

@@ -31,7 +31,7 @@ KERNELS = {
 }
 GROUP_KERNELS = {int8: "matmul_int8_groups", INT4: "matmul_int4_groups"}  # for scales per group of k
 MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
-BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights pass
+BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights are read
 MIN_BLOCK_ROWS = 48  # with fewer, the weights are read from memory too often
 MAX_BLOCK_ROWS = 192
 GROUP_WORDS = 3  # in the struct Group: an expert, its first row and its number of rows
@@ -82,7 +82,8 @@ def npu_grouped_matmul(
 ) -> list[Tensor]:
     (rows,) = x
     (stack,) = weight
-    require(split_item == 2, group_type == 0, group_list_type in (0, 1), len(stack.shape) == 3)
+    require(isinstance(stack, Packed), len(stack.shape) == 3)
+    require(split_item == 2, group_type == 0, group_list_type in (0, 1))
     terms = {name: tensor for name, tensors in lists.items() for tensor in tensors or ()}
     bias = terms.pop("bias", None)
     offset = token_scale = None
@@ -125,8 +126,8 @@ def _matmul(
 ) -> Tensor:
     """Return (x [M, K] @ (weight [K, N] + offset)) * scale * token_scale + bias, rounded to `dtype`.
 
-    An int32 bias is added before the scales. With a `group_size`, scale and offset have a row for each so
-    many k. With a stack of experts, `groups` says which rows belong to each.
+    An int32 bias is added before the scales. With a `group_size`, scale and offset have a row for each group
+    of inputs. With a stack of experts, `groups` says which rows of x belong to each expert.
     """
     require(isinstance(weight, Packed), dtype in FLOAT_DTYPES, x.dim() == 2, x.numel())
     require(len(weight.shape) == (2 if groups is None else 3))
@@ -151,7 +152,7 @@ def _matmul(
     x = _to_integer_rows(x, dense(token_scale, (m,)), group_size, lost)
     if lost is None:
         return _launch_product(kernel, x, weight, terms, groups, dtype)
-    # A second product makes up for rounding x to int16.
+    # A second product corrects the error from rounding x to int16.
     y = _launch_product(kernel, x, weight, terms, groups)
     terms["bias"] = None
     if not group_size:  # the first product has applied the offset to all of x
@@ -243,7 +244,7 @@ def _launch_product(
 def _to_integer_rows(
     x: Tensor, token_scale: Tensor | None, group_size: int, lost: Tensor | None = None
 ) -> Tensor:
-    """Return each row of x as the bytes of an IntegerRow: int16 values and a scale. `lost` gets the rest."""
+    """Return each row of x as the bytes of an IntegerRow: int16 values and a scale. `lost` gets the error."""
     m, k = x.shape
     row_size = native.loaded().integer_row_size(k, ceil(k / group_size) if group_size else 0)
     rows = empty((m, row_size), torch.uint8)
