@@ -19,7 +19,7 @@ from nano_npu.kv_cache import Capacity, KVCache
 from nano_npu.plan import Chunk, Result, pending_token
 from nano_npu.request import Request, Update
 
-MAX_EXTRA_REQUESTS = 8  # a group with more requests than the least busy one plus this gets no new request
+MAX_EXTRA_REQUESTS = 8  # a group gets no new request if it exceeds the least busy group by more than this
 PREFILL_INTERVAL = 16  # the most steps that a request waits for the other groups to have prompts too
 
 

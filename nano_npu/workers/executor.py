@@ -60,7 +60,7 @@ class Executor:
         self.worker = Worker(rank or 0, local_rank, config, model_config, processors)
 
         self.channels: list[Connection] = []  # to ranks 1, 2, ...
-        # Of the same ranks; empty if torchrun started them.
+        # The processes of the same ranks. The list is empty if torchrun started them.
         self.processes: list[subprocess.Popen[bytes]] = []
         self.descriptors: list[int] = []  # of the channels that should be open
         self.errors: dict[Connection, Exception] = {}  # that the other ranks have sent
