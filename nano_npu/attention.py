@@ -96,6 +96,7 @@ class Attention(CachedLayer):
         # Row indices into the cache, viewed as [P * block_size, Nkv, D].
         slots = batch.on_device.slot_mapping[:, 0]
         self.device.ops.npu_scatter_pa_kv_cache(k, v.contiguous(), keys, values, slots, cache_mode="Norm")
+        # This calls `self._attend(batch, q)`. A piecewise graph ends before that call and resumes after it.
         return batch.between_graphs(self._attend, q).flatten(1)
 
     def _attend(self, batch: Batch, q: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ class Attention(CachedLayer):
         """
         keys, values = self.cache
         layout: dict[str, Any]
-        if batch.query_len == 1:
+        if batch.query_len == 1:  # every request decodes one token; in a mixed batch, `query_len` is 0
             # Decode: a single query attends to all its keys, so it needs no mask. This layout also needs no
             # query lengths, which every graph update would have to copy.
             q = q.view(len(q), 1, -1)
@@ -115,7 +116,7 @@ class Attention(CachedLayer):
         else:
             layout = {
                 "input_layout": "TND",  # q's axes: all requests' tokens, heads, head size
-                "actual_seq_lengths": batch.query_ends,  # a running total
+                "actual_seq_lengths": batch.query_ends,  # a cumulative sum
                 **_mask_arguments(self.device, causal=True),
             }
         out, _ = self.device.ops.npu_fused_infer_attention_score(

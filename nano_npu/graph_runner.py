@@ -4,6 +4,9 @@ A graph records the kernel launches of a forward pass for one batch size. A repl
 Python code. A *full* graph holds the whole pass. A *piecewise* graph is split at each attention call, and
 attention runs eagerly. On a first reading, follow the eager branch of `GraphRunner.run`.
 
+A batch is *uniform* if all its requests have the same number of rows: one, or one and their draft tokens. Any
+other batch, such as one with a prefill, is *mixed*.
+
 This file decides:
 
 - Which graphs are captured: `graph_keys`.
@@ -311,7 +314,7 @@ def graph_keys(
         keys += [GraphKey(FULL, shape) for shape in sorted(uniform_shapes)]
     if for_mixed == FULL:
         for size in token_sizes:
-            num_requests = min(size, capacity.max_num_seqs) + 1  # one extra request owns the padding rows
+            num_requests = min(size, capacity.max_num_seqs) + 1  # the padding rows form one more request
             keys.append(GraphKey(FULL, BatchShape.mixed(size, num_requests)))
     if for_mixed == PIECEWISE:
         if for_uniform == PIECEWISE:
@@ -363,6 +366,6 @@ def _evenly_spread(sizes: list[int], count: int | None) -> list[int]:
 
 
 def _last_of_each_kind(keys: Sequence[GraphKey]) -> list[GraphKey]:
-    """Return the last key of each kind. Graphs of one kind differ only in size."""
+    """Return the last key for each mode and query length."""
     by_kind = {(key.mode, key.shape.query_len): key for key in keys}
     return list(by_kind.values())

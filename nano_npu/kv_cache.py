@@ -5,7 +5,8 @@ in one pool. Position p is in block `table[request.table_row, p // block_size]`,
 
 This file decides:
 
-- What counts as a prefix cache hit: `KVCache.lookup` and `KVCache._hash`.
+- What counts as a prefix cache hit: `KVCache.lookup` and `KVCache._hash`. A hit never covers a prompt's last
+  token, whose logits are needed.
 - Whether a request gets blocks: `KVCache.admit` and `KVCache.grow`.
 - When a block enters the prefix cache: `KVCache.commit`.
 - Which cached block is evicted first: the one that was released longest ago. See `BlockPool`.
@@ -103,7 +104,8 @@ class KVCache:
         self.block_size = config.block_size
         self.max_model_len = capacity.max_model_len
         self.prefix_caching = config.enable_prefix_caching
-        # A draft head writes its KV ahead of the tokens that the step itself computes.
+        # A draft head is a small model that proposes draft tokens. It writes its KV ahead of the step's
+        # tokens.
         self.lookahead = config.num_drafts - 1 if config.has_draft_head else 0
         # A draft head's KV at a position also depends on the next token, so a block's hash includes it.
         self.hash_overhang = 1 if config.has_draft_head else 0
@@ -214,7 +216,9 @@ class KVCache:
         blocks = self.held.pop(request)
         for block in reversed(blocks):
             self.pool.release(block)
-        if request.is_tainted:  # kernels load whole blocks, so even a masked NaN would reach the next owner
+        # These blocks may hold NaN. Kernels load whole blocks, so even a masked NaN would reach the next
+        # owner.
+        if request.is_tainted:
             self.dirty += blocks
 
     def take_dirty(self) -> list[int]:

@@ -45,7 +45,7 @@ class Matrix:
     name: str
     scheme: str
     weight: Tensor  # [N, K], with int4 unpacked into int8
-    bias: Tensor | None = None  # [N]; for STATIC in int32, with the input offset's correction folded in
+    bias: Tensor | None = None  # [N]; for STATIC in int32, and it also cancels the inputs' offset
     scale: Tensor | None = None  # [N, G] float32; for STATIC, times the input scale
     offset: Tensor | None = None  # [N, G]
     input_range: tuple[float, float] = (1, 0)  # STATIC's input scale and offset
@@ -100,8 +100,10 @@ def refuse_scheme(name: str, scheme: str) -> NoReturn:
 def quantize(matrix: Matrix, option: str | None, device: Device) -> Matrix:
     """Apply the `quantization` option to a matrix as it loads, with one scale for each row.
 
-    Only float matrices are quantised, and a matrix that is too large for the operators stays float. A layer
-    that is sensitive to rounding, such as a router, passes no option: see `Weights.unquantized`.
+    Only float matrices are quantised, and a matrix that is too large for the operators stays float.
+    These always stay float: embeddings, routers, vision towers and draft heads with a folder of their own.
+    The LM head is quantised only by w8a16. Such a layer is read with `option=None`; see `Weights.unquantized`
+    in checkpoint/base.py.
     """
     scheme = SCHEMES_AT_LOAD.get(option or "")
     if not scheme or matrix.scheme != FLOAT or max(matrix.weight.shape) > limits.MAX_MATMUL_DIM:
@@ -162,12 +164,12 @@ def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
     n, k = weight.shape
     is_int4 = matrix.scheme in INT4_SCHEMES
     if is_int4 and n % INT4_PER_WORD:
-        raise ValueError(f"the int4 layer {matrix.name} needs a multiple of 8 rows a rank; lower tp_size")
+        raise ValueError(f"the int4 layer {matrix.name} needs a multiple of 8 rows per rank; lower tp_size")
     if device.limited:
         w4a8_kernel = matrix.scheme == W4A8 and operator == "npu_grouped_matmul"
         limits.check_matmul(matrix.name, n, k, matrix.num_groups, w4a8_kernel)
 
-    if is_int4:  # two rows to a byte, the even one in the low nibble
+    if is_int4:  # two rows to a byte, the even one in the low four bits
         weight = (weight[::2] & 15) + weight[1::2] * 16
     dtype = device.weight_dtype if matrix.scheme == FLOAT else None
     weight = device.place(weight, dtype).T  # upload first: the device transposes much faster than the host
@@ -176,7 +178,8 @@ def _upload(matrix: Matrix, device: Device, operator: str) -> Tensor:
 
 def _pack(weight: Tensor, scheme: str, device: Device, operator: str) -> Any:
     """Convert an uploaded weight, or a stack of weights, to the device's own layout."""
-    # View as int32 only now: an NPU converts to its NZ layout only memory that was allocated as bytes.
+    # View as int32 only now: an NPU converts to its tiled (NZ) layout only memory that was allocated as
+    # bytes.
     if scheme in INT4_SCHEMES:
         weight = weight.view(torch.int32)
     int8_inputs = scheme in INT8_INPUT_SCHEMES and operator != "npu_weight_quant_batchmatmul"

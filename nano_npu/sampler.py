@@ -2,10 +2,12 @@
 
 This file decides:
 
-- The order of the stages: logits processors (see `logits.py`), temperature, min-p, top-k, top-p.
-  Log-probabilities come from the logits before all of these. See `Sampler.sample`.
+- The order of the stages: logits processors (bias, penalties, the user's own and grammars; see `logits.py`),
+  temperature, min-p, top-k, top-p. Log-probabilities come from the logits before all of these.
+  See `Sampler.sample`.
 - How a token is drawn, and which stages a batch can skip: `_Filters.pick`.
-- What a seeded sample depends on: `_seed_at`.
+- What a seeded sample depends on: the seed, which of the `n` outputs it is in, and its position. See
+  `_seed_at`.
 - When sampling fails a request: `PendingSamples.wait`.
 
 Logits are [S, V], for S samples and a vocabulary of V tokens. `upload` and `download` only start a copy. The
@@ -192,9 +194,9 @@ class _Filters:
         """Return each row's winning score and its token.
 
         This is the Gumbel-max trick: the argmax of logits / temperature + Gumbel noise is a sample from their
-        softmax. The last bits of the logits vary with the batch. Because each token has its own noise, those
-        bits almost never change a seeded sample. With one random number for each row and a cumulative sum,
-        they often would.
+        softmax. The score is that largest sum. Rounding errors in the logits vary with the batch. Because
+        each token has its own noise, they almost never change a seeded sample. With one random number for
+        each row and a cumulative sum, they often would.
         """
         device = self.device
         if not self.any_random:

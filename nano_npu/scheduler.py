@@ -8,6 +8,9 @@ This file decides:
   request is preempted first. See `Scheduler._preempt_for`.
 - Which draft tokens are accepted, and when a request ends: `Scheduler.commit`.
 - Which data-parallel (DP) attention group gets a request, and when the groups start prefills: `Balancer`.
+
+A step is *in flight* from its launch until its commit. With *overlap*, the next step is scheduled meanwhile.
+So a request's `num_launched` tokens may be more than its `num_computed` tokens.
 """
 
 from collections import Counter, deque
@@ -125,15 +128,15 @@ class Scheduler:
         while not self.cache.grow(request, num_tokens):
             victim = self.running[-1]
             if victim.is_in_flight:
-                # Preempting it now would lose its result. This step skips it, so the next step can preempt
-                # it.
+                # Preempting the victim now would lose its result. This step schedules neither request, so
+                # the next step can preempt the victim.
                 return False
-            self._preempt_youngest()
+            self._preempt_newest()
             if victim is request:
                 return False
         return True
 
-    def _preempt_youngest(self) -> None:
+    def _preempt_newest(self) -> None:
         """Preempt the newest request.
 
         It keeps its tokens but loses its KV cache, so it needs a new prefill.

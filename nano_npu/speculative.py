@@ -7,7 +7,7 @@ import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -21,9 +21,6 @@ from nano_npu.kv_cache import SCRATCH, Capacity
 from nano_npu.models.base import DraftHead
 from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step, pending_token
 from nano_npu.request import Request
-
-if TYPE_CHECKING:
-    from nano_npu.workers.executor import Executor
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +47,7 @@ class Proposer(ABC):
         """Replace any pending drafts with the real tokens, after the next step is launched."""
 
 
-def make_proposer(config: EngineConfig, capacity: Capacity, executor: "Executor") -> Proposer | None:
+def make_proposer(config: EngineConfig, capacity: Capacity, executor: Any) -> Proposer | None:
     if config.has_draft_head:
         return HeadProposer(config.num_drafts, capacity, executor)
     if config.speculative_config:
@@ -137,7 +134,7 @@ class HeadProposer(Proposer):
     the draft from the previous pass.
     """
 
-    def __init__(self, num_drafts: int, capacity: Capacity, executor: "Executor") -> None:
+    def __init__(self, num_drafts: int, capacity: Capacity, executor: Any) -> None:
         self.num_drafts = num_drafts
         self.capacity = capacity
         self.executor = executor

@@ -91,7 +91,7 @@ def _print_layout(config: EngineConfig, model_config: ModelConfig) -> None:
     groups = "1 attention group" if config.dp_size == 1 else f"{config.dp_size} attention groups"
     parts = [f"{groups} of {config.attn_tp_size}"]
     if model_config.num_experts and config.expert_parallel:
-        parts.append(f"{model_config.num_experts // config.tp_size} whole experts on each device")
+        parts.append(f"{model_config.num_experts // config.tp_size} experts on each device (EP)")
     elif model_config.num_experts and config.tp_size > 1:
         parts.append("each expert split over all the devices")
     print(f"layout: {'; '.join(parts)}")

@@ -170,7 +170,7 @@ class Parallel:
     world: Group = Group()
     attn_tp: Group = Group()  # this rank's attention group
     dp: Group = Group()  # the ranks with the same index in each data-parallel (DP) attention group
-    whole_experts: bool = False  # expert parallelism (EP); otherwise each rank has a shard of every expert
+    expert_parallel: bool = False  # expert parallelism (EP); otherwise each rank has a shard of every expert
     exchange: Exchange = field(default_factory=Exchange)  # how tokens reach their experts under EP
 
     @classmethod
@@ -184,7 +184,7 @@ class Parallel:
             attn_tp=_join_group(attention_groups, rank, connected),
             dp=_join_group(across_groups, rank, connected),
             world=_join_group([range(world_size)], rank, connected),
-            whole_experts=config.expert_parallel,
+            expert_parallel=config.expert_parallel,
             exchange=exchange,
         )
 

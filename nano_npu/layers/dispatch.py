@@ -212,7 +212,7 @@ class AllGatherDispatcher:
 
         # Padding rows are identical, so they would all choose the same experts and slow down those ranks.
         self.is_padding: Tensor | None = None
-        if parallel.whole_experts and parallel.world.size > 1:
+        if parallel.expert_parallel and parallel.world.size > 1:
             num_tokens = self.dp.all_gather(batch.on_device.num_tokens)
             rows = row_numbers(0, self.longest, like=num_tokens)
             self.is_padding = (rows >= num_tokens[:, None]).view(-1, 1)

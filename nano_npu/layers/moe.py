@@ -107,7 +107,7 @@ class MoE:
         world = weights.parallel.world
         local_ids = range(sizes.num_experts)
         local_width = slice(0, sizes.width)
-        if weights.parallel.whole_experts:
+        if weights.parallel.expert_parallel:
             local_ids = local_ids[world.shard(sizes.num_experts)]
         else:
             local_width = world.shard(sizes.width)

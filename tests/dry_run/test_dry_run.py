@@ -47,7 +47,7 @@ def test_the_flagship_fits(plan):
     names = ["weights", "peak activations", "KV cache", "tokens that fit", "full-length requests that fit"]
     assert status == 0 and list(lines) == ["devices", "layout", *names, "graph sizes"]
     assert lines["devices"] == "16"
-    assert lines["layout"] == "16 attention groups of 1; 8 whole experts on each device"
+    assert lines["layout"] == "16 attention groups of 1; 8 experts on each device (EP)"
     weights, activations, cache, tokens, requests = (figure(lines[name]) for name in names)
 
     attention, experts, router = 4096 * 128 * (2 * 64 + 2 * 4), 8 * 3 * 4096 * 1536, 2 * 128 * 4096

@@ -127,8 +127,8 @@ import sys
 from pathlib import Path
 from tests.support import quantized
 
-folder, whole_experts = Path(sys.argv[1]), sys.argv[2] == "ep"
-with quantized.engine(folder, device="npu", tp_size=2, enable_expert_parallel=whole_experts) as llm:
+folder, expert_parallel = Path(sys.argv[1]), sys.argv[2] == "ep"
+with quantized.engine(folder, device="npu", tp_size=2, enable_expert_parallel=expert_parallel) as llm:
     quantized.check_expected(llm, folder)
 """
 

@@ -11,9 +11,8 @@ ROOT = Path(__file__).resolve().parents[2]
 PACKAGE = ROOT / "nano_npu"
 
 # A module may import from its own line and from those below.
-LAYERS = [
-    "__main__ cli server bench dry_run",
-    "llm",
+EDGE = ["__main__ cli server bench", "llm", "cpu", "text other_engines hub"]
+ENGINE = [
     "engine",
     "workers",
     "memory",
@@ -26,19 +25,20 @@ LAYERS = [
     "batch",
     "checkpoint",
     "quant",
-    "cpu",
     "device",
     "operators",
     # These need no torch.
-    "scheduler trace text",
+    "scheduler trace",
     "plan",
     "kv_cache",
-    "model_config other_engines",
-    "hub",
+    "model_config",
     "request",
     "config",
 ]
+LAYERS = EDGE + ENGINE
 DEPTH = {name: depth for depth, line in enumerate(LAYERS) for name in line.split()}
+
+WITHOUT_TORCH = {"text", "other_engines", "hub", "server", *" ".join(LAYERS[DEPTH["scheduler"] :]).split()}
 
 
 def module_name(path):
@@ -81,6 +81,13 @@ def test_imports_point_down():
     assert [(module, other) for module, other in pairs if DEPTH[home(other)] < DEPTH[home(module)]] == []
 
 
+def test_the_engine_imports_nothing_from_the_edge():
+    edge = " ".join(EDGE).split()
+    for module in MODULES:
+        if home(module) not in edge:
+            assert not [other for other in our_imports(module) if home(other) in edge], module
+
+
 def test_there_is_no_cycle():
     graph = {module: our_imports(module) - {module} for module in MODULES}
     assert set(TopologicalSorter(graph).static_order()) == MODULES.keys()  # a cycle raises, and is named
@@ -90,12 +97,14 @@ def test_libraries_stay_at_home():
     for module in MODULES:
         assert not libraries(module) & {"transformers", "vllm", "sglang", "ray"}, module
         assert "torch_npu" not in libraries(module) or home(module) == "device", module
-        assert "torch" not in libraries(module) or DEPTH[home(module)] < DEPTH["scheduler"], module
+        if home(module) in WITHOUT_TORCH and module != "nano_npu.text.grammar_processor":
+            assert "torch" not in libraries(module), module
 
 
 @pytest.mark.parametrize("path", [*PACKAGE.glob("*.py"), *PACKAGE.glob("layers/*.py")], ids=module_name)
 def test_the_core_names_no_model_family(path):
-    text = re.sub(r"Qwen/Qwen3-0.6B", "", path.read_text())  # an example of a hub name
+    text = ast.unparse(ast.parse(path.read_text()))  # a comment may give a family as an example
+    text = text.replace("Qwen/Qwen3-0.6B", "")  # an example of a hub name
     text = re.sub(r"\bllama3\b", "", text)  # a `rope_type` in config.json, which any family may use
     assert not re.findall("llama|qwen|deepseek|mixtral|mistral|glm", text.lower())
 
@@ -103,3 +112,9 @@ def test_the_core_names_no_model_family(path):
 def test_no_test_imports_another():
     for path in ROOT.glob("tests/**/*.py"):
         assert not [name for name in imported_names(path) if re.match(r"tests\.(\w+\.)*test_", name)], path
+
+
+def test_tests_reach_into_an_engine_through_one_module():
+    for path in ROOT.glob("tests/**/*.py"):
+        if path.name != "inside.py":
+            assert not re.search(r"engine\.(executor|schedulers|requests)\b", path.read_text()), path

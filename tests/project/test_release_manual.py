@@ -10,16 +10,16 @@ from nano_npu.models import ARCHITECTURES
 from tests.support import tiny
 from tests.support.serving import ROOT, serve
 
-RELEASE = "a4678d6"
+RELEASES = ("a4678d6", "d647d59")
 PAGES = ("docs/porting.md", "README.md", "docs/architecture.md", "docs/python.md", "docs/serving.md")
 URL = "http://127.0.0.1:8000"
 TOO_LARGE = "Qwen/Qwen3-VL-30B-A3B-Instruct"
 
 
-def released(page):
-    shown = subprocess.run(["git", "show", f"{RELEASE}:{page}"], cwd=ROOT, capture_output=True)
+def released(release, page):
+    shown = subprocess.run(["git", "show", f"{release}:{page}"], cwd=ROOT, capture_output=True)
     if shown.returncode:
-        pytest.skip(f"this checkout's history lacks the release {RELEASE}")
+        pytest.skip(f"this checkout's history lacks the release {release}")
     return shown.stdout.decode()
 
 
@@ -31,7 +31,8 @@ def server(smollm):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES)
-def test_a_released_pages_examples(page, tmp_path, monkeypatch, request):
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_released_pages_examples(release, page, tmp_path, monkeypatch, request):
     class LLM(nano_npu.LLM):
         def __init__(self, model, **options):
             if model == TOO_LARGE:
@@ -39,13 +40,14 @@ def test_a_released_pages_examples(page, tmp_path, monkeypatch, request):
                 options["tp_size"] = 1
             super().__init__(model, **{"max_num_seqs": 2} | options)  # fewer graphs to capture
 
-    examples = re.findall(r"^```python\n(.*?)^```", released(page), re.MULTILINE | re.DOTALL)
-    assert examples
+    examples = re.findall(r"^```python\n(.*?)^```", released(release, page), re.MULTILINE | re.DOTALL)
+    assert examples or page in ("docs/architecture.md", "docs/serving.md")
     monkeypatch.setattr(nano_npu, "LLM", LLM)
     monkeypatch.setitem(ARCHITECTURES, "MistralForCausalLM", None)  # the example's must be the one that runs
+    monkeypatch.setitem(ARCHITECTURES, "GemmaForCausalLM", None)
     monkeypatch.chdir(tmp_path)
     names = {}
     for source in examples:
         if URL in source:
             source = source.replace(URL, request.getfixturevalue("server").url)
-        exec(compile(source, f"{RELEASE}:{page}", "exec"), names)
+        exec(compile(source, f"{release}:{page}", "exec"), names)

@@ -151,8 +151,8 @@ def rehearse(config, num_layers):
         stats, peak = engine.stats(), runner.device.runtime.max_memory_reserved() / GIB
         key = runner.graphs.choose(traces[-1].shape)
         graphs = [owner.graphs[key].graph for owner in (runner.graphs, runner.drafter) if owner]
-        inside = [contents[id(graph)] for graph in graphs]
-        num_mc2_calls = sum(count for name, count in inside[0].items() if "MoeDistribute" in name)
+        in_graphs = [contents[id(graph)] for graph in graphs]
+        num_mc2_calls = sum(count for name, count in in_graphs[0].items() if "MoeDistribute" in name)
         cache = CacheMemory(config, inside.loaded(engine)).num_bytes(engine.capacity) / GIB
         planned = planned_weights + planned_cache
         figures = {
@@ -162,9 +162,9 @@ def rehearse(config, num_layers):
             "Requests running": stats["running"],
             "Blocks in use": f"{stats['used_blocks']} of {stats['total_blocks']}",
             "Replays a step": calls.replays / DECODE_STEPS,
-            "Launches inside the graphs": sum(own.launches for own in inside),
+            "Launches inside the graphs": sum(own.launches for own in in_graphs),
             "MC2 calls among those": num_mc2_calls,
-            "Collectives inside the graphs": sum(own.collectives for own in inside),
+            "Collectives inside the graphs": sum(own.collectives for own in in_graphs),
             "Launches outside, updates included": calls.launches / DECODE_STEPS,
             "Collectives outside": calls.collectives / DECODE_STEPS,
             "Syncs a step": calls.syncs / DECODE_STEPS,
@@ -178,8 +178,8 @@ def rehearse(config, num_layers):
     assert stats["used_blocks"] * config.block_size >= count * REQUEST_LEN and peak <= DEVICE_GIB
     assert abs(weights / GIB / planned_weights - 1) < 0.02
     assert calls.replays == DECODE_STEPS * (1 + config.has_draft_head) and not calls.collectives
-    assert num_mc2_calls == 2 * num_layers and not any(own.collectives for own in inside)
-    assert inside[0].launches <= MAX_KERNELS_A_LAYER * num_layers + MAX_KERNELS_OUTSIDE_LAYERS
+    assert num_mc2_calls == 2 * num_layers and not any(own.collectives for own in in_graphs)
+    assert in_graphs[0].launches <= MAX_KERNELS_A_LAYER * num_layers + MAX_KERNELS_OUTSIDE_LAYERS
     assert planned_activations <= 4
     assert {trace.shape.query_len for trace in traces} == {1 + config.num_drafts}
     print("The rehearsal passed.")

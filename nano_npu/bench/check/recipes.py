@@ -119,7 +119,7 @@ def _runner(sample: Sample, device: Device, num_blocks: int, max_num_seqs: int =
     parallel = Parallel(
         world=Group(size=sample.expert_ranks or sample.tp_size),
         attn_tp=Group(size=sample.tp_size),
-        whole_experts=sample.expert_ranks > 0,
+        expert_parallel=sample.expert_ranks > 0,
     )
     loaded = load(config, model_config, device, parallel)
     capacity = Capacity(4096, max_num_seqs, MAX_NUM_TOKENS, num_blocks, num_state_slots=2 * MAX_NUM_SEQS)
