@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from types import SimpleNamespace
 
 import null_values
 import pytest
@@ -10,7 +11,7 @@ import torch_npu
 
 from nano_npu import LLM, SamplingParams
 from nano_npu.device import ascend, open_device
-from nano_npu.operators import limits
+from nano_npu.operators.common import OPERATORS
 from tests.support import fallbacks, quantized, tiny
 from tests.support.rounding import assert_close
 
@@ -27,8 +28,8 @@ def as_cann(monkeypatch):
 
     def pose(release):
         monkeypatch.setattr(torch_npu.npu.utils, "get_cann_version", lambda _: release)
-        for name, first in limits.FIRST_CANN.items():
-            if release < first:
+        for name, declared in OPERATORS.items():
+            if declared.since_cann and release < declared.since_cann:
                 monkeypatch.setattr(torch_npu, name, lambda *_, **__: pytest.fail("the kernel ran"))
 
     return pose
@@ -99,9 +100,10 @@ def test_a_torch_npu_that_cannot_update_mla_keeps_it_out_of_graphs(monkeypatch, 
 
 def test_a_torch_npu_whose_cache_writer_knows_only_tiles(as_cann, monkeypatch):
     as_cann("9.1.0")
-    assert ascend._has_argument("npu_scatter_pa_kv_cache", "cache_mode")
-    assert not ascend._has_argument("npu_scatter_pa_kv_cache", "mode")
-    monkeypatch.setattr(ascend, "_has_argument", lambda *_: False)
+    assert not open_device("npu", "auto", "bfloat16", 0, 0).table.missing
+    schema = str(torch.ops.npu.npu_scatter_pa_kv_cache.default._schema).replace("cache_mode", "other")
+    older = SimpleNamespace(default=SimpleNamespace(_schema=schema))
+    monkeypatch.setattr(torch.ops.npu, "npu_scatter_pa_kv_cache", older)
     assert list(open_device("npu", "auto", "bfloat16", 0, 0).table.missing) == ["npu_scatter_pa_kv_cache"]
 
 

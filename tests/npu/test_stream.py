@@ -34,4 +34,5 @@ def test_a_pinned_buffer_is_reused_only_once_the_device_has_read_it(device, monk
 
     device.upload_into(target, np.array([4, 5, 6], np.int32))
     assert target.tolist() == [4, 5, 6]
-    assert device.uploads((3,), torch.int32).values.tolist() == ([4, 5, 6] if is_done else [1, 2, 3])
+    pinned, _, _ = device.upload_buffers((3,), torch.int32)
+    assert pinned.tolist() == ([4, 5, 6] if is_done else [1, 2, 3])
