@@ -68,6 +68,7 @@ class AttentionSpec:
     num_kv_heads: int
     head_dim: int
     scale: float
+    causal: bool = True  # without it, a request's new tokens all see each other
 
     def check_limits(self) -> None:
         allow("the head size", self.head_dim, HEAD_SIZES, CPU_ONLY)
@@ -91,13 +92,15 @@ class Attention(CachedLayer):
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, batch: Batch) -> Tensor:
         """q is [T, N, D], and k and v are [T, Nkv, D]. Returns [T, N * D]."""
-        # Write the new keys and values first. Attention then reads both old and new ones from the cache.
+        self.write(k, v, batch)  # first, so that attention reads both old and new keys from the cache
+        # This calls `self._attend(batch, q)`. A piecewise graph ends before that call and resumes after it.
+        return batch.between_graphs(self._attend, q).flatten(1)
+
+    def write(self, k: Tensor, v: Tensor, batch: Batch) -> None:
         keys, values = self.cache
         # Row indices into the cache, viewed as [P * block_size, Nkv, D].
         slots = batch.on_device.slot_mapping[:, 0]
         self.device.ops.npu_scatter_pa_kv_cache(k, v.contiguous(), keys, values, slots, cache_mode="Norm")
-        # This calls `self._attend(batch, q)`. A piecewise graph ends before that call and resumes after it.
-        return batch.between_graphs(self._attend, q).flatten(1)
 
     def _attend(self, batch: Batch, q: Tensor) -> Tensor:
         """Call the fused operator. It reads the cache in place, and computes for each request i:
@@ -117,7 +120,7 @@ class Attention(CachedLayer):
             layout = {
                 "input_layout": "TND",  # q's axes: all requests' tokens, heads, head size
                 "actual_seq_lengths": batch.query_ends,  # a cumulative sum
-                **_mask_arguments(self.device, causal=True),
+                **_mask_arguments(self.device, self.spec.causal),
             }
         out, _ = self.device.ops.npu_fused_infer_attention_score(
             q,

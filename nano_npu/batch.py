@@ -99,9 +99,11 @@ class InputBuffer:
         # The padding rows form a request too, which may be as long as the step.
         self.full_width = -(-max(capacity.max_model_len, capacity.max_num_tokens) // self.block_size)
 
-        self.batches_start = _aligned(capacity.max_num_seqs * (1 + config.num_drafts))
-        largest = _layout(capacity.max_num_tokens, capacity.max_num_seqs + 1, self.full_width, rope_axes)
-        max_batches = max(config.num_drafts, 1)  # a draft head's passes are uploaded together
+        max_samples = capacity.max_num_seqs * (1 + config.num_drafts)
+        self.batches_start = _aligned(max_samples)
+        max_rows = max(capacity.max_num_tokens, max_samples)
+        largest = _layout(max_rows, capacity.max_num_seqs + 1, self.full_width, rope_axes)
+        max_batches = 1 + config.num_drafts  # a draft head's passes are uploaded together
         self.buffer = device.zeros([self.batches_start + max_batches * largest.size], torch.int32)
         self.host_buffer = np.zeros(len(self.buffer), np.int32)  # where the batches are put together
         # Steps reuse the same slices. Cache them, because making one costs the host more than a kernel

@@ -19,6 +19,9 @@ T = TypeVar("T")
 GRAPH_MODES = ("none", "piecewise", "full", "full_decode_only", "full_and_piecewise")
 MAX_DRAFTS = 15  # plus the token before them, this is the 16 queries that Ascend's decode kernels accept
 
+BLOCK_METHODS = ("dflash", "dspark")  # their heads make all the drafts in one pass
+HEAD_METHODS = ("eagle3", *BLOCK_METHODS)  # their heads have a folder of their own
+
 _TYPE_NAMES = {str: "string", Sequence: "list"}
 
 
@@ -35,20 +38,20 @@ class SpeculativeConfig:
 
     method: str = ""
     num_speculative_tokens: int = flag(3, low=1, high=MAX_DRAFTS)
-    model: str | Path | None = None  # an EAGLE3 head's folder or hub name
+    model: str | Path | None = None  # a draft head's folder or hub name
     prompt_lookup_min: int = flag(2, low=1)  # the shortest and longest n-gram to look up
     prompt_lookup_max: int = flag(4, low=1)
 
     def __post_init__(self) -> None:
-        check_choice("speculative_config's method", self.method, ("ngram", "eagle3", "mtp"))
+        check_choice("speculative_config's method", self.method, ("ngram", "mtp", *HEAD_METHODS))
         check_fields(self)
         if self.prompt_lookup_max < self.prompt_lookup_min:
             raise ValueError(
                 f"prompt_lookup_max is below prompt_lookup_min={self.prompt_lookup_min}; lower that too"
             )
-        if self.method == "eagle3" and not self.model:
-            raise ValueError("speculative_config needs a 'model': the EAGLE3 head's folder or hub name")
-        if self.method != "eagle3" and self.model:
+        if self.method in HEAD_METHODS and not self.model:
+            raise ValueError("speculative_config needs a 'model': the draft head's folder or hub name")
+        if self.method not in HEAD_METHODS and self.model:
             raise ValueError(f"the {self.method} method takes no 'model'; remove it from speculative_config")
 
 
@@ -58,6 +61,7 @@ class EngineConfig:
 
     model: str = flag(MISSING, "a model's folder or hub name")
     revision: str | None = flag(None, "a branch, tag or commit of a model on a hub")
+    adapter: str | None = flag(None, "a LoRA adapter to merge; default: the one in the model's folder")
     hf_overrides: dict[str, Any] | None = flag(None, "changes to config.json")  # noqa: RUF009
     device: str = flag("auto", "auto, npu, cpu, a registered name, or module:Class")
     dtype: str = flag("auto", "float32 is for the CPU only", ("auto", "bfloat16", "float16", "float32"))
@@ -73,6 +77,7 @@ class EngineConfig:
     max_num_seqs: int | None = flag(None, "requests that run at once, over all attention groups")
     max_num_batched_tokens: int | None = flag(None, "tokens in one step of one attention group", low=1)
     max_image_tokens: int = flag(4096, "tokens that one image may take; larger images are scaled down", low=1)
+    max_images: int | None = flag(None, "images that one prompt may have; default: as many as fit")
     escape_special_tokens: bool = flag(True, "read special tokens in user and tool messages as plain text")
     block_size: int = flag(128, "tokens in a cache block", low=1)
     num_blocks: int | None = flag(
@@ -104,6 +109,11 @@ class EngineConfig:
 
     speculative_config: SpeculativeConfig | None = flag(None, 'as {"method": "ngram"}')  # noqa: RUF009
     logits_processors: Sequence[type | str] = flag((), "LogitsProcessor classes, or module:Class")
+    logprobs_mode: str = flag(
+        "raw_logprobs",
+        "processed ones come after penalties, temperature and filters",
+        ("raw_logprobs", "raw_logits", "processed_logprobs", "processed_logits"),
+    )
     seed: int | None = flag(None, "the random seed for requests that have no seed")
     step_timeout: float = flag(600.0, "seconds after which a step counts as hung", low=0.1)
     trace: bool = flag(False, "log a line for each step")

@@ -8,6 +8,7 @@ This file decides:
 """
 
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from itertools import product
@@ -56,7 +57,9 @@ class Engine:
         self.capacity = executor.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
         self.balancer = Balancer(self.schedulers)
-        self.proposer = make_proposer(config, self.capacity, executor)  # None without speculative decoding
+        self.proposer = make_proposer(
+            config, self.capacity, executor.collect_drafts
+        )  # None without speculative decoding
         # Speculative decoding cannot overlap: the next plan depends on how many drafts were accepted.
         self.overlap = config.overlap and not self.proposer
 
@@ -64,7 +67,8 @@ class Engine:
         self.in_flight: Step | None = None  # launched, and not yet committed
         self.guard = _Guard()
         self.totals: Counter[str] = Counter()
-        self.tracers: list[Callable[[StepTrace], None]] = [logger.info] if config.trace else []
+        self.unlogged: list[StepTrace] = []  # for `--trace`: a step whose times are not known yet
+        self.tracers: list[Callable[[StepTrace], None]] = [self.unlogged.append] if config.trace else []
 
     @property
     def device(self) -> Device:
@@ -82,6 +86,8 @@ class Engine:
         The device runs the model while the host commits the previous step. Sampling is launched last, so that
         penalties and grammars see every earlier token.
         """
+        start = time.perf_counter()
+        self.device.seconds_waited = 0
         with self.guard:
             if self.proposer:  # done here, so that the caller has already sent the last step's tokens
                 self.proposer.propose()
@@ -94,6 +100,10 @@ class Engine:
                 self.in_flight = step
             if not self.overlap:
                 updates += self._commit()
+        if self.unlogged:  # a step with little waiting is limited by the host
+            wait = self.device.seconds_waited
+            host = time.perf_counter() - start - wait
+            logger.info("%s | host %.2f ms, wait %.2f ms", self.unlogged.pop(), 1000 * host, 1000 * wait)
         return updates
 
     def _launch(self) -> Step | None:

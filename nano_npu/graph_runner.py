@@ -198,13 +198,20 @@ class GraphPool:
 class FullGraph:
     """A graph of a whole forward pass.
 
-    Attention's lengths are host values, so each replay must update them.
+    Attention's lengths are host values, so each replay must update them. `layers` attend to the batches from
+    `first_attending` on.
     """
 
     def __init__(
-        self, pool: GraphPool, forward: Forward, batches: Sequence[Batch], layers: Sequence[CachedLayer]
+        self,
+        pool: GraphPool,
+        forward: Forward,
+        batches: Sequence[Batch],
+        layers: Sequence[CachedLayer],
+        first_attending: int = 0,
     ) -> None:
         self.pool = pool
+        self.first_attending = first_attending
         self.graph = pool.new_graph()
         self.layers_to_update = [layer for layer in layers if layer.host_lengths(batches[0])]
         # Kernels and communicators initialise on first use, which a graph cannot record.
@@ -217,9 +224,13 @@ class FullGraph:
         if not self.layers_to_update:
             self.graph.replay()
             return self.outputs
-        lengths = [layer.host_lengths(batch) for batch in batches for layer in self.layers_to_update]
+        lengths = [
+            layer.host_lengths(batch)
+            for batch in batches[self.first_attending :]
+            for layer in self.layers_to_update
+        ]
         # An update changes the graph in place, so the previous replay must have finished.
-        self.pool.fence.synchronize()
+        self.pool.device.wait(self.pool.fence)
         # The replay waits before each attention call until that call has been updated. So start the replay
         # first: the device runs the early layers while the host updates the late ones. Synchronising between
         # these two lines would hang.

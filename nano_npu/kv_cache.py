@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nano_npu.config import EngineConfig
+from nano_npu.config import BLOCK_METHODS, EngineConfig
 from nano_npu.request import Request
 
 # Padding rows write to block 0 and state slot 0, which no request reads. Ascend's scatter operator does not
@@ -54,7 +54,6 @@ class PrefixHit(NamedTuple):
     blocks: list[int]
     num_tokens: int  # in those blocks
     num_with_kv: int  # exceeds `num_tokens` if a recurrent model has KV for more tokens, but no snapshot
-    will_grow: bool  # whether a running request will soon publish more of the prefix
 
 
 class BlockPool:
@@ -107,6 +106,8 @@ class KVCache:
         # A draft head is a small model that proposes draft tokens. It writes its KV ahead of the step's
         # tokens.
         self.lookahead = config.num_drafts - 1 if config.has_draft_head else 0
+        if config.speculative_config and config.speculative_config.method in BLOCK_METHODS:
+            self.lookahead += 2  # a block has a row for the last token and for each draft
         # A draft head's KV at a position also depends on the next token, so a block's hash includes it.
         self.hash_overhang = 1 if config.has_draft_head else 0
 
@@ -137,8 +138,17 @@ class KVCache:
         num_with_kv = len(blocks) * self.block_size
         if self.states:  # a recurrent model can resume only where it has a state snapshot
             del blocks[self.states.num_resumable(hashes[: len(blocks)]) :]
-        will_grow = not self.promised.keys().isdisjoint(hashes[len(blocks) :])
-        return PrefixHit(blocks, len(blocks) * self.block_size, num_with_kv, will_grow)
+        for hash in hashes[len(blocks) :]:
+            if hash in self.promised:
+                request.awaited_hash = hash
+        return PrefixHit(blocks, len(blocks) * self.block_size, num_with_kv)
+
+    def should_wait(self, request: Request) -> bool:
+        """Return whether a running request is computing a prefix that the last `lookup` found missing."""
+        return request.awaited_hash in self.promised
+
+    def has_room_for(self, requests: Sequence[Request]) -> bool:
+        return sum(self._blocks_for(len(request.tokens)) for request in requests) <= len(self.pool.free)
 
     def admit(self, request: Request, hit: PrefixHit, queued_behind: Sequence[Request]) -> bool:
         """Allocate blocks for a request's whole prompt, so that its prefill is not preempted.
@@ -247,7 +257,7 @@ class KVCache:
         if index == len(request.hashes):
             start = index * self.block_size
             end = start + self.block_size + self.hash_overhang
-            hasher = hashlib.sha256(request.hashes[-1] if index else b"")
+            hasher = hashlib.sha256(request.hashes[-1] if index else _salt_hash(request))
             hasher.update(array("i", request.tokens[start:end]))
             for image in request.prompt.images:  # every image has the same placeholder ids
                 if start <= image.start < end:
@@ -272,6 +282,11 @@ class KVCache:
 
 
 # Only models with recurrent layers need the rest of this file.
+
+
+def _salt_hash(request: Request) -> bytes:
+    """Start a chain of hashes. Another hash function than the chain's, so no salt can pose as a prefix."""
+    return hashlib.sha3_256(request.prompt.cache_salt).digest()
 
 
 @dataclass

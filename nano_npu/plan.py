@@ -76,6 +76,8 @@ class Plan:
     images: list[ImageRows] = field(default_factory=list)
     rope_offsets: np.ndarray | None = None  # [T, 3]; see `Prompt`
     dirty_blocks: list[int] = field(default_factory=list)  # blocks to fill with zeros first
+    # For a draft head: the token after each chunk that ends inside its prompt, by the chunk's last row.
+    next_tokens: dict[int, int] = field(default_factory=dict)
 
     @classmethod
     def empty(cls) -> "Plan":
@@ -167,6 +169,8 @@ def make_plan(chunks: list[Chunk], block_table: np.ndarray, dirty_blocks: list[i
         plan.token_ids += chunk.token_ids
         end_row = len(plan.token_ids)
         plan.logits_indices += range(end_row - len(chunk.samples), end_row)  # the chunk's last rows
+        if not chunk.samples:
+            plan.next_tokens[end_row - 1] = chunk.request.tokens[chunk.end]
         if chunk.request.params.prompt_logprobs is not None:
             _add_prompt_logprobs(plan, chunk, first_row)
         if chunk.request.prompt.images:

@@ -100,6 +100,7 @@ class Prompt:
     images: Sequence[Image] = ()
     # [L + 1, 3]: M-RoPE position minus cache position. The last row applies to every output token.
     rope_offsets: np.ndarray | None = None
+    cache_salt: bytes = b""  # only prompts with the same salt share blocks of the prefix cache
 
     @cached_property
     def extreme_ids(self) -> tuple[int, int]:
@@ -224,6 +225,7 @@ class Request:
     table_row: int = 0  # its row of the block table while it runs
     num_blocks: int = 0
     hashes: list[bytes] = field(default_factory=list)  # one per full block
+    awaited_hash: bytes = b""  # while it waits: a block of its prompt that a running request is computing
 
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)

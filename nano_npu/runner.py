@@ -61,14 +61,14 @@ class Runner:
         is_recurrent = any(layer.state_shapes for layer in self.cached_layers)
         self.inputs = InputBuffer(config, capacity, self.device, self.model.rope.num_axes, is_recurrent)
         self.graphs = GraphRunner(config, capacity, loaded, self.inputs, self._forward)
-        self.sampler = Sampler(self.device, processors)
+        self.sampler = Sampler(self.device, processors, config.logprobs_mode)
         # Each of these holds one step at most.
         self.unsampled: list[tuple[Plan, Batch, Outputs]] = []
         self.pending: list[PendingStep] = []
 
         self.drafter = None
         if loaded.draft_head:
-            self.drafter = Drafter(loaded.draft_head, config.num_drafts, self.inputs, self.device)
+            self.drafter = Drafter(loaded.draft_head, config.num_drafts, self.inputs, capacity.max_model_len)
         self.encoder = None
         if self.model.vision:
             self.encoder = ImageEncoder(self.model.vision, config.max_image_tokens, capacity.max_num_tokens)
@@ -95,15 +95,11 @@ class Runner:
         """Queue the sampling after the launched forward pass, and start copying its result to the host."""
         self.pending.append(self.run_sampler(sampling, *self.unsampled.pop()))
 
-    def collect(self) -> Result:
-        """Wait for the step that was sampled last."""
-        return self.pending.pop().wait()
-
     @torch.inference_mode()
-    def draft(self, passes: Sequence[Plan]) -> None:
-        """Start the draft head, given a plan for each of its passes."""
-        assert self.drafter
-        self.drafter.run(passes)
+    def collect(self) -> Result:
+        """Wait for the step that was sampled last. A draft head starts as soon as the result is here."""
+        step = self.pending.pop()
+        return self.drafter.run(step.plan, step.wait) if self.drafter else step.wait()
 
     def collect_drafts(self) -> list[int]:
         assert self.drafter
@@ -116,18 +112,14 @@ class Runner:
     # The parts of a step
 
     def run(self, plan: Plan, key: GraphKey) -> tuple[Batch, Outputs]:
-        if plan.dirty_blocks:
-            self._zero_blocks(plan.dirty_blocks)
+        for block in plan.dirty_blocks:  # one by one, because a card's `index_fill_` copies the whole cache
+            for layer in self.cached_layers:
+                for cache in layer.cache[: len(layer.token_shapes)]:
+                    cache[block].zero_()
         (batch,) = self.inputs.upload([plan], [key])
         if self.encoder and plan.images:
             batch.images = self.encoder(plan.images)
         return batch, self.graphs.run(key, batch)
-
-    def _zero_blocks(self, blocks: list[int]) -> None:
-        indices = self.device.upload(np.array(blocks))
-        for layer in self.cached_layers:
-            for cache in layer.cache[: len(layer.token_shapes)]:
-                cache.index_fill_(0, indices, 0)
 
     def _forward(self, batch: Batch) -> Outputs:
         """Run everything that a graph captures. This must not read a tensor's values on the host."""

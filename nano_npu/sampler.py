@@ -3,7 +3,7 @@
 This file decides:
 
 - The order of the stages: logits processors (bias, penalties, the user's own and grammars; see `logits.py`),
-  temperature, min-p, top-k, top-p. Log-probabilities come from the logits before all of these.
+  temperature, min-p, top-k, top-p. By default, log-probabilities come from the logits before all of these.
   See `Sampler.sample`.
 - How a token is drawn, and which stages a batch can skip: `_Filters.pick`.
 - What a seeded sample depends on: the seed, which of the `n` outputs it is in, and its position. See
@@ -120,8 +120,12 @@ class PendingSamples(NamedTuple):
 class Sampler:
     """Applies the logits processors and each row's filters, and picks a token."""
 
-    def __init__(self, device: Device, processors: Sequence[LogitsProcessor]) -> None:
+    def __init__(
+        self, device: Device, processors: Sequence[LogitsProcessor], logprobs_mode: str = "raw_logprobs"
+    ) -> None:
         self.device = device
+        self.reports_raw = logprobs_mode.startswith("raw")
+        self.reports_logits = logprobs_mode.endswith("logits")
         self.processors = ProcessorChain(device, processors)
         self.filters: _Filters | None = None
 
@@ -131,9 +135,9 @@ class Sampler:
         Returns the tokens on the device, and their pending copy.
         """
         with_logprobs = list(sampling.num_logprobs)
-        if with_logprobs:  # log-probabilities are the model's own, before anything changes the logits
+        if with_logprobs:
             rows = self.device.upload(np.array(with_logprobs))
-            logprobs = logits.index_select(0, rows).log_softmax(1)
+            reported = logits.index_select(0, rows)  # a copy, from before anything changes the logits
 
         errors = self.processors.apply(logits, sampling.processor_inputs)
         if not self.filters or self.filters.rows != sampling.filters:  # usually the same as in the last step
@@ -142,8 +146,10 @@ class Sampler:
 
         pending_logprobs = None
         if with_logprobs:
+            if not self.reports_raw:
+                reported = self.filters.processed(logits).index_select(0, rows)
             num_top = list(sampling.num_logprobs.values())
-            pending_logprobs = self._report(logprobs, token_ids.index_select(0, rows), num_top)
+            pending_logprobs = self._report(reported, token_ids.index_select(0, rows), num_top)
         return token_ids, PendingSamples(
             self.device.download([token_ids, scores]), errors, with_logprobs, pending_logprobs
         )
@@ -151,9 +157,10 @@ class Sampler:
     def score(self, logits: Tensor, token_ids: list[int], num_top: int) -> PendingLogprobs:
         """Compute the log-probabilities of given tokens, such as a prompt's."""
         on_device = self.device.upload(np.array(token_ids))
-        return self._report(logits.log_softmax(1), on_device, [num_top] * len(token_ids))
+        return self._report(logits, on_device, [num_top] * len(token_ids))
 
-    def _report(self, logprobs: Tensor, token_ids: Tensor, num_top: list[int]) -> PendingLogprobs:
+    def _report(self, logits: Tensor, token_ids: Tensor, num_top: list[int]) -> PendingLogprobs:
+        logprobs = logits if self.reports_logits else logits.log_softmax(1)
         chosen = logprobs.gather(1, token_ids[:, None])
         ranks = 1 + (logprobs > chosen).sum(1)
         top = logprobs.topk(max(*num_top, 1))
@@ -228,6 +235,14 @@ class _Filters:
         scores, winners = device.argmax(values + noise)
         sampled_ids = candidates.gather(1, winners[:, None])[:, 0]
         return scores, torch.where(self.temperature[:, 0] > 0, sampled_ids, best_ids)
+
+    def processed(self, logits: Tensor) -> Tensor:
+        """Return the logits whose softmax a row is sampled from. A greedy row's are unchanged."""
+        if not self.any_random:
+            return logits
+        largest = logits.amax(1, keepdim=True)
+        filtered = self._truncate(self._scale(logits - largest)) + largest / self.divisor
+        return torch.where(self.temperature > 0, filtered, logits)
 
     def _scale(self, logits: Tensor) -> Tensor:
         """Apply temperature and min-p to logits whose maximum is 0.

@@ -15,7 +15,7 @@ So a request's `num_launched` tokens may be more than its `num_computed` tokens.
 
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import chain, islice
+from itertools import chain
 
 from nano_npu.config import EngineConfig
 from nano_npu.kv_cache import Capacity, KVCache
@@ -46,6 +46,11 @@ class Scheduler:
     @property
     def is_full(self) -> bool:
         return len(self.running) == self.capacity.max_num_seqs
+
+    def can_start(self, request: Request) -> bool:
+        """Return whether there is room for this request and for all that are waiting."""
+        has_seat = self.num_requests < self.capacity.max_num_seqs
+        return has_seat and self.cache.has_room_for([*self.waiting, request])
 
     def add(self, request: Request) -> None:
         self.waiting.append(request)
@@ -157,16 +162,22 @@ class Scheduler:
         if self.is_full:  # true in most steps of a busy engine, so skip building the list
             return 0
         spent = 0
-        candidates = list(islice(self.waiting, self.capacity.max_num_seqs))
-        for index, request in enumerate(candidates):
-            if spent == budget or self.is_full:
+        num_skipped = 0
+        max_num_seqs = self.capacity.max_num_seqs
+        # A request whose prefix is being computed for another waits, and then reuses those blocks.
+        candidates = list(self.waiting)
+        for index, request in enumerate(candidates, start=1):
+            if spent == budget or self.is_full or num_skipped == max_num_seqs:
                 break
+            if self.cache.should_wait(request):  # known from an earlier step, which saves the lookup
+                continue
             hit = self.cache.lookup(request)
-            if hit.will_grow:  # a running request is computing the same prefix; wait, and reuse its blocks
+            if self.cache.should_wait(request):
                 continue
             if only_whole and len(request.tokens) - hit.num_tokens > budget - spent:
+                num_skipped += 1
                 continue
-            if not self.cache.admit(request, hit, queued_behind=candidates[index + 1 :]):
+            if not self.cache.admit(request, hit, queued_behind=candidates[index : index + max_num_seqs]):
                 break
 
             self.waiting.remove(request)
@@ -258,13 +269,21 @@ class Balancer:
     def group_for(self, request: Request) -> Scheduler:
         """Choose the group with the longest cached prefix, and break ties by the fewest requests.
 
-        A group that is much busier than the least busy group is not a candidate.
+        A group is no candidate if it has no room for the request, or is much busier than the least busy
+        group. Without any candidate, the request waits in the least busy group.
         """
+        least_busy = min(self.groups, key=lambda group: group.num_requests)
         if len(self.groups) == 1:
-            return self.groups[0]
-        fewest = min(group.num_requests for group in self.groups)
-        candidates = [group for group in self.groups if group.num_requests <= fewest + MAX_EXTRA_REQUESTS]
-        return min(candidates, key=lambda group: (-_num_prefix_blocks(group, request), group.num_requests))
+            return least_busy
+        most = least_busy.num_requests + MAX_EXTRA_REQUESTS
+        candidates = [
+            group for group in self.groups if group.num_requests <= most and group.can_start(request)
+        ]
+        return min(
+            candidates,
+            key=lambda group: (-_num_prefix_blocks(group, request), group.num_requests),
+            default=least_busy,
+        )
 
     def schedule(self) -> list[list[Chunk]]:
         """Return each group's chunks for the next step."""

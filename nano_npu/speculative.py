@@ -5,24 +5,27 @@ An ordinary step verifies the drafts; see `Scheduler._accept`.
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
+import numpy as np
 from torch import Tensor
 
 from nano_npu.batch import Batch, InputBuffer
 from nano_npu.config import EngineConfig, SpeculativeConfig
-from nano_npu.device import CannotCapture, Device
+from nano_npu.device import CannotCapture
 from nano_npu.graph_runner import FullGraph, GraphRunner, Outputs
 from nano_npu.kv_cache import SCRATCH, Capacity
 from nano_npu.models.base import DraftHead
-from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Step, pending_token
+from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Result, Step, pending_token
 from nano_npu.request import Request
 
 logger = logging.getLogger(__name__)
+
+
+CollectDrafts = Callable[[], list[list[int]]]  # waits for a draft head, and returns each group's drafts
 
 
 class Proposer(ABC):
@@ -47,9 +50,9 @@ class Proposer(ABC):
         """Replace any pending drafts with the real tokens, after the next step is launched."""
 
 
-def make_proposer(config: EngineConfig, capacity: Capacity, executor: Any) -> Proposer | None:
+def make_proposer(config: EngineConfig, capacity: Capacity, collect_drafts: CollectDrafts) -> Proposer | None:
     if config.has_draft_head:
-        return HeadProposer(config.num_drafts, capacity, executor)
+        return HeadProposer(config.num_drafts, capacity, collect_drafts)
     if config.speculative_config:
         return NgramProposer(config.speculative_config, capacity)
     return None
@@ -127,26 +130,20 @@ class _NgramIndex:
 
 
 class HeadProposer(Proposer):
-    """Plans a draft head's passes, one for each draft.
+    """Gives the requests the drafts that each rank's `Drafter` is already making."""
 
-    The first pass covers the step's own rows, to fill the head's cache. It pairs the hidden state at each
-    position with the token at the next position. Each later pass has one row for each request, whose input is
-    the draft from the previous pass.
-    """
-
-    def __init__(self, num_drafts: int, capacity: Capacity, executor: Any) -> None:
+    def __init__(self, num_drafts: int, capacity: Capacity, collect_drafts: CollectDrafts) -> None:
         self.num_drafts = num_drafts
         self.capacity = capacity
-        self.executor = executor
+        self.collect_drafts = collect_drafts
         self.uncollected: Step | None = None
-        # Where each request's drafts will be on the device, by its place in the step.
+        # Where each request's drafts will be on the device, by its index in the step.
         self.pending = [
             [pending_token(index * num_drafts + draft) for draft in range(num_drafts)]
             for index in range(capacity.max_num_seqs)
         ]
 
     def _propose(self, step: Step) -> None:
-        self.executor.draft(list(map(self._passes, step.chunks_by_group, step.plans)))
         self.uncollected = step
         for chunks in step.chunks_by_group:
             for chunk, drafts in zip(chunks, self.pending, strict=False):
@@ -156,100 +153,118 @@ class HeadProposer(Proposer):
     def collect(self) -> None:
         if self.uncollected is None:
             return
-        drafts_by_group = self.executor.collect_drafts()
-        for chunks, drafts in zip(self.uncollected.chunks_by_group, drafts_by_group, strict=True):
+        for chunks, drafts in zip(self.uncollected.chunks_by_group, self.collect_drafts(), strict=True):
             for index, chunk in enumerate(chunks):
                 first = index * self.num_drafts
                 chunk.request.drafts = drafts[first : first + len(chunk.request.drafts)]
         self.uncollected = None
 
-    def _passes(self, chunks: list[Chunk], plan: Plan) -> list[Plan]:
-        first = Plan([], plan.context_lens, plan.query_lens, plan.block_table, rope_offsets=plan.rope_offsets)
-        for request, start, end, *_ in chunks:
-            following = request.tokens[start + 1 : end + 1]  # shorter than the chunk if drafts were rejected
-            first.logits_indices.append(len(first.token_ids) + max(len(following) - 1, 0))
-            first.token_ids += following + [0] * (end - start - len(following))
-        return [first, *(self._later_pass(chunks, first, ahead) for ahead in range(self.num_drafts - 1))]
-
-    def _later_pass(self, chunks: list[Chunk], first: Plan, ahead: int) -> Plan:
-        positions = [chunk.request.num_computed + ahead for chunk in chunks]
-        block_table = first.block_table
-        max_len = self.capacity.max_model_len
-        idle = [
-            row for row, chunk in enumerate(chunks) if not _wants_drafts(chunk) or positions[row] >= max_len
-        ]
-        if idle:  # they run as padding
-            block_table = block_table.copy()
-            for row in idle:
-                positions[row] = 0
-                block_table[row] = SCRATCH
-        return Plan(
-            token_ids=[0] * len(chunks),  # the real ones never leave the device
-            context_lens=positions,
-            query_lens=[1] * len(chunks),
-            block_table=block_table,
-            rope_offsets=None if first.rope_offsets is None else first.rope_offsets[first.logits_indices],
-        )
-
 
 class Drafter:
-    """Runs a draft head's passes without returning to the host. After a decode graph, they are one graph."""
+    """Runs a draft head on one rank. After a decode graph, all the head's passes are one graph.
 
-    def __init__(self, head: DraftHead, num_drafts: int, inputs: InputBuffer, device: Device) -> None:
+    The head starts as soon as the step's samples reach this rank. It does not wait for the scheduler, so the
+    device drafts while the host commits the step and plans the next one.
+
+    The first pass covers the step's own rows, to fill the head's KV cache. The later passes continue each
+    request after its last accepted token. Attention needs those lengths as host values, so acceptance is
+    decided on the host, with a few array operations.
+    """
+
+    def __init__(self, head: DraftHead, num_drafts: int, inputs: InputBuffer, max_model_len: int) -> None:
         self.head = head
-        self.num_drafts = num_drafts
+        self.later_lens = head.later_passes(num_drafts)
         self.inputs = inputs
-        self.device = device
+        self.max_model_len = max_model_len
         self.graphs: dict[GraphKey, FullGraph] = {}  # by the key of the model's graph
+        self.drafts: list[int] = []  # the latest that have reached the host
 
     def follow(self, key: GraphKey, states: Tensor) -> None:
         """Remember the model's graph key, and the states [T, H] that its step produced for the head."""
         self.key = key
         self.states = states
 
-    def run(self, passes: Sequence[Plan]) -> None:
-        """Run the passes.
+    def run(self, plan: Plan, wait_for_result: Callable[[], Result]) -> Result:
+        """Wait for the step's result, start the head, and return the result."""
+        # Before the wait, the device is still busy, so this part costs it nothing.
+        following = following_tokens(plan, self.drafts)
+        result = wait_for_result()
+        passes = plan_passes(plan, following, result.token_ids, self.later_lens, self.max_model_len)
 
-        Like samples, the drafts stay on the device for the next step, and the host gets a copy.
-        """
-        shape = self.key.shape
         if self.key in self.graphs:
-            outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, shape))
+            outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, self.key.shape))
         else:
-            outputs = self._forward(self.states, *self._upload(passes, EAGER, shape))
-        num_requests = len(passes[0].query_lens)
-        drafts = outputs["drafts"][:num_requests].flatten()
+            outputs = self._forward(self.states, *self._upload(passes, EAGER, self.key.shape))
+        # Like samples, the drafts stay on the device for the next step, and the host gets a copy.
+        drafts = outputs["drafts"][: len(plan.query_lens)].flatten()
         self.inputs.keep_samples(drafts)
-        self.download = self.device.download([drafts])
+        self.download = self.inputs.device.download([drafts])
+        return result
 
     def wait(self) -> list[int]:
-        """Wait for the drafts and return them, request after request."""
-        (drafts,) = self.download.wait()
-        return drafts
+        """Return the drafts, request after request."""
+        (self.drafts,) = self.download.wait()
+        return self.drafts
 
     def capture(self, model_graphs: GraphRunner) -> None:
+        head = self.head
+        first_attending = 0 if head.first_pass_attends else 1
         for key, graph in reversed(model_graphs.graphs.items()):  # largest first
             if isinstance(graph, FullGraph) and key.shape.is_uniform:
-                batches = self._upload([Plan.empty()] * self.num_drafts, FULL, key.shape)
+                batches = self._upload([Plan.empty()] * (1 + len(self.later_lens)), FULL, key.shape)
                 forward = partial(self._forward, graph.outputs["draft_states"])
                 try:
-                    self.graphs[key] = FullGraph(graph.pool, forward, batches, [self.head.layer.mixer.core])
+                    self.graphs[key] = FullGraph(
+                        graph.pool, forward, batches, head.cached_layers, first_attending
+                    )
                 except CannotCapture as error:  # the head may call an operator that the model does not
                     logger.warning("%s, so the draft head runs eagerly", error)
                     return
 
     def _upload(self, passes: Sequence[Plan], mode: str, shape: BatchShape) -> list[Batch]:
         # A full graph of a mixed batch may count more requests than tokens.
-        later = GraphKey(mode, BatchShape.uniform(min(shape.num_requests, shape.num_tokens), query_len=1))
-        return self.inputs.upload(passes, [GraphKey(mode, shape)] + [later] * (len(passes) - 1))
+        num_requests = min(shape.num_requests, shape.num_tokens)
+        shapes = [shape, *(BatchShape.uniform(num_requests, length) for length in self.later_lens)]
+        return self.inputs.upload(passes, [GraphKey(mode, each) for each in shapes])
 
     def _forward(self, states: Tensor, first: Batch, *later: Batch) -> Outputs:
-        token_ids = first.on_device.token_ids
-        hidden, states = self.head(token_ids, states[: len(token_ids)], first)
-        last_rows = first.on_device.logits_indices[: len(first.kv_lens)]
-        states = states.index_select(0, last_rows)
-        drafts = [self.head.propose(hidden.index_select(0, last_rows))]
-        for batch in later:
-            hidden, states = self.head(drafts[-1], states, batch)
-            drafts.append(self.head.propose(hidden))
-        return {"drafts": torch.stack(drafts, dim=1)}
+        return {"drafts": self.head.draft(states[: len(first.on_host.token_ids)], first, *later)}
+
+
+def following_tokens(plan: Plan, drafts: list[int]) -> np.ndarray:
+    """Return the token after each row [T], if all drafts are accepted. It is -1 after a last sample."""
+    following = np.roll(np.array(plan.token_ids, int), -1)
+    is_pending = following < 0
+    following[is_pending] = np.array(drafts, int)[~following[is_pending]]
+    following[np.cumsum(plan.query_lens, dtype=int) - 1] = -1
+    following[list(plan.next_tokens)] = list(plan.next_tokens.values())
+    return following
+
+
+def plan_passes(
+    plan: Plan, following: np.ndarray, samples: list[int], later_lens: list[int], max_model_len: int
+) -> list[Plan]:
+    """Plan a draft head's passes after the model's step `plan`. See `DraftHead.draft`."""
+    sampled = following.copy()
+    sampled[plan.logits_indices] = samples
+    # A request's last accepted row is its first whose sample differs from the next draft, or else its last.
+    ends = np.cumsum(plan.query_lens, dtype=int)
+    starts = ends - plan.query_lens
+    candidates = np.union1d(np.flatnonzero(sampled != following), ends - 1)
+    last_rows = candidates[candidates.searchsorted(starts)]
+    passes = [replace(plan, token_ids=sampled.tolist(), logits_indices=last_rows.tolist())]
+
+    positions = plan.context_lens + last_rows - starts + 1
+    for length in later_lens:
+        fits = positions + length <= max_model_len  # the other requests run as padding
+        later = Plan(
+            token_ids=[0] * (length * len(positions)),  # the head finds them on the device
+            context_lens=(positions * fits).tolist(),
+            query_lens=[length] * len(positions),
+            block_table=np.where(fits[:, None], plan.block_table, SCRATCH),
+        )
+        if plan.rope_offsets is not None:
+            later.rope_offsets = plan.rope_offsets[last_rows].repeat(length, axis=0)
+        passes.append(later)
+        positions = positions + length
+    return passes

@@ -3,6 +3,7 @@
 import gc
 import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -106,9 +107,10 @@ class DeviceOptions:
 class Download:
     """An asynchronous copy of some tensors to the host."""
 
-    def __init__(self, copies: Sequence[Tensor], done: Event) -> None:
+    def __init__(self, device: "Device", copies: Sequence[Tensor]) -> None:
+        self.device = device
         self.copies = copies
-        self.done = done
+        self.done = device.new_event()
         self.is_read = False
 
     def start(self, tensors: Sequence[Tensor]) -> None:
@@ -119,7 +121,7 @@ class Download:
 
     def wait(self) -> list[Any]:
         """Return the values of each tensor, as lists. Call it once: the buffers may then be reused."""
-        self.done.synchronize()
+        self.device.wait(self.done)
         self.is_read = True
         return [copy.tolist() for copy in self.copies]
 
@@ -154,6 +156,7 @@ class Device:
         self.runtime = runtime or cast(Runtime, torch.get_device_module(where))
         self.graphs = graphs
         self.capturing = False
+        self.seconds_waited = 0.0
         self.last_download: Download | None = None
 
         self.dtype = options.card_dtype  # of activations
@@ -258,6 +261,12 @@ class Device:
     def new_event(self) -> Event:
         return self.runtime.Event()
 
+    def wait(self, event: Event) -> None:
+        """Block until the device has reached `event`, and count the time for `--trace`."""
+        start = time.perf_counter()
+        event.synchronize()
+        self.seconds_waited += time.perf_counter() - start
+
     def upload(self, array: np.ndarray) -> Tensor:
         """Start copying `array` to a new tensor. The array may be changed as soon as this returns."""
         return self._staged(array).to(self.where, non_blocking=True)
@@ -274,7 +283,7 @@ class Device:
         kinds = [(x.shape, x.dtype) for x in tensors]
         download = self.last_download
         if not (download and download.is_read and kinds == [(x.shape, x.dtype) for x in download.copies]):
-            download = Download([self.staging(*kind) for kind in kinds], self.new_event())
+            download = Download(self, [self.staging(*kind) for kind in kinds])
         download.start(tensors)
         self.last_download = download
         return download

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from nano_npu.attention import CachedLayer
@@ -86,8 +87,28 @@ class DraftHead:
     """Proposes a draft token, from the hidden state at one position and the token at the next."""
 
     aux_layers: Sequence[int] = ()  # the model's layers whose inputs it reads
-    layer: Layer
+    cached_layers: Sequence[CachedLayer]  # in the order in which a pass calls them
+    first_pass_attends = True  # if not, that pass only writes keys and values
     lm_head: LMHead
+
+    def later_passes(self, num_drafts: int) -> list[int]:
+        """Return the rows of each request in each pass after the first: at most `num_drafts + 1` in all."""
+        return [1] * (num_drafts - 1)
+
+    def draft(self, states: Tensor, first: Batch, *later: Batch) -> Tensor:
+        """Return the drafts [B, num_drafts]. A graph captures this.
+
+        `first` has the rows of the model's step, with their `states`. Each row has the token that follows it.
+        Its `logits_indices` are each request's last accepted row. The later passes continue after that row.
+        """
+        hidden, states = self(first.on_device.token_ids, states, first)
+        last_rows = first.on_device.logits_indices[: len(first.kv_lens)]
+        states = states.index_select(0, last_rows)
+        drafts = [self.propose(hidden.index_select(0, last_rows))]
+        for batch in later:
+            hidden, states = self(drafts[-1], states, batch)
+            drafts.append(self.propose(hidden))
+        return torch.stack(drafts, dim=1)
 
     def first_state(self, hidden: Tensor, aux_states: list[Tensor]) -> Tensor:
         """Return the states [T, H] for the first pass, given the model's outputs."""

@@ -1,12 +1,14 @@
 """Draft heads: one layer with its own KV cache, which proposes tokens from the model's hidden states."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import Weights
+from nano_npu.config import SpeculativeConfig
 from nano_npu.layers.dense import MLP, Embedding, LMHead, RMSNorm, replicated_linear
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
@@ -35,6 +37,7 @@ class Mtp(DraftHead):
         self.lm_head = model.lm_head
         self.rope = model.rope
         self.layer = layer
+        self.cached_layers = [layer.mixer.core]
         self.token_norm = model.make_norm(token_norm, size)
         self.state_norm = model.make_norm(state_norm, size)
         self.input_proj = replicated_linear(input_proj.unquantized, (size, 2 * size))
@@ -113,6 +116,7 @@ class Eagle3(DraftHead):
         self.rope = Rope.from_config(weights.device, config.rope, config.head_dim)
         layer_name = "layers.0" if weights.has("layers.0.hidden_norm.weight") else "midlayer"
         self.layer = _Eagle3Layer(weights / layer_name, config)
+        self.cached_layers = [self.layer.mixer.core]
         self.norm = RMSNorm(weights / "norm", size, config.rms_norm_eps)
 
         # The head scores only the most frequent tokens. Its token i is the model's token i + d2t[i].
@@ -137,3 +141,18 @@ class Eagle3(DraftHead):
 
     def propose(self, hidden: Tensor) -> Tensor:
         return self.model_token_ids.index_select(0, super().propose(hidden))
+
+
+def read_head_config(speculative: SpeculativeConfig) -> ModelConfig:
+    """Read the config of a head that has a folder of its own."""
+    return ModelConfig(Path(str(speculative.model)))
+
+
+def make_head(
+    speculative: SpeculativeConfig,
+    weights: Weights,
+    config: ModelConfig,
+    model: Model,
+    unrotate: Callable[[Tensor], Tensor],
+) -> DraftHead:
+    return Eagle3(weights, config, model, unrotate)

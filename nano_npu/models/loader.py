@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 from torch import Tensor
 
@@ -17,7 +16,7 @@ from nano_npu.device.parallel import Parallel
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import find_family
 from nano_npu.models.base import DraftHead, Model
-from nano_npu.models.draft_heads import Eagle3
+from nano_npu.models.draft_heads import make_head, read_head_config
 from nano_npu.quant import FLOAT, Matrix, make_linear
 
 
@@ -36,7 +35,7 @@ class LoadedModel:
 
     @property
     def draft_layers(self) -> list[CachedLayer]:
-        return [self.draft_head.layer.mixer.core] if self.draft_head else []
+        return list(self.draft_head.cached_layers) if self.draft_head else []
 
 
 def load(
@@ -70,11 +69,11 @@ def load(
         if speculative and speculative.method == "mtp":  # its layer is in the model's checkpoint
             draft_head = model.make_mtp(weights)
 
-    if speculative and speculative.model:  # an EAGLE3 head has a folder of its own
-        head_config = ModelConfig(Path(speculative.model))
+    if speculative and speculative.model:  # a head with a folder of its own
+        head_config = read_head_config(speculative)
         unrotate = _undo_rotation(weights.checkpoint, device)
         with open_weights(head_config, quantization=None) as head_weights:
-            draft_head = Eagle3(head_weights, head_config, model, unrotate)
+            draft_head = make_head(speculative, head_weights, head_config, model, unrotate)
     return LoadedModel(model, draft_head, device, parallel)
 
 

@@ -90,9 +90,6 @@ class Executor:
     def collect(self) -> list[Result]:
         return self._gather(Runner.collect)
 
-    def draft(self, passes: list[list[Plan]]) -> None:
-        self._scatter(Runner.draft, passes)
-
     def collect_drafts(self) -> list[list[int]]:
         return self._gather(Runner.collect_drafts)
 

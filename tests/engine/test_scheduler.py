@@ -17,6 +17,7 @@ from nano_npu.engine import Engine
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.plan import EAGER, BatchShape, GraphKey, Result, make_plan
 from nano_npu.request import Image, Prompt, SamplingParams
+from nano_npu.speculative import following_tokens, plan_passes
 from tests.support import inside
 
 VOCAB_SIZE, PLACEHOLDER, POISON, STOP = 23, 23, 24, 0
@@ -58,6 +59,7 @@ class Model:
         self.poisoned = set()
         self.samples, self.results, self.samplings = [], deque(), []
         self.num_computed = 0
+        self.device, self.drafts = SimpleNamespace(seconds_waited=0), []
 
     @property
     def cache(self):
@@ -67,7 +69,7 @@ class Model:
         (plan,) = plans
         assert len(plan.token_ids) <= self.capacity.max_num_tokens and min(plan.query_lens) > 0
         self.loop.audit()
-        self.unsampled = self.run(plan)
+        self.plan, self.unsampled = plan, self.run(plan)
         return GraphKey(EAGER, BatchShape.covering(plans, 0))
 
     def sample(self, samplings):
@@ -79,6 +81,12 @@ class Model:
         return [self.drafts]
 
     def collect(self):
+        if self.loop.config.has_draft_head:
+            later_lens = [1] * (self.loop.config.num_drafts - 1)
+            following = following_tokens(self.plan, self.drafts)
+            self.passes = plan_passes(
+                self.plan, following, self.samples, later_lens, self.capacity.max_model_len
+            )
         return [self.results.popleft()]
 
     def forget(self, request_id):
@@ -127,10 +135,9 @@ class Model:
         self.num_computed += len(tokens)
         return Result(self.samples, {}, {}, scores, failed)
 
-    def draft(self, passes):
+    def draft(self, chunks):
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
-        ((first, *later),) = passes
-        (chunks,) = inside.proposer(self.loop.engine).step.chunks_by_group
+        first, *later = self.passes
         tokens = iter(first.token_ids)
         for (request, start, end, *_), blocks in zip(chunks, first.block_table.tolist(), strict=True):
             slots = self.slots(blocks, end)
@@ -138,12 +145,12 @@ class Model:
             known = slots[: request.num_computed]
             right = [(self.kv[slot], token) for slot, token in zip(known, request.tokens[1:], strict=False)]
             assert request.is_tainted or [self.head_kv[slot] for slot in known] == right
-        for plan in later:
+        for ahead, plan in enumerate(later):
             for chunk, position, blocks in zip(
                 chunks, plan.context_lens, plan.block_table.tolist(), strict=True
             ):
                 if any(blocks):
-                    assert position >= chunk.request.num_computed
+                    assert position == chunk.request.num_computed + ahead or chunk.request.finished
                     self.head_kv[self.slots(blocks, position + 1)[position]] = None
         self.samples = self.drafts = [token for chunk in chunks for token in self.loop.guess(chunk.request)]
 
@@ -204,6 +211,8 @@ class Loop:
         had_work = inside.in_flight(self.engine)
         for update in self.engine.step():
             self.updates[update.request_id].append(update)
+        if self.config.has_draft_head and self.traces:
+            inside.executor(self.engine).draft(inside.proposer(self.engine).step.chunks_by_group[0])
         assert self.traces or had_work or not self.busy, "requests wait, but nothing runs"
         self.audit()
         chunks = [chunk for trace in self.traces for chunk in trace.chunks]

@@ -244,15 +244,15 @@ def test_the_sampled_distribution_is_the_models_own(folder, mtp):
     assert count / 4 < mtp.stats()["accepted_tokens"] - before["accepted_tokens"] < count * 1.5
 
 
-def test_a_steps_tokens_are_returned_before_the_next_drafts_are_made(mtp, monkeypatch):
-    list(runs(mtp, [1], 1))
-    mtp.engine.step()  # an idle step takes the last request's rows to the head
-    events, drafter = [], inside.runner(mtp).drafter
-    draft = drafter.run
-    monkeypatch.setattr(drafter, "run", lambda passes: events.append("drafts") or draft(passes))
+def test_the_head_starts_before_its_step_is_committed(mtp, monkeypatch):
+    """So the device drafts while the host commits and plans."""
+    events, head, (scheduler,) = [], inside.runner(mtp).drafter, inside.schedulers(mtp)
+    upload, commit = head._upload, scheduler.commit
+    monkeypatch.setattr(head, "_upload", lambda *args: events.append("drafts") or upload(*args))
+    monkeypatch.setattr(scheduler, "commit", lambda *args: events.append("commit") or commit(*args))
     for _ in runs(mtp, tiny.prompt(5), 12):
         events.append("tokens")
-    assert len(events) > 3 and events == ["tokens", "drafts"] * (len(events) // 2) + ["tokens"]
+    assert len(events) > 3 and events == ["drafts", "commit", "tokens"] * (len(events) // 3)
 
 
 def test_a_step_without_drafts_is_a_plain_decode():

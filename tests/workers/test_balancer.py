@@ -20,7 +20,7 @@ REPLY_TOKEN = 7
 class Executor:
     def __init__(self, capacity):
         self.capacity = capacity
-        self.processors = []
+        self.processors, self.device, self.collect_drafts = [], SimpleNamespace(), None
         self.prefilling = []  # for each step, the groups that ran a prompt
 
     def launch(self, plans):
