@@ -42,12 +42,14 @@ class PromptBuilder:
         allowed_image_hosts: Sequence[str] = (),
         allow_paths: bool = False,
         escape_special_tokens: bool = True,
+        max_images: int | None = None,
     ) -> None:
         self.model_config = model_config
         self.max_image_tokens = max_image_tokens
         self.allowed_image_hosts = allowed_image_hosts
         self.allow_paths = allow_paths
         self.escape_special_tokens = escape_special_tokens
+        self.max_images = max_images  # in one prompt
         self.takes_images = bool(model_config.get("vision_config"))
 
     @cached_property
@@ -84,8 +86,8 @@ class PromptBuilder:
     def from_ids(self, ids: Any, images: Sequence[Any] = ()) -> Prompt:
         """Make a prompt from `ids`, which must contain one placeholder token for each image."""
         ids = as_token_ids("the prompt", ids)
+        self._check_images(images)
         if not self.takes_images:
-            self._check_text_only(images)
             return Prompt(ids)
         placeholder = self.model_config.image_token_id
         num_placeholders = ids.count(placeholder)
@@ -132,7 +134,7 @@ class PromptBuilder:
 
         converter = MessageConverter(TemplateTraits(source, render), self.takes_images)
         messages = converter.convert(messages)
-        self._check_text_only(converter.images)
+        self._check_images(converter.images)
 
         masks = Masks(self.special_tokens, self.max_model_len)
         if self.escape_special_tokens:
@@ -146,9 +148,11 @@ class PromptBuilder:
         text, typed = masks.restore(rendered)
         return Chat(text, converter.images, typed)
 
-    def _check_text_only(self, images: Sequence[Any]) -> None:
+    def _check_images(self, images: Sequence[Any]) -> None:
         if images and not self.takes_images:
             raise ValueError("this model takes only text; remove the images, or use a vision model")
+        if self.max_images is not None and len(images) > self.max_images:
+            raise ValueError(f"the prompt has {len(images)} images, but max_images is {self.max_images}")
 
 
 def template_variables(given: Any) -> dict[str, Any]:
