@@ -31,7 +31,7 @@ from nano_npu.server import routes  # noqa: F401  # this import fills `ROUTES`
 from nano_npu.server.channel import Ready, Setup, frame, max_silence, receive
 from nano_npu.server.engine_client import EngineClient
 from nano_npu.server.jobs import JobMaker
-from nano_npu.server.service import ROUTES, Service
+from nano_npu.server.service import ERROR_BODIES, ROUTES, Service
 from nano_npu.server.transport import Accounting, ApiError, client_has_gone, json_response, log_refusal
 from nano_npu.text.prompts import PromptBuilder
 from nano_npu.workers.process import Watchdog, start_logging
@@ -187,6 +187,9 @@ async def _error_response(request: Request, error: Exception) -> Response:
     elif not isinstance(error, ApiError):
         error = ApiError(500, f"the server failed with {type(error).__name__}; see its log")
     log_refusal(request.scope, error.status, error.cause)
+    for path, error_body in ERROR_BODIES.items():
+        if request.scope["path"].startswith(path):
+            return json_response(error_body(error), error.status)
     return json_response(error.body, error.status)
 
 

@@ -54,6 +54,10 @@ class Reply(ABC):
         The keys are choice indices.
         """
 
+    def keep_alive_event(self) -> str:
+        """Return what a stream sends when it has been silent for a while. Clients ignore an SSE comment."""
+        return ": keep-alive\n\n"
+
     def last_events(self) -> str:
         return DONE_EVENT
 

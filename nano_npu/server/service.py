@@ -23,6 +23,7 @@ from nano_npu.server.transport import (
     PARSED_BODY_BYTE,
     ApiError,
     Budget,
+    Json,
     client_has_gone,
     count_json_values,
     log_refusal,
@@ -31,14 +32,23 @@ from nano_npu.server.transport import (
 
 T = TypeVar("T")
 Handler = Callable[["Service", Request], Awaitable[Response]]
+ErrorBody = Callable[[ApiError], Json]
 
 _LARGE_BODY = 2**18  # bytes
 
 ROUTES: list[Route] = []
+ERROR_BODIES: dict[str, ErrorBody] = {}  # by the start of a path
 
 
-def route(methods: str, *paths: str, needs_key: bool = True) -> Callable[[Handler], Handler]:
-    """Serve the decorated function at each of `paths`. This is the one place that checks the API key."""
+def route(
+    methods: str, *paths: str, needs_key: bool = True, error_body: ErrorBody | None = None
+) -> Callable[[Handler], Handler]:
+    """Serve the decorated function at each of `paths`. This is the one place that checks the API key.
+
+    `error_body` makes the JSON of every error at or below those paths, in place of OpenAI's format.
+    """
+    if error_body:
+        ERROR_BODIES.update(dict.fromkeys(paths, error_body))
 
     def add(handler: Handler) -> Handler:
         async def endpoint(path: str, request: Request) -> Response:
@@ -72,11 +82,11 @@ class Service:
         self._watchers: set[asyncio.Task[None]] = set()  # the event loop itself holds tasks only weakly
 
     def authorize(self, request: Request) -> None:
-        if not self.config.api_key:
-            return
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        key_matches = hmac.compare_digest(key.strip().encode("latin-1"), self.config.api_key.encode())
-        if scheme.lower() != "bearer" or not key_matches:
+        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
+        offers = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+        presented = [offer.strip().encode("latin-1") for offer in offers]
+        keys = self.config.api_key
+        if keys and not any(hmac.compare_digest(one, key.encode()) for one in presented for key in keys):
             message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
             raise ApiError(401, message, code="invalid_api_key")
 
