@@ -38,15 +38,16 @@ class ModelConfig:
             raise ValueError(f"{folder} holds a LoRA adapter, not a model; merge it into its base model")
         top = _with_numbers(read_json(folder / "config.json"))
         # The top level wins: transformers writes a conflicting `tie_word_embeddings` into `text_config`.
-        saved = _without_nulls(_section(top, "text_config")) | _without_nulls(top)
+        saved = top | _section(top, "text_config") | _without_nulls(top)
         changes = _with_numbers(overrides or {})
         changes = _section(changes, "text_config") | changes
-        self.values = _without_nulls(saved | changes)
+        self._given = saved | changes  # with its nulls
+        self.values = _without_nulls(self._given)
         for key in ("text_config", "vision_config"):  # a nested config is overridden key by key
             if changes.get(key):
                 self.values[key] = _section(saved, key) | _section(changes, key)
         self.generation = _with_numbers(read_json_if_present(folder / "generation_config.json"))
-        saved_rope = _with_rope_of(saved, rope={})
+        saved_rope = _with_rope_of(_without_nulls(saved), rope={})
         self._rope = _with_rope_of(changes, saved_rope)
 
     @classmethod
@@ -66,6 +67,20 @@ class ModelConfig:
 
     def get(self, key: str, default: Any = None) -> Any:
         return self.values.get(key, default)
+
+    def use_defaults(self, defaults: dict[str, Any]) -> None:
+        """Fill in the keys that are missing. A null is not missing: it turns a setting off."""
+        self.values = _without_nulls(defaults | self._given) | self.values
+        self._rope = _with_rope_of(defaults, {}) | self._rope
+
+    def layer_is(self, key: str, index: int, kind: Any, default: bool) -> bool:
+        """Return whether the list `key` gives layer `index` this kind, or `default` without such a list."""
+        kinds = self.get(key)
+        if not kinds or index == self.num_hidden_layers:  # no list covers the MTP layer
+            return default
+        if index >= len(kinds):
+            raise ValueError(f"{key} in config.json or hf_overrides needs an entry for each layer")
+        return kinds[index] == kind
 
     def check_numbers(self) -> None:
         """Reject a typing mistake, such as NaN, zero or a word, in the numbers that every family reads."""

@@ -12,11 +12,13 @@ from nano_npu.models.llama import Llama
 from nano_npu.models.mistral import Mistral, Mixtral
 from nano_npu.models.qwen import Qwen2, Qwen3, Qwen3VL
 from nano_npu.models.qwen3_5 import Qwen3_5, Qwen3_5Text, Qwen3Next
+from nano_npu.models.smollm3 import SmolLM3
 
 ARCHITECTURES: dict[str, type[Model]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
+    "SmolLM3ForCausalLM": SmolLM3,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
     "Qwen3MoeForCausalLM": Qwen3,
@@ -38,7 +40,7 @@ _MAX_SUGGESTED_RANKS = 128
 
 
 def find_family(config: ModelConfig) -> type[Model]:
-    """Return the class that runs this model, after checking the config."""
+    """Return the class that runs this model, after giving the config that family's defaults and checking it."""
     architecture = config.architecture
     if architecture not in ARCHITECTURES:
         architecture = _implied_architecture(config)
@@ -48,8 +50,9 @@ def find_family(config: ModelConfig) -> type[Model]:
             f"the architecture {named} in {config.folder / 'config.json'} is not supported; "
             f"use one of {', '.join(ARCHITECTURES)}"
         )
-    config.check_numbers()
     family = ARCHITECTURES[architecture]
+    config.use_defaults(getattr(family, "defaults", {}))
+    config.check_numbers()
     family.check_config(config)
     return family
 

@@ -117,6 +117,8 @@ class Llama(Model):
 
     prefix = "model"  # of the checkpoint's names, apart from the LM head's
     mlp_name = "mlp"
+    # For keys that config.json lacks, where the family's config class in transformers differs from Llama's.
+    defaults: dict[str, Any] = {}
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)

@@ -21,6 +21,7 @@ from safetensors.torch import load_file, save_file
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32")
 # Made of the others' parts. tests/models/test_families.py covers them, and any other test of one is slow.
 DERIVED_FAMILIES = ("mistral", "mixtral", "glm4_moe", "glm_moe_dsa", "qwen3_next")
+DERIVED_FAMILIES += ("smollm3",)
 TEXT_FAMILIES += DERIVED_FAMILIES
 VISION_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
@@ -70,6 +71,9 @@ _ARCHITECTURES = {
     "deepseek_v32": "DeepseekV32ForCausalLM",
     "mistral": "MistralForCausalLM",
     "mixtral": "MixtralForCausalLM",
+    "smollm3": "SmolLM3ForCausalLM",
+    "gemma3_text": "Gemma3ForCausalLM",
+    "glm4_moe_lite": "Glm4MoeLiteForCausalLM",
     "glm4_moe": "Glm4MoeForCausalLM",
     "glm_moe_dsa": "GlmMoeDsaForCausalLM",
     "qwen3_next": "Qwen3NextForCausalLM",
@@ -135,6 +139,8 @@ def _language_config(family, real):
         values |= {"sliding_window": 8, "use_sliding_window": False}
     if family == "mistral":
         values["sliding_window"] = values["max_position_embeddings"]
+    if family == "smollm3":
+        values |= {"no_rope_layer_interval": 2, "pad_token_id": None}
     if family == "mixtral":
         width = experts.pop("moe_intermediate_size")
         values |= experts | {"intermediate_size": width, "num_local_experts": 8, "sliding_window": None}
