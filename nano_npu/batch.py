@@ -162,7 +162,7 @@ class InputBuffer:
         if not shape.is_uniform:
             query_lens[-1] += shape.num_tokens - num_tokens
         rows = _index_rows(tuple(query_lens))
-        host.query_lens[:] = query_lens
+        host.query_lens[:] = rows.query_lens
         host.query_ends[:] = rows.query_ends
         host.block_table[:num_requests, : plan.block_table.shape[1]] = plan.block_table
 
@@ -190,6 +190,7 @@ class InputBuffer:
 class _RowIndex(NamedTuple):
     """Indices that depend only on the query lengths. The examples are for the lengths 1 and 3."""
 
+    query_lens: np.ndarray  # [B]  1 3
     query_ends: np.ndarray  # [B]  1 4
     in_batch: np.ndarray  # [T]    0 1 2 3
     request: np.ndarray  # [T]     0 1 1 1
@@ -202,7 +203,7 @@ def _index_rows(query_lens: tuple[int, ...]) -> _RowIndex:
     in_batch = np.arange(query_ends[-1], dtype=np.int32)
     request = np.arange(len(query_lens)).repeat(query_lens)
     in_request = in_batch - (query_ends - query_lens)[request]
-    return _RowIndex(query_ends, in_batch, request, in_request.astype(np.int32))
+    return _RowIndex(np.array(query_lens), query_ends, in_batch, request, in_request.astype(np.int32))
 
 
 def _fill_states(host: Any, plan: Plan, request_of_row: np.ndarray) -> None:

@@ -191,8 +191,9 @@ class KVCache:
     def commit(self, request: Request, start: int, num_rejected: int) -> None:
         """Publish the blocks that a step has filled. The step computed the request's tokens from `start`."""
         last_hash = None
-        if self.prefix_caching:
-            for index in range(start // self.block_size, request.num_computed // self.block_size):
+        num_full = request.num_computed // self.block_size
+        if start < num_full * self.block_size and self.prefix_caching:  # most steps fill no block
+            for index in range(start // self.block_size, num_full):
                 last_hash = self._hash(request, index)
                 self.pool.publish(int(self.table[request.table_row, index]), last_hash)
                 self.promised.pop(last_hash, None)

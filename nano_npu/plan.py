@@ -6,6 +6,7 @@ number of samples: the rows from which a next token is chosen.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +29,8 @@ def pending_token(sample_index: int) -> int:
     return ~sample_index
 
 
-class Chunk(NamedTuple):
+@dataclass(slots=True)
+class Chunk:
     """A request's tokens from `start` to `end`, in one step. Prefill, decode and drafts all use chunks."""
 
     request: Request
@@ -151,12 +153,9 @@ class GraphKey(NamedTuple):
 
 
 def make_plan(chunks: list[Chunk], block_table: np.ndarray, dirty_blocks: list[int]) -> Plan:
-    """Lay out the chunks as one flat batch.
-
-    The scheduler has made every decision, so this changes no state.
-    """
+    """Lay the chunks out as one flat batch. This changes nothing: the scheduler has made every decision."""
     table_rows = [chunk.request.table_row for chunk in chunks]
-    table_width = max((chunk.request.num_blocks for chunk in chunks), default=0)
+    table_width = max([chunk.request.num_blocks for chunk in chunks], default=0)
     plan = Plan(
         token_ids=[],
         context_lens=[chunk.start for chunk in chunks],
@@ -165,20 +164,25 @@ def make_plan(chunks: list[Chunk], block_table: np.ndarray, dirty_blocks: list[i
         dirty_blocks=dirty_blocks,
     )
     for chunk in chunks:
+        request = chunk.request
         first_row = len(plan.token_ids)
         plan.token_ids += chunk.token_ids
-        end_row = len(plan.token_ids)
-        plan.logits_indices += range(end_row - len(chunk.samples), end_row)  # the chunk's last rows
-        if not chunk.samples:
-            plan.next_tokens[end_row - 1] = chunk.request.tokens[chunk.end]
-        if chunk.request.params.prompt_logprobs is not None:
+        if request.params.prompt_logprobs is not None:
             _add_prompt_logprobs(plan, chunk, first_row)
-        if chunk.request.prompt.images:
+        if request.prompt.images:
             _add_images(plan, chunk, first_row)
         if chunk.state_slots:
             read, writes = chunk.state_slots
             plan.state_reads.append(read)
             plan.state_writes += writes
+
+    if chunks and chunks[-1].samples.stop == len(plan.token_ids):  # in a decode, every row is sampled
+        plan.logits_indices += range(len(plan.token_ids))
+        return plan
+    for chunk, end_row in zip(chunks, accumulate(plan.query_lens), strict=True):
+        plan.logits_indices += range(end_row - len(chunk.samples), end_row)  # the chunk's last rows
+        if not chunk.samples:
+            plan.next_tokens[end_row - 1] = chunk.request.tokens[chunk.end]
     return plan
 
 

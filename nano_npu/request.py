@@ -230,6 +230,8 @@ class Request:
     def __post_init__(self) -> None:
         self.tokens = list(self.prompt.token_ids)
         self.prompt_len = len(self.tokens)
+        params = self.params
+        self.filter = (params.temperature, params.top_k, params.top_p, params.min_p)  # for the sampler
 
     @property
     def is_running(self) -> bool:
@@ -238,11 +240,6 @@ class Request:
     @property
     def is_in_flight(self) -> bool:
         return self.num_launched > self.num_computed
-
-    @property
-    def final_token_is_in_flight(self) -> bool:
-        """Whether a step that is already launched will bring the request to `max_len`."""
-        return self.num_launched + 1 >= self.max_len
 
     @property
     def num_skippable(self) -> int:
@@ -256,7 +253,7 @@ class Request:
 
     def next_update(self) -> Update:
         """Return a new update with no tokens yet."""
-        update = Update(self.id, token_ids=[])
+        update = Update(self.id, [])
         if self.params.logprobs is not None:
             update.logprobs = []
         if len(self.tokens) == self.prompt_len:
@@ -264,12 +261,3 @@ class Request:
             if self.params.prompt_logprobs is not None:
                 update.prompt_logprobs = self.prompt_logprobs
         return update
-
-    def append(self, token: int) -> str | None:
-        """Add an output token. Returns the finish reason, if that ends the request."""
-        self.tokens.append(token)
-        if token in self.stop_ids:
-            return "stop"
-        if len(self.tokens) == self.max_len:
-            return "length"
-        return None

@@ -62,7 +62,7 @@ def make_sampling(chunks: list[Chunk]) -> SamplingBatch:
         request = chunk.request
         params = request.params
         samples = chunk.samples
-        sampling.filters += [(params.temperature, params.top_k, params.top_p, params.min_p)] * len(samples)
+        sampling.filters += [request.filter] * len(samples)
         if request.finished or not samples:  # it may have ended since the launch
             continue
         if params.seed is not None:
@@ -108,9 +108,9 @@ class PendingSamples(NamedTuple):
 
     def wait(self) -> Result:
         token_ids, scores = self.download.wait()
-        errors: dict[int, Exception] = {
-            sample: NOT_FINITE for sample, score in enumerate(scores) if not math.isfinite(score)
-        }
+        errors: dict[int, Exception] = {}
+        if not math.isfinite(sum(scores)):  # one check for the whole batch, in the usual case
+            errors = {sample: NOT_FINITE for sample, score in enumerate(scores) if not math.isfinite(score)}
         logprobs = {}
         if self.logprobs:
             logprobs = dict(zip(self.samples_with_logprobs, self.logprobs.wait(), strict=True))

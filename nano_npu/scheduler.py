@@ -78,7 +78,7 @@ class Scheduler:
         for request in self.running:  # preemption removes requests only from the end of this list
             if budget == 0:
                 break
-            if request.final_token_is_in_flight:
+            if request.num_launched + 1 >= request.max_len:  # the step in flight gives its last token
                 continue
             if len(request.tokens) - request.num_launched > budget:
                 long_prompts.append(request)
@@ -110,22 +110,22 @@ class Scheduler:
     def _take(self, request: Request, end: int, chunks: list[Chunk]) -> int:
         """Add a chunk with the request's tokens up to `end` to the step. Returns the number of tokens."""
         start = request.num_launched
+        # The last known token and each draft give a sample. A chunk inside the prompt gives none.
         if start == len(request.tokens):  # `sample_index` still refers to the previous step
             token_ids = [pending_token(request.sample_index)]
-            num_drafts = 0
             num_samples = 1
+        elif end >= len(request.tokens):
+            num_samples = end - len(request.tokens) + 1
+            token_ids = request.tokens[start:] + request.drafts[: num_samples - 1]
         else:
-            # The last known token and each draft give a sample. A chunk inside the prompt gives none.
-            num_samples = max(end - len(request.tokens) + 1, 0)
-            num_drafts = max(num_samples - 1, 0)
-            token_ids = request.tokens[start:end] + request.drafts[:num_drafts]
+            token_ids = request.tokens[start:end]
+            num_samples = 0
         request.num_launched = end
-        request.sample_index = chunks[-1].samples.stop if chunks else 0
-        samples = range(request.sample_index, request.sample_index + num_samples)
-        state_slots = (
-            self.cache.states.advance(request, start, end, num_drafts) if self.cache.states else None
-        )
-        chunks.append(Chunk(request, start, end, token_ids, samples, state_slots))
+        first_sample = request.sample_index = chunks[-1].samples.stop if chunks else 0
+        chunk = Chunk(request, start, end, token_ids, range(first_sample, first_sample + num_samples), None)
+        if self.cache.states:
+            chunk.state_slots = self.cache.states.advance(request, start, end, max(num_samples - 1, 0))
+        chunks.append(chunk)
         return end - start
 
     def _preempt_for(self, request: Request, num_tokens: int) -> bool:
@@ -194,65 +194,69 @@ class Scheduler:
 
     def commit(self, chunks: list[Chunk], result: Result) -> list[Update]:
         """Apply a step's result. Only here are tokens appended, stops checked and blocks published."""
+        for index in result.failed:
+            chunks[index].request.is_tainted = True
         updates = []
-        for index, (request, start, end, _, samples, _) in enumerate(chunks):
-            if index in result.failed or (result.errors and result.errors.keys() & samples):
+        for index, chunk in enumerate(chunks):
+            request = chunk.request
+            if result.errors and result.errors.keys() & chunk.samples:
                 request.is_tainted = True
             if request.finished:
                 self.cache.release_held(request)
                 continue
-            if request.id in result.prompt_logprobs:
-                request.prompt_logprobs += result.prompt_logprobs[request.id]
-            request.num_computed = end
+            if result.prompt_logprobs:
+                request.prompt_logprobs += result.prompt_logprobs.get(request.id, ())
+            request.num_computed = chunk.end
             if index in result.failed:  # this chunk's blocks must not enter the prefix cache
-                updates.append(Update(request.id, [], finish_reason="error", error=result.failed[index]))
-                self.finish(request)
-            elif samples:
-                updates.append(self._commit_samples(request, start, samples, result))
+                update = Update(request.id, [], finish_reason="error", error=result.failed[index])
+            elif chunk.samples:
+                update = self._accept(chunk, result)
             else:  # a chunk inside the prompt
-                self.cache.commit(request, start, num_rejected=0)
-        self.totals["output_tokens"] += sum(len(update.token_ids) for update in updates)
+                self.cache.commit(request, chunk.start, num_rejected=0)
+                continue
+            updates.append(update)
+            if update.finish_reason:
+                self.finish(request)
+        self.totals["output_tokens"] += sum([len(update.token_ids) for update in updates])
         return updates
 
-    def _commit_samples(self, request: Request, start: int, samples: range, result: Result) -> Update:
-        update = self._accept(request, samples, result)
-        num_rejected = len(samples) - len(update.token_ids)  # rejected drafts; 0 without speculative decoding
-        request.num_computed -= num_rejected
-        request.num_launched -= num_rejected
-        if not update.error:
-            self.cache.commit(request, start, num_rejected)
-        if update.finish_reason:
-            self.finish(request)
-        return update
-
-    def _accept(self, request: Request, samples: range, result: Result) -> Update:
+    def _accept(self, chunk: Chunk, result: Result) -> Update:
         """Append a request's sampled tokens. Without speculative decoding there is exactly one.
 
         A draft token is a guess. The sample after a draft is valid only if that draft, and every earlier one,
         equals the token sampled at its position. This is exact rejection sampling: a draft is accepted with
         the probability that the model gives it.
         """
+        request = chunk.request
         update = request.next_update()
-        num_drafts = len(samples) - 1
+        num_drafts = len(chunk.samples) - 1
         num_accepted = 0
-        for sample in samples:
+        for sample in chunk.samples:
             if sample in result.errors:
                 update.finish_reason = "error"
                 update.error = result.errors[sample]
-                break
+                return update
             token = result.token_ids[sample]
+            request.tokens.append(token)
             update.token_ids.append(token)
             if update.logprobs is not None:
                 update.logprobs.append(result.logprobs[sample])
-            update.finish_reason = request.append(token)
+            if token in request.stop_ids:
+                update.finish_reason = "stop"
+            elif len(request.tokens) == request.max_len:
+                update.finish_reason = "length"
             if update.finish_reason or num_accepted == num_drafts or token != request.drafts[num_accepted]:
                 break
             num_accepted += 1
 
-        if num_drafts and not request.drafts_are_filler:
-            self.totals["draft_tokens"] += num_drafts
-            self.totals["accepted_tokens"] += num_accepted
+        num_rejected = num_drafts - num_accepted
+        if num_drafts:
+            request.num_computed = request.num_launched = chunk.end - num_rejected
+            if not request.drafts_are_filler:
+                self.totals["draft_tokens"] += num_drafts
+                self.totals["accepted_tokens"] += num_accepted
         request.drafts = []
+        self.cache.commit(request, chunk.start, num_rejected)
         return update
 
 
@@ -308,7 +312,9 @@ class Balancer:
         if all(group.waiting and not group.is_full for group in self.groups):
             return True
         running = [request for group in self.groups for request in group.running]
-        if all(request.final_token_is_in_flight for request in running):  # no decode would be slowed
+        if all(
+            request.num_launched + 1 >= request.max_len for request in running
+        ):  # no decode would be slowed
             return True
         return any(_has_prompt_left(request, request.num_launched) for request in running)  # already slow
 

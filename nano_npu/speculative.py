@@ -17,9 +17,9 @@ from nano_npu.batch import Batch, InputBuffer
 from nano_npu.config import EngineConfig, SpeculativeConfig
 from nano_npu.device import CannotCapture
 from nano_npu.graph_runner import FullGraph, GraphRunner, Outputs
-from nano_npu.kv_cache import SCRATCH, Capacity
+from nano_npu.kv_cache import Capacity
 from nano_npu.models.base import DraftHead
-from nano_npu.plan import EAGER, FULL, BatchShape, Chunk, GraphKey, Plan, Result, Step, pending_token
+from nano_npu.plan import EAGER, FULL, BatchShape, GraphKey, Plan, Result, Step, pending_token
 from nano_npu.request import Request
 
 logger = logging.getLogger(__name__)
@@ -58,14 +58,6 @@ def make_proposer(config: EngineConfig, capacity: Capacity, collect_drafts: Coll
     return None
 
 
-def _wants_drafts(chunk: Chunk) -> bool:
-    return len(chunk.samples) > 0 and not chunk.request.finished
-
-
-def _offer(request: Request, drafts: list[int], capacity: Capacity) -> None:
-    request.drafts = drafts[: capacity.max_model_len - len(request.tokens)]
-
-
 # Drafts from the request's own text
 
 
@@ -80,7 +72,10 @@ class NgramProposer(Proposer):
 
     def _propose(self, step: Step) -> None:
         requests = [
-            chunk.request for chunks in step.chunks_by_group for chunk in chunks if _wants_drafts(chunk)
+            chunk.request
+            for chunks in step.chunks_by_group
+            for chunk in chunks
+            if chunk.samples and not chunk.request.finished
         ]
         found = [self._look_up(request) for request in requests]
         if not any(found):
@@ -88,7 +83,8 @@ class NgramProposer(Proposer):
         # A decode graph needs drafts from all requests or from none, so those without a match get filler.
         for request, drafts in zip(requests, found, strict=True):
             request.drafts_are_filler = not drafts
-            _offer(request, drafts or [request.tokens[-1]] * self.num_drafts, self.capacity)
+            room = self.capacity.max_model_len - len(request.tokens)
+            request.drafts = (drafts or [request.tokens[-1]] * self.num_drafts)[:room]
 
     def _look_up(self, request: Request) -> list[int]:
         if request not in self.indices:
@@ -147,8 +143,8 @@ class HeadProposer(Proposer):
         self.uncollected = step
         for chunks in step.chunks_by_group:
             for chunk, drafts in zip(chunks, self.pending, strict=False):
-                if _wants_drafts(chunk):
-                    _offer(chunk.request, drafts, self.capacity)
+                if chunk.samples:
+                    chunk.request.drafts = drafts[: self.capacity.max_model_len - len(chunk.request.tokens)]
 
     def collect(self) -> None:
         if self.uncollected is None:
@@ -186,10 +182,9 @@ class Drafter:
 
     def run(self, plan: Plan, wait_for_result: Callable[[], Result]) -> Result:
         """Wait for the step's result, start the head, and return the result."""
-        # Before the wait, the device is still busy, so this part costs it nothing.
-        following = following_tokens(plan, self.drafts)
+        planner = HeadPlanner(plan, self.drafts)
         result = wait_for_result()
-        passes = plan_passes(plan, following, result.token_ids, self.later_lens, self.max_model_len)
+        passes = planner.passes(result.token_ids, self.later_lens, self.max_model_len)
 
         if self.key in self.graphs:
             outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, self.key.shape))
@@ -231,40 +226,47 @@ class Drafter:
         return {"drafts": self.head.draft(states[: len(first.on_host.token_ids)], first, *later)}
 
 
-def following_tokens(plan: Plan, drafts: list[int]) -> np.ndarray:
-    """Return the token after each row [T], if all drafts are accepted. It is -1 after a last sample."""
-    following = np.roll(np.array(plan.token_ids, int), -1)
-    is_pending = following < 0
-    following[is_pending] = np.array(drafts, int)[~following[is_pending]]
-    following[np.cumsum(plan.query_lens, dtype=int) - 1] = -1
-    following[list(plan.next_tokens)] = list(plan.next_tokens.values())
-    return following
+class HeadPlanner:
+    """Plans a draft head's passes after one step of the model. See `DraftHead.draft`.
 
+    The constructor does all that needs no samples, since it runs while the device is still busy.
+    """
 
-def plan_passes(
-    plan: Plan, following: np.ndarray, samples: list[int], later_lens: list[int], max_model_len: int
-) -> list[Plan]:
-    """Plan a draft head's passes after the model's step `plan`. See `DraftHead.draft`."""
-    sampled = following.copy()
-    sampled[plan.logits_indices] = samples
-    # A request's last accepted row is its first whose sample differs from the next draft, or else its last.
-    ends = np.cumsum(plan.query_lens, dtype=int)
-    starts = ends - plan.query_lens
-    candidates = np.union1d(np.flatnonzero(sampled != following), ends - 1)
-    last_rows = candidates[candidates.searchsorted(starts)]
-    passes = [replace(plan, token_ids=sampled.tolist(), logits_indices=last_rows.tolist())]
+    def __init__(self, plan: Plan, drafts: list[int]) -> None:
+        self.plan = plan
+        self.sampled_rows = np.array(plan.logits_indices, int)
+        ends = np.cumsum(plan.query_lens, dtype=int)
+        self.starts = ends - np.array(plan.query_lens, int)
+        self.position_offsets = np.array(plan.context_lens, int) - self.starts  # from a row to its position
+        self.is_last = np.zeros(len(plan.token_ids), bool)
+        self.is_last[ends - 1] = True
 
-    positions = plan.context_lens + last_rows - starts + 1
-    for length in later_lens:
-        fits = positions + length <= max_model_len  # the other requests run as padding
-        later = Plan(
-            token_ids=[0] * (length * len(positions)),  # the head finds them on the device
-            context_lens=(positions * fits).tolist(),
-            query_lens=[length] * len(positions),
-            block_table=np.where(fits[:, None], plan.block_table, SCRATCH),
-        )
-        if plan.rope_offsets is not None:
-            later.rope_offsets = plan.rope_offsets[last_rows].repeat(length, axis=0)
-        passes.append(later)
-        positions = positions + length
-    return passes
+        # The token after each row, if all the drafts are accepted.
+        self.following = np.roll(np.array(plan.token_ids, int), -1)
+        is_pending = self.following < 0
+        self.following[is_pending] = np.array(drafts, int)[~self.following[is_pending]]
+        self.following[list(plan.next_tokens)] = list(plan.next_tokens.values())
+
+    def passes(self, samples: list[int], later_lens: list[int], max_model_len: int) -> list[Plan]:
+        plan = self.plan
+        token_ids = self.following.copy()
+        token_ids[self.sampled_rows] = samples
+        # A request's last accepted row is its first whose sample is not the next draft, or else its last.
+        (candidates,) = np.nonzero((token_ids != self.following) | self.is_last)
+        last_rows = candidates[candidates.searchsorted(self.starts)]
+        passes = [replace(plan, token_ids=token_ids, logits_indices=last_rows)]  # type: ignore[arg-type]
+
+        positions = last_rows + self.position_offsets + 1
+        for length in later_lens:
+            fits = positions + length <= max_model_len  # the other requests run as padding
+            later = Plan(
+                token_ids=np.zeros(length * len(fits), int),  # type: ignore[arg-type]  # they are on the device
+                context_lens=positions * fits,
+                query_lens=[length] * len(fits),
+                block_table=plan.block_table * fits[:, None],  # block 0 is the scratch block
+            )
+            if plan.rope_offsets is not None:
+                later.rope_offsets = plan.rope_offsets[last_rows].repeat(length, axis=0)
+            passes.append(later)
+            positions += length
+        return passes

@@ -419,3 +419,36 @@ def test_structured_output(engines, setup):
     assert re.fullmatch(pattern, outputs[1].text)
     assert outputs[2].text in ("yes", "no")
     assert outputs[3].text == "{}"
+
+
+@pytest.mark.parametrize("mode", ["raw_logits", "processed_logprobs", "processed_logits"])
+def test_each_logprobs_mode_against_transformers_warpers(folder, mode):
+    def warped(scores, params):
+        scores[:, FEW[0]] += 2
+        if params.temperature:
+            scores = transformers.TemperatureLogitsWarper(params.temperature)(None, scores)
+            scores = transformers.TopKLogitsWarper(params.top_k or 999)(None, scores)
+            scores = transformers.TopPLogitsWarper(params.top_p)(None, scores)
+        return scores
+
+    shared = {"logprobs": 2, "max_tokens": 3, "logit_bias": {FEW[0]: 2.0}, "ignore_eos": True}
+    with LLM(folder, dtype="float32", graph_mode="none", num_blocks=8, logprobs_mode=mode) as llm:
+        for filters in ({"top_k": 5}, {"top_p": 0.8}, {}):
+            batch = [SamplingParams(temperature=value, **filters, **shared) for value in (0.6, 0)]
+            for params, result in zip(batch, llm.generate([PROMPTS[1]] * 2, batch), strict=True):
+                (output,) = result.outputs
+                expected = tiny.logits(folder, PROMPTS[1] + output.token_ids)[-4:-1].clone()
+                if mode.startswith("processed"):
+                    expected = warped(expected, params)
+                if mode.endswith("logprobs"):
+                    expected = expected.log_softmax(1)
+                for row, position in zip(expected, output.logprobs, strict=True):
+                    actual = [entry.logprob for entry in position.values()]
+                    assert actual == pytest.approx(row[list(position)].tolist(), abs=1e-3)
+
+
+def test_the_trace_gives_each_steps_host_time_and_wait(folder, caplog):
+    with caplog.at_level("INFO", "nano_npu"), LLM(folder, graph_mode="none", num_blocks=8, trace=True) as llm:
+        llm.generate([PROMPTS[1]], SamplingParams(max_tokens=3, ignore_eos=True))
+    times = re.findall(r"step \d .* \| host ([\d.]+) ms, wait ([\d.]+) ms", caplog.text)
+    assert len(times) == 3 and all(float(host) > 0 for host, _ in times)

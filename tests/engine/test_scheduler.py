@@ -17,7 +17,7 @@ from nano_npu.engine import Engine
 from nano_npu.kv_cache import SCRATCH, ZERO_STATE, Capacity
 from nano_npu.plan import EAGER, BatchShape, GraphKey, Result, make_plan
 from nano_npu.request import Image, Prompt, SamplingParams
-from nano_npu.speculative import following_tokens, plan_passes
+from nano_npu.speculative import HeadPlanner
 from tests.support import inside
 
 VOCAB_SIZE, PLACEHOLDER, POISON, STOP = 23, 23, 24, 0
@@ -83,10 +83,8 @@ class Model:
     def collect(self):
         if self.loop.config.has_draft_head:
             later_lens = [1] * (self.loop.config.num_drafts - 1)
-            following = following_tokens(self.plan, self.drafts)
-            self.passes = plan_passes(
-                self.plan, following, self.samples, later_lens, self.capacity.max_model_len
-            )
+            planner = HeadPlanner(self.plan, self.drafts)
+            self.passes = planner.passes(self.samples, later_lens, self.capacity.max_model_len)
         return [self.results.popleft()]
 
     def forget(self, request_id):
@@ -139,7 +137,8 @@ class Model:
         """A draft head's KV is made from the next token too, and its guesses are written further ahead."""
         first, *later = self.passes
         tokens = iter(first.token_ids)
-        for (request, start, end, *_), blocks in zip(chunks, first.block_table.tolist(), strict=True):
+        for chunk, blocks in zip(chunks, first.block_table.tolist(), strict=True):
+            request, start, end = chunk.request, chunk.start, chunk.end
             slots = self.slots(blocks, end)
             self.head_kv |= {slot: (self.kv[slot], next(tokens)) for slot in slots[start:]}
             known = slots[: request.num_computed]
@@ -497,3 +496,23 @@ def test_make_plan_changes_nothing_and_gives_the_same_plan_twice(method, overlap
         assert any(getattr(plan, part) for plan in plans)
     assert any(plan.state_writes for plan in plans) == recurrent
     assert any(min(plan.token_ids) < 0 for plan in plans) == overlap
+
+
+@pytest.mark.parametrize("num_snapshots", [None, 4])
+def test_only_prompts_with_the_same_salt_share_blocks(num_snapshots):
+    loop = Loop(num_snapshots=num_snapshots)
+    hits = []
+    for salt in (b"", b"a", b"b", b"a", b""):
+        request = loop.add(Prompt([1] * 9, cache_salt=salt))
+        loop.drain()
+        hits.append(request.num_cached_tokens)
+    assert hits == [0, 0, 0, 8, 8]
+
+
+def test_requests_that_wait_for_a_shared_prefill_hide_no_short_prompt():
+    loop = Loop(max_num_tokens=8)
+    for _ in range(3 * loop.capacity.max_num_seqs):
+        loop.add([1] * 40)
+    loop.step()
+    short = loop.add([2, 3])
+    assert (short, 0, 2) in loop.step()

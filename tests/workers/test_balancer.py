@@ -126,3 +126,16 @@ def test_a_prompt_joins_a_prefill_that_is_under_way():
     engine = make_engine(4, max_num_tokens=4)
     assert run_arrivals(engine, [0, 1]) == [0, 1]
     assert inside.executor(engine).prefilling[:4] == [{0}, {0, 1}, {0, 1}, {1}]
+
+
+@pytest.mark.parametrize("num_blocks, count", [(4096, 8), (32, 2)], ids=["seats", "blocks"])
+def test_a_cached_prefix_draws_no_request_to_a_group_without_room(num_blocks, count):
+    config = EngineConfig("", tp_size=2, dp_size=2, block_size=4)
+    model_config = SimpleNamespace(eos_token_ids=frozenset(), vocab_size=VOCAB_SIZE)
+    engine = Engine(config, model_config, Executor(Capacity(128, 4, 512, num_blocks)))
+    system_prompt = text(9, seed=0)
+    add(engine, 0, system_prompt, max_tokens=1)
+    while engine.busy:
+        engine.step()
+    groups = [add(engine, id, system_prompt + text(90, seed=id)) for id in range(1, count + 1)]
+    assert groups == [0] * (count // 2) + [1] * (count // 2)
