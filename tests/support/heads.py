@@ -24,6 +24,13 @@ MTP_FAMILIES = (
     "qwen3_next",
 )
 NOISE = 0.1
+# With a Qwen3 config, this is all that a DFlash head with dummy weights needs. DSpark adds `markov_rank`.
+DFLASH = {
+    "architectures": ["DFlashDraftModel"],
+    "num_hidden_layers": 2,
+    "block_size": 8,
+    "dflash_config": {"mask_token_id": 3, "target_layer_ids": [0, 1]},
+}
 
 
 def _cached(name, key, write):
@@ -171,6 +178,57 @@ def _write_eagle3(folder, target_folder, layer_ids, layer_name, own_embedding):
     tiny.write_weights(folder, {f"{name}.weight": w.bfloat16() for name, w in weights.items()} | maps)
 
 
+def block_head(method, target_folder, real_heads=False, **settings):
+    """The folder of a DFlash or DSpark head, in SpecForge's format."""
+    key = [method, target_folder, real_heads, settings]
+    return _cached(method, key, lambda folder: _write_block_head(folder, *key))
+
+
+def _write_block_head(folder, method, target_folder, real_heads, settings):
+    """The layers are random. DSpark's bias follows the target's rule; DFlash is right only by chance."""
+    their_config, theirs = tiny.read_config(target_folder), tiny.read_weights(target_folder)
+    size, prefix = _text_config(their_config)["hidden_size"], _prefix(target_folder)
+    values = tiny.config("qwen3", real_heads, hidden_size=size, rope_theta=500.0) | DFLASH | settings
+    generator = torch.Generator().manual_seed(4)
+
+    def matrix(rows, columns):
+        return torch.randn(rows, columns, generator=generator) / columns**0.5
+
+    def norm(width):
+        return 1 + torch.randn(width, generator=generator) / 8
+
+    head_dim, width = values["head_dim"], values["intermediate_size"]
+    queries, keys = values["num_attention_heads"] * head_dim, values["num_key_value_heads"] * head_dim
+    weights = {"fc": matrix(size, 2 * size), "hidden_norm": norm(size), "norm": norm(size)}
+    for index in range(values["num_hidden_layers"]):
+        layer = {
+            "input_layernorm": norm(size),
+            "post_attention_layernorm": norm(size),
+            "self_attn.q_proj": matrix(queries, size),
+            "self_attn.k_proj": matrix(keys, size),
+            "self_attn.v_proj": matrix(keys, size),
+            "self_attn.o_proj": matrix(size, queries),
+            "self_attn.q_norm": norm(head_dim),
+            "self_attn.k_norm": norm(head_dim),
+            "mlp.gate_proj": matrix(width, size),
+            "mlp.up_proj": matrix(width, size),
+            "mlp.down_proj": matrix(size, width) * NOISE,
+        }
+        weights |= {f"layers.{index}.{name}": tensor for name, tensor in layer.items()}
+    if method == "dspark":
+        values["architectures"] = ["DSparkDraftModel"]
+        values["dflash_config"] = values["dflash_config"] | {"markov_rank": size}
+        their_norm = theirs[f"{prefix}norm.weight"] + ("qwen3_5" in their_config["model_type"])
+        weights["norm"] *= NOISE / 2
+        weights |= {
+            "markov_head.markov_w1": rms_norm(theirs[f"{prefix}embed_tokens.weight"], their_norm),
+            "markov_head.markov_w2": theirs["lm_head.weight"],
+            "confidence_head.proj": matrix(1, 2 * size),
+        }
+    tiny.write_json(folder / "config.json", values)
+    tiny.write_weights(folder, {f"{name}.weight": w.bfloat16() for name, w in weights.items()})
+
+
 # The heads' definitions.
 
 
@@ -264,3 +322,58 @@ class Eagle3(Head):
         angles = torch.arange(x.shape[1])[:, None] * self.config["rope_theta"] ** (-torch.arange(half) / half)
         turned = torch.complex(*x.chunk(2, dim=-1)) * torch.polar(torch.ones(()), angles)
         return torch.cat([turned.real, turned.imag], dim=-1)
+
+
+class BlockHead(Head):
+    """Qwen3 layers over the newest token and masks, which also attend to the target's projected states."""
+
+    def __init__(self, target_folder, folder):
+        super().__init__(target_folder)
+        self.config = tiny.read_config(folder)
+        self.weights = {
+            name.removesuffix(".weight"): w.float() for name, w in tiny.read_weights(folder).items()
+        }
+        self.is_dspark = "markov_head.markov_w1" in self.weights
+
+    linear, norm, rope = Eagle3.linear, Eagle3.norm, Eagle3.rope
+
+    def draft(self, token_ids, num_drafts):
+        """The logits are those before DSpark's bias."""
+        settings = self.config["dflash_config"]
+        inputs = self.target(torch.tensor([token_ids[:-1]]), use_cache=False, output_hidden_states=True)
+        assert max(settings["target_layer_ids"]) + 2 < len(inputs.hidden_states)  # before the final norm
+        states = torch.cat([inputs.hidden_states[i + 1][0] for i in settings["target_layer_ids"]], dim=-1)
+        context = self.norm("hidden_norm", self.linear("fc", states))
+
+        num_masks = num_drafts - self.config.get("sample_from_anchor", self.is_dspark)
+        x = self.embedding[token_ids[-1:] + [settings["mask_token_id"]] * num_masks]
+        for index in range(self.config["num_hidden_layers"]):
+            x = self.layer(index, context, x)
+        logits = self.target.lm_head(self.norm("norm", x))[-num_drafts:]
+
+        tokens = token_ids[-1:]
+        for row in logits:
+            if self.is_dspark:
+                row = row + self.linear(
+                    "markov_head.markov_w2", self.weights["markov_head.markov_w1"][tokens[-1]]
+                )
+            tokens.append(int(row.argmax()))
+        return tokens[1:], logits
+
+    def layer(self, index, context, x):
+        at = f"layers.{index}."
+        both = torch.cat([context, self.norm(at + "input_layernorm", x)])
+        shape = len(both), -1, self.config["head_dim"]
+        q, k, v = (self.linear(f"{at}self_attn.{x}_proj", both).view(shape).transpose(0, 1) for x in "qkv")
+        q, k = (
+            self.rope(self.norm(at + "self_attn.q_norm", q)),
+            self.rope(self.norm(at + "self_attn.k_norm", k)),
+        )
+        visible = torch.ones(len(both), len(both), dtype=torch.bool)
+        if self.config.get("layer_types", {index: None})[index] == "sliding_attention":
+            visible = visible.tril().triu(1 - self.config["sliding_window"])
+        attended = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)[:, len(context) :]
+        x = x + self.linear(at + "self_attn.o_proj", attended.transpose(0, 1).flatten(1))
+        normed = self.norm(at + "post_attention_layernorm", x)
+        gate = F.silu(self.linear(at + "mlp.gate_proj", normed))
+        return x + self.linear(at + "mlp.down_proj", gate * self.linear(at + "mlp.up_proj", normed))
