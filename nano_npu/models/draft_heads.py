@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,7 +17,7 @@ from nano_npu.attention import Attention
 from nano_npu.batch import Batch
 from nano_npu.checkpoint import Weights
 from nano_npu.config import SpeculativeConfig, check_number
-from nano_npu.layers.dense import MLP, Embedding, LMHead, RMSNorm, linear, replicated_linear
+from nano_npu.layers.dense import MLP, Embedding, LMHead, RMSNorm, replicated_linear
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Layer, Model
@@ -73,6 +72,7 @@ class SeparateHead(DraftHead):
     """
 
     title: str  # for messages
+    cached_layers: list[Attention]
 
     def __init__(self, weights: Weights, config: ModelConfig, model: Model, unrotate: TensorFunction) -> None:
         size = config.hidden_size
@@ -123,6 +123,16 @@ class SeparateHead(DraftHead):
         weights.skip_each("t2d", "verifier_norm", "verifier_lm_head")  # only training reads them
 
         self.build(weights)
+        for index, core in enumerate(self.cached_layers):
+            slides = config.layer_is("layer_types", index, "sliding_attention", default=False)
+            # By default the rows of a block all see each other, except in a layer with a sliding window.
+            causal = config.get("is_causal", config.get("causal", slides or self.first_pass_attends))
+            if slides and (config.get("sliding_window_non_causal") or not causal):
+                raise ValueError(
+                    f"{config.folder} has a sliding window that is not causal (sliding_window_non_causal, "
+                    "is_causal or causal); use a head with causal windows, or with none"
+                )
+            core.spec = replace(core.spec, causal=causal, window=config.sliding_window if slides else None)
 
     def build(self, weights: Weights) -> None:
         """Build the layers, and whatever else this kind of head has."""
@@ -205,17 +215,10 @@ class Eagle3(SeparateHead):
 class _BlockAttention(SelfAttention):
     """Attention from a block to itself and to its context, whose keys and values come from the model."""
 
-    def __init__(self, weights: Weights, head: SeparateHead, index: int) -> None:
-        config = head.config
-        super().__init__(weights, config, qk_norm=head.make_norm)
-        causal = config.get("is_causal", config.get("causal", False))
-        self.core = Attention(replace(self.core.spec, causal=causal), weights.device)
-        _, *kv_shards = self.qkv_shards(weights, config, config.hidden_size, False)
-        self.kv_proj = linear(*kv_shards)  # a second copy, so that the context costs no queries
-
     def write_context(self, states: Tensor, rotate: Rotation, batch: Batch) -> None:
         assert self.k_norm
-        k, v = self.kv_proj(states).view(len(states), -1, self.head_dim).chunk(2, dim=1)
+        heads = self.qkv_proj(states).view(len(states), -1, self.head_dim)
+        _, k, v = heads.split_with_sizes(self.qkv_counts, dim=1)
         self.core.write(rotate(self.k_norm(k)), v, batch)
 
 
@@ -244,7 +247,7 @@ class DFlash(SeparateHead):
         self.layers = []
         for index in range(config.num_hidden_layers):
             layer = weights / "layers" / index
-            mixer = _BlockAttention(layer / "self_attn", self, index)
+            mixer = _BlockAttention(layer / "self_attn", config, qk_norm=self.make_norm)
             mlp = MLP(layer / "mlp", size, config.intermediate_size)
             self.mixers.append(mixer)
             self.layers.append(DecoderLayer(layer, size, self.make_norm, mixer, mlp))
@@ -308,7 +311,6 @@ class DSpark(DFlash):
 # A head's config.json, as EAGLE, SpecForge and the speculators library write it
 
 _HEADS: dict[str, type[SeparateHead]] = {"eagle3": Eagle3, "dflash": DFlash, "dspark": DSpark}
-_SECTIONS = ("transformer_layer_config", "eagle_config", "dflash_config")
 # The only value that these heads compute, for settings that have no tensor of their own to be rejected by.
 _REQUIRED = {
     "hidden_act": "silu",
@@ -322,13 +324,12 @@ _REQUIRED = {
 
 
 def read_head_config(speculative: SpeculativeConfig) -> ModelConfig:
-    """Read and check the config of a head that has a folder of its own. Its sections are lifted to the top."""
+    """Read and check the config of a head that has its own folder. Its sections are lifted to the top."""
     folder = Path(str(speculative.model))
-    saved = ModelConfig(folder)
-    lifted: dict[str, Any] = {}
-    for section in _SECTIONS:
-        lifted |= saved.get(section, {})
-    config = ModelConfig(folder, lifted | saved.values)
+    values = ModelConfig(folder).values
+    for section in ("transformer_layer_config", "eagle_config", "dflash_config"):
+        values = values.get(section, {}) | values
+    config = ModelConfig(folder, values)
     config.check_numbers()
 
     method = _method_of(config)
@@ -341,12 +342,16 @@ def read_head_config(speculative: SpeculativeConfig) -> ModelConfig:
     for key, value in _REQUIRED.items():
         if config.get(key, value) != value:
             raise ValueError(f"{folder} has {key}={config.get(key)!r}; use a draft head with {value!r}")
-    if method != "eagle3":
-        max_drafts = config.block_size - _first_draft_row(config)
-        if speculative.num_speculative_tokens > max_drafts:
-            raise ValueError(
-                f"the block of {folder} holds {max_drafts} drafts; lower num_speculative_tokens to that"
-            )
+    if method == "eagle3":
+        return config
+
+    max_drafts = config.block_size - _first_draft_row(config)
+    if speculative.num_speculative_tokens > max_drafts:
+        raise ValueError(f"the block of {folder} holds {max_drafts} drafts; lower num_speculative_tokens")
+    if not _named_layers(config):
+        raise ValueError(f"{folder} does not say which layers it reads; add target_layer_ids to its config")
+    if (folder / "mask_embedding.pt").exists():
+        raise ValueError(f"{folder} has a mask_embedding.pt; move it into the head's embed_tokens.weight")
     return config
 
 
