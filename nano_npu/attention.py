@@ -23,6 +23,7 @@ from nano_npu.batch import Batch
 from nano_npu.config import MAX_DRAFTS
 from nano_npu.device import Device
 from nano_npu.device.base import Operators
+from nano_npu.operators.attention import BSH_HEAD_SIZES
 from nano_npu.operators.limits import (
     CPU_ONLY,
     HEAD_SIZES,
@@ -42,6 +43,7 @@ from nano_npu.operators.limits import (
 # Values of the operators' `sparse_mode`, which is their name for the kind of mask.
 _NO_MASK = 0
 _CAUSAL = 3  # the mask is aligned to the last key, so it is also correct after a cached prefix
+_BAND = 4  # aligned in the same way
 
 
 class CachedLayer:
@@ -69,6 +71,7 @@ class AttentionSpec:
     head_dim: int
     scale: float
     causal: bool = True  # without it, a request's new tokens all see each other
+    window: int | None = None  # how many keys a causal query sees, its own included; None for all
 
     def check_limits(self) -> None:
         allow("the head size", self.head_dim, HEAD_SIZES, CPU_ONLY)
@@ -111,7 +114,8 @@ class Attention(CachedLayer):
         """
         keys, values = self.cache
         layout: dict[str, Any]
-        if batch.query_len == 1:  # every request decodes one token; in a mixed batch, `query_len` is 0
+        # In a mixed batch, `query_len` is 0.
+        if batch.query_len == 1 and not self.spec.window and self.spec.head_dim in BSH_HEAD_SIZES:
             # Decode: a single query attends to all its keys, so it needs no mask. This layout also needs no
             # query lengths, which every graph update would have to copy.
             q = q.view(len(q), 1, -1)
@@ -120,7 +124,7 @@ class Attention(CachedLayer):
             layout = {
                 "input_layout": "TND",  # q's axes: all requests' tokens, heads, head size
                 "actual_seq_lengths": batch.query_ends,  # a cumulative sum
-                **_mask_arguments(self.device, self.spec.causal),
+                **_mask_arguments(self.device, self.spec.causal, self.spec.window),
             }
         out, _ = self.device.ops.npu_fused_infer_attention_score(
             q,
@@ -142,9 +146,12 @@ class Attention(CachedLayer):
         return {"actual_seq_lengths": batch.query_ends, "actual_seq_lengths_kv": batch.kv_lens}
 
 
-def _mask_arguments(device: Device, causal: bool) -> dict[str, Any]:
+def _mask_arguments(device: Device, causal: bool, window: int | None = None) -> dict[str, Any]:
+    mask = device.causal_mask
+    if window:  # `pre_tokens` does not count the query's own key
+        return {"sparse_mode": _BAND, "atten_mask": mask, "pre_tokens": window - 1, "next_tokens": 0}
     if causal:
-        return {"sparse_mode": _CAUSAL, "atten_mask": device.causal_mask}
+        return {"sparse_mode": _CAUSAL, "atten_mask": mask}
     return {"sparse_mode": _NO_MASK}
 
 
@@ -358,12 +365,17 @@ class LatentAttention(CachedLayer):
         latents = latent_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
         k_rope = rope_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
         k, v = self.up.expand(latents[:, 0])
+        q = q[piece.rows]
+        rope = {"query_rope": q_rope[piece.rows], "key_rope": k_rope.expand(-1, num_heads, -1).contiguous()}
+        if k.shape[2] + self.spec.rope_dim == v.shape[2]:
+            # The operator takes rope inputs only beside heads of 128. GLM's two parts make an ordinary head.
+            q = torch.cat([q, rope.pop("query_rope")], dim=2)
+            k = torch.cat([k, rope.pop("key_rope")], dim=2)
         out, log_sum = self.device.ops.npu_fused_infer_attention_score(
-            q[piece.rows],
+            q,
             k,
             v,
-            query_rope=q_rope[piece.rows],
-            key_rope=k_rope.expand(-1, num_heads, -1).contiguous(),
+            **rope,
             input_layout="TND",
             num_heads=num_heads,
             num_key_value_heads=num_heads,
@@ -404,55 +416,60 @@ class IndexInputs(NamedTuple):
 class SparseAttention(CachedLayer):
     """Absorbed MLA over only the tokens that a small indexer selects for each query.
 
-    Its operators read their lengths on the device, so a graph needs no update.
+    Its operators read their lengths on the device, so a graph needs no update. A layer without an indexer
+    reuses the picks of the last layer that has one.
     """
 
     captures_mixed = True
 
-    def __init__(self, spec: LatentSpec, index: IndexSpec, up: UpProjections, device: Device) -> None:
+    def __init__(self, spec: LatentSpec, index: IndexSpec | None, up: UpProjections, device: Device) -> None:
         if device.limited:
             spec.check_limits()
-            index.check_limits()
         self.spec = spec
-        self.top_k = index.top_k
         self.up = up
         self.device = device
-        self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim), (1, index.head_dim))
+        self.token_shapes = ((1, spec.latent_dim), (1, spec.rope_dim))
+        if index:
+            if device.limited:
+                index.check_limits()
+            self.top_k = index.top_k
+            self.token_shapes += ((1, index.head_dim),)
 
-    def __call__(self, queries: LatentQueries, index: IndexInputs, batch: Batch) -> Tensor:
+    def __call__(self, queries: LatentQueries, index: IndexInputs | None, batch: Batch) -> Tensor:
         """Returns [T, N * D]."""
-        _, _, index_keys = self.cache
-        slots = batch.on_device.slot_mapping
-        self.device.ops.npu_scatter_nd_update_(index_keys.flatten(0, 1), slots, index.k)
-        q, q_rope = self.up.absorb(queries)
-        out = batch.between_graphs(self._attend, q, q_rope, index.q, index.head_weights)
+        scoring = []
+        if index:
+            slots = batch.on_device.slot_mapping
+            self.device.ops.npu_scatter_nd_update_(self.cache[2].flatten(0, 1), slots, index.k)
+            scoring = [index.q, index.head_weights]
+        out = batch.between_graphs(self._attend, *self.up.absorb(queries), *scoring)
         return self.up.values(out.transpose(0, 1)).flatten(1)
 
     def absorbs_all(self, batch: Batch) -> bool:
         return True
 
-    def _attend(
-        self, batch: Batch, q: Tensor, q_rope: Tensor, index_q: Tensor, head_weights: Tensor
-    ) -> Tensor:
-        latents, k_rope, index_keys = self.cache
+    def _attend(self, batch: Batch, q: Tensor, q_rope: Tensor, *scoring: Tensor) -> Tensor:
+        latents, k_rope = self.cache[:2]
         indices = batch.on_device
-        picks, _ = self.device.ops.npu_lightning_indexer(
-            index_q,
-            index_keys,
-            head_weights,
-            actual_seq_lengths_query=indices.query_ends,
-            actual_seq_lengths_key=indices.kv_lens,
-            block_table=indices.block_table,
-            layout_query="TND",
-            layout_key="PA_BSND",
-            sparse_count=self.top_k,
-            sparse_mode=_CAUSAL,
-        )
+        if scoring:
+            index_q, head_weights = scoring
+            batch.shared["picks"], _ = self.device.ops.npu_lightning_indexer(
+                index_q,
+                self.cache[2],
+                head_weights,
+                actual_seq_lengths_query=indices.query_ends,
+                actual_seq_lengths_key=indices.kv_lens,
+                block_table=indices.block_table,
+                layout_query="TND",
+                layout_key="PA_BSND",
+                sparse_count=self.top_k,
+                sparse_mode=_CAUSAL,
+            )
         out, _, _ = self.device.ops.npu_sparse_flash_attention(
             q,
             latents,
             latents,
-            picks,
+            batch.shared["picks"],
             self.spec.scale,
             query_rope=q_rope,
             key_rope=k_rope,
@@ -485,6 +502,5 @@ def full_attention(ops: Operators, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scale=head_dim**-0.5,
         actual_seq_lengths=[num_tokens],
         actual_seq_lengths_kv=[num_tokens],
-        sparse_mode=_NO_MASK,
     )
     return out[..., :head_dim].flatten(1)

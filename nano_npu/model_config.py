@@ -2,6 +2,7 @@
 
 import json
 import re
+from difflib import get_close_matches
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pena
 _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _SIZES = (
     *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads"),
+    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "sliding_window"),
 )
 # The lowest valid value of each number that `check_numbers` checks.
 _LOWEST = dict.fromkeys([*_SIZES, "rms_norm_eps", "partial_rotary_factor"], 0) | {
@@ -26,6 +27,11 @@ _ROPE_NEEDS = {  # the keys that each type of rope scaling requires
     "yarn": ["factor"],
     "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
 }
+# Keys that an override may well add to a config. They are listed only to catch their misspellings.
+_OPTIONAL_KEYS = """architectures attention_factor beta_fast beta_slow bos_token_id eos_token_id
+    index_topk_freq language_model_only layer_types max_window_layers moe_intermediate_size mscale_all_dim
+    original_max_position_embeddings quantization_config rope_parameters rope_scaling rope_type text_config
+    tie_word_embeddings use_sliding_window"""
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -46,6 +52,9 @@ class ModelConfig:
         for key in ("text_config", "vision_config"):  # a nested config is overridden key by key
             if changes.get(key):
                 self.values[key] = _section(saved, key) | _section(changes, key)
+        if self.get("language_model_only"):
+            self.values.pop("vision_config", None)
+        _refuse_misspellings(changes, {*_all_keys(top), *_LOWEST, *_OPTIONAL_KEYS.split()})
         self.generation = _with_numbers(read_json_if_present(folder / "generation_config.json"))
         saved_rope = _with_rope_of(_without_nulls(saved), rope={})
         self._rope = _with_rope_of(changes, saved_rope)
@@ -70,7 +79,7 @@ class ModelConfig:
 
     def use_defaults(self, defaults: dict[str, Any]) -> None:
         """Fill in the keys that are missing. A null is not missing: it turns a setting off."""
-        self.values = _without_nulls(defaults | self._given) | self.values
+        self.values |= {key: defaults[key] for key in defaults.keys() - self._given}
         self._rope = _with_rope_of(defaults, {}) | self._rope
 
     def layer_is(self, key: str, index: int, kind: Any, default: bool) -> bool:
@@ -90,6 +99,8 @@ class ModelConfig:
                     f"{key} in config.json or hf_overrides", value, _LOWEST[key], whole=key in _SIZES
                 )
         kind = self._rope.get("rope_type", self._rope.get("type"))
+        if kind is None and self._rope.keys() - _UNSCALED_ROPE:
+            raise ValueError("the rope scaling in config.json or hf_overrides has no 'rope_type'; add it")
         for key in _ROPE_NEEDS.get(str(kind), ()):
             if key not in self._rope:
                 raise ValueError(
@@ -135,9 +146,10 @@ class ModelConfig:
     def context_len(self) -> int:
         """The longest sequence that the model was made for."""
         rope = self.rope
-        if rope["rope_type"] != "yarn":
+        # A model with a second rope for its windows already counts the scaling in its length.
+        if rope["rope_type"] not in ("linear", "yarn") or self.get("rope_local_base_freq"):
             return self.max_position_embeddings
-        # YaRN is often added to a config by hand, with `max_position_embeddings` left as it was.
+        # Scaling is often added to a config by hand, with `max_position_embeddings` left as it was.
         stretched = int(rope.get("factor", 1) * rope["original_max_position_embeddings"])
         return max(self.max_position_embeddings, stretched)
 
@@ -194,6 +206,19 @@ def _section(values: dict[str, Any], key: str) -> dict[str, Any]:
     return section
 
 
+def _all_keys(values: Any) -> list[str]:
+    """Return the keys of a JSON object, and of all the objects within it."""
+    if not isinstance(values, dict):
+        return []
+    return [key for name, value in values.items() for key in (name, *_all_keys(value))]
+
+
+def _refuse_misspellings(overrides: dict[str, Any], known: set[str]) -> None:
+    for key in _all_keys(overrides):
+        if key not in known and (meant := get_close_matches(str(key).lower(), known, cutoff=0.88)):
+            raise ValueError(f"hf_overrides has the unknown key {key!r}; did you mean {meant[0]!r}?")
+
+
 def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     """Return `rope` updated with the settings in `values`.
 
@@ -204,7 +229,8 @@ def _with_rope_of(values: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any
     for name in ("rope_parameters", "rope_scaling"):
         if values.get(name, {}) != {}:  # an override of null removes the scaling
             kept = {key: rope[key] for key in _UNSCALED_ROPE if key in rope}
-            rope = kept | beside | _without_nulls(_section(values, name))
+            section = _section(values, name)  # it may hold settings for each kind of layer
+            rope = kept | beside | _without_nulls(section.get("full_attention", section))
     return rope
 
 

@@ -7,7 +7,8 @@ from nano_npu.config import EngineConfig
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import Model
 from nano_npu.models.deepseek import DeepseekV2, DeepseekV3
-from nano_npu.models.glm import Glm4Moe, Glm5
+from nano_npu.models.gemma3 import Gemma3
+from nano_npu.models.glm import Glm4Moe, Glm4MoeLite, Glm5
 from nano_npu.models.llama import Llama
 from nano_npu.models.mistral import Mistral, Mixtral
 from nano_npu.models.qwen import Qwen2, Qwen3, Qwen3VL
@@ -18,6 +19,7 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "LlamaForCausalLM": Llama,
     "MistralForCausalLM": Mistral,
     "MixtralForCausalLM": Mixtral,
+    "Gemma3ForCausalLM": Gemma3,
     "SmolLM3ForCausalLM": SmolLM3,
     "Qwen2ForCausalLM": Qwen2,
     "Qwen3ForCausalLM": Qwen3,
@@ -33,6 +35,7 @@ ARCHITECTURES: dict[str, type[Model]] = {
     "DeepseekV3ForCausalLM": DeepseekV3,
     "DeepseekV32ForCausalLM": DeepseekV3,
     "Glm4MoeForCausalLM": Glm4Moe,
+    "Glm4MoeLiteForCausalLM": Glm4MoeLite,
     "GlmMoeDsaForCausalLM": Glm5,
 }
 
@@ -40,7 +43,7 @@ _MAX_SUGGESTED_RANKS = 128
 
 
 def find_family(config: ModelConfig) -> type[Model]:
-    """Return the class that runs this model, after giving the config that family's defaults and checking it."""
+    """Return the class that runs this model, after filling in the config's defaults and checking it."""
     architecture = config.architecture
     if architecture not in ARCHITECTURES:
         architecture = _implied_architecture(config)

@@ -31,9 +31,7 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Mixer
 from nano_npu.models.draft_heads import Mtp
 from nano_npu.models.llama import Llama
-from nano_npu.quant import Activations
-
-_LATENT_NORM_EPS = 1e-6  # whatever the config says
+from nano_npu.quant import FLOAT, Activations, Matrix, make_linear
 
 
 class Indexer:
@@ -66,7 +64,7 @@ class Indexer:
 
 
 class MLA:
-    """The projections around multi-head latent attention, which is sparse if it is given an indexer.
+    """The projections around multi-head latent attention, which is sparse if the model has indexers.
 
     Each rank has some of the heads, and returns a partial sum of the output. The latent is replicated.
     """
@@ -87,10 +85,11 @@ class MLA:
         # In the larger models, queries pass through a latent too.
         q_rank = config.get("q_lora_rank")
         q_down = None
+        # The latents' norms use the config's epsilon, as in vLLM and SGLang. transformers always uses 1e-6.
         if q_rank:
             q_down = Projection(
                 replicated_linear(weights / "q_a_proj", (q_rank, hidden_size)),
-                RMSNorm(weights / "q_a_layernorm", q_rank, _LATENT_NORM_EPS),
+                RMSNorm(weights / "q_a_layernorm", q_rank, config.rms_norm_eps),
             )
         q_up = column_parallel_linear(
             weights / ("q_b_proj" if q_rank else "q_proj"),
@@ -99,7 +98,7 @@ class MLA:
         )
         kv_down = Projection(
             replicated_linear(weights / "kv_a_proj_with_mqa", (latent_dim + rope_dim, hidden_size)),
-            RMSNorm(weights / "kv_a_layernorm", latent_dim, _LATENT_NORM_EPS),
+            RMSNorm(weights / "kv_a_layernorm", latent_dim, config.rms_norm_eps),
         )
         self.o_proj = row_parallel_linear(
             weights / "o_proj",
@@ -110,8 +109,8 @@ class MLA:
         up = _read_up_projections(weights / "kv_b_proj", config)
         self.indexer = indexer
         self.core: LatentAttention | SparseAttention
-        if indexer:
-            self.core = SparseAttention(spec, indexer.spec, up, weights.device)
+        if config.get("index_head_dim"):
+            self.core = SparseAttention(spec, indexer.spec if indexer else None, up, weights.device)
         else:
             self.core = LatentAttention(spec, up, weights.device)
 
@@ -125,8 +124,7 @@ class MLA:
         queries, q_latent = self.inputs(x, rotate, batch)
         if isinstance(self.core, LatentAttention):
             return self.o_proj(self.core(queries, batch))
-        assert self.indexer
-        index = self.indexer(x, q_latent, rotate)
+        index = self.indexer(x, q_latent, rotate) if self.indexer else None
         return self.o_proj(self.core(queries, index, batch))
 
 
@@ -155,14 +153,15 @@ class DeepseekV2(Llama):
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         weights = layer / "self_attn"
-        return MLA(weights, self.config, self.make_indexer(weights / "indexer"))
+        return MLA(weights, self.config, self.make_indexer(weights / "indexer", index))
 
-    def make_indexer(self, weights: Weights) -> Indexer | None:
+    def make_indexer(self, weights: Weights, index: int) -> Indexer | None:
         return Indexer(weights, self.config) if self.config.get("index_head_dim") else None
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
-        if index < config.get("first_k_dense_replace", 0) or not config.num_experts:
+        is_early = index < config.get("first_k_dense_replace", 0)
+        if config.layer_is("mlp_layer_types", index, "dense", is_early) or not config.num_experts:
             return super().make_mlp(weights, index)
         router = self.make_router(weights / "gate")
         shared_width = config.get("n_shared_experts", 0) * config.moe_intermediate_size
@@ -182,11 +181,18 @@ class DeepseekV2(Llama):
 class DeepseekV3(DeepseekV2):
     """Routes by sigmoid scores, and stores its MTP layers as layers after the last."""
 
+    defaults = Llama.defaults | {
+        "routed_scaling_factor": 2.5,
+        "n_shared_experts": 1,
+        "first_k_dense_replace": 3,
+    }
+
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)
         self.num_mtp_layers = config.get("num_nextn_predict_layers", 1)
         for offset in range(self.num_mtp_layers):  # they are read only if drafts are asked for
             (weights / "model.layers" / (config.num_hidden_layers + offset)).skip()
+        (weights / "rot.weight").skip()  # so is this
 
     def make_router(self, weights: Weights) -> Router:
         config = self.config
@@ -215,4 +221,12 @@ class DeepseekV3(DeepseekV2):
             mtp.embed = Embedding(layer / "embed_tokens", shape)
         if layer.has("shared_head.head.weight"):
             mtp.lm_head = LMHead(layer / "shared_head.head", shape)
+
+        # ModelSlim's rotated GLM-5 has a matrix that restores the state which the layer was trained on.
+        if (config.folder / "rot.safetensors").exists():
+            matrix = weights.checkpoint.read_side_file("rot.safetensors", "rot.weight")
+            if matrix is not None:  # dummy weights read no files
+                restore = make_linear(Matrix("rot", FLOAT, matrix), weights.device)
+                norm = mtp.state_norm
+                mtp.state_norm = lambda state: norm(restore(state))  # type: ignore[assignment]
         return mtp

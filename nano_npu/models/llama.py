@@ -4,7 +4,8 @@ Activations are flat: [T, H] for the T tokens of a step, whichever requests they
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -118,7 +119,7 @@ class Llama(Model):
     prefix = "model"  # of the checkpoint's names, apart from the LM head's
     mlp_name = "mlp"
     # For keys that config.json lacks, where the family's config class in transformers differs from Llama's.
-    defaults: dict[str, Any] = {}
+    defaults: ClassVar[dict[str, Any]] = {}
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)
@@ -130,6 +131,11 @@ class Llama(Model):
             self.make_layer(body / "layers" / index, index) for index in range(config.num_hidden_layers)
         ]
         self.norm = self.make_norm(body / "norm", config.hidden_size)
+        # Windows are set here, so that no override of `make_layer` or `make_mixer` can lose them.
+        for index, layer in enumerate(self.layers):
+            core = layer.mixer.core
+            if isinstance(core, Attention) and (window := self.window(index)):
+                core.spec = replace(core.spec, window=window)
 
     def __call__(
         self, token_ids: Tensor, batch: Batch, aux_layers: Sequence[int] = ()
@@ -182,6 +188,16 @@ class Llama(Model):
 
     def make_norm(self, weights: Weights, size: int) -> RMSNorm:
         return RMSNorm(weights, size, self.config.rms_norm_eps)
+
+    def window(self, index: int) -> int | None:
+        """Return the size of this layer's sliding window, or None if the layer sees all earlier tokens."""
+        config = self.config
+        slides = config.layer_is("layer_types", index, "sliding_attention", self.slides(index))
+        return config.get("sliding_window") if slides and config.get("use_sliding_window", True) else None
+
+    def slides(self, index: int) -> bool:
+        """Return whether this layer has the sliding window, in a config without `layer_types`."""
+        return False
 
     def make_rope(self, weights: Weights) -> Rope:
         return Rope.from_config(weights.device, self.config.rope, self.rope_size(), self.rope_axes())

@@ -6,20 +6,16 @@ from nano_npu.checkpoint import Weights
 from nano_npu.layers.dense import FeedForward
 from nano_npu.layers.moe import MoE, softmax_router
 from nano_npu.layers.rope import interleaved_axes
-from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import Mixer
 from nano_npu.models.llama import Llama, SelfAttention
 from nano_npu.models.vision import VisionLanguageModel
 
 
 class Qwen(Llama):
-    """The base of all Qwen generations. Their configs have a `sliding_window`, which another key turns on."""
+    """The base of all Qwen generations."""
 
-    @classmethod
-    def check_config(cls, config: ModelConfig) -> None:
-        super().check_config(config)
-        if config.get("use_sliding_window"):
-            raise ValueError("sliding-window attention is not supported; set use_sliding_window to false")
+    def rope_axes(self) -> Tensor:
+        return interleaved_axes(self.config.rope.get("mrope_section", ()), self.rope_size())
 
     def has_experts(self, index: int) -> bool:
         config = self.config
@@ -31,14 +27,18 @@ class Qwen(Llama):
 class Qwen2(Qwen):
     """Llama with a bias on q, k and v, though no key of its config says so."""
 
+    defaults = Llama.defaults | {"use_sliding_window": False, "sliding_window": 4096}
+
+    def slides(self, index: int) -> bool:
+        config = self.config
+        return config.num_experts > 0 or index >= config.get("max_window_layers", 28)  # MoE ignores that key
+
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         return SelfAttention(layer / "self_attn", self.config, qkv_bias=True)
 
 
-class Qwen3(Qwen):
+class Qwen3(Qwen2):
     """Llama with a norm on each query and key head, and with experts if the config has any."""
-
-    normalizes_topk_weights = False  # unless the config says otherwise
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         bias = self.config.get("attention_bias", False)
@@ -49,7 +49,7 @@ class Qwen3(Qwen):
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         if not self.has_experts(index):
             return super().make_mlp(weights, index)
-        normalize = self.config.get("norm_topk_prob", self.normalizes_topk_weights)
+        normalize = self.config.get("norm_topk_prob", False)
         router = softmax_router(weights / "gate", self.config, normalize)
         return MoE(weights / "experts", self.config, router)
 
@@ -57,7 +57,5 @@ class Qwen3(Qwen):
 class Qwen3VL(VisionLanguageModel, Qwen3):
     """Qwen3 with images."""
 
-    normalizes_topk_weights = True
-
-    def rope_axes(self) -> Tensor:
-        return interleaved_axes(self.config.rope.get("mrope_section", ()), self.rope_size())
+    defaults = Llama.defaults | {"rope_theta": 5e5, "mrope_section": [24, 20, 20], "norm_topk_prob": True}
+    slides = Llama.slides

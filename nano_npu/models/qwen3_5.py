@@ -11,7 +11,7 @@ from nano_npu.checkpoint import Shard, Weights
 from nano_npu.layers.dense import MLP, FeedForward, RMSNorm, linear, replicated_linear, row_parallel_linear
 from nano_npu.layers.gated_delta import GatedDeltaRule
 from nano_npu.layers.moe import MoE, softmax_router
-from nano_npu.layers.rope import Rotation, interleaved_axes
+from nano_npu.layers.rope import Rotation
 from nano_npu.model_config import ModelConfig
 from nano_npu.models.base import DraftHead, Mixer
 from nano_npu.models.draft_heads import Mtp
@@ -114,6 +114,7 @@ def _qkv_channels(weights: Weights, config: ModelConfig) -> tuple[int, list[slic
 class Qwen3_5Text(Qwen):
     """The language model alone. Its config says which layers are delta nets."""
 
+    defaults = Qwen.defaults | {"head_dim": 256, "partial_rotary_factor": 0.25}
     head_count_keys = ("num_attention_heads", "linear_num_key_heads")
     delta_net = GatedDeltaNet
 
@@ -122,9 +123,6 @@ class Qwen3_5Text(Qwen):
             self.prefix = "model.language_model"
         super().__init__(weights, config)
         (weights / "mtp").skip()  # it is read only if drafts are asked for
-
-    def rope_axes(self) -> Tensor:
-        return interleaved_axes(self.config.rope.get("mrope_section", ()), self.rope_size())
 
     def make_norm(self, weights: Weights, size: int) -> RMSNorm:
         return RMSNorm(weights, size, self.config.rms_norm_eps, zero_centered=True)
@@ -141,9 +139,8 @@ class Qwen3_5Text(Qwen):
         config = self.config
         if index == config.num_hidden_layers:  # the MTP layer has attention
             return False
-        if layer_types := config.get("layer_types"):
-            return layer_types[index] == "linear_attention"
-        return (index + 1) % config.get("full_attention_interval", 4) != 0
+        is_between = (index + 1) % config.get("full_attention_interval", 4) != 0
+        return config.layer_is("layer_types", index, "linear_attention", is_between)
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:
         config = self.config
@@ -174,6 +171,8 @@ class Qwen3_5Text(Qwen):
 
 class Qwen3_5(VisionLanguageModel, Qwen3_5Text):
     """Qwen3.5 as it is published, with images."""
+
+    defaults = Qwen3_5Text.defaults | {"mrope_section": [11, 11, 10]}
 
 
 # Qwen3-Next, the text-only predecessor of Qwen3.5, stores a delta net's inputs in another order.

@@ -15,11 +15,13 @@ class UnrotatedAttention(SelfAttention):
 
 
 class SmolLM3(Llama):
-    defaults = {"rope_theta": 2e6, "tie_word_embeddings": True}
+    defaults = Llama.defaults | {"rope_theta": 2e6, "tie_word_embeddings": True, "use_sliding_window": False}
 
     def lacks_rope(self, index: int) -> bool:
         is_due = (index + 1) % self.config.get("no_rope_layer_interval", 4) == 0
         return self.config.layer_is("no_rope_layers", index, 0, is_due)  # despite the name, 1 means rope
+
+    slides = lacks_rope
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         if self.lacks_rope(index):

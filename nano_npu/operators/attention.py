@@ -45,6 +45,7 @@ MAX_SCORES = 2**22  # float32 scores in memory at once
 MASK_SHAPE = (2048, 2048)  # of the causal mask, which is the same for every length
 _NEEDS_LENGTHS = "takes its shapes from the lengths, and a graph update cannot change shapes"
 LAYOUTS = ("BSH", "TND", "TND_NTD")
+BSH_HEAD_SIZES = (64, 128)  # others reach an older kernel, which can change in the middle of a graph's update
 
 # Keywords of the operator's second version, and their names in the first version.
 V1_NAMES = {
@@ -166,7 +167,7 @@ def _attention_limits(call: Call) -> None:
         allow("num_key_value_heads", kv_heads, [1])
         call.allow("softmax_lse_flag", [False])
     else:
-        allow("query's head size", size, HEAD_SIZES)
+        allow("query's head size", size, HEAD_SIZES if is_tnd else BSH_HEAD_SIZES)
         call.allow("num_heads", up_to(MAX_HEADS))
         allow("num_heads / num_key_value_heads", heads / kv_heads, up_to(MAX_HEADS_PER_KV_HEAD))
 
@@ -189,6 +190,8 @@ def _attention_limits(call: Call) -> None:
             allow("a value in actual_seq_lengths_kv", length, range(longest + 1))
 
     call.allow("sparse_mode", [0, 3, 4])
+    if call.sparse_mode == 4:
+        call.allow("pre_tokens", range(UNBOUNDED + 1))
     if call.sparse_mode:
         call.dense("atten_mask", [int8, torch.bool, torch.uint8], *MASK_SHAPE)
         if any(0 < keys < queries for queries, keys in zip(q_lens, kv_lens, strict=True)):

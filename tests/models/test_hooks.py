@@ -10,7 +10,8 @@ from nano_npu.config import EngineConfig
 from nano_npu.layers.dense import MLP, RMSNorm, stored_fused
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import ARCHITECTURES, check_layout, find_family
-from nano_npu.models.llama import Llama
+from nano_npu.models.llama import Llama, SelfAttention
+from nano_npu.models.mistral import Mistral
 from tests.support import judge, tiny
 
 
@@ -74,12 +75,15 @@ def test_the_family_says_which_activations_it_refuses(tmp_path, monkeypatch):
         find_family(config_in(tmp_path, architectures=["GemmaForCausalLM"], hidden_act="silu"))
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name.startswith("Qwen")])
-def test_every_qwen_refuses_a_sliding_window_that_is_switched_on(tmp_path, architecture):
-    values = {"architectures": [architecture], "sliding_window": 8}
-    assert find_family(config_in(tmp_path, **values)) is ARCHITECTURES[architecture]
-    with pytest.raises(ValueError, match="sliding-window attention is not supported"):
-        find_family(config_in(tmp_path, use_sliding_window=True, **values))
+def test_a_family_with_its_own_mixer_keeps_the_windows_of_its_base(monkeypatch):
+    class Own(Mistral):
+        def make_mixer(self, layer, index):
+            return SelfAttention(layer / "self_attn", self.config)
+
+    monkeypatch.setitem(ARCHITECTURES, "MistralForCausalLM", Own)
+    folder = tiny.build("mistral")
+    with judge.engine(folder, graph_mode="none") as llm:
+        judge.check(folder, judge.generate(llm, [tiny.prompt(20)], 2))
 
 
 def test_the_family_says_which_heads_must_divide(tmp_path):

@@ -56,6 +56,29 @@ def test_every_family_eager_and_replayed(family, monkeypatch):
         assert_close(folder, result.prompt_token_ids, output.token_ids, output.logprobs, own)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}),
+        ("glm_moe_dsa", {"num_hidden_layers": 3, "index_topk_pattern": "FSS"}),
+    ],
+    ids=["window", "shared_picks"],
+)
+def test_layers_that_differ_with_drafts_in_full_graphs(family, changes):
+    folder = heads.target(family, real_heads=True, **changes)
+    speculation = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    if family in heads.MTP_FAMILIES:
+        speculation = {"method": "mtp", "num_speculative_tokens": 2}
+    params = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=tiny.VOCAB_SIZE)
+    graphs = {"graph_mode": "full", "graph_bs_decode": [2], "graph_bs_prefill": [32]}
+    with LLM(folder, speculative_config=speculation, **graphs, **SMALL) as llm:
+        (result,) = llm.generate({"prompt_token_ids": list(range(256))}, params)
+        stats = llm.stats()
+    assert stats["draft_tokens"] and stats["graph_replays"] == stats["steps"]
+    assert_close(folder, result.prompt_token_ids, result.outputs[0].token_ids, result.outputs[0].logprobs)
+
+
 @pytest.mark.parametrize(
     ("method", "family"), [("eagle3", "qwen3"), ("mtp", "deepseek_v3"), ("mtp", "qwen3_5")]
 )

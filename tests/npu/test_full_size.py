@@ -64,6 +64,9 @@ def test_qwen3_8b_fills_the_card_and_decodes_in_one_replay(monkeypatch):
             pytest.param(name, {"num_hidden_layers": 4}, {}, marks=pytest.mark.slow)
             for name in ("Mixtral-8x7B", "GLM-4.5-Air", "GLM-5", "Qwen3-Next-80B-A3B")
         ),
+        pytest.param(
+            "GLM-5.2", {"num_hidden_layers": 4}, {}, marks=pytest.mark.slow
+        ),  # the last reuses picks
     ],
 )
 def test_published_configs_decode_in_one_replay(name, changes, options, shared, monkeypatch):

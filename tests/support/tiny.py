@@ -21,7 +21,7 @@ from safetensors.torch import load_file, save_file
 TEXT_FAMILIES = ("llama", "qwen2", "qwen3", "qwen3_moe", "deepseek_v2", "deepseek_v3", "deepseek_v32")
 # Made of the others' parts. tests/models/test_families.py covers them, and any other test of one is slow.
 DERIVED_FAMILIES = ("mistral", "mixtral", "glm4_moe", "glm_moe_dsa", "qwen3_next")
-DERIVED_FAMILIES += ("smollm3",)
+DERIVED_FAMILIES += ("smollm3", "gemma3_text", "glm4_moe_lite")
 TEXT_FAMILIES += DERIVED_FAMILIES
 VISION_FAMILIES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
 FAMILIES = TEXT_FAMILIES + VISION_FAMILIES
@@ -138,9 +138,15 @@ def _language_config(family, real):
     if family == "qwen2":
         values |= {"sliding_window": 8, "use_sliding_window": False}
     if family == "mistral":
-        values["sliding_window"] = values["max_position_embeddings"]
+        values["sliding_window"] = 7
     if family == "smollm3":
         values |= {"no_rope_layer_interval": 2, "pad_token_id": None}
+    if family == "gemma3_text":
+        values |= {"hidden_activation": "gelu_pytorch_tanh", "head_dim": 256 if real else 32}
+        values |= {"sliding_window": 6, "sliding_window_pattern": 2, "num_hidden_layers": 3}
+        values |= {"query_pre_attn_scalar": 300 if real else 20, "rope_local_base_freq": 100.0}
+        values["rope_scaling"] = {"rope_type": "linear", "factor": 8.0}
+        del values["hidden_act"]
     if family == "mixtral":
         width = experts.pop("moe_intermediate_size")
         values |= experts | {"intermediate_size": width, "num_local_experts": 8, "sliding_window": None}
@@ -198,7 +204,7 @@ def _glm_config(family, real):
     if family == "glm4_moe":
         attention = {"head_dim": 128 if real else 32, "partial_rotary_factor": 0.5}
         return values | attention | {"attention_bias": True, "use_qk_norm": True}
-    return values | {
+    values |= {
         "num_key_value_heads": 4,
         "q_lora_rank": 128 if real else 32,
         "kv_lora_rank": 512 if real else 48,
@@ -206,6 +212,10 @@ def _glm_config(family, real):
         "qk_rope_head_dim": 64 if real else 8,
         "v_head_dim": 256 if real else 32,
         "rope_interleave": True,
+    }
+    if family == "glm4_moe_lite":
+        return values
+    return values | {
         "indexer_rope_interleave": True,
         "index_n_heads": 32,
         "index_head_dim": 128 if real else 16,

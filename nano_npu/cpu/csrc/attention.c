@@ -16,7 +16,7 @@ static void attend_few(Band b) {
             few.visible[row] = visible(&b, row);
         }
         clear_partials(partials, few.rows, n);
-        for (i64 start = 0, end = few.visible[few.rows - 1]; start < end; start += CHUNK) {
+        for (i64 start = first_key(&b), end = few.visible[few.rows - 1]; start < end; start += CHUNK) {
             KeyChunk chunk = find_chunk(&b, start, end);
             attend_chunk(a, &few, &chunk, (Ahead){chunk.next, a->kv_heads * head_size, head_size});
         }
@@ -45,19 +45,9 @@ Error check_attention(const Attention *a, i64 only_item) {
 // An item is a token and a KV head. It computes the bands that begin at that token; most tokens begin none.
 // So the number of items is known at capture, although the lengths are not.
 Error attention(const Attention *a, i64 item) {
-    i64 token = item / a->kv_heads;
-    i64 r = 0;
-    for (i64 last = a->requests - 1; r < last;) {
-        i64 middle = (r + last) / 2;
-        if (a->query_ends[middle] > token) last = middle;
-        else r = middle + 1;
-    }
-    Band b = {.call = a, .request = r, .kv_head = item % a->kv_heads, .group = a->query.heads / a->kv_heads};
-    b.first_token = r ? a->query_ends[r - 1] : 0;
-    b.tokens = a->query_ends[r] - b.first_token;
-    b.first_slot = r && !a->table ? a->kv_lengths[r - 1] : 0;
-    b.length = a->kv_lengths[r] - b.first_slot;
-    i64 row = (token - b.first_token) * b.group;
+    Band b = band_at(a, item / a->kv_heads);
+    b.kv_head = item % a->kv_heads;
+    i64 row = b.first_row;
     for (b.first_row = ROUND_UP(row, BAND); b.first_row < row + b.group; b.first_row += BAND) {
         b.rows = MIN(BAND, b.tokens * b.group - b.first_row);
         if (b.rows <= FEW_ROWS) attend_few(b);

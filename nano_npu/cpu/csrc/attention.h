@@ -26,8 +26,9 @@ typedef struct {
     const i64 *query_ends, *kv_lengths;  // kv_lengths are running totals too, when there is no table
     const int32_t *table;
     i64 table_width, block_size, causal;
+    i64 window;  // the most keys that a query sees; it fits in 32 bits
     double scale;
-    float *partials;  // for a decode: room for a Partial for each request, part and query head
+    float *partials;  // for a decode: room for a Partial for each token, part and query head
 } Attention;
 
 typedef struct {
@@ -37,10 +38,33 @@ typedef struct {
     i64 first_row, rows;
 } Band;
 
-// How many keys a row of the band sees. The causal mask is aligned to the last key.
+// The band that begins at a token, with its request's fields filled in.
+static Band band_at(const Attention *a, i64 token) {
+    i64 r = 0;
+    for (i64 last = a->requests - 1; r < last;) {
+        i64 middle = (r + last) / 2;
+        if (a->query_ends[middle] > token) last = middle;
+        else r = middle + 1;
+    }
+    Band b = {.call = a, .request = r, .group = a->query.heads / a->kv_heads};
+    b.first_token = r ? a->query_ends[r - 1] : 0;
+    b.tokens = a->query_ends[r] - b.first_token;
+    b.first_slot = r && !a->table ? a->kv_lengths[r - 1] : 0;
+    b.length = a->kv_lengths[r] - b.first_slot;
+    b.first_row = (token - b.first_token) * b.group;
+    return b;
+}
+
+// Where the keys that a row of the band sees end. The causal mask is aligned to the last key.
 INLINE i64 visible(const Band *b, i64 row) {
     return b->call->causal ? b->length - b->tokens + (b->first_row + row) / b->group + 1 : b->length;
 }
+
+// The first key that any row of the band sees.
+INLINE i64 first_key(const Band *b) { return MAX(0, visible(b, 0) - b->call->window); }
+
+// Which rows see a key, given how far each row's keys end after it.
+INLINE Ints in_window(const Attention *a, Ints distance) { return (distance > 0) & (distance <= (int)a->window); }
 
 INLINE i64 token_of(const Band *b, i64 row) { return b->first_token + (b->first_row + row) / b->group; }
 INLINE i64 head_of(const Band *b, i64 row) { return b->kv_head * b->group + (b->first_row + row) % b->group; }

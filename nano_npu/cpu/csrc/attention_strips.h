@@ -17,7 +17,7 @@ typedef Floats Strip[STRIP / LANES];  // one number for each of STRIP rows
 // The running state of a strip's online softmax.
 typedef struct {
     Strip top, total;     // the largest score, and the sum of the weights
-    int32_t seen[STRIP];  // how many keys each row sees
+    int32_t seen[STRIP];  // where each row's keys end
 } Softmax;
 
 // The chunk from `start` as float32 [CHUNK, pitch], with zeros from `end` on. It prefetches a later one.
@@ -55,9 +55,11 @@ INLINE void strip_tile(Strip sums[4], const float *x, i64 across, i64 along, con
 }
 
 // Turns the scores of `count` keys from `start` into weights. Earlier keys' weights must `shrink` to match them.
-INLINE void to_weights(Softmax *softmax, Strip *scores, i64 start, i64 count, Strip shrink) {
-    for (i64 key = MAX(0, softmax->seen[0] - start); key < count; key++) EACH_PART(v) {
-        Ints sees = *(Ints *)(softmax->seen + v * LANES) > (int)(start + key);
+INLINE void to_weights(const Attention *a, Softmax *softmax, Strip *scores, i64 start, i64 count, Strip shrink) {
+    // Within the last row's window, every row sees the keys that the first row sees.
+    i64 seen_by_all = softmax->seen[STRIP - 1] - start <= a->window ? softmax->seen[0] - start : 0;
+    for (i64 key = MAX(0, seen_by_all); key < count; key++) EACH_PART(v) {
+        Ints sees = in_window(a, *(Ints *)(softmax->seen + v * LANES) - (int)(start + key));
         scores[key][v] = choose(sees, scores[key][v], splat(-INFINITY));
     }
     Strip top, total;
@@ -74,8 +76,8 @@ INLINE void to_weights(Softmax *softmax, Strip *scores, i64 start, i64 count, St
 }
 
 // Adds the wide chunk from `start` to a strip's `outs`. Its queries and outs are [n, STRIP].
-INLINE void attend_strip(Softmax *softmax, const Strip *queries, Strip *outs, i64 n, i64 start, const float *keys,
-                         const float *values, i64 pitch) {
+INLINE void attend_strip(const Attention *a, Softmax *softmax, const Strip *queries, Strip *outs, i64 n, i64 start,
+                         const float *keys, const float *values, i64 pitch) {
     i64 count = MIN(WIDE_CHUNK, ROUND_UP(softmax->seen[STRIP - 1] - start, 4));
     if (count <= 0) return;
     Strip scores[WIDE_CHUNK] ALIGNED;
@@ -85,7 +87,7 @@ INLINE void attend_strip(Softmax *softmax, const Strip *queries, Strip *outs, i6
         EACH_SUM(i, v) scores[key + i][v] = sums[i][v];
     }
     Strip shrink;
-    to_weights(softmax, scores, start, count, shrink);
+    to_weights(a, softmax, scores, start, count, shrink);
     for (i64 d = 0; d < n; d += 4) {
         Strip sums[4];
         EACH_SUM(i, v) sums[i][v] = outs[d + i][v] * shrink[v];
@@ -141,11 +143,11 @@ static void attend_many(const Band *b) {
     memset(outs, 0, sizeof outs);
 
     for (i64 s = 0; s < strips; s++) begin_strip(b, s * STRIP, softmaxes + s, queries[s]);
-    for (i64 start = 0, end = visible(b, b->rows - 1); start < end; start += WIDE_CHUNK) {
+    for (i64 start = first_key(b), end = visible(b, b->rows - 1); start < end; start += WIDE_CHUNK) {
         for (i64 key = 0; key < WIDE_CHUNK; key += CHUNK)
             gather(b, start + key, end, pitch, keys + key * pitch, values + key * pitch);
         for (i64 s = 0; s < strips; s++)
-            attend_strip(softmaxes + s, queries[s], outs[s], n, start, keys, values, pitch);
+            attend_strip(b->call, softmaxes + s, queries[s], outs[s], n, start, keys, values, pitch);
     }
     for (i64 s = 0; s < strips; s++) end_strip(b, s * STRIP, softmaxes + s, outs[s]);
 }

@@ -104,7 +104,8 @@ INLINE void attend_tile(enum Format format, i64 bound, int rows, int have_own_ke
                 *product = multiply_add(load(few->queries[row], i, bound), k, *product);
             }
         }
-        AT(weights[key]) = choose(seen > (int)key, sum_each(products) * scale, splat(-INFINITY));
+        Ints sees = in_window(a, seen - (int)key);
+        AT(weights[key]) = choose(sees, sum_each(products) * scale, splat(-INFINITY));
         top = larger(AT(weights[key]), top);
     }
 

@@ -18,7 +18,7 @@ from nano_npu.cpu.kernels.launch import (
     launch_once,
     require,
 )
-from nano_npu.operators.attention import is_causal_mask
+from nano_npu.operators.attention import UNBOUNDED, is_causal_mask
 from nano_npu.operators.limits import FLOAT_DTYPES
 
 MAX_HEAD_SIZE = 512  # the kernels work on the stack, and attention takes about 1 MiB of it at this size
@@ -36,6 +36,8 @@ def npu_fused_infer_attention_score(
     block_table: Tensor | None = None,
     num_heads: int = 1,
     scale: float = 1.0,
+    pre_tokens: int = UNBOUNDED,
+    next_tokens: int = UNBOUNDED,
     input_layout: str = "BSH",
     num_key_value_heads: int = 0,
     sparse_mode: int = 0,
@@ -44,20 +46,22 @@ def npu_fused_infer_attention_score(
 ) -> Any:
     require(not others, query.dim() == 3)
     out_shape = query.shape
-    is_decode = input_layout != "TND"
-    if is_decode:  # the same as TND with one token per request
+    if input_layout != "TND":  # the same as TND with one token per request
         require(input_layout == "BSH", query.shape[1] == 1, block_table is not None, sparse_mode == 0)
         query = query[:, 0].unflatten(1, (num_heads, -1))
         actual_seq_lengths = range(1, len(query) + 1)
     rows = float_rows(query)
     num_kv_heads = num_key_value_heads or num_heads
     require(rows.heads == num_heads, num_heads % num_kv_heads == 0, rows.width <= MAX_HEAD_SIZE)
-    is_causal = sparse_mode == 3 and is_causal_mask(atten_mask)  # the kernel needs no mask, but a card does
+    has_window = sparse_mode == 4 and next_tokens == 0 <= pre_tokens
+    # The kernel needs no mask, but a card does.
+    is_causal = (sparse_mode == 3 or has_window) and is_causal_mask(atten_mask)
     require(is_causal or (sparse_mode == 0 and atten_mask is None))
     query_ends = _as_array(actual_seq_lengths)
     kv_lengths = _as_array(actual_seq_lengths_kv)
     num_requests = len(query_ends)
     require(len(kv_lengths) == num_requests > 0)
+    is_decode = rows.num_tokens == num_requests
 
     num_slots = len(key)
     table_width = 0
@@ -87,6 +91,7 @@ def npu_fused_infer_attention_score(
         "table_width": table_width,
         "block_size": block_size,
         "causal": is_causal,
+        "window": min(pre_tokens + 1, UNBOUNDED) if has_window else UNBOUNDED,
         "scale": float(scale),
         "partials": empty((num_parts, num_heads, library.partial_scalars + rows.width))
         if is_decode
