@@ -6,7 +6,7 @@ from dataclasses import fields
 
 import pytest
 
-from nano_npu import SamplingParams
+from nano_npu import SamplingParams, cli
 from nano_npu.config import EngineConfig, SpeculativeConfig
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.metrics import Metrics
@@ -29,13 +29,17 @@ def field_names(*classes):
 
 
 def test_the_readme_links_to_every_page():
-    linked = re.findall(r"\(docs/([\w-]+\.md)\)", (ROOT / "README.md").read_text(encoding="utf-8"))
+    linked = re.findall(r"\(docs/([\w.-]+\.md)\)", (ROOT / "README.md").read_text(encoding="utf-8"))
     assert set(linked) == {path.name for path in ROOT.glob("docs/*.md")}
 
 
-def test_the_options_are_all_listed():
-    listed = {re.sub("^--(no-)?", "", name).replace("-", "_") for name in row_names("options.md")}
-    assert listed - {"dry_run", "version"} == field_names(EngineConfig, SpeculativeConfig, ServerConfig)
+def test_the_help_has_every_option_and_the_page_names_no_other(capsys):
+    with pytest.raises(SystemExit):
+        cli.serve(["--help"])
+    in_help = {name.replace("-", "_") for name in re.findall(r"--([\w-]+)", capsys.readouterr().out)}
+    assert field_names(EngineConfig, ServerConfig) <= in_help
+    listed = {name.removeprefix("--").replace("-", "_") for name in row_names("options.md")}
+    assert listed - field_names(EngineConfig, ServerConfig) == field_names(SpeculativeConfig) - {"model"}
 
 
 @pytest.mark.parametrize(

@@ -69,15 +69,19 @@ def seconds(llm, requests, num_in, num_out, repeats=1, **params):
     return min(times)
 
 
-def ceilings():
-    """The memory's bandwidth bounds a decode, and the arithmetic a prefill."""
+def build_ceilings(folder):
     source = Path(__file__).with_name("ceilings.c")
     headers = Path(nano_npu.__file__).parent / "cpu" / "csrc"
+    program = Path(folder, "ceilings")
+    flags = ["-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing", f"-I{headers}"]
+    subprocess.run(["cc", *flags, source, "-o", program, "-lm"], check=True)
+    return program
+
+
+def ceilings():
+    """The memory's bandwidth bounds a decode, and the arithmetic a prefill."""
     with tempfile.TemporaryDirectory() as folder:
-        program = Path(folder, "ceilings")
-        flags = ["-O2", "-march=native", "-fopenmp", "-fno-strict-aliasing", f"-I{headers}"]
-        subprocess.run(["cc", *flags, source, "-o", program, "-lm"], check=True)
-        figures = subprocess.check_output([program], text=True).strip()
+        figures = subprocess.check_output([build_ceilings(folder)], text=True).strip()
     info = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     names = re.findall(r"^(model name|cpu family|model|CPU part)\s*: (.*)", info, re.MULTILINE)
     print(f"Ceilings, {figures} ({', '.join(' '.join(name) for name in names)})")
