@@ -1,9 +1,10 @@
 """Chat templates: loading them, rendering them in a sandbox, and probing which messages they support."""
 
 import json
+import re
 from collections.abc import Callable
 from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
@@ -17,15 +18,19 @@ _END_MARKER = "THE_FINAL_MESSAGE_ENDS_HERE"
 
 Message = dict[str, Any]
 
+_BUILT_IN_TEMPLATES = Path(__file__).parents[1] / "models"  # each file is named after a model_type
+
 _PROBES = ("first_probe_mark", "second_probe_mark")
 _USER: Message = {"role": "user", "content": "?"}
-_ASSISTANT: Message = {"role": "assistant", "content": "!"}
 _ARGUMENTS = {"x": 1}
 _ARGUMENTS_AS_TEXT = '{"x": 1}'
 
 
 def load_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, str]:
-    """Return the chat templates by name. They have three possible locations, and the newest one wins."""
+    """Return the chat templates by name. They have three possible locations, and the newest one wins.
+
+    If the model is published without a template, return this package's template for its family, if any.
+    """
     paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
     if (folder / "chat_template.jinja").exists():
         paths["default"] = folder / "chat_template.jinja"
@@ -33,7 +38,11 @@ def load_templates(folder: Path, tokenizer_config: dict[str, Any]) -> dict[str, 
         return {name: read_text(path) for name, path in paths.items()}
 
     config = tokenizer_config | read_json_if_present(folder / "chat_template.json")
-    saved = config.get("chat_template") or []
+    saved = config.get("chat_template")
+    if not saved:
+        family = read_json_if_present(folder / "config.json").get("model_type")
+        path = _BUILT_IN_TEMPLATES / f"{family}.jinja"
+        return {"default": read_text(path)} if path in _BUILT_IN_TEMPLATES.iterdir() else {}
     if isinstance(saved, str):
         return {"default": saved}
     if isinstance(saved, dict):
@@ -119,7 +128,8 @@ class TemplateTraits:
     def __init__(self, source: str, render: Callable[[list[Message]], str]) -> None:
         self.source = source
         self._render = render
-        self._takes_parts: dict[str, bool] = {}
+        self.shows = cache(self._shows)
+        self.takes_parts = cache(self._takes_parts)
 
     def names(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
@@ -131,31 +141,32 @@ class TemplateTraits:
         It must both name the role and render its content. Some templates print any role, even one that the
         model never saw. Others name this role and print nothing.
         """
-        developer = {"role": "developer", "content": _PROBES[0]}
-        return self.names("developer") and _PROBES[0] in self._try([developer, _USER])
+        return self.names("developer") and self.shows("developer", "user")
 
-    def shows_instructions(self, first_role: str, second_role: str, *, adjacent: bool) -> bool:
-        """Whether a second system or developer message reaches the prompt, as well as the first."""
-        between = [] if adjacent else [_USER, _ASSISTANT]
-        first = {"role": first_role, "content": _PROBES[0]}
-        second = {"role": second_role, "content": _PROBES[1]}
-        return self._shows_both([first, *between, second, _USER])
+    def _shows(self, *roles: str) -> bool:
+        """Whether messages with these roles all reach the prompt, and in this order."""
+        messages = [{"role": role, "content": f"{_PROBES[0]}_{index}"} for index, role in enumerate(roles)]
+        text = self._try(messages)
+        places = [text.find(message["content"]) for message in messages]
+        return -1 not in places and places == sorted(places)
 
-    def takes_parts(self, role: str) -> bool:
+    def _takes_parts(self, role: str) -> bool:
         """Whether this role's content may be a list. A list printed as Python would escape the newline."""
-        if role not in self._takes_parts:
-            text = "\n".join(_PROBES)
-            message: Message = {"role": role, "content": [{"type": "text", "text": text}]}
-            if role in ("system", "developer"):
-                messages = [message, _USER]
-            elif role == "user":
-                messages = [message]
-            elif role == "assistant":
-                messages = [_USER, message]
-            else:
-                messages = [_USER, _calling(_PROBES[:1], self.call_style), message]
-            self._takes_parts[role] = text in self._try(messages)
-        return self._takes_parts[role]
+        text = "\n".join(_PROBES)
+        return text in self._try_message(role, [{"type": "text", "text": text}])
+
+    @cached_property
+    def result_end_tags(self) -> list[str]:
+        """The tags, such as </tool_response>, that the template writes after a tool's result."""
+        _, found, after = self._try_message("tool", _PROBES[1]).rpartition(_PROBES[1])
+        return re.findall(r"</\w+>", after) if found else []
+
+    @cached_property
+    def needs_short_ids(self) -> bool:
+        """Whether the template rejects a tool call whose id does not have nine characters."""
+        calling = _calling(_PROBES[:1], self.call_style)
+        calling["tool_calls"][0]["id"] += "_longer"
+        return not self._try([_USER, calling])
 
     @cached_property
     def call_style(self) -> CallStyle:
@@ -175,15 +186,23 @@ class TemplateTraits:
 
     @cached_property
     def takes_one_call_a_turn(self) -> bool:
-        return self._shows_calls and not self._shows_both([_USER, _calling(_PROBES, self.call_style)])
+        text = self._try([_USER, _calling(_PROBES, self.call_style)])
+        return self._shows_calls and not all(name in text for name in _PROBES)
 
     @cached_property
     def _shows_calls(self) -> bool:
         return _PROBES[0] in self._try([_USER, _calling(_PROBES[:1], self.call_style)])
 
-    def _shows_both(self, messages: list[Message]) -> bool:
-        text = self._try(messages)
-        return all(marker in text for marker in _PROBES)
+    def _try_message(self, role: str, content: Any) -> str:
+        """Like `_try`, for one message in the shortest conversation that can contain it."""
+        message = {"role": role, "content": content}
+        if role in ("system", "developer"):
+            return self._try([message, _USER])
+        if role == "user":
+            return self._try([message])
+        if role == "assistant":
+            return self._try([_USER, message])
+        return self._try([_USER, _calling(_PROBES[:1], self.call_style), message])
 
     def _try(self, messages: list[Message]) -> str:
         """Return the rendered text, or "" if the template rejects these messages."""

@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent import futures
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -60,8 +60,10 @@ class ImageLoader:
         with _LARGE_DECODES if is_large else _SMALL_DECODES:
             with _explaining_failures():
                 if image is source:  # do not change the caller's image
-                    image = PIL.ImageOps.exif_transpose(image)
-                else:
+                    image = image.copy()
+                image.load()
+                # Untidy metadata does not spoil the pixels. pillow turns them before it rewrites the tags.
+                with suppress(Exception):
                     PIL.ImageOps.exif_transpose(image, in_place=True)
                 rgb = _as_rgb(image)
             with closing(rgb):

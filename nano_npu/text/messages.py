@@ -1,8 +1,9 @@
 """Converts messages from the form that OpenAI's clients send to the form that chat templates expect."""
 
+import hashlib
 import json
 from dataclasses import dataclass, field
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from nano_npu.text.chat_templates import Message, TemplateTraits
@@ -13,6 +14,9 @@ _INSTRUCTING_ROLES = ("system", "developer")
 _UNTRUSTED_ROLES = ("user", "tool", "ipython")
 _ROLES_WITH_CONTENT = ("system", "developer", "user")
 _IMAGE_PARTS = ("image_url", "image_pil", "image")  # OpenAI's spelling, vLLM's and transformers'
+_SIZE_OPTIONS = ("min_pixels", "max_pixels", "resized_height", "resized_width")  # of one image, in Qwen's API
+_OTHER_SIDE = {"user": "assistant", "assistant": "user"}
+_SHORT_ID_LEN = 9
 
 
 @dataclass
@@ -20,18 +24,18 @@ class MessageConverter:
     """Converts one conversation for one template, and collects its images."""
 
     traits: TemplateTraits
+    masks: Masks
+    escapes: bool  # whether special tokens from users and tools stay plain text
     takes_images: bool
     images: list[Any] = field(default_factory=list)  # as they were sent, in the order of their placeholders
 
     def convert(self, sent: list[Message]) -> list[Message]:
         """Return checked copies of the messages, merged or split where the template would lose content."""
-        messages = [self._message(message) for message in sent]
-        if not self._shows_all_instructions(messages):
-            messages = _with_one_instruction(messages)
+        messages = self._place_instructions([self._message(message) for message in sent])
         has_parallel_calls = any(len(message.get("tool_calls", ())) > 1 for message in messages)
         if has_parallel_calls and self.traits.takes_one_call_a_turn:
             messages = _with_one_call_a_turn(messages)
-        return [turn for message in messages for turn in self._turns(message)]
+        return self._alternate([turn for message in messages for turn in self._turns(message)])
 
     def _message(self, sent: Message) -> Message:
         # Templates test whether a key is present, but clients send unused keys as null.
@@ -48,7 +52,28 @@ class MessageConverter:
             if not is_list_of_dicts(calls):
                 raise ValueError(f"tool_calls must be a list of dicts, not {calls!r:.80}")
             message["tool_calls"] = [self._tool_call(call) for call in calls]
+        if role == "tool" and self.traits.needs_short_ids:
+            message["tool_call_id"] = _short_id(message.get("tool_call_id"))
+        if self.escapes and role in _UNTRUSTED_ROLES:
+            self._escape(message)
         return message
+
+    def _escape(self, message: Message) -> None:
+        """Keep the special tokens in a message as plain text. Stop a tool's result from closing its tags."""
+        end_tags = [] if message["role"] == "user" else self.traits.result_end_tags
+        for key, value in message.items():
+            if isinstance(value, str):  # templates also print names and ids
+                message[key] = self.masks.hide(value, end_tags)
+        if not isinstance(message["content"], list):
+            return
+        parts: list[dict[str, str]] = []
+        for kind, run in groupby(message["content"], key=lambda part: part["type"]):
+            if kind == "text":
+                texts = self.masks.hide_in_parts([part["text"] for part in run], end_tags)
+                parts += [{"type": "text", "text": text} for text in texts]
+            else:
+                parts += run
+        message["content"] = parts
 
     def _role(self, role: Any) -> str:
         if role in _ROLES or (role == "ipython" and self.traits.names(role)):
@@ -58,24 +83,58 @@ class MessageConverter:
         # Most templates would silently drop the message.
         raise ValueError(f"a message's role must be one of {', '.join(_ROLES)}, not {role!r:.80}")
 
-    def _shows_all_instructions(self, messages: list[Message]) -> bool:
-        roles = [message["role"] for message in messages]
-        indices = [index for index, role in enumerate(roles) if role in _INSTRUCTING_ROLES]
-        if not indices:
-            return True
-        first_role = roles[indices[0]]
-        cases = set()
-        for num_earlier, index in enumerate(indices):
-            if index > 0:  # the first message of a conversation never needs to be moved
-                follows_only_instructions = index == num_earlier
-                cases.add((roles[index], follows_only_instructions))
-        return all(
-            self.traits.shows_instructions(first_role, role, adjacent=adjacent) for role, adjacent in cases
-        )
+    def _place_instructions(self, messages: list[Message]) -> list[Message]:
+        """Keep each system or developer message in its place, so that earlier turns stay in the prefix cache.
+
+        If the template would reject, drop or move such a message, it becomes a user message.
+        """
+        shows = self.traits.shows
+        leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING_ROLES, messages))
+        later = messages[len(leading) :]
+        if not all(shows(leading[0]["role"], message["role"], "user") for message in leading[1:]):
+            leading = [leading[0] | {"content": "\n\n".join(map(_text_of, leading))}]
+
+        # Some templates write the system message only if the conversation ends with a user message.
+        ending = ["user"] if messages[-1]["role"] == "user" else ["user", "assistant"]
+        for message in leading:
+            if not shows(message["role"], *ending):
+                message["role"] = "user"
+        for message in later:
+            if message["role"] in _INSTRUCTING_ROLES and not shows(
+                "user", "assistant", message["role"], "user"
+            ):
+                message.update(role="user", content=self.masks.as_aside(_text_of(message)))
+        return leading + later
+
+    def _alternate(self, messages: list[Message]) -> list[Message]:
+        """Make the user and the assistant take turns, if the template demands it. Tool calls do not count.
+
+        Two adjacent texts from one side are joined. Otherwise the other side gets a blank message.
+        """
+        turns: list[Message] = []
+        last: Message = {"role": "assistant", "content": None}  # the last message that counted as a turn
+        for message in messages:
+            role = message["role"]
+            if role in _OTHER_SIDE and "tool_calls" not in message:
+                if role == last["role"] and not self.traits.shows("user", "user"):
+                    are_texts = isinstance(last["content"], str) and isinstance(message["content"], str)
+                    if are_texts and last is turns[-1]:
+                        last["content"] += "\n\n" + message["content"]
+                        continue
+                    turns.append({"role": _OTHER_SIDE[role], "content": " "})  # some templates reject ""
+                last = message
+            turns.append(message)
+        return turns
 
     def _turns(self, message: Message) -> list[Message]:
         """Return the message, split into its text and its tool calls if the template cannot render both."""
         if "tool_calls" not in message:
+            return [message]
+        if "tool_calls" not in self.traits.source and "<tool_call>" in self.traits.source:
+            # The template asks the model for tagged tool calls, but expects past ones inside the content.
+            for call in message.pop("tool_calls"):
+                text = json.dumps(call["function"], ensure_ascii=False)
+                message["content"] = f"{_text_of(message)}\n<tool_call>\n{text}\n</tool_call>".lstrip()
             return [message]
         empty = self.traits.call_style.empty_content
         if not message["content"]:
@@ -108,7 +167,13 @@ class MessageConverter:
         if kind in _IMAGE_PARTS:
             source = part.get(kind, part)  # transformers also puts "url" in the part itself
             if isinstance(source, dict):
+                part = part | source
                 source = source.get("url")
+            for option in _SIZE_OPTIONS:
+                if part.get(option) is not None:
+                    raise ValueError(
+                        f"an image's own {option} is not supported; scale the image before sending"
+                    )
             self.images.append(source)
             return {"type": "image"}
         if kind in ("video", "video_url"):
@@ -126,49 +191,37 @@ class MessageConverter:
         except (TypeError, ValueError, RecursionError):
             as_dict = None
         if not isinstance(as_dict, dict):
-            raise ValueError(f"the arguments of a tool call must be a JSON object, not {given!r:.80}")
+            # The client resends this tool call with every turn, so an error would end the conversation.
+            as_text = str(given)
+            as_dict = {"invalid_arguments": as_text}
         arguments = as_text if self.traits.call_style.arguments_as_text else as_dict
-        return {"type": "function", **call, "function": {**function, "arguments": arguments}}
+        if self.traits.needs_short_ids:
+            call = call | {"id": _short_id(call.get("id"))}
+        # Some templates print this dict, and models expect the name first.
+        function = {"name": function["name"], **function, "arguments": arguments}
+        return {"type": "function", **call, "function": function}
 
 
 def is_list_of_dicts(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, dict) for item in value)
 
 
-def mask_typed_tokens(message: Message, masks: Masks) -> None:
-    """Hide the special tokens in a converted message, if it comes from a user or a tool."""
-    if message["role"] not in _UNTRUSTED_ROLES:
-        return
-    for key, value in message.items():
-        if isinstance(value, str):  # templates also print names and ids
-            message[key] = masks.hide(value)
-    if not isinstance(message["content"], list):
-        return
-    parts: list[dict[str, str]] = []
-    for kind, run in groupby(message["content"], key=lambda part: part["type"]):
-        if kind == "text":
-            texts = masks.hide_in_parts([part["text"] for part in run])
-            parts += [{"type": "text", "text": text} for text in texts]
-        else:
-            parts += run
-    message["content"] = parts
+def _short_id(call_id: Any) -> str:
+    """Return nine letters or digits for a tool call's id. The same id gives the same result in every turn."""
+    text = ascii(call_id).strip("'")
+    if len(text) == _SHORT_ID_LEN and text.isalnum():
+        return text
+    return hashlib.sha256(text.encode()).hexdigest()[:_SHORT_ID_LEN]
 
 
-def _with_one_instruction(messages: list[Message]) -> list[Message]:
-    """Merge the system and developer messages into one, at the start of the conversation."""
-    instructions = [message for message in messages if message["role"] in _INSTRUCTING_ROLES]
-    others = [message for message in messages if message["role"] not in _INSTRUCTING_ROLES]
-    texts = []
-    for message in instructions:
-        content = message["content"]
-        if not isinstance(content, str):
-            if any(part["type"] == "image" for part in content):
-                raise ValueError(
-                    "this chat template takes one system message; put the images in a user message"
-                )
-            content = "\n".join(part["text"] for part in content)
-        texts.append(content)
-    return [instructions[0] | {"content": "\n\n".join(texts)}, *others]
+def _text_of(message: Message) -> str:
+    """Return a message's content as one string."""
+    content = message["content"]
+    if isinstance(content, str):
+        return content
+    if any(part["type"] == "image" for part in content):
+        raise ValueError(f"the chat template has no place for an image in this {message['role']} message")
+    return "\n".join(part["text"] for part in content)
 
 
 def _with_one_call_a_turn(messages: list[Message]) -> list[Message]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nano_npu.request import Logprob, Logprobs, SamplingParams, Update
+from nano_npu.text.grammars import END_THINK, THINK
 from nano_npu.text.tokenizer import Tokenizer
 
 
@@ -34,6 +35,15 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     num_cached_tokens: int = 0
     finished: bool = True
+
+
+@dataclass(kw_only=True)
+class ChatParams(SamplingParams):
+    """The parameters of a chat's reply, with what its `Detokenizer` must know about the prompt's end."""
+
+    begins_message: bool = True  # False if the reply continues the final message
+    may_think: bool = False  # whether the reply may open with <think>; stop strings do not end reasoning
+    thinking: bool = False  # whether the prompt ends inside <think>
 
 
 class Completion:
@@ -151,17 +161,36 @@ class Detokenizer:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")  # keeps an unfinished character
         self._held = ""  # text that may be the start of a stop string
 
+        self._drops_space = False
+        self._reply: str | None = None  # the text so far, if it may begin with reasoning
+        if isinstance(params, ChatParams):
+            self._drops_space = params.begins_message and tokenizer.drops_first_space
+            if params.may_think:
+                self._reply = THINK if params.thinking else ""
+
     def add(self, token_id: int, may_stop: bool) -> str:
         """Add a token, and return the new text that is safe to show."""
         if token_id in self.skipped_ids:
             return ""
-        text = self._held + self._utf8.decode(self.tokenizer.token_bytes(token_id))
+        new_text = self._utf8.decode(self.tokenizer.token_bytes(token_id))
+        if self._drops_space:
+            new_text = new_text.removeprefix(" ")
+            self._drops_space = False
         if not self.stop_strings:
-            return text
+            return new_text
+
+        text = self._held + new_text
+        answer_start = 0  # in `text`; negative if the answer began earlier
+        if self._reply is not None:
+            self._reply += new_text
+            answer_start = len(text) - len(_answer_of(self._reply))
 
         matches = []
         for stop in self.stop_strings:
-            start = text.find(stop, max(0, len(self._held) - len(stop) + 1))  # must end in the new text
+            earliest = max(0, len(self._held) - len(stop) + 1)  # a match must end in the new text
+            if END_THINK not in stop:  # such a stop string is meant to end the reasoning
+                earliest = max(earliest, answer_start)
+            start = text.find(stop, earliest)
             if start >= 0:
                 matches.append((start + len(stop), start, stop))
         if may_stop and matches:
@@ -178,3 +207,11 @@ class Detokenizer:
     def flush(self) -> str:
         """Return the buffered text, when the output ends without a stop string."""
         return self._held + self._utf8.decode(b"", final=True)
+
+
+def _answer_of(reply: str) -> str:
+    """Return the part of an unfinished reply that is known to come after any reasoning."""
+    text = reply.lstrip()
+    if THINK.startswith(text[: len(THINK)]):
+        return text.partition(END_THINK)[2].lstrip()
+    return reply

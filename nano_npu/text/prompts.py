@@ -8,7 +8,7 @@ from nano_npu.model_config import ModelConfig
 from nano_npu.request import Prompt, SamplingParams, as_token_ids
 from nano_npu.text.chat_templates import Message, TemplateTraits
 from nano_npu.text.grammars import check_can_constrain, to_grammar
-from nano_npu.text.messages import MessageConverter, is_list_of_dicts, mask_typed_tokens
+from nano_npu.text.messages import MessageConverter, is_list_of_dicts
 from nano_npu.text.special_tokens import Masks, Span, SpecialTokens
 from nano_npu.text.tokenizer import Tokenizer
 
@@ -132,14 +132,12 @@ class PromptBuilder:
                 turns, tools or None, chat_template=source, **options | variables
             )
 
-        converter = MessageConverter(TemplateTraits(source, render), self.takes_images)
+        masks = Masks(self.special_tokens, self.max_model_len)
+        traits = TemplateTraits(source, render)
+        converter = MessageConverter(traits, masks, self.escape_special_tokens, self.takes_images)
         messages = converter.convert(messages)
         self._check_images(converter.images)
 
-        masks = Masks(self.special_tokens, self.max_model_len)
-        if self.escape_special_tokens:
-            for message in messages:
-                mask_typed_tokens(message, masks)
         rendered = render(
             messages,
             add_generation_prompt=add_generation_prompt,

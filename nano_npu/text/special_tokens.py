@@ -18,7 +18,7 @@ from nano_npu.text.tokenizer import Tokenizer
 
 Span = tuple[int, int]  # a start and an end in a text
 
-_PIPE_TOKEN = re.compile("<[|\uff5c].+[|\uff5c]>")  # like <|user|>, with ASCII or full-width pipes
+_TAG = re.compile(r"[<\[\uff5c].+[>\]\uff5c]")  # like </tool_response>, [INST], or text in full-width pipes
 
 
 class SpecialTokens:
@@ -27,11 +27,11 @@ class SpecialTokens:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
         templates = "".join(tokenizer.templates.values())
-        # Some tokenizers do not flag the tokens that open their turns as special.
+        # Some tokenizers do not flag as special the tags around turns, reasoning and tool results.
         texts = [
             token.content
             for token in tokenizer.added.values()
-            if token.special or (_PIPE_TOKEN.fullmatch(token.content) and token.content in templates)
+            if token.special or (_TAG.fullmatch(token.content) and token.content in templates)
         ]
         self.pattern = re.compile(_any_of(texts) or "(?!)")  # "(?!)" matches nothing
         secret = secrets.token_hex(8)
@@ -88,19 +88,39 @@ class Masks:
         self.max_model_len = max_model_len
         self._edge = str(secrets.randbits(64))  # on both sides of a token's index
         self._typed: list[str] = []
+        self._aside_tags = (f"<tool_response>_{self._edge}_", f"_{self._edge}_</tool_response>")
 
-    def hide(self, text: str) -> str:
-        return self.pattern.sub(self._mask, text)
+    def hide(self, text: str, end_tags: Sequence[str]) -> str:
+        """Mask the special tokens in `text`, and escape the `end_tags` that could close its wrapper.
 
-    def hide_in_parts(self, texts: list[str]) -> list[str]:
+        Some wrappers are plain text to the tokenizer, so only a change of the text can tell a typed tag from
+        the template's. A backslash before the slash does that, and has no effect inside a JSON string.
+        """
+        text = self.pattern.sub(self._mask, text)
+        for tag in end_tags:
+            text = text.replace(tag, tag.replace("/", "\\/"))
+        return text
+
+    def hide_in_parts(self, texts: list[str], end_tags: Sequence[str]) -> list[str]:
         """Like `hide`, for parts that a template may trim and join. One token may span several parts."""
-        texts = [self.hide(text) for text in texts]
-        if self.pattern.search("".join(texts)) or self.pattern.search("".join(map(str.strip, texts))):
-            return [self.hide("".join(texts))]
+        texts = [self.hide(text, end_tags) for text in texts]
+        for joined in ("".join(texts), "".join(map(str.strip, texts))):
+            if self.hide(joined, end_tags) != joined:
+                return [self.hide("".join(texts), end_tags)]
         return texts
+
+    def as_aside(self, text: str) -> str:
+        """Mark a user message's text as no new question. `restore` removes the marks.
+
+        At a new question, templates drop the earlier reasoning, which would also cost the prefix cache. They
+        make an exception for a user message that is wrapped in <tool_response>.
+        """
+        return text.join(self._aside_tags)
 
     def restore(self, rendered: str) -> tuple[str, list[Span]]:
         """Return the rendered text with the typed tokens restored, and their spans."""
+        for tag in self._aside_tags:
+            rendered = rendered.replace(tag, "")
         pieces = re.split(rf"{self._edge}(\d+?){self._edge}", rendered)  # text, index, text, ...
         spans = []
         position = 0

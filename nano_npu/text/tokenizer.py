@@ -41,9 +41,12 @@ class Tokenizer:
         self.chat_template: str | None = self.templates.get("default")
         self.added = self.backend.get_added_tokens_decoder() if self.backend else {}
         self.special_ids = frozenset(token_id for token_id, token in self.added.items() if token.special)
+        self.drops_first_space = False
         self._decoder_json = ""  # the library shows a decoder's steps only in its saved form
         if self.backend and self.backend.decoder:
             self._decoder_json = self.backend.decoder.__getstate__().decode()
+            # SentencePiece marks a text's first word with a space, and its decoder drops that space.
+            self.drops_first_space = self.backend.decoder.decode(["▁a"]) == "a"
 
         # The same attributes as transformers' tokenizers have, for users' scripts.
         self.bos_token = self.named_tokens.get("bos_token")
@@ -206,17 +209,21 @@ def load_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer |
         backend = tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
         backend.no_truncation()  # both may have been saved from training
         backend.no_padding()
-        _add_missing_tokens(backend, folder, config)
-        return backend
-    if (folder / "vocab.json").exists():
+    elif (folder / "vocab.json").exists():
         backend = _byte_level_bpe(folder, config)
-        _add_missing_tokens(backend, folder, config)
-        bos = find_named_tokens(config).get("bos_token")
-        if bos and config.get("add_bos_token"):
-            token = {"id": "bos", "ids": [backend.token_to_id(bos)], "tokens": [bos]}
-            backend.post_processor = processors.TemplateProcessing("bos $A", special_tokens=[token])
-        return backend
-    return None
+    else:
+        return None
+    _add_missing_tokens(backend, folder, config)
+
+    # add_bos_token overrides tokenizer.json, as in transformers 4, for which such folders were made.
+    if bos := find_named_tokens(config).get("bos_token"):
+        bos_ids = [backend.token_to_id(bos)]
+        adds_bos = backend.encode("").ids[:1] == bos_ids
+        if config.get("add_bos_token") is (not adds_bos):
+            token = {"id": "bos", "ids": bos_ids, "tokens": [bos]}
+            pieces = "$A" if adds_bos else "bos $A"
+            backend.post_processor = processors.TemplateProcessing(pieces, special_tokens=[token])
+    return backend
 
 
 def _add_missing_tokens(backend: tokenizers.Tokenizer, folder: Path, config: dict[str, Any]) -> None:

@@ -5,18 +5,23 @@ import json
 import pytest
 
 from nano_npu.model_config import ModelConfig
+from nano_npu.request import Logprob, Update
 from nano_npu.server.config import ServerConfig
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.parsers import BARE, FORMATS, Parser
-from nano_npu.server.protocol import ChatBody, parse
+from nano_npu.server.protocol import ChatBody, CompletionBody, parse
+from nano_npu.server.routes import completions
 from nano_npu.server.routes.chat import make_job
+from nano_npu.text.outputs import Completion
 from nano_npu.text.prompts import PromptBuilder
 from tests.support import tiny
 from tests.support.replies import allows, read
+from tests.support.sentencepiece import write_sentencepiece
 
 HERMES, XML, GLM, DEEPSEEK, DSML = map(
     FORMATS.get, ["hermes", "qwen3_xml", "glm45", "deepseek_v31", "deepseek_v32"]
 )
+MISTRAL = FORMATS["mistral"]
 TYPES = {"city": "string", "zip": "string", "days": "integer", "exact": "boolean", "more": "object"}
 SCHEMAS = {"weather": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "now": {}}
 ARGUMENTS = {
@@ -73,6 +78,16 @@ def test_reasoning(text, opened, reasoning, content):
         (BARE, '[{"name":"now","arguments":{}},{"name":"now","arguments":{}}]', "", ["now", "now"]),
         (BARE, '[{"name":"now","arguments":{}},{"na', ',{"na', ["now"]),
         (BARE, '{"name": "Ada"}', None, []),
+        (
+            MISTRAL,
+            'So [TOOL_CALLS] [{"name":"now","arguments":{},"id":"a"}, {"name":"now"}]',
+            "So",
+            2 * ["now"],
+        ),
+        (MISTRAL, "[TOOL_CALLS]now[ARGS]{}[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}", "", 2 * ["now"]),
+        (MISTRAL, '[TOOL_CALLS]now[ARGS]{"a[TOOL_CALLS]now{}', '[TOOL_CALLS]now[ARGS]{"a', ["now"]),
+        (MISTRAL, "[TOOL_CALLS] is a tag, and {} is not", None, []),
+        (DSML, f'{DSML.start}now">\n{{}}\n{DSML.end}', "", ["now"]),
         (BARE, " [1] is a list", None, []),
         (None, NOW, None, []),
     ],
@@ -277,3 +292,32 @@ def test_deepseeks_string_flag_chooses_between_a_number_and_a_string(types, is_s
     text = f'{form.start}f">{form.key_start}x" string="{is_string}">12{form.value_end}{form.end}'
     parser = Parser(call_format=form, schemas={"f": {"properties": {"x": {"type": types}}}})
     assert read(text, parser) == ("", "", [("f", {"x": value})])
+
+
+@pytest.mark.parametrize(("is_string", "value"), [("false", 1), ("true", "1")])
+def test_deepseeks_string_flag_chooses_among_listed_values(is_string, value):
+    text = f'{DSML.start}f">{DSML.key_start}x" string="{is_string}">1{DSML.value_end}{DSML.end}'
+    parser = Parser(call_format=DSML, schemas={"f": {"properties": {"x": {"enum": ["1", 1]}}}})
+    assert read(text, parser) == ("", "", [("f", {"x": value})])
+
+
+def test_mistrals_grammar_allows_both_spellings(tmp_path):
+    (tiny.copy(tiny.build("llama"), tmp_path) / "chat_template.jinja").write_text("{# [TOOL_CALLS] #}Hi")
+    jobs = JobMaker(PromptBuilder(ModelConfig(tmp_path), 64), ServerConfig())
+    grammar = chat_job(jobs, HI, tool_choice="required").params.structured_outputs["grammar"]
+    assert allows(grammar, '[TOOL_CALLS] [{"name": "weather", "arguments": {"days": 3}}]')
+    assert allows(grammar, '[TOOL_CALLS]weather[ARGS]{"days": 3}')
+    assert not allows(grammar, 2 * "[TOOL_CALLS]now[ARGS]{}")
+
+
+def test_an_echos_offsets_skip_the_spaces_that_sentencepiece_adds(tmp_path):
+    write_sentencepiece(tiny.copy(tiny.build("llama"), tmp_path))
+    jobs = JobMaker(PromptBuilder(ModelConfig(tmp_path), 64), ServerConfig())
+    body = {"prompt": "ab a</s>ab b", "echo": True, "logprobs": 0, "max_tokens": 0}
+    job = completions.make_job(jobs, parse(CompletionBody, json.dumps(body).encode()))
+    ids = job.prompts[0].token_ids
+    completion = Completion(jobs.tokenizer, job.params, ids)
+    completion.feed(Update(0, [5], [{5: Logprob(-1.0, 1)}], "length", prompt_logprobs=[None] * len(ids)))
+    table = completions.TextChoice(0, completion, job).chunk("")["logprobs"]
+    assert table["tokens"] == [" ab", " a", "</s>", " ab", " ", "b"]
+    assert table["text_offset"] == [0, 2, 4, 8, 10, 11]

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -196,3 +197,15 @@ def test_bad_downloads(site, monkeypatch, path, message):
         monkeypatch.setattr(images, "MAX_DOWNLOAD_SECONDS", 0.5)
     with pytest.raises(ValueError, match=message):
         load_image(site.url + path, ["127.0.0.1"])
+
+
+# A sound orientation, then a resolution that is text where a fraction belongs.
+UNTIDY_TAGS = b"II*\0" + struct.pack("<IHHHIIHHI4sI", 8, 2, 274, 3, 1, 6, 282, 2, 3, b"72", 0)
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP"])
+@pytest.mark.parametrize(("tags", "size"), [(b"not EXIF at all", (64, 32)), (UNTIDY_TAGS, (32, 64))])
+def test_untidy_metadata_beside_sound_pixels(kind, tags, size):
+    data = encoded(Image.new("RGB", (64, 32)), kind, exif=b"Exif\0\0" + tags, dpi=(72, 72))
+    for source in (data, Image.open(io.BytesIO(data))):
+        assert load_image(source).size == size

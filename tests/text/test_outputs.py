@@ -5,8 +5,9 @@ import random
 import pytest
 
 from nano_npu.request import Logprob, SamplingParams, Update
-from nano_npu.text.outputs import Completion
+from nano_npu.text.outputs import ChatParams, Completion
 from nano_npu.text.tokenizer import Tokenizer
+from tests.support.sentencepiece import write_sentencepiece
 
 
 @pytest.fixture(scope="module")
@@ -14,9 +15,9 @@ def tokenizer(smollm):
     return Tokenizer(smollm)
 
 
-def stream(tokenizer, ids, run=1, reason="length", **params):
+def stream(tokenizer, ids, run=1, reason="length", kind=SamplingParams, **params):
     """Feed `ids` in runs, as speculation delivers them. Returns the completion and the pieces of text."""
-    completion = Completion(tokenizer, SamplingParams(max_tokens=None, logprobs=0, **params), [1])
+    completion = Completion(tokenizer, kind(max_tokens=None, logprobs=0, **params), [1])
     pieces = []
     for start in range(0, len(ids), run):
         tokens = ids[start : start + run]
@@ -87,3 +88,30 @@ def test_a_stop_token_is_kept_but_not_shown(tokenizer, include, text):
         tokenizer, ids, 2, "stop", stop_token_ids=ids[1:], include_stop_str_in_output=include
     )
     assert (completion.text, completion.token_ids, completion.stop_reason) == (text, ids, ids[1])
+
+
+@pytest.mark.parametrize(
+    ("thinking", "stop", "kept", "rest"),
+    [
+        (True, "Q:", "A Q: is easy.</think>42 ", "Q: more"),
+        (True, "\n", "One\ntwo\n</think>\n\n42", "\nmore"),
+        (False, "\n", "\n<think>\nOne\n</think>\n\n42", "\nmore"),
+        (False, "Q:", "42 <think> ", "Q: more"),
+        (False, "<end>", "", "<end> more"),
+        (True, "</think>", "So.", "</think>42"),
+    ],
+)
+def test_a_stop_string_ends_a_chats_answer_and_not_its_reasoning(tokenizer, thinking, stop, kept, rest):
+    ids = tokenizer.encode(kept + rest)
+    completion, _ = stream(tokenizer, ids, kind=ChatParams, may_think=True, thinking=thinking, stop=stop)
+    assert (completion.text, completion.stop_reason) == (kept, stop)
+
+
+def test_only_a_new_message_drops_the_space_before_its_first_word(tokenizer, tmp_path):
+    write_sentencepiece(tmp_path)
+    pieces = Tokenizer(tmp_path)
+    ids = pieces.encode("ab ab")
+    assert stream(pieces, ids, kind=ChatParams)[0].text == pieces.backend.decode(ids) == "ab ab"
+    assert stream(pieces, ids, kind=ChatParams, begins_message=False)[0].text == " ab ab"
+    assert stream(pieces, ids)[0].text == " ab ab"
+    assert stream(tokenizer, tokenizer.encode(" ab"), kind=ChatParams)[0].text == " ab"

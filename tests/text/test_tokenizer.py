@@ -1,5 +1,6 @@
 """Tokenizers, against transformers."""
 
+import json
 import random
 
 import pytest
@@ -113,3 +114,16 @@ def test_numbers_as_other_tools_write_them(tmp_path):
     tiny.write_json(tmp_path / "generation_config.json", {"temperature": "n/a"})
     with pytest.raises(ValueError, match=r"generation_config\.json: temperature must be a number"):
         _ = ModelConfig(tmp_path).sampling_defaults
+
+
+@pytest.mark.parametrize("saved", ["$A", "<s> $A"])
+@pytest.mark.parametrize("add_bos_token", [True, False, None])
+def test_add_bos_token_overrides_tokenizer_json(tmp_path, saved, add_bos_token):
+    write_sentencepiece(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(tmp_path / "tokenizer.json"))
+    backend.post_processor = tokenizers.processors.TemplateProcessing(saved, special_tokens=[("<s>", 0)])
+    backend.save(str(tmp_path / "tokenizer.json"))
+    config = {"bos_token": {"content": "<s>"}, "add_bos_token": add_bos_token}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    adds_bos = "<s>" in saved if add_bos_token is None else add_bos_token
+    assert Tokenizer(tmp_path).encode("ab") == [0] * adds_bos + [backend.token_to_id("▁ab")]

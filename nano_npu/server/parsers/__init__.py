@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from nano_npu.server.parsers.calls import CallFormat, Schemas, ToolCall
-from nano_npu.server.parsers.json_calls import BARE, DeepSeekV3, DeepSeekV31, Hermes
+from nano_npu.server.parsers.json_calls import BARE, DeepSeekV3, DeepSeekV31, Hermes, Mistral
 from nano_npu.server.parsers.source import Reader, Source
 from nano_npu.server.parsers.tagged_calls import DeepSeekV32, Glm, QwenXml
 from nano_npu.text.grammars import END_THINK, THINK
@@ -21,6 +21,7 @@ FORMATS: dict[str, CallFormat] = {
     "deepseek_v32": DeepSeekV32(),
     "deepseek_v3": DeepSeekV3(),
     "deepseek_v31": DeepSeekV31(),
+    "mistral": Mistral(),
     "llama3_json": BARE,
 }
 

@@ -1,4 +1,4 @@
-"""The tool call formats whose arguments are one JSON object: Hermes, bare JSON, and DeepSeek V3 and V3.1."""
+"""The tool call formats whose arguments are one JSON object: Hermes, bare JSON, Mistral and DeepSeek V3."""
 
 from typing import Any
 
@@ -102,6 +102,52 @@ class Bare(CallFormat):
 
 
 BARE = Bare()
+
+
+class Mistral(CallFormat):
+    """`[TOOL_CALLS][{"name": "f", "arguments": {"x": 1}}]`
+
+    Newer models write `[TOOL_CALLS]f[ARGS]{"x": 1}`.
+    """
+
+    start = "[TOOL_CALLS]"
+    signs = (start,)
+    end = ""
+    arguments_start = "[ARGS]"
+
+    def read(self, source: Source, schemas: Schemas) -> Reader[list[ToolCall]]:
+        yield from source.expect(self.start)
+        after_start = source.position
+        try:
+            is_list = yield from source.accept("[")
+            calls = [(yield from self._read_one(source, schemas))]
+            while is_list and (yield from source.accept(",", "]")) == ",":
+                calls.append((yield from self._read_one(source, schemas)))
+        except ValueError:
+            source.position = after_start  # an unclosed string may have run into the next tool call
+            raise
+        return calls
+
+    def _read_one(self, source: Source, schemas: Schemas) -> Reader[ToolCall]:
+        head, _ = yield from source.until("{", self.start)
+        value = load_json((yield from source.json()))
+        name = head.partition("[")[0].strip()  # [CALL_ID] and an id may follow the name
+        if not name:
+            return _as_call(value)
+        if name not in schemas and self.arguments_start not in head:
+            raise ValueError("text that only looks like a call")
+        return make_call(name, value)
+
+    def grammar(self, name: str, schema: Schema, strict: bool) -> str:
+        newer_spelling = f"{literal(name + self.arguments_start)} arguments"
+        return _object_grammar(name, schema, ("arguments",), lead=f"{newer_spelling} |")
+
+    def rules(self, grammars: list[str], several: bool) -> str:
+        """Allow both spellings, so that each model can use the one that it has learnt."""
+        calls = 'call | / ?\\[/ call "]"'
+        if several:
+            calls = f'call ({literal(self.start)} call)* | / ?\\[/ call ({_COMMA} call)* "]"'
+        return f"calls: {calls}\n{one_of('call', grammars)}"
 
 
 class DeepSeekV31(CallFormat):

@@ -65,6 +65,7 @@ class TaggedFormat(CallFormat):
             if not is_string:
                 if self.has_string_flag:  # the tag says "not a string", so 12 is a number if one is allowed
                     parameter.takes_any_string = False
+                    parameter.listed_strings.clear()
                 with suppress(ValueError):
                     arguments[key] = yield from self._read_json(source, parameter)
                     continue
@@ -330,7 +331,11 @@ class DeepSeekV32(TaggedFormat):
         yield from source.expect(self.start)
         name = yield from self.read_word(source, '"')
         yield from source.expect(">")
-        arguments = yield from self.read_arguments(source, schemas.get(name, {}))
+        arguments: Any
+        if (yield from source.peek("{")):  # the model sometimes writes the arguments as JSON
+            arguments = yield from source.json()
+        else:
+            arguments = yield from self.read_arguments(source, schemas.get(name, {}))
         yield from source.expect(self.end)  # without this tag, the arguments may be incomplete
         return [make_call(name, arguments)]
 

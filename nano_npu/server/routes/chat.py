@@ -13,7 +13,7 @@ from nano_npu.server.protocol import ChatBody
 from nano_npu.server.replies import Choice, ChoicesReply, json_logprob
 from nano_npu.server.service import Service, route
 from nano_npu.server.transport import Json
-from nano_npu.text.outputs import Completion
+from nano_npu.text.outputs import ChatParams, Completion
 
 _PROMPT_KEYS = ("prompt_logprobs", "prompt_token_ids")
 _FINISH_KEYS = ("finish_reason", "stop_reason")
@@ -31,6 +31,12 @@ def make_job(jobs: JobMaker, body: ChatBody) -> Job:
     params = jobs.sampling_params(body, num_prompts=1, max_tokens=body.max_tokens, logprobs=logprobs)
 
     chat, parser = jobs.conversations.prepare(body, params)
+    params = ChatParams(
+        **vars(params),
+        begins_message=not body.continue_final_message,
+        may_think=parser.may_think,
+        thinking=parser.thinking,
+    )
     return jobs.make(body, [chat], params)._replace(parser=parser)
 
 

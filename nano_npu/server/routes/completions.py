@@ -95,7 +95,13 @@ class TextChoice(Choice):
             table["top_logprobs"].append(top_logprobs)
             table["text_offset"].append(self.text_offset)
             if token not in hidden:
-                self.text_offset += len(self.utf8.decode(self.tokenizer.token_bytes(token)))
+                self._advance(self.utf8.decode(self.tokenizer.token_bytes(token)))
+
+    def _advance(self, piece: str) -> None:
+        """Move `text_offset` past a token's text, without a space that the tokenizer added to the prompt."""
+        if self.text_offset < len(self.echo) and not self.echo.startswith(piece, self.text_offset):
+            piece = piece.removeprefix(" ")
+        self.text_offset += len(piece)
 
 
 class TextReply(ChoicesReply):
