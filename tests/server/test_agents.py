@@ -12,6 +12,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from PIL import Image
 
+from nano_npu.server.routes.responses_input import ResponsesBody
 from tests.support import tiny
 from tests.support.serving import serve
 
@@ -168,6 +169,95 @@ def test_a_format_and_a_tool_choice_bind_a_random_model(server):
         assert isinstance(call.parsed_arguments, Receipt)
 
 
+PATCH = {
+    "type": "custom",
+    "name": "apply_patch",
+    "description": "Edit files.",
+    "format": {"type": "grammar", "syntax": "lark", "definition": 'start: "*** Begin Patch" /.+/s'},
+}
+DOCK = {
+    "type": "namespace",
+    "name": "mcp__dock",
+    "description": "The dock.",
+    "tools": [SHIP | {"strict": False}],
+}
+CODEX = {
+    "instructions": "Be brief.",
+    "tools": [SHIP | {"strict": False}, PATCH, DOCK, {"type": "web_search", "external_web_access": False}],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "reasoning": None,
+    "store": False,
+    "include": ["reasoning.encrypted_content"],
+    "prompt_cache_key": "session",
+    "client_metadata": {"x-codex-installation-id": "1"},
+}
+
+
+def calling(name, **arguments):
+    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
+
+
+def test_codexs_tools_are_called_by_their_own_names_and_come_back(server):
+    patch = '*** Begin Patch\n+"é"'
+    say = calling("mcp__dock__ship", count=1) + calling("ship", count=2) + calling("apply_patch", input=patch)
+    events = raw_events(server, "/v1/responses", say, input=HI, **CODEX)
+    pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)
+    calls = [event["item"] for event in events if event["type"] == "response.output_item.done"]
+    assert [(call["type"], call.get("namespace"), call["name"]) for call in calls] == [
+        ("function_call", "mcp__dock", "ship"),
+        ("function_call", None, "ship"),
+        ("custom_tool_call", None, "apply_patch"),
+    ]
+    assert calls[2]["input"] == patch
+
+    results = [
+        {"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "Ok"} for call in calls
+    ]
+    *_, last = raw_events(server, "/v1/responses", "Done", input=[*HI, *calls, *results], **CODEX)
+    history = say.replace("\\u00e9", "é")
+    prompt = (
+        f"ship apply_patch mcp__dock__ship system: Be brief.;user: Hi;assistant: {history};" + "tool: Ok;" * 3
+    )
+    assert last["response"]["usage"]["input_tokens"] == len(prompt.encode())
+    assert server.log.count("leaves web_search out") == 1
+
+
+def test_the_model_reads_a_namespaces_description_and_a_custom_tools_grammar():
+    patch, ship = (tool.function for tool in ResponsesBody(input="Hi", tools=[PATCH, DOCK]).for_chat().tools)
+    assert PATCH["description"] in patch.description and PATCH["format"]["definition"] in patch.description
+    assert (patch.parameters["required"], ship.description) == (["input"], "The dock.")
+
+
+def test_a_custom_tool_can_be_forced_and_wrong_arguments_reach_the_client(server):
+    def call(say, **fields):
+        fields |= {"tools": [PATCH, SHIP | {"strict": False}], "reasoning": {"effort": "none"}}
+        return server.client.responses.create(input="Hi", **fields, **saying(say)).output[-1]
+
+    named = {"type": "custom", "name": "apply_patch"}
+    assert call('{"name":"apply_patch","arguments":{"input":"a"}}', tool_choice=named).input == "a"
+    assert json.loads(call(calling("apply_patch", patch=1)).input) == {"patch": 1}
+
+
+# The required keys of `ResponseResource`, in the OpenResponses specification.
+OPEN_RESPONSES_KEYS = """
+    id object created_at completed_at status incomplete_details model previous_response_id instructions output
+    error tools tool_choice truncation parallel_tool_calls text top_p presence_penalty frequency_penalty
+    top_logprobs temperature reasoning usage max_output_tokens max_tool_calls store background service_tier
+    metadata safety_identifier prompt_cache_key
+"""
+
+
+def test_a_response_has_the_keys_of_open_responses(server):
+    body = {"input": "Hi", "vllm_xargs": {"say": "Hello"}}
+    response = server.http.post("/v1/responses", json=body).json()
+    assert response.keys() == set(OPEN_RESPONSES_KEYS.split())
+    assert response["completed_at"] >= response["created_at"]
+    assert response["reasoning"].keys() == {"effort", "summary"}
+    assert response["output"][0]["content"][0].keys() == {"type", "text", "annotations", "logprobs"}
+    assert server.http.post("/v1/responses", json=body | {"stream": True}).text.endswith("data: [DONE]\n\n")
+
+
 def test_a_silent_model_gives_an_empty_message(server):
     assert summary(server.client.responses.create(input="Hi", **saying(THOUGHT))) == ["Hm.", ""]
 
@@ -185,7 +275,9 @@ BAD_RESPONSES = [
     ({"conversation": "conv_1"}, "stores nothing"),
     ({"background": True}, "stores nothing"),
     ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "stores nothing"),
-    ({"tools": [{"type": "web_search"}]}, "'web_search' are not supported"),
+    ({"tools": [{"type": "web_search"}], "tool_choice": "required"}, "tool_choice"),
+    ({"tools": [{"type": "funtion", "name": "ship"}]}, "tools.0.type: .*'funtion'"),
+    ({"tools": [{"type": "local_shell"}]}, "local_shell"),
     ({"tool_choice": {"type": "file_search"}}, "tool_choice"),
     ({"tools": [{"type": "function"}]}, "tools.0.name is required"),
     ({"input": None}, "input is required"),
