@@ -1,14 +1,17 @@
 """The commands, `serve` and `bench`. Each takes its arguments and returns the exit status."""
 
 import argparse
+import io
 import os
 import signal
 import sys
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import nano_npu
 from nano_npu.cli import flags
-from nano_npu.cli.flags import Parser
+from nano_npu.cli.flags import STRAY_VALUE, Parser
+from nano_npu.cli.nodes import exit_with_torchrun, run_node
 from nano_npu.config import EngineConfig, EngineError
 from nano_npu.server.config import ServerConfig
 
@@ -49,9 +52,14 @@ def _run(command: Callable[[Sequence[str]], int], argv: Sequence[str]) -> int:
 def _serve(argv: Sequence[str]) -> int:
     args = _parse_serve_flags(argv)
     engine_options, server_options = flags.serve_options(args)
+    nodes = engine_options.pop("nodes", None)
     config = EngineConfig.from_options(**engine_options)
+    if nodes and config.tp_size % nodes.size:
+        raise ValueError(
+            f"{nodes.size} nodes must divide tp_size={config.tp_size}, which counts all the devices"
+        )
     server_options.setdefault("served_model_name", [config.model])
-    server_options.setdefault("api_key", os.getenv("NANO_NPU_API_KEY"))
+    server_options.setdefault("api_key", os.getenv("NANO_NPU_API_KEY", os.getenv("VLLM_API_KEY")))
     server = ServerConfig(**server_options)
 
     # These imports come late, so that --help and a bad flag are answered at once.
@@ -60,9 +68,26 @@ def _serve(argv: Sequence[str]) -> int:
 
         return dry_run(config, args.device_memory)
 
+    if sys.stderr is sys.__stderr__:  # unless the caller has redirected it
+        sys.stderr = io.TextIOWrapper(_Log(2, "w", closefd=False), errors="replace", write_through=True)
+    if nodes:
+        return run_node(nodes, config.tp_size, argv)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        exit_with_torchrun()
+
     from nano_npu.server.launch import run_server
 
     return run_server(config, server)
+
+
+class _Log(io.FileIO):
+    """A file that drops what it cannot write. A progress bar on a full disk must not stop the server."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 def _parser(command: str, description: str) -> Parser:
@@ -83,6 +108,6 @@ def _parse_serve_flags(argv: Sequence[str]) -> argparse.Namespace:
 
     args = parser.parse(argv)
     if args.model and args.positional_model:
-        parser.error(f"unrecognized arguments: {args.positional_model}")
+        parser.error(STRAY_VALUE)
     args.model = args.model or args.positional_model
     return args

@@ -10,6 +10,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
+from os.path import commonprefix
 from typing import Any, NoReturn, get_args
 
 from nano_npu.config import EngineConfig, check_number
@@ -20,6 +21,8 @@ from nano_npu.server.config import ServerConfig
 _METAVARS = {int: "N", float: "X"}
 
 _FLAG = re.compile(r"(?P<flag>--?[a-zA-Z][\w-]*)(?P<keys>(?:\.[\w-]+)*)(?P<equals>=.*)?", re.DOTALL)
+_FLAG_NAME = re.compile(r"--[a-z][a-z\d.-]*(?![\w.-])|-[a-z]{1,4}$")  # a random key may begin with a dash too
+STRAY_VALUE = "unrecognized arguments: a value that belongs to no flag (not shown, as it may be an API key)"
 _BAD_USAGE = 2  # argparse's exit status
 
 
@@ -62,11 +65,11 @@ def _given(args: argparse.Namespace, *config_classes: type) -> dict[str, Any]:
 def add_config_flags(group: argparse._ArgumentGroup, config_class: type) -> None:
     """Add a flag for each field. An omitted flag parses as None, so the class supplies the default."""
     for option in fields(config_class):
-        names = [option.name, *table.ALIASES.get(option.name, ())]
+        aliases = [theirs for theirs, ours in table.ALIASES.items() if ours == option.name]
         meaning = option.metadata["help"]
         if option.default not in (MISSING, None, ()):
             meaning += f" (default: {option.default})"
-        group.add_argument(*map(as_flag, names), help=meaning, **_how_to_parse(option))
+        group.add_argument(*map(as_flag, [option.name, *aliases]), help=meaning, **_how_to_parse(option))
 
 
 def json_object(text: str) -> dict[str, Any]:
@@ -123,6 +126,8 @@ def literal(text: str) -> Any:
 class Parser(argparse.ArgumentParser):
     """argparse with vLLM's syntax: underscores for dashes, short flags, and dotted keys into a JSON option.
 
+    On SGLang's lines, which have `--model-path`, a flag may be abbreviated.
+
     Call `parse`, and not `parse_args`. A mistake prints one line, and not the usage text.
     """
 
@@ -130,12 +135,17 @@ class Parser(argparse.ArgumentParser):
         plain = []
         dotted = []
         words = iter(argv)
+        may_abbreviate = any(word.startswith("--model-path") for word in argv)
         for word in words:
             match = _FLAG.fullmatch(word)
             if match is None:
                 plain.append(word)
                 continue
             flag = SHORT_FLAGS.get(match["flag"], match["flag"]).replace("_", "-")
+            candidates = [name for name in self._option_string_actions if name.startswith(flag)]
+            completed = commonprefix(candidates)  # noqa: RUF071 (these are not paths)
+            if may_abbreviate and completed in self._option_string_actions:
+                flag = completed
             if not match["keys"]:
                 plain.append(flag + (match["equals"] or ""))
             elif match["equals"]:
@@ -146,7 +156,7 @@ class Parser(argparse.ArgumentParser):
         args, unknown = self.parse_known_args(plain)
         if unknown:
             self._refuse_unknown(unknown)
-        self._drop_earlier_rivals(args, plain)
+        self._drop_earlier_rivals(args, [word.partition("=")[0] for word in plain])
         for flag, keys, text in dotted:
             self._set_key(args, flag, keys, text)
         return args
@@ -156,14 +166,16 @@ class Parser(argparse.ArgumentParser):
         sys.exit(_BAD_USAGE)
 
     def _refuse_unknown(self, words: list[str]) -> NoReturn:
-        flags = [word.partition("=")[0] for word in words if word.startswith("--")] or words
+        """Name the unknown flags, but never a value."""
+        flags = [match[0] for match in map(_FLAG_NAME.match, words) if match]
+        if not flags:
+            self.error(STRAY_VALUE)
         close = difflib.get_close_matches(flags[0], self._option_string_actions, n=1, cutoff=0.8)
         hint = f"did you mean {close[0]}?" if close else "--help lists the flags"
         self.error(f"unrecognized arguments: {' '.join(flags)}; {hint}")
 
-    def _drop_earlier_rivals(self, args: argparse.Namespace, words: list[str]) -> None:
+    def _drop_earlier_rivals(self, args: argparse.Namespace, flags: list[str]) -> None:
         actions = self._option_string_actions
-        flags = [word.partition("=")[0] for word in words]
         given = [actions[flag].dest for flag in flags if flag in actions]
         for rivals in RIVALS:
             in_order = [name for name in given if name in rivals]
@@ -175,7 +187,7 @@ class Parser(argparse.ArgumentParser):
         """`--option.a.b 1` adds {"a": {"b": 1}} to the option's object."""
         name = flag.removeprefix("--").replace("-", "_")
         if name not in vars(args) or name not in (*JSON_OPTIONS, *ROWS):
-            self._refuse_unknown([flag + keys])
+            self.error(f"unrecognized arguments: {flag}{keys}; that flag takes no keys")
         if text.startswith("--"):
             self.error(f"argument {flag}{keys}: expected one argument")
 

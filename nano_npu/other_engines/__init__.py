@@ -9,17 +9,20 @@ import logging
 import math
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from nano_npu.config import (
+    BLOCK_METHODS,
     GRAPH_MODES,
+    HEAD_METHODS,
     EngineConfig,
-    SpeculativeConfig,
     check_choice,
     check_number,
     without_numpy,
 )
+from nano_npu.hub import find_folder
 from nano_npu.other_engines.table import (
     ALIASES,
     CALL_PARSERS,
@@ -32,34 +35,37 @@ from nano_npu.other_engines.table import (
 
 logger = logging.getLogger(__name__)
 
-_SWITCHES = {  # theirs: our option, and the value that it stands for
-    "disable_radix_cache": ("enable_prefix_caching", False),
-    "disable_overlap_schedule": ("overlap", False),
-    "enforce_eager": ("graph_mode", "none"),
-    "disable_cuda_graph": ("graph_mode", "none"),
-    "enable_ep_moe": ("enable_expert_parallel", True),
-    "enable_deepep_moe": ("enable_expert_parallel", True),
-}
+_SWITCHES = (  # their switches, our option, and the value that they stand for
+    ("disable_radix_cache", "enable_prefix_caching", False),
+    ("disable_overlap_schedule", "overlap", False),
+    ("enforce_eager disable_cuda_graph disable_decode_cuda_graph", "graph_mode", "none"),
+    ("language_model_only disable_multimodal", "max_images", 0),
+    ("enable_ep_moe enable_deepep_moe", "enable_expert_parallel", True),
+)
 _DISPATCH_METHODS = (  # their option, its value, and our moe_dispatch; `auto` covers their other values
     ("deepep_mode", "normal", "all_to_all"),
     ("all2all_backend", "allgather_reducescatter", "all_gather"),
 )
-_UNITS = {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
+_VLLM_UNITS = {"k": 1000, "K": 1024, "m": 10**6, "M": 2**20}
+_SGLANG_UNITS = {"k": 1000, "Ki": 1024, "M": 10**6, "Mi": 2**20}
 _NEARLY_ALL_MEMORY = 0.98  # the rest is for memory that the profile run does not measure
 _LARGEST_GRAPH = 4096  # tokens or requests; a higher maximum adds no more graphs
 
-_METHODS = "the methods are ngram, EAGLE3 and the model's own MTP layer"
-_UNSUPPORTED_METHODS = ("eagle", "draft_model", "medusa", "mlp_speculator", "suffix", "dflash", "standalone")
-_IGNORED_KEYS = (  # of vLLM's speculative_config
-    "enforce_eager",
-    "draft_tensor_parallel_size",
-    "disable_padded_drafter_batch",
-    "disable_by_batch_size",
-    "max_model_len",
-    "quantization",
-    "attention_backend",
-    "moe_backend",
-)
+_METHODS = "the methods are ngram, EAGLE3, DFlash, DSpark and the model's own MTP layer"
+_UNSUPPORTED_METHODS = ("eagle", "draft_model", "medusa", "mlp_speculator", "suffix", "standalone")
+# Of vLLM's speculative_config. They change only how fast drafts come, or how many are accepted.
+_IGNORED_KEYS = """enforce_eager draft_tensor_parallel_size disable_padded_drafter_batch disable_by_batch_size
+max_model_len quantization attention_backend moe_backend draft_sample_method use_local_argmax_reduction
+enable_adaptive_verification dspark_draft_topk"""
+_SPEC_FLAGS = {"spec_method": "method", "spec_model": "model", "spec_tokens": "num_speculative_tokens"}
+
+
+class Nodes(NamedTuple):
+    """The nodes that a command line asks `serve` to join."""
+
+    size: int
+    rank: int
+    address: str | None  # the first node's, as host:port
 
 
 class Translation:
@@ -81,9 +87,17 @@ class Translation:
         """Take a positive integer option that has any of these names."""
         for name in names:
             if name in self.theirs:
-                check_number(self.spell(name), self.theirs[name], 1, whole=True)
-                return self.take(name)
+                count = _without_unit(self.take(name), _SGLANG_UNITS)
+                check_number(self.spell(name), count, 1, whole=True)
+                return count
         return None
+
+    def take_object(self, name: str) -> dict[str, Any]:
+        """Take a JSON option. The result is a copy, and is empty if the option was not given."""
+        given = self.theirs.pop(name, {})
+        if not isinstance(given, dict):
+            raise ValueError(f"{self.spell(name)} must be a JSON object, not {given!r:.80}")
+        return dict(given)
 
     def ignore_keys(self, name: str, keys: dict[str, Any]) -> None:
         """Record the keys of a JSON option that have no effect, so that the log names them."""
@@ -115,10 +129,9 @@ class Translation:
 
 
 def aliases(options: Translation) -> None:
-    for name, their_names in ALIASES.items():
-        for their_name in their_names:
-            if (value := options.ours.pop(their_name, None)) is not None:
-                options.set(name, value, their_name)
+    for their_name, name in ALIASES.items():
+        if (value := options.ours.pop(their_name, None)) is not None:
+            options.set(name, value, their_name)
 
 
 def values(options: Translation) -> None:
@@ -132,17 +145,46 @@ def values(options: Translation) -> None:
         else:
             ours[name] = spellings[value]
 
-    for name in TOKEN_COUNTS:
-        if match := re.fullmatch(r"(\d{1,9}(?:\.\d+)?)([kKmM])", str(ours.get(name))):
-            ours[name] = round(float(match[1]) * _UNITS[match[2]])
+    for name in ours.keys() & TOKEN_COUNTS:
+        ours[name] = _without_unit(ours[name], _VLLM_UNITS)
+
+
+def _without_unit(value: Any, units: dict[str, int]) -> Any:
+    """Convert a count such as "32k" to a number. Any other value is returned as it is."""
+    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?)(\D+)", str(value))
+    if match and match[2] in units:
+        return round(float(match[1]) * units[match[2]])
+    return value
 
 
 def switches(options: Translation) -> None:
-    for their_name, (name, value) in _SWITCHES.items():
-        if options.take(their_name):
+    for their_names, name, value in _SWITCHES:
+        for their_name in filter(options.take, their_names.split()):
             options.set(name, value, their_name)
     if (overlap := options.take("async_scheduling")) is not None:
         options.set("overlap", overlap, "async_scheduling")
+
+
+def image_limit(options: Translation) -> None:
+    if options.ours.get("max_images") == 0:  # as in vLLM, --language-model-only overrides a limit
+        return
+    for name in ("limit_mm_per_prompt", "limit_mm_data_per_request"):
+        limits = options.take_object(name)
+        count = limits.pop("image", None)
+        if isinstance(count, dict):  # its other keys only size vLLM's profile run
+            count = count.get("count")
+        if count is not None:
+            options.set("max_images", count, name)
+        options.ignore_keys(name, limits)  # video and audio are always rejected
+
+
+def profiler(options: Translation) -> None:
+    if not options.serving:
+        return
+    config = options.take_object("profiler_config")
+    if folder := config.pop("torch_profiler_dir", None):
+        options.set("profile_folder", folder, "profiler_config")
+    options.ignore_keys("profiler_config", config)
 
 
 def model_files(options: Translation) -> None:
@@ -166,14 +208,17 @@ def origins(options: Translation) -> None:
 
 
 def parsers(options: Translation) -> None:
+    if options.take_object("structured_outputs_config").keys() - {"backend"}:
+        options.refuse(
+            "structured_outputs_config", "only its backend may be given; use --reasoning-parser for a parser"
+        )
     if not options.serving:  # only the server parses replies
         return
     if (name := options.take("tool_call_parser")) not in (None, "auto"):
-        matching = [ours for ours, theirs in CALL_PARSERS.items() if name in theirs]
-        if not matching:
+        if str(name) not in CALL_PARSERS:
             known = ", ".join(CALL_PARSERS)
             options.refuse("tool_call_parser", f"the format {name} is not supported; these are: {known}")
-        options.set("tool_call_format", matching[0], "tool_call_parser")
+        options.set("tool_call_format", CALL_PARSERS[name], "tool_call_parser")
     if (name := options.take("reasoning_parser")) not in (None, "auto"):
         if str(name).replace("-", "_") not in THINK_PARSERS:
             options.refuse("reasoning_parser", f"the format {name} is not supported, only <think> tags")
@@ -185,7 +230,11 @@ def parsers(options: Translation) -> None:
 
 def layout(options: Translation) -> None:
     """Translate the parallel sizes. Their replica is our attention group, and our sizes count all groups."""
-    _check_nodes(options)
+    num_attention_groups = options.take_count("attn_dp_size", "attention_data_parallel_size")
+    if num_attention_groups not in (None, 1):
+        options.set("dp_size", num_attention_groups, "attn_dp_size")
+        options.theirs["enable_dp_attention"] = True
+
     num_groups = options.take_count("data_parallel_size")
     num_devices = options.take_count("tensor_parallel_size")
     if num_groups:
@@ -200,20 +249,48 @@ def layout(options: Translation) -> None:
         options.set("tp_size", num_devices, "tensor_parallel_size")
 
 
-def _check_nodes(options: Translation) -> None:
-    source = "nnodes"
-    num_nodes = options.take_count("nnodes")
-    if num_local := options.take_count("data_parallel_size_local"):
-        num_replicas = options.theirs.get("data_parallel_size", num_local)
-        check_number(options.spell("data_parallel_size"), num_replicas, num_local, whole=True)
-        source = "data_parallel_size_local"
-        num_nodes = math.ceil(num_replicas / num_local)
-    if num_nodes and str(num_nodes) != os.environ.get("GROUP_WORLD_SIZE", "1"):  # torchrun's count of nodes
+def nodes(options: Translation) -> None:
+    """Set `nodes`, which is no option of the engine, if `serve` must start torchrun."""
+    size, rank = _size_and_rank(options)
+    check_number(options.spell("node_rank"), rank, 0, size - 1, whole=True)
+    if options.take("headless") and rank == 0:
+        options.refuse("headless", "the first node serves; give it only to the others")
+    if size == 1:
+        return
+    address = _first_nodes_address(options)
+    started = os.getenv("GROUP_WORLD_SIZE")  # torchrun's count of nodes
+    if started == str(size):
+        return
+    if started or not options.serving:
         options.refuse(
-            source,
-            f"several nodes start with torchrun: on each, run torchrun --nnodes {num_nodes} --node-rank RANK "
-            "--nproc-per-node DEVICES --master-addr HOST serve.py --tp-size ALL_DEVICES ...",
+            "nnodes", f"in a script, several nodes start with torchrun --nnodes {size}; the counts must agree"
         )
+    options.ours["nodes"] = Nodes(size, rank, address)
+
+
+def _size_and_rank(options: Translation) -> tuple[int, Any]:
+    """Return the number of nodes, and this node's index. vLLM can give both in replicas."""
+    num_replicas = _our_count(options, "dp_size") or 1
+    num_local = options.take_count("data_parallel_size_local") or num_replicas
+    first = options.take("data_parallel_start_rank") or 0
+    if num_replicas % num_local or first not in range(0, num_replicas, num_local):
+        options.refuse(
+            "data_parallel_size_local",
+            "each node must have an equal share of data_parallel_size, from its data_parallel_start_rank on",
+        )
+    if first and not options.theirs.get("headless"):  # in vLLM, this node would also serve
+        options.refuse("data_parallel_start_rank", "only the first node serves; add --headless")
+    size = max(options.take_count("nnodes") or 1, num_replicas // num_local)
+    return size, options.take("node_rank") or first // num_local
+
+
+def _first_nodes_address(options: Translation) -> str | None:
+    """Return host:port. The default ports are vLLM's."""
+    if host := options.take("master_addr"):
+        return f"{host}:{options.take_count('master_port') or 29501}"
+    if host := options.take("data_parallel_address"):
+        return f"{host}:{options.take_count('data_parallel_rpc_port') or 29550}"
+    return options.take("dist_init_addr") or options.take("nccl_init_addr")
 
 
 def expert_parallel(options: Translation) -> None:
@@ -249,8 +326,6 @@ def step_size(options: Translation) -> None:
         return
     if is_total:
         num_tokens = max(num_tokens // (_our_count(options, "dp_size") or 1), 1)
-    if cap := options.take_count("max_prefill_tokens"):
-        num_tokens = min(num_tokens, cap)
     options.set("max_num_batched_tokens", num_tokens, "chunked_prefill_size")
 
 
@@ -275,10 +350,7 @@ def _our_count(options: Translation, name: str) -> int | None:
 def graphs(options: Translation) -> None:
     if options.ours.get("graph_mode") == "none":  # as in their engines, eager overrides the rest
         return
-    given = options.theirs.pop("compilation_config", {})
-    if not isinstance(given, dict):
-        raise ValueError(f"{options.spell('compilation_config')} must be a JSON object, not {given!r:.80}")
-    compilation = dict(given)
+    compilation = options.take_object("compilation_config")
     for key in ("cudagraph_capture_sizes", "max_cudagraph_capture_size"):  # each is also an option
         if (value := compilation.pop(key, None)) is not None:
             options.theirs.setdefault(key, value)
@@ -290,7 +362,8 @@ def graphs(options: Translation) -> None:
         options.set("graph_mode", "full_and_piecewise", "enable_piecewise_cuda_graph")
 
     if sizes := _sizes_in_tokens(options):
-        tokens_per_request = 1 + num_drafts(options)
+        drafts = options.ours.get("speculative_config")
+        tokens_per_request = 1 + EngineConfig.from_options("", speculative_config=drafts).num_drafts
         in_requests = sorted({math.ceil(size / tokens_per_request) for size in sizes})
         options.set("graph_bs_decode", in_requests, "cudagraph_capture_sizes")
         options.set("graph_bs_prefill", sizes, "cudagraph_capture_sizes")
@@ -340,53 +413,82 @@ def drafts_from_sglang(options: Translation) -> None:
     if method == "mtp" and head is not None:  # an exported copy of the model's own MTP layer
         options.theirs["speculative_draft_model_path"] = head
         head = None
-    if method not in ("mtp", "eagle3", "ngram"):
+    if method not in ("mtp", "ngram", *HEAD_METHODS):
         options.refuse("speculative_algorithm", f"{algorithm} drafts are not supported; {_METHODS}")
 
     config: dict[str, Any] = {"method": method}
     if head is not None:
         config["model"] = str(head)
-    num_steps = options.take_count("speculative_num_steps")
-    num_verified = options.take_count("speculative_num_draft_tokens")  # includes the last known token
-    if num_steps:  # each step adds one draft token to the chain
-        config["num_speculative_tokens"] = num_steps
-    elif num_verified:
-        config["num_speculative_tokens"] = num_verified - 1
+    if (count := _sglangs_num_drafts(options, method, head)) is not None:
+        config["num_speculative_tokens"] = count
     options.set("speculative_config", config, "speculative_algorithm")
+
+
+def _sglangs_num_drafts(options: Translation, method: str, head: Any) -> int | None:
+    # Each step adds one draft token to a chain. A block of drafts always takes one step.
+    name = "speculative_dspark_block_size" if method in BLOCK_METHODS else "speculative_num_steps"
+    # These include the last known token.
+    num_verified = options.take_count("speculative_num_draft_tokens", "speculative_dflash_block_size")
+    if count := options.take_count(name):
+        return count
+    if num_verified:
+        return num_verified - 1
+    if method in BLOCK_METHODS and (size := _peek_at_config(head).get("block_size")):
+        return size - 1 if method == "dflash" else size
+    return None
 
 
 def drafts_from_vllm(options: Translation) -> None:
     """Translate vLLM's `speculative_config`. It has more keys than ours, and a name for each family's MTP."""
     given = options.ours.get("speculative_config")
-    if not isinstance(given, dict):
+    if not isinstance(given, dict | None):
         return
-    config = {key: value for key, value in given.items() if key not in _IGNORED_KEYS}
-    options.ignore_keys("speculative_config", {key: given[key] for key in _IGNORED_KEYS if key in given})
+    config = dict(given or {})
+    for name, key in _SPEC_FLAGS.items():
+        if (value := options.take(name)) is not None and config.setdefault(key, value) != value:
+            options.refuse(name, f"speculative_config also has {key}; give only one")
+    match _peek_at_config(options.ours.get("model")):
+        case {"speculators_config": {"verifier": {"name_or_path": verifier}}}:
+            # The model is a draft head, which names the model that it drafts for.
+            config["model"] = options.ours["model"]
+            options.ours["model"] = verifier
+    if given is None and not config:
+        return
+    ignored = [key for key in _IGNORED_KEYS.split() if key in config]
+    options.ignore_keys("speculative_config", {key: config.pop(key) for key in ignored})
     if config.pop("speculative_token_tree", None):
         options.refuse("speculative_config", "a tree of drafts is not supported, only a chain")
 
     method = str(config.get("method", ""))
     head = str(config.get("model") or "")
+    head_config = _peek_at_config(head)
+    match head_config:
+        case {"speculators_config": {"proposal_methods": [{"speculative_tokens": count}, *_]}}:
+            config.setdefault("num_speculative_tokens", count)
+    clues = f"{head_config.get('speculators_model_type')} {head_config.get('architectures')} {head}"
+    inferred = re.search("|".join(HEAD_METHODS), clues.lower())
+
     if method.endswith("mtp"):
         config["method"] = "mtp"
         if head and options.is_the_model(head):
             del config["model"]
-    elif method in ("", "eagle") and "eagle3" in head.lower():  # vLLM also infers it from the name
-        config["method"] = "eagle3"
+    elif method in ("", "eagle") and inferred:
+        config["method"] = inferred[0]
     elif method in _UNSUPPORTED_METHODS:
         options.refuse("speculative_config", f"{method} drafts are not supported; {_METHODS}")
     options.ours["speculative_config"] = config
 
 
-def num_drafts(options: Translation) -> int:
-    config = options.ours.get("speculative_config")
-    if isinstance(config, SpeculativeConfig):
-        return config.num_speculative_tokens
-    if not isinstance(config, dict):
-        return 0
-    count = config.get("num_speculative_tokens", SpeculativeConfig.num_speculative_tokens)
-    check_number("num_speculative_tokens", count, 1, whole=True)
-    return count
+def _peek_at_config(model: Any) -> dict[str, Any]:
+    """Return the config.json of what may be a draft head. If that fails, loading it will report the cause.
+
+    A hub is asked only if the name suggests a head whose config has settings for drafting.
+    """
+    name = str(model)
+    if os.path.isdir(name) or re.search("speculator|dflash|dspark", name.lower()):
+        with suppress(OSError, TypeError, ValueError):
+            return dict(json.loads((find_folder(name, weights=False) / "config.json").read_bytes()))
+    return {}
 
 
 _RULES = (  # in order: a rule may read what earlier rules have set
@@ -394,9 +496,12 @@ _RULES = (  # in order: a rule may read what earlier rules have set
     values,
     switches,
     model_files,
+    image_limit,
     origins,
+    profiler,
     parsers,
     layout,
+    nodes,
     expert_parallel,
     dispatch,
     step_size,

@@ -30,6 +30,11 @@ SHORT_FLAGS = {
     "-tp": "--tensor-parallel-size",
     "-dp": "--data-parallel-size",
     "-dpl": "--data-parallel-size-local",
+    "-dpr": "--data-parallel-start-rank",
+    "-dpa": "--data-parallel-address",
+    "-dpp": "--data-parallel-rpc-port",
+    "-n": "--nnodes",
+    "-r": "--node-rank",
     "-pp": "--pipeline-parallel-size",
     "-ep": "--enable-expert-parallel",
     "-q": "--quantization",
@@ -38,31 +43,39 @@ SHORT_FLAGS = {
     **{f"-O{level}": f"--optimization-level={level}" for level in range(4)},
 }
 
-ALIASES = {  # our option: their options with the same meaning
-    "model": ["model_path"],
-    "hf_overrides": ["json_model_override_args"],
-    "max_model_len": ["context_length"],
-    "max_num_seqs": ["max_running_requests"],
-    "block_size": ["page_size"],
-    "num_blocks": ["num_gpu_blocks_override"],
-    "weights_and_cache_share": ["mem_fraction_static"],
-    "graph_bs_decode": ["cuda_graph_bs", "cuda_graph_bs_decode"],
-    "graph_bs_prefill": ["cuda_graph_bs_prefill", "piecewise_cuda_graph_tokens"],
-    "tp_size": ["tp"],
-    "dp_size": ["dp"],
-    "first_device": ["base_gpu_id"],
-    "mamba_ssm_dtype": ["mamba_ssm_cache_dtype"],
-    "seed": ["random_seed"],
-    "step_timeout": ["watchdog_timeout"],
-    "max_queue": ["max_queued_requests"],
+ALIASES = {  # their option: ours, with the same meaning
+    "model_path": "model",
+    "json_model_override_args": "hf_overrides",
+    "context_length": "max_model_len",
+    "max_running_requests": "max_num_seqs",
+    "page_size": "block_size",
+    "num_gpu_blocks_override": "num_blocks",
+    "device_memory_utilization": "gpu_memory_utilization",
+    "mem_fraction_static": "weights_and_cache_share",
+    "cuda_graph_bs": "graph_bs_decode",
+    "cuda_graph_bs_decode": "graph_bs_decode",
+    "cuda_graph_bs_prefill": "graph_bs_prefill",
+    "piecewise_cuda_graph_tokens": "graph_bs_prefill",
+    "tp": "tp_size",
+    "dp": "dp_size",
+    "base_gpu_id": "first_device",
+    "mamba_ssm_cache_dtype": "mamba_ssm_dtype",
+    "random_seed": "seed",
+    "watchdog_timeout": "step_timeout",
+    "max_queued_requests": "max_waiting",
 }
 
 _STORED_FORMATS = "w8a8_int8 compressed-tensors awq awq_marlin gptq gptq_marlin moe_wna16 fp8"  # detected
 VALUES: dict[str, dict[str, str | None]] = {  # our option: their value, and ours for it; None leaves it unset
     "dtype": {
-        **dict.fromkeys(["bf16", "torch.bfloat16"], "bfloat16"),
-        **dict.fromkeys(["half", "fp16", "torch.float16"], "float16"),
-        **dict.fromkeys(["float", "fp32", "torch.float32"], "float32"),
+        "bf16": "bfloat16",
+        "torch.bfloat16": "bfloat16",
+        "half": "float16",
+        "fp16": "float16",
+        "torch.float16": "float16",
+        "float": "float32",
+        "fp32": "float32",
+        "torch.float32": "float32",
     },
     "quantization": {"ascend": "modelslim", **dict.fromkeys(_STORED_FORMATS.split())},
     "load_format": dict.fromkeys(["safetensors", "hf", "fastsafetensors", "runai_streamer"]),
@@ -82,7 +95,11 @@ TOKEN_COUNTS = ("max_model_len", "max_num_batched_tokens")  # vLLM takes 32k for
 TRANSLATED = [  # by the rules in __init__.py
     Row("`--tp-size`; with replicas, the devices of each", values="tensor_parallel_size"),
     Row("Replicas, unless `--enable-dp-attention` makes it `--dp-size`", values="data_parallel_size"),
-    Row("The tensor-parallel devices are divided into attention groups", switches="enable_dp_attention"),
+    Row(
+        "The tensor-parallel devices are divided into attention groups",
+        switches="enable_dp_attention",
+        values="attn_dp_size attention_data_parallel_size",
+    ),
     Row(
         "`--enable-expert-parallel`",
         switches="enable_ep_moe enable_deepep_moe",
@@ -93,17 +110,21 @@ TRANSLATED = [  # by the rules in __init__.py
         "`allgather_reducescatter` is `--moe-dispatch all_gather`; other values mean `auto`",
         values="all2all_backend",
     ),
-    Row("Refused if it means several nodes, except under torchrun", values="nnodes data_parallel_size_local"),
+    Row(
+        "Several nodes: their number, this node's place, and the first node's address",
+        switches="headless",
+        values="""nnodes node_rank dist_init_addr nccl_init_addr master_addr master_port
+        data_parallel_size_local data_parallel_start_rank data_parallel_address data_parallel_rpc_port""",
+    ),
     Row(
         "`--max-num-batched-tokens`; with `--enable-dp-attention`, the total over the groups",
         values="chunked_prefill_size",
     ),
-    Row("A cap on the chunk size, where one is given", values="max_prefill_tokens"),
     Row("`--num-blocks`, in tokens", values="max_total_tokens"),
     Row("`--no-enable-prefix-caching`", switches="disable_radix_cache"),
     Row("`--no-overlap`", switches="disable_overlap_schedule"),
     Row("`--overlap`", switches="async_scheduling"),
-    Row("`--graph-mode none`", switches="enforce_eager disable_cuda_graph"),
+    Row("`--graph-mode none`", switches="enforce_eager disable_cuda_graph disable_decode_cuda_graph"),
     Row("`--graph-mode full_and_piecewise`", switches="enable_piecewise_cuda_graph"),
     Row("Its `cudagraph_mode` and capture sizes; other keys have no effect", values="compilation_config"),
     Row(
@@ -115,22 +136,37 @@ TRANSLATED = [  # by the rules in __init__.py
     Row(
         "`--speculative-config`",
         values="""speculative_algorithm speculative_algo speculative_draft_model_path speculative_draft_model
-        speculative_num_steps speculative_num_draft_tokens""",
+        speculative_num_steps speculative_num_draft_tokens speculative_dflash_block_size
+        speculative_dspark_block_size spec_method spec_model spec_tokens""",
     ),
+    Row("`--max-images 0`", switches="language_model_only disable_multimodal"),
+    Row("Its `image` is `--max-images`", values="limit_mm_per_prompt limit_mm_data_per_request"),
+    Row("Its `torch_profiler_dir` is `--profile-folder`", values="profiler_config"),
+    Row("Refused with any key but `backend`", values="structured_outputs_config"),
     Row("A key of `--hf-overrides`", values="rope_scaling rope_theta"),
     Row("Refused unless it is the model's own", values="tokenizer tokenizer_path"),
     Row("`--tool-call-format`; refused for a format that we lack", values="tool_call_parser"),
     Row("`--reasoning`; refused unless reasoning is inside `<think>` tags", values="reasoning_parser"),
 ]
 
-CALL_PARSERS = {  # our tool_call_format: their names for it
-    "hermes": ["hermes", "qwen", "qwen25"],
-    "qwen3_xml": ["qwen3_xml", "qwen3_coder"],
-    "deepseek_v3": ["deepseek_v3", "deepseekv3"],
-    "deepseek_v31": ["deepseek_v31", "deepseekv31"],
-    "deepseek_v32": ["deepseek_v32", "deepseekv32"],
-    "glm45": ["glm", "glm45", "glm47"],
-    "llama3_json": ["llama3", "llama3_json"],
+CALL_PARSERS = {  # their name: our tool_call_format
+    "hermes": "hermes",
+    "qwen": "hermes",
+    "qwen25": "hermes",
+    "qwen3_xml": "qwen3_xml",
+    "qwen3_coder": "qwen3_xml",
+    "deepseek_v3": "deepseek_v3",
+    "deepseekv3": "deepseek_v3",
+    "deepseek_v31": "deepseek_v31",
+    "deepseekv31": "deepseek_v31",
+    "deepseek_v32": "deepseek_v32",
+    "deepseekv32": "deepseek_v32",
+    "glm": "glm45",
+    "glm45": "glm45",
+    "glm47": "glm45",
+    "llama3": "llama3_json",
+    "llama3_json": "llama3_json",
+    "mistral": "mistral",
 }
 THINK_PARSERS = ("qwen3", "qwen3_thinking", "deepseek_r1", "deepseek_v3", "glm45", "glm47")  # of <think> tags
 
@@ -147,7 +183,8 @@ IGNORED = [
         decode_attention_backend mm_attention_backend mm_encoder_attn_backend sampling_backend
         moe_runner_backend moe_backend mamba_backend linear_attn_backend gdn_prefill_backend
         nsa_prefill_backend nsa_decode_backend torch_compile_max_bs piecewise_cuda_graph_max_tokens
-        cuda_graph_max_bs_prefill max_seq_len_to_capture optimization_level performance_mode model_impl
+        cuda_graph_max_bs_prefill cuda_graph_backend_prefill
+        max_seq_len_to_capture optimization_level performance_mode model_impl
         triton_attention_num_kv_splits kernel_config""",
     ),
     Row(
@@ -159,14 +196,14 @@ IGNORED = [
         prefill_delayer_queue_min_ratio prefill_delayer_max_delay_ms scheduler_delay_factor
         max_num_partial_prefills max_long_partial_prefills long_prefill_token_threshold num_scheduler_steps
         num_continuous_decode_steps preemption_mode stream_interval
-        max_micro_batch_size num_lookahead_slots""",
+        max_micro_batch_size num_lookahead_slots max_prefill_tokens max_prefill_token""",
     ),
     Row(
         "The cache",
         switches="disable_chunked_prefix_cache disable_hybrid_kv_cache_manager disable_hybrid_swa_memory",
         values="""swap_space prefix_caching_hash_algo radix_eviction_policy max_mamba_cache_size
         mamba_full_memory_ratio mamba_cache_mode mamba_block_size mamba_scheduler_strategy
-        mamba_radix_cache_strategy mamba_track_interval mamba_cache_dtype
+        mamba_radix_cache_strategy mamba_track_interval
         hybrid_kvcache_ratio swa_full_tokens_ratio""",
     ),
     Row(
@@ -175,9 +212,8 @@ IGNORED = [
         enable_two_batch_overlap enable_single_batch_overlap enable_dbo enable_p2p_check enable_symm_mem
         enable_nccl_nvls disable_frontend_multiprocessing enable_mscclpp enable_tokenizer_batch_encode
         disable_nccl_for_dp_synchronization ray_workers_use_nsight""",
-        values="""distributed_executor_backend data_parallel_backend data_parallel_address
-        data_parallel_rpc_port node_rank master_addr master_port dist_init_addr nccl_init_addr nccl_port
-        dist_timeout moe_dense_tp_size deepep_config fuseep_mode api_server_count
+        values="""distributed_executor_backend data_parallel_backend nccl_port
+        dist_timeout moe_dense_tp_size moe_dense_tp deepep_config fuseep_mode api_server_count
         tokenizer_worker_num detokenizer_worker_num
         tbo_token_distribution_threshold dbo_decode_token_threshold dbo_prefill_token_threshold""",
         lists="numa_node",
@@ -194,28 +230,28 @@ IGNORED = [
         "Drafts",
         values="""speculative_draft_model_quantization speculative_draft_attention_backend
         speculative_attention_mode speculative_moe_a2a_backend speculative_moe_runner_backend
-        speculative_draft_load_format speculative_token_map""",
+        speculative_draft_load_format speculative_token_map speculative_dspark_sps_table_path
+        speculative_dspark_confidence_sts_path""",
     ),
     Row(
         "Loading",
         switches="trust_remote_code weight_loader_disable_mmap use_tqdm_on_load skip_server_warmup",
         values="""safetensors_load_strategy model_loader_extra_config max_parallel_loading_workers
-        tokenizer_mode config_format warmups weight_version""",
+        warmups weight_version""",
     ),
     Row(
         "Images",
-        switches="""enable_multimodal language_model_only mm_enable_dp_encoder skip_mm_profiling
+        switches="""enable_multimodal mm_enable_dp_encoder skip_mm_profiling
         disable_mm_preprocessor_cache disable_fast_image_processor keep_mm_feature_on_device
         enable_broadcast_mm_inputs_process enable_prefix_mm_cache""",
-        values="""limit_mm_per_prompt limit_mm_data_per_request mm_processor_cache_gb mm_processor_cache_type
+        values="""mm_processor_cache_gb mm_processor_cache_type
         mm_shm_cache_max_object_size_mb mm_encoder_tp_mode allowed_local_media_path""",
     ),
     Row(
         "Replies",
         switches="""enable_auto_tool_choice enable_reasoning enable_prompt_tokens_details enable_cache_report
-        enable_request_id_headers stream_output disable_outlines_disk_cache""",
-        values="""chat_template_content_format grammar_backend guided_decoding_backend
-        structured_outputs_config allowed_methods allowed_headers constrained_json_whitespace_pattern""",
+        enable_request_id_headers disable_outlines_disk_cache""",
+        values="grammar_backend guided_decoding_backend",
     ),
     Row(
         "Logs and metrics",
@@ -225,7 +261,7 @@ IGNORED = [
         enable_metrics_for_all_schedulers enable_log_outputs enable_server_load_tracking
         enable_mfu_metrics log_error_stack""",
         values="""log_level log_level_http log_requests_level uvicorn_log_level max_log_len
-        decode_log_interval profiler_config crash_dump_folder gc_warning_threshold_secs
+        decode_log_interval crash_dump_folder gc_warning_threshold_secs
         disable_access_log_for_endpoints""",
         lists="""bucket_time_to_first_token bucket_inter_token_latency bucket_e2e_request_latency
         prompt_tokens_buckets generation_tokens_buckets""",
@@ -234,7 +270,7 @@ IGNORED = [
 
 REFUSED = [  # each meaning follows "OPTION is refused: "
     Row(
-        "LoRA is not supported; merge the adapter into the weights",
+        "LoRA is not supported per request; `--adapter` merges one adapter into the weights as they load",
         switches="enable_lora fully_sharded_loras",
         values="max_loras max_lora_rank max_cpu_loras max_loras_per_batch max_loaded_loras lora_backend",
         lists="lora_modules lora_paths lora_target_modules",
@@ -266,8 +302,8 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         harmless=[1],
     ),
     Row(
-        "ranks are not started one by one; several nodes start with torchrun",
-        switches="headless data_parallel_hybrid_lb data_parallel_external_lb",
+        "only the first node serves; give the others `--data-parallel-start-rank` and `--headless`",
+        switches="data_parallel_hybrid_lb data_parallel_external_lb",
         values="data_parallel_rank",
     ),
     Row(
@@ -275,7 +311,21 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
         values="speculative_accept_threshold_single speculative_accept_threshold_acc",
         harmless=[1],
     ),
-    Row("several nodes start with torchrun", values="data_parallel_start_rank", harmless=[0]),
+    Row(
+        "the config, tokenizer and chat template are read in Hugging Face's format",
+        values="tokenizer_mode config_format",
+        harmless=["auto", "hf", "slow", "deepseek_v32"],
+    ),
+    Row(
+        "a message's text reaches the chat template as one string",
+        values="chat_template_content_format",
+        harmless=["auto", "string"],
+    ),
+    Row("choose the state's dtype with `--mamba-ssm-dtype`", values="mamba_cache_dtype", harmless=["auto"]),
+    Row("the whitespace in JSON cannot be chosen", values="constrained_json_whitespace_pattern"),
+    Row(
+        "limit browsers with `--allowed-origins`", values="allowed_methods allowed_headers", harmless=[["*"]]
+    ),
     Row("choose the cards with ASCEND_RT_VISIBLE_DEVICES", values="gpu_id_step", harmless=[1]),
     Row(
         "a quantised cache is not supported; it has the model's dtype",
@@ -311,7 +361,10 @@ REFUSED = [  # each meaning follows "OPTION is refused: "
     Row("load processors with `--logits-processors`", switches="enable_custom_logit_processor"),
     Row("this server runs no tools; give the model a function", values="tool_server"),
     Row("the tokenizer is always loaded; requests may still send token ids", switches="skip_tokenizer_init"),
-    Row("each event of `/generate` repeats all the output so far", switches="incremental_streaming_output"),
+    Row(
+        "each event of `/generate` repeats all the output so far",
+        switches="incremental_streaming_output stream_output",
+    ),
     Row("choose the quantisation with `--quantization`", values="torchao_config"),
     Row("a prompt that is too long is rejected, and never truncated", switches="allow_auto_truncate"),
     Row(

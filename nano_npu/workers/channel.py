@@ -1,21 +1,23 @@
 """The sockets between rank 0 and each other rank. They carry calls and results, and reveal a crash."""
 
 import io
-import json
 import os
 import pickle
 import secrets
 import select
 import socket
 import subprocess
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from multiprocessing import AuthenticationError
-from multiprocessing.connection import Client, Connection, Listener, Pipe
+from multiprocessing.connection import Client, Connection, Pipe, answer_challenge, deliver_challenge
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 
-from nano_npu.workers.process import start_process
+from nano_npu.workers.process import CLUSTER_KEY, start_process
 
 # A node that loses power does not close its sockets. These settings detect that after 20 s of silence.
 _KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 5}
@@ -31,28 +33,59 @@ def spawn(rank: int, num_threads: int) -> tuple[subprocess.Popen[bytes], Connect
     return process, channel
 
 
+def is_one_node() -> bool:
+    """Return whether torchrun has started all the ranks on this node."""
+    return os.getenv("GROUP_WORLD_SIZE") == "1"
+
+
 def accept_ranks(store: dist.Store, count: int) -> list[Connection]:
-    """Under torchrun, rank 0 listens on a free port until ranks 1 to `count` have connected."""
-    one_node = os.environ.get("GROUP_WORLD_SIZE") == "1"
-    host = "127.0.0.1" if one_node else os.environ["MASTER_ADDR"]
-    key = secrets.token_hex()
+    """Under torchrun, rank 0 listens on a free port until ranks 1 to `count` have connected.
+
+    Anyone can read and write torchrun's store, so it carries only the port, and neither the host nor the key.
+    """
+    key = _key(rank=0)
     channels: dict[int, Connection] = {}
-    with Listener((host, 0), backlog=count, authkey=key.encode()) as listener:
-        store.set("address", json.dumps([host, listener.address[1], key]))
-        while len(channels) < count:
-            try:
-                channel = listener.accept()
-            except (AuthenticationError, EOFError, ConnectionError):  # not one of ours
-                continue
+
+    def admit(channel: Connection) -> None:
+        with suppress(AuthenticationError, EOFError, OSError):  # not one of ours
+            deliver_challenge(channel, key)
+            answer_challenge(channel, key)
             channels[channel.recv()] = _tuned(channel)
+
+    with socket.create_server((_first_host(), 0)) as listener:
+        listener.settimeout(0.1)
+        store.set("port", str(listener.getsockname()[1]))
+        while len(channels) < count:
+            with suppress(OSError):
+                channel = Connection(listener.accept()[0].detach())
+                # Each connection has its own thread, so that a silent one delays no other.
+                threading.Thread(target=admit, args=[channel], daemon=True).start()
     return [channels[rank] for rank in sorted(channels)]
 
 
 def reach_first_rank(store: dist.Store, rank: int) -> Connection:
-    host, port, key = json.loads(store.get("address"))
-    channel = _tuned(Client((host, port), authkey=key.encode()))
+    port = int(store.get("port"))  # this waits for rank 0, so the key is ready afterwards
+    try:
+        channel = _tuned(Client((_first_host(), port), authkey=_key(rank)))
+    except AuthenticationError:
+        raise ValueError(f"{CLUSTER_KEY} differs from the first node's; give all the same one") from None
     channel.send(rank)
     return channel
+
+
+def _first_host() -> str:
+    return "127.0.0.1" if is_one_node() else os.environ["MASTER_ADDR"]
+
+
+def _key(rank: int) -> bytes:
+    """Return the secret that both ends of a channel must know. A channel's messages can run code."""
+    if key := os.getenv(CLUSTER_KEY):
+        return key.encode()
+    # On one node, rank 0 leaves a random key in torchrun's folder for this run, which is private to the user.
+    path = Path(os.environ["TORCHELASTIC_ERROR_FILE"]).parents[1] / "key"
+    if rank == 0:
+        path.write_text(secrets.token_hex())
+    return path.read_bytes()
 
 
 def _tuned(channel: Connection) -> Connection:

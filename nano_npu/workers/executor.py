@@ -32,7 +32,7 @@ from nano_npu.plan import BatchShape, GraphKey, Plan, Result
 from nano_npu.runner import Runner
 from nano_npu.sampler import SamplingBatch
 from nano_npu.workers import channel as channels
-from nano_npu.workers.process import ONE_NODE_DEFAULTS, Watchdog, torchrun_rank
+from nano_npu.workers.process import ONE_NODE_DEFAULTS, Watchdog, check_cluster_key, torchrun_rank
 from nano_npu.workers.worker import LINGER, STEP_HUNG, Call, Worker, serve
 
 T = TypeVar("T")
@@ -160,13 +160,18 @@ class Executor:
 
     def _join_torchrun(self) -> None:
         """Connect to the ranks that torchrun started. This returns only on rank 0."""
+        if not channels.is_one_node():
+            check_cluster_key()
         store, rank, size = next(dist.rendezvous("env://"))
         # torchrun's store survives a restart, and still has the keys of the previous attempt.
         store = dist.PrefixStore(f"nano-npu-{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
         self.worker.store = store
         if rank > 0:
             self.watchdog.stop()
-            serve(self.worker, channels.reach_first_rank(store, rank))
+            channel = channels.reach_first_rank(store, rank)
+            if rank == self.worker.local_rank:  # on rank 0's node, where torchrun signals every rank
+                signal.signal(signal.SIGTERM, signal.SIG_IGN)  # rank 0 finishes its requests first
+            serve(self.worker, channel)
         self.channels = channels.accept_ranks(store, size - 1)
 
     # Calling

@@ -14,6 +14,8 @@ _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 # The environment of ranks that are all on one node, unless the user has set these.
 ONE_NODE_DEFAULTS = {"GLOO_SOCKET_IFNAME": _LOOPBACK, "HCCL_SOCKET_IFNAME": _LOOPBACK}
 
+CLUSTER_KEY = "NANO_NPU_CLUSTER_KEY"  # the variable with the secret that the ranks of several nodes share
+
 _PERIOD = 0.25  # seconds between the watchdog's polls
 GRACE = 3.0  # seconds that the main thread gets to report a failure itself
 
@@ -67,6 +69,13 @@ def torchrun_rank() -> int | None:
     if {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys():
         return int(os.environ["RANK"])
     return None
+
+
+def check_cluster_key() -> None:
+    if not os.getenv(CLUSTER_KEY):
+        raise ValueError(
+            "several nodes need a shared secret: set NANO_NPU_CLUSTER_KEY to the same random text on each"
+        )
 
 
 class Watchdog:

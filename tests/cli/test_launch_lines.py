@@ -33,6 +33,21 @@ def test_each_line_keeps_its_meaning(lines, shared, monkeypatch):
 
 
 @pytest.mark.slow
+def test_each_line_for_several_nodes_plans_alone(shared, tmp_path, monkeypatch, capsys):
+    """With the models cut to one layer."""
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("a dry run contacts no one"))
+    for line in json.loads((shared / "launch-lines/nodes.json").read_text()):
+        config = tiny.read_config(shared / "models" / line["config"])
+        config = {key: value[:1] if key.endswith("_types") else value for key, value in config.items()}
+        (folder := tmp_path / line["config"]).mkdir(exist_ok=True)
+        tiny.write_json(folder / "config.json", config | {"num_hidden_layers": 1})
+        status = cli.serve(arguments(line, tmp_path))
+        plan = "".join(capsys.readouterr())
+        assert status == 0 and f"devices: {line['devices']}\n" in plan, f"{line['source']}\n{plan}"
+
+
+@pytest.mark.slow
 def test_each_line_plans_at_full_size(lines, shared, monkeypatch, capsys):
     monkeypatch.setattr(os, "environ", os.environ.copy())
     for line in lines:

@@ -40,6 +40,13 @@ MEANINGS = {
     "--data-parallel-size 2 --tp-size 8": {"tp_size": 8, "dp_size": 2},
     "-dp 4 -tp 8 --max-num-seqs 16 --enable-dp-attention": {"tp_size": 8, "dp_size": 4, "max_num_seqs": 16},
     "-tp 8 --dp-size 4 --max-num-seqs 16": {"tp_size": 8, "dp_size": 4, "max_num_seqs": 16},
+    "--tp 4 --attn-dp-size 2 --chunked-prefill-size 2Ki --disable-decode-cuda-graph": {
+        "tp_size": 4,
+        "dp_size": 2,
+        "max_num_batched_tokens": 1024,
+        "graph_mode": "none",
+    },
+    "--context-len 64 --max-running=8 --moe-dense 1": {"max_model_len": 64, "max_num_seqs": 8},
     "--tp 4 --ep 4": {"tp_size": 4, "enable_expert_parallel": True},
     "--tp 4 --ep-size 1 --moe-a2a-backend none": {"tp_size": 4},
     "--tp 4 --moe-a2a-backend deepep": {"tp_size": 4, "enable_expert_parallel": True},
@@ -59,10 +66,18 @@ MEANINGS = {
         "dp_size": 4,
         "max_num_batched_tokens": 128,
     },
-    "--chunked-prefill-size 4096 --max-prefill-tokens 2048": {"max_num_batched_tokens": 2048},
+    "--chunked-prefill-size 4096 --max-prefill-tokens 2048": {"max_num_batched_tokens": 4096},
     "--chunked-prefill-size -1 --max-prefill-tokens 458880": {},
     "--mem-fraction-static 0.8": {"weights_and_cache_share": 0.8, "gpu_memory_utilization": 0.98},
     "--max-total-tokens 1000": {"num_blocks": 8},
+    "--max-total-tokens 1M --page-size 100": {"num_blocks": 10000, "block_size": 100},
+    "--device-memory-utilization 0.5": {"gpu_memory_utilization": 0.5},
+    # Images
+    "--limit-mm-per-prompt.image 2 --limit-mm-per-prompt.video 0": {"max_images": 2},
+    "--limit-mm-per-prompt.image.count 3 --limit-mm-per-prompt.image.width 64": {"max_images": 3},
+    "--limit-mm-data-per-request.image 0": {"max_images": 0},
+    "--language-model-only --limit-mm-per-prompt.image 2": {"max_images": 0},
+    "--tokenizer-mode deepseek_v32 --structured-outputs-config.backend xgrammar": {},
     # Graphs
     "--cuda-graph-bs 1 2 --cuda-graph-bs-prefill 64": {"graph_bs_decode": [1, 2], "graph_bs_prefill": [64]},
     "--cuda-graph-max-bs 40": {"graph_bs_decode": [1, 2, 4, 8, 16, 32, 40]},
@@ -88,6 +103,11 @@ MEANINGS = {
     "--speculative-algorithm EAGLE --speculative-draft-model-path m": drafts("mtp", 3),
     "--speculative-algorithm EAGLE3 --speculative-draft-model-path h": drafts("eagle3", 3, model="h"),
     "--speculative-algorithm NGRAM --speculative-num-draft-tokens 6": drafts("ngram", 5),
+    "--spec-method dspark --spec-model h --spec-tokens 7": drafts("dspark", 7, model="h"),
+    "--speculative-algorithm DFLASH --speculative-draft-model-path h --speculative-num-steps 1 "
+    "--speculative-dflash-block-size 8": drafts("dflash", 7, model="h"),
+    "--speculative-algorithm DSPARK --speculative-draft-model-path h "
+    "--speculative-dspark-block-size 7": drafts("dspark", 7, model="h"),
 }
 
 
@@ -99,7 +119,7 @@ def test_meanings_carry_over(line):
 @pytest.mark.parametrize(
     ("line", "words"),
     [
-        ("--enable-lora", "--enable-lora is refused: LoRA is not supported"),
+        ("--enable-lora", "--enable-lora is refused: LoRA is not supported .* --adapter"),
         ("-pp 2", "pipeline parallelism is not supported"),
         ("--disaggregation-mode prefill", "prefill-decode disaggregation"),
         ("--kv-transfer-config {}", "prefill-decode disaggregation"),
@@ -109,6 +129,12 @@ def test_meanings_carry_over(line):
         ("-sc.method suffix", "suffix drafts are not supported"),
         ("-sc.method ngram -sc.num_speculative_token 2", "did you mean 'num_speculative_tokens'"),
         ("-dp 4 --data-parallel-size-local 2", "torchrun --nnodes 2"),
+        ("--spec-tokens 2 -sc.method mtp -sc.num_speculative_tokens 3", "give only one"),
+        ("--limit-mm-per-prompt image=1", "must be a JSON object"),
+        ("--structured-outputs-config.disable_any_whitespace true", "only its backend"),
+        ("--tokenizer-mode mistral", "Hugging Face's format"),
+        ("--chat-template-content-format openai", "as one string"),
+        ("--stream-output", "repeats all the output"),
         ("--tp 4 --ep 2", "must equal tp_size"),
         ("--tokenizer other", "read from the model's folder"),
         ("--kv-cache-dtype fp8", "quantised cache"),
@@ -127,13 +153,47 @@ def test_refusals_say_why(line, words):
         engine_config(f"--model m {line}")
 
 
+@pytest.mark.parametrize(("method", "block_size"), [("dflash", 8), ("dspark", 7)])
+def test_a_block_heads_config_gives_its_method_and_size(method, block_size, tmp_path):
+    config = {"architectures": [f"{method.upper()}DraftModel"], "block_size": block_size}
+    tiny.write_json(head := tmp_path / "config.json", config)
+    expected = EngineConfig.from_options("m", **drafts(method, 7, model=str(head.parent)))
+    sglang = f"--speculative-algorithm {method.upper()} --speculative-draft-model-path {head.parent}"
+    assert engine_config(f"--model m {sglang}") == expected
+    assert engine_config(f"--model m --spec-model {head.parent} --spec-tokens 7") == expected
+
+
+def test_a_speculators_head_gives_its_method_its_size_and_its_model(tmp_path):
+    settings = {"verifier": {"name_or_path": "m"}, "proposal_methods": [{"speculative_tokens": 5}]}
+    config = {"speculators_model_type": "dspark", "speculators_config": settings}
+    tiny.write_json(tmp_path / "config.json", config)
+    expected = EngineConfig.from_options("m", **drafts("dspark", 5, model=str(tmp_path)))
+    assert engine_config(f"--model m -sc.model {tmp_path}") == expected
+    assert engine_config(f"--model {tmp_path}") == expected
+    assert engine_config(f"--model {tmp_path} --spec-tokens 2").num_drafts == 2
+
+
+@pytest.mark.parametrize(
+    ("line", "nodes"),
+    [
+        ("--tp 8 --nnodes 4 --node-rank 3 --dist-init-addr a:5", (4, 3, "a:5")),
+        ("-tp 8 --nnodes 2 --node-rank 1 --master-addr a --headless", (2, 1, "a:29501")),
+        ("-tp 2 -dp 4 -dpl 2 -dpa a -dpp 5", (2, 0, "a:5")),
+        ("-dp 8 -dpl 2 -dpr 4 -dpa a --headless", (4, 2, "a:29550")),
+    ],
+)
+def test_flags_for_several_nodes(line, nodes, monkeypatch):
+    monkeypatch.setattr("nano_npu.cli.run_node", lambda nodes, num_devices, argv: (nodes, num_devices))
+    assert cli.serve(["m", *line.split()]) == (nodes, 8)
+
+
 def test_what_has_no_effect_is_named_in_one_line(caplog):
-    line = "--distributed_executor_backend mp --limit-mm-per-prompt.image 1 -cc.level 3 --trust-remote-code"
+    line = "--distributed_executor_backend mp --limit-mm-per-prompt.video 1 -cc.level 3 --trust-remote-code"
     assert engine_config(f"--model m {line}") == EngineConfig("m")
     (message,) = caplog.messages
     assert set(message.split(": ")[1].split(", ")) == {
         "--distributed-executor-backend",
-        "--limit-mm-per-prompt",
+        "--limit-mm-per-prompt.video",
         "--compilation-config.level",
         "--trust-remote-code",
     }
@@ -159,9 +219,10 @@ def test_llm_opens_the_device_that_base_gpu_id_names(monkeypatch):
 def test_the_servers_options(monkeypatch):
     monkeypatch.setattr("nano_npu.server.launch.run_server", lambda config, server: server)
     line = "m --tool-call-parser qwen25 --reasoning-parser deepseek-r1 --max-queued-requests 9"
-    line += " --default-chat-template-kwargs.enable_thinking false"
+    line += " --default-chat-template-kwargs.enable_thinking false --profiler-config.torch_profiler_dir p"
     server = cli.serve([*line.split(), "--allowed-origins", '["http://a", "http://b"]'])
-    assert (server.tool_call_format, server.reasoning, server.max_queue) == ("hermes", True, 9)
+    assert (server.tool_call_format, server.reasoning, server.max_waiting) == ("hermes", True, 9)
+    assert server.profile_folder == "p"
     assert server.allowed_origins == ["http://a", "http://b"]
     assert server.default_chat_template_kwargs == {"enable_thinking": False}
 

@@ -18,28 +18,26 @@ def markdown(*rows):
     return "".join([head, "|---|---|\n", *body])
 
 
+def names_for(mapping):
+    """{their name: ours} as {ours: their names}."""
+    return {ours: [theirs for theirs in mapping if mapping[theirs] == ours] for ours in mapping.values()}
+
+
 def value_rows():
     for name, spellings in table.VALUES.items():
-        for ours in dict.fromkeys(spellings.values()):
-            theirs = [value for value in spellings if spellings[value] == ours]
+        for ours, theirs in names_for(spellings).items():
             yield f"{flags([name])}: {code(theirs)}", code([ours]) if ours else "Left to the model's files"
-    for ours, theirs in table.CALL_PARSERS.items():
+    for ours, theirs in names_for(table.CALL_PARSERS).items():
         yield f"`--tool-call-parser`: {code(theirs)}", code([ours])
     yield f"`--reasoning-parser`: {code(table.THINK_PARSERS)}", "`--reasoning`"
 
 
-def refusal(row):
-    return row.meaning + (f" (accepted: {code(row.harmless)})" if row.harmless else "")
-
-
 def tables():
-    aliases = [(flags(theirs), code([as_flag(ours)])) for ours, theirs in table.ALIASES.items()]
+    aliases = [(flags(theirs), code([as_flag(ours)])) for ours, theirs in names_for(table.ALIASES).items()]
     translated = [(flags(row.names), row.meaning) for row in table.TRANSLATED]
     return [
         markdown(("Their flag", "Here"), *aliases, *translated),
         markdown(("Their value", "Here"), *value_rows()),
-        markdown(("Flags", "Why"), *[(flags(row.names), refusal(row)) for row in table.REFUSED]),
-        markdown(("What they tune", "Flags"), *[(row.meaning, flags(row.names)) for row in table.IGNORED]),
     ]
 
 

@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 
 import psutil
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from nano_npu import LogitsProcessor
+from nano_npu.workers import channel
 from tests.support import inside, judge, tiny
 from tests.support.forking import forked_ranks  # noqa: F401
 from tests.support.serving import ROOT, wait_for
@@ -57,7 +59,9 @@ def script(folder, launcher=(), **options):
     (path := folder / "script.py").write_text(SCRIPT)
     command = [sys.executable, *launcher, path, tiny.build("qwen3_moe"), json.dumps(options)]
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-    env = os.environ | {"PYTHONPATH": str(ROOT)} | ({"GLOO_SOCKET_IFNAME": "lo"} if launcher else {})
+    env = os.environ | {"PYTHONPATH": str(ROOT)}
+    if "--nnodes" in launcher:
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "NANO_NPU_CLUSTER_KEY": "secret"}
     with subprocess.Popen(list(map(str, command)), text=True, env=env, **pipes) as process:
         try:
             yield process
@@ -66,6 +70,11 @@ def script(folder, launcher=(), **options):
                 for child in psutil.Process(process.pid).children(recursive=True):
                     child.kill()
             process.kill()
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return free.getsockname()[1]
 
 
 def answer(process):
@@ -101,8 +110,7 @@ def test_a_death_while_idle_ends_the_program(tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
 @pytest.mark.parametrize("fault", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_two_torchrun_nodes(fault, tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
+    port = free_port()
     torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port} --node-rank"
     with ExitStack() as stack:
         first, second = (
@@ -116,6 +124,40 @@ def test_two_torchrun_nodes(fault, tmp_path):
             first.stdin.close()
         assert [node.wait(30 if fault else 120) != 0 for node in (first, second)] == [fault, fault]
         assert not second.stdout.read()
+
+
+@pytest.mark.slow
+def test_torchrun_on_one_node_needs_no_key(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torchrun = "-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port"
+    with script(tmp_path, [*torchrun.split(), free_port()], tp_size=2) as process:
+        assert answer(process) == expected_tokens()
+
+
+def test_several_nodes_need_a_key(monkeypatch):
+    monkeypatch.delenv("NANO_NPU_CLUSTER_KEY", raising=False)
+    for name, value in {"RANK": "1", "LOCAL_RANK": "0", "WORLD_SIZE": "2", "GROUP_WORLD_SIZE": "2"}.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match="set NANO_NPU_CLUSTER_KEY"):
+        judge.engine(tiny.build("qwen3_moe"), tp_size=2)
+
+
+def test_only_a_rank_with_the_key_joins_and_the_store_has_no_key(tmp_path, monkeypatch):
+    monkeypatch.delenv("NANO_NPU_CLUSTER_KEY", raising=False)
+    monkeypatch.setenv("GROUP_WORLD_SIZE", "1")
+    monkeypatch.setenv("TORCHELASTIC_ERROR_FILE", str(tmp_path / "0/error.json"))
+    store = dist.HashStore()
+    with ThreadPoolExecutor() as pool:
+        accepted = pool.submit(channel.accept_ranks, store, 1)
+        address = "127.0.0.1", int(store.get("port"))
+        with socket.create_connection(address), socket.create_connection(address) as probe:
+            probe.sendall(b"GET /metrics HTTP/1.1\r\n\r\n")
+            with monkeypatch.context() as other_node, pytest.raises(ValueError, match="differs"):
+                other_node.setenv("NANO_NPU_CLUSTER_KEY", "another")
+                channel.reach_first_rank(store, 1)
+            channel.reach_first_rank(store, 1).send("hello")
+            assert [rank.recv() for rank in accepted.result(30)] == ["hello"]
+    assert store.num_keys() == 1
 
 
 def test_torchrun_must_agree_with_tp_size(monkeypatch):
