@@ -7,7 +7,7 @@ from collections import Counter
 import pytest
 
 from nano_npu import LLM, SamplingParams
-from nano_npu.config import GRAPH_MODES
+from nano_npu.config import GRAPH_MODES, HEAD_METHODS, SpeculativeConfig
 from tests.support import heads, tiny
 from tests.support.forking import forked_ranks  # noqa: F401
 
@@ -93,6 +93,25 @@ def compare(folder, family, seeds, common, spread=None):
 def test_random_engines(family, seeds, tmp_path):
     seen = compare(poisoned_copy(family, tmp_path), family, seeds, {})
     assert seen["graph_replays"]
+
+
+@pytest.mark.parametrize("method", HEAD_METHODS)
+@pytest.mark.parametrize(
+    ("family", "spread"),
+    [
+        ("qwen3", {}),
+        pytest.param("qwen3_5", {}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {"tp_size": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"tp_size": 2, "dp_size": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
+def test_random_engines_with_a_separate_head(method, family, spread, tmp_path):
+    target = heads.target(family)
+    head = heads.eagle3(target, [0, 0, 1]) if method == "eagle3" else heads.block_head(method, target)
+    drafts = {"speculative_config": SpeculativeConfig(method, 3 if method == "eagle3" else 7, str(head))}
+    seen = compare(poisoned_copy(family, tmp_path), family, range(3), {}, spread | drafts)
+    assert seen["graph_replays"] and seen["accepted_tokens" if method != "dflash" else "draft_tokens"]
 
 
 @pytest.mark.slow

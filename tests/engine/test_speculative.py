@@ -8,7 +8,9 @@ import pytest
 import torch
 
 from nano_npu import SamplingParams
+from nano_npu.config import HEAD_METHODS, SpeculativeConfig
 from nano_npu.models.base import DraftHead
+from nano_npu.models.draft_heads import DFlash, DSpark
 from nano_npu.request import Prompt
 from tests.support import heads, inside, judge, tiny
 
@@ -17,20 +19,21 @@ KINDS_OF_ATTENTION = ("qwen3_moe", "deepseek_v3", "deepseek_v32", "qwen3_5")
 HEADS = [("mtp", family) for family in heads.MTP_FAMILIES] + [("eagle3", f) for f in KINDS_OF_ATTENTION]
 CRAMPED = judge.STARVED | {"max_model_len": 40, "num_blocks": 13}
 PROPOSERS = [("ngram", family) for family in KINDS_OF_ATTENTION] + HEADS
+PROPOSERS += [("dspark", "qwen3_5")]
 
 
 def drafting(method, folder, head=None, num_drafts=NUM_DRAFTS, **options):
-    speculative = {"method": method, "num_speculative_tokens": num_drafts}
-    if method == "eagle3":
-        speculative["model"] = str(head)
+    speculative = SpeculativeConfig(method, num_drafts, str(head) if method in HEAD_METHODS else None)
     return judge.engine(folder, speculative_config=speculative, **options)
 
 
 def models(method, family):
-    """The folders of a target and of its EAGLE3 head, if it needs one."""
-    if method != "eagle3":
+    """The folders of a target and of its head, if that has a folder."""
+    if method not in HEAD_METHODS:
         return heads.target(family), None
     folder = heads.target(family, num_hidden_layers=4)
+    if method != "eagle3":
+        return folder, heads.block_head(method, folder)
     return folder, heads.eagle3(folder, [1, 0, 2], "layers.0", own_embedding=True)
 
 
@@ -86,11 +89,20 @@ def head_logits(monkeypatch):
         logits[next(passes) % NUM_DRAFTS, : len(own), : own.shape[1]].copy_(own)
         return guess(head, hidden)
 
+    def spy_on_blocks(choose):
+        def spy(head, own, newest):
+            logits[:, : len(own)].copy_(own.transpose(0, 1))
+            return choose(head, own, newest)
+
+        return spy
+
     monkeypatch.setattr(DraftHead, "propose", spy)
+    for kind in (DFlash, DSpark):
+        monkeypatch.setattr(kind, "choose", spy_on_blocks(kind.choose))
     return logits
 
 
-def check_head(llm, reference, head_logits):
+def check_head(llm, reference, head_logits, is_ever_right=True):
     """Hold every proposal against the reference, across chunks, hits, rejections and preemptions."""
     proposals, proposer, accepted = [], inside.proposer(llm), admissions(llm)
     collect = proposer.collect
@@ -113,7 +125,8 @@ def check_head(llm, reference, head_logits):
     for token in range(10, 40):  # until a first draft has been rejected too
         if not accepted[0]:
             judge.generate(llm, [[token]], 6)
-    assert accepted[0] and accepted[1] + accepted[2] + accepted[3] and llm.stats()["preemptions"]
+    assert accepted[0] and llm.stats()["preemptions"]
+    assert accepted[1] + accepted[2] + accepted[3] or not is_ever_right
     assert proposals
     for tokens, drafts, logits in proposals:
         expected_drafts, expected = reference.draft(tokens, NUM_DRAFTS)
@@ -127,6 +140,23 @@ def test_a_heads_logits_match_its_definition(method, family, head_logits):
     reference = heads.Eagle3(folder, head) if head else heads.Mtp(folder)
     with drafting(method, folder, head, **CRAMPED) as llm:
         check_head(llm, reference, head_logits)
+
+
+@pytest.mark.parametrize(
+    "method, family, settings",
+    [
+        ("dflash", "qwen3_moe", {}),
+        ("dspark", "qwen3_5", {}),
+        ("dspark", "deepseek_v3", {"sample_from_anchor": False}),
+        ("dspark", "qwen3", {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 6}),
+    ],
+    ids=str,
+)
+def test_a_block_heads_logits_match_its_definition(method, family, settings, head_logits):
+    folder = heads.target(family, num_hidden_layers=4)
+    head = heads.block_head(method, folder, **settings)
+    with drafting(method, folder, head, **CRAMPED) as llm:
+        check_head(llm, heads.BlockHead(folder, head), head_logits, is_ever_right=method == "dspark")
 
 
 def test_an_eagle3_head_with_default_layers_and_the_targets_embedding(head_logits):
@@ -144,7 +174,9 @@ def test_the_shortest_and_longest_chains(num_drafts):
         assert llm.stats()["accepted_tokens"]
 
 
-@pytest.mark.parametrize("method, family", [("mtp", "qwen3_5"), ("eagle3", "qwen3_vl")])
+@pytest.mark.parametrize(
+    "method, family", [("mtp", "qwen3_5"), ("eagle3", "qwen3_vl"), ("dspark", "qwen3_vl")]
+)
 def test_drafts_after_a_picture(method, family):
     folder, head = models(method, family)
     picture, text = tiny.image(), [1, tiny.VISION_START, tiny.IMAGE, tiny.VISION_END, 2]
@@ -226,8 +258,23 @@ def test_sampling_options_give_the_same_tokens_with_drafts(plain, mtp, params):
 
 
 def test_the_sampled_distribution_is_the_models_own(folder, mtp):
-    """Pearson's test on whole answers, whose second and third tokens are drawn beside drafts."""
-    prompt, count, before = tiny.prompt(3), 640, mtp.stats()
+    assert 0.25 < check_distribution(folder, mtp) < 1.5
+
+
+@pytest.mark.parametrize("method", HEAD_METHODS)
+def test_the_sampled_distribution_with_a_separate_head(method):
+    folder, head = models(method, "qwen3")
+    with drafting(method, folder, head, max_num_seqs=64, num_blocks=64, graph_bs_decode=[64]) as llm:
+        assert check_distribution(folder, llm) > 0.25 or method == "dflash"  # whose tiny head is random
+        assert llm.stats()["draft_tokens"]
+
+
+def check_distribution(folder, llm):
+    """Pearson's test on whole answers, whose second and third tokens are drawn beside drafts.
+
+    Returns the accepted drafts for each answer.
+    """
+    prompt, count, before = tiny.prompt(3), 640, llm.stats()
     shares = {(): 1.0}
     for _ in range(3):
         tops = {answer: tiny.logits(folder, [*prompt, *answer])[-1].topk(2) for answer in shares}
@@ -236,12 +283,12 @@ def test_the_sampled_distribution_is_the_models_own(folder, mtp):
             for answer, top in tops.items()
             for token, share in zip(top.indices.tolist(), top.values.softmax(0).tolist(), strict=True)
         }
-    (result,) = judge.generate(mtp, [prompt], 3, n=count, temperature=1.0, top_k=2, seed=0, logprobs=None)
+    (result,) = judge.generate(llm, [prompt], 3, n=count, temperature=1.0, top_k=2, seed=0, logprobs=None)
     seen = Counter(tuple(output.token_ids) for output in result.outputs)
     assert seen.keys() <= shares.keys()
     statistic = math.fsum((seen[one] - count * share) ** 2 / (count * share) for one, share in shares.items())
     assert statistic < 24.3  # with 7 degrees of freedom, exceeded by one sample in a thousand
-    assert count / 4 < mtp.stats()["accepted_tokens"] - before["accepted_tokens"] < count * 1.5
+    return (llm.stats()["accepted_tokens"] - before["accepted_tokens"]) / count
 
 
 def test_the_head_starts_before_its_step_is_committed(mtp, monkeypatch):

@@ -12,7 +12,8 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
-from tests.support import tiny
+from nano_npu import LogitsProcessor
+from tests.support import judge, tiny
 
 MTP_FAMILIES = (
     "deepseek_v3",
@@ -208,7 +209,7 @@ def _write_block_head(folder, method, target_folder, real_heads, settings):
             "self_attn.k_proj": matrix(keys, size),
             "self_attn.v_proj": matrix(keys, size),
             "self_attn.o_proj": matrix(size, queries),
-            "self_attn.q_norm": norm(head_dim),
+            "self_attn.q_norm": 3 * norm(head_dim),  # sharp attention makes the drafts vary
             "self_attn.k_norm": norm(head_dim),
             "mlp.gate_proj": matrix(width, size),
             "mlp.up_proj": matrix(width, size),
@@ -227,6 +228,33 @@ def _write_block_head(folder, method, target_folder, real_heads, settings):
         }
     tiny.write_json(folder / "config.json", values)
     tiny.write_weights(folder, {f"{name}.weight": w.bfloat16() for name, w in weights.items()})
+
+
+# What an engine drafts.
+
+
+class _Watcher(LogitsProcessor):
+    """A logits processor gets a row for the output so far, and one more after each draft."""
+
+    seen = []  # noqa: RUF012
+
+    @classmethod
+    def applies_to(cls, params):
+        return True
+
+    def apply(self, logits, states, outputs):
+        if len(outputs) > 1:
+            self.seen.append((list(outputs[0]), list(outputs[-1][len(outputs[0]) :])))
+        return logits
+
+
+def drafts_of(folder, speculative, prompt, **options):
+    """For each step of one greedy request: the tokens that it had, and the drafts that followed them."""
+    _Watcher.seen.clear()
+    with judge.engine(folder, speculative_config=speculative, logits_processors=[_Watcher], **options) as llm:
+        judge.generate(llm, [prompt], 24)
+    assert _Watcher.seen
+    return [(prompt + output, drafts) for output, drafts in _Watcher.seen]
 
 
 # The heads' definitions.
@@ -295,7 +323,13 @@ class Eagle3(Head):
     def features(self, ids):
         inputs = self.target(ids, use_cache=False, output_hidden_states=True).hidden_states
         assert max(self.inputs_of) < len(inputs) - 1  # the last one has been through the final norm
-        return self.linear("fc", torch.cat([inputs[layer][0] for layer in self.inputs_of], dim=-1))
+        states = [inputs[layer][0] for layer in self.inputs_of]
+        if self.config.get("fc_norm"):
+            states = [self.norm(str(index), state) for index, state in enumerate(states)]
+        joined = torch.cat(states, dim=-1)
+        return self.linear(
+            "fc", self.norm("input_norm", joined) if self.config.get("norm_before_fc") else joined
+        )
 
     def forward(self, embeddings, hidden):
         both = torch.cat([self.norm("input_layernorm", embeddings), self.norm("hidden_norm", hidden)], dim=-1)
@@ -304,12 +338,15 @@ class Eagle3(Head):
         attended = F.scaled_dot_product_attention(
             self.rope(q), self.rope(k), v, is_causal=True, enable_gqa=True
         )
+        if self.config.get("norm_before_residual"):
+            hidden = self.norm("hidden_norm", hidden)
         hidden = hidden + self.linear("o_proj", attended.transpose(0, 1).flatten(1))
         x = self.norm("post_attention_layernorm", hidden)
         hidden = hidden + self.linear(
             "down_proj", F.silu(self.linear("gate_proj", x)) * self.linear("up_proj", x)
         )
-        return hidden, self.linear("lm_head", self.norm("norm", hidden))
+        normed = self.norm("norm", hidden)
+        return normed if self.config.get("norm_output") else hidden, self.linear("lm_head", normed)
 
     def linear(self, name, x):
         return F.linear(x, self.weights[name])
