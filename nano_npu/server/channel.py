@@ -1,9 +1,11 @@
 """The messages between the engine and the HTTP process, sent as pickles over a private socket pair."""
 
 import asyncio
+import os
 import pickle
 import socket
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,6 +19,8 @@ _HEADER_SIZE = 8  # bytes; the header gives the size of the pickle that follows
 
 _SILENCE_MARGIN = 5.0  # seconds added to `step_timeout`, so that the engine's own watchdog reports first
 
+_profiles: list[AbstractContextManager[Any]] = []  # the one that is running on this rank, if any
+
 
 class Setup(NamedTuple):
     """The first message. The HTTP process loads the tokenizer, and answers with True or a ValueError."""
@@ -29,6 +33,7 @@ class Ready(NamedTuple):
     """The engine has loaded, so the HTTP process may begin to listen."""
 
     max_model_len: int
+    max_num_seqs: int  # of all the attention groups
     device: str
     stats: dict[str, int]
 
@@ -56,6 +61,22 @@ class Stop:
 def max_silence(config: EngineConfig) -> float:
     """Return the seconds without a message after which a process counts as hung."""
     return config.step_timeout + _SILENCE_MARGIN
+
+
+def start_profile(worker: Any, folder: str) -> None:
+    """For `Engine.on_every_rank`. It is here so that the ranks need not import the routes."""
+    if _profiles:
+        raise ValueError("a profile is already running; call /stop_profile first")
+    os.makedirs(folder, exist_ok=True)
+    profile = worker.device.profile(folder)
+    profile.__enter__()
+    _profiles.append(profile)
+
+
+def stop_profile(worker: Any) -> None:
+    if not _profiles:
+        raise ValueError("no profile is running; call /start_profile first")
+    _profiles.pop().__exit__(None, None, None)
 
 
 def frame(message: Any) -> bytes:

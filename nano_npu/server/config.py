@@ -27,7 +27,7 @@ class ServerConfig:
     max_choices: int = flag(128, "the maximum of prompts times n in one request", low=1)
     max_logprobs: int = flag(20, "the maximum number of top logprobs at each position, or -1 for any", low=-1)
     max_queue: int = flag(4096, "the maximum number of waiting and running sequences", low=1)
-    max_waiting: int | None = flag(None, "the maximum number of sequences that wait to run", low=1)
+    max_waiting: int | None = flag(None, "replaces --max-queue with a limit on the waiting sequences alone")
     max_request_memory_mib: float = flag(4096.0, "HTTP process memory for all open requests together", low=1)
     client_timeout: float = flag(65.0, "seconds that a client may keep a connection waiting", low=1)
     drain_timeout: float = flag(30.0, "seconds that open requests get to finish after SIGTERM")
@@ -35,7 +35,7 @@ class ServerConfig:
     profile_folder: str | None = flag(None, "where /start_profile writes; without it, that route is off")
 
     def __post_init__(self) -> None:
-        if self.api_key is None or isinstance(self.api_key, str):
+        if isinstance(self.api_key, str | None):  # from the environment
             object.__setattr__(self, "api_key", [] if self.api_key is None else [self.api_key])
         check_fields(self)
         if "" in self.api_key:

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
+from nano_npu.config import EngineConfig
 from nano_npu.request import Update
-from nano_npu.server.channel import Call, Ready, Setup, Stop, frame, receive_async
+from nano_npu.server.channel import Call, Ready, Stop, frame, receive_async
 from nano_npu.server.jobs import Job
 from nano_npu.server.metrics import Metrics
 from nano_npu.server.transport import Account, ApiError, price_of_prompt
@@ -20,24 +21,32 @@ from nano_npu.text.tokenizer import Tokenizer
 from nano_npu.workers.process import Watchdog
 
 _UPDATES_AT_ONCE = 512  # a backlog is read in parts, so that other requests can run between the parts
-# Both in seconds.
+# All in seconds.
+MAX_SILENCE = 5.0  # of a stream, before its keep-alive event. Proxies and clients close silent connections
 _PING_PERIOD = 1.0
-_COMPILE_POLL = 0.002
+_FIRST_COMPILE_POLL = 0.002
+_POLL_GROWTH = 1.3  # each poll interrupts every rank, so a grammar that takes 10 s is polled only 30 times
 
 
 class Generation:
     """A job that the engine is running. Its updates queue here, so a slow client blocks no other request."""
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, ids: range, account: Account, arrival: float) -> None:
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer, first_id: int, account: Account, arrival: float
+    ) -> None:
         self.job = job
-        self.ids = ids  # of the sequences: `n` for the first prompt, then `n` for the second, and so on
+        self.parts = job.parts or [job]
         self.account = account
         self.arrival = arrival
         self.completions = [
-            Completion(tokenizer, job.params, prompt.token_ids)
-            for prompt in job.prompts
+            Completion(tokenizer, part.params, prompt.token_ids)
+            for part in self.parts
+            for prompt in part.prompts
             for _ in range(job.params.n)
         ]
+        # Of the sequences: `n` for the first prompt, then `n` for the second, and so on.
+        self.ids = range(first_id, first_id + len(self.completions))
+        self.grammars = {given["grammar"] for part in self.parts if (given := part.params.structured_outputs)}
         self.last_token_at: dict[int, float] = {}  # by sequence id
         self.updates: deque[Update] = deque()
         self.error: ApiError | None = None
@@ -52,10 +61,10 @@ class Generation:
             raise self.error
 
     async def take(self) -> list[Update]:
-        """Wait for updates. Raises ApiError if the request has failed."""
+        """Wait for updates, or return none at the next ping. Raises ApiError if the request has failed."""
         if self.updates:
             await asyncio.sleep(0)
-        while not self.updates and not self.error:
+        elif not self.error:
             self.changed.clear()
             await self.changed.wait()
         self.check()
@@ -74,9 +83,9 @@ class Generation:
 class EngineClient:
     """The HTTP process's end of the channel."""
 
-    def __init__(self, setup: Setup, ready: Ready, watchdog: Watchdog) -> None:
-        self.config = setup.engine
-        self.max_queue = setup.server.max_queue
+    def __init__(self, config: EngineConfig, max_queue: int, ready: Ready, watchdog: Watchdog) -> None:
+        self.config = config
+        self.max_queue = max_queue
         self.watchdog = watchdog  # each report restarts it
         self.metrics = Metrics(ready.device, ready.stats)
         self.generations: dict[int, Generation] = {}  # by the id of each sequence that has not ended
@@ -113,6 +122,8 @@ class EngineClient:
         self.watchdog.restart()
         while True:
             self.send("stats")
+            for generation in self.generations.values():
+                generation.changed.set()  # a silent stream may be due to send a keep-alive
             await asyncio.sleep(_PING_PERIOD)
 
     def check_alive(self) -> None:
@@ -127,35 +138,48 @@ class EngineClient:
 
     def open(self, job: Job, tokenizer: Tokenizer, account: Account, arrival: float) -> Generation:
         """Reserve queue space and memory for a job. The caller must `close` the generation."""
-        ids = range(self.next_id, self.next_id + len(job.prompts) * job.params.n)
+        generation = Generation(job, tokenizer, self.next_id, account, arrival)
+        ids = generation.ids
         self.check_room(len(ids))
-        account.charge(sum(price_of_prompt(prompt, job.params) for prompt in job.prompts))
-        generation = Generation(job, tokenizer, ids, account, arrival)
+        for part in generation.parts:
+            account.charge(sum(price_of_prompt(prompt, part.params) for prompt in part.prompts))
         self.generations |= dict.fromkeys(ids, generation)
         self.next_id = ids.stop
         return generation
 
     async def submit(self, generation: Generation) -> None:
-        """Wait until the engine accepts the job. A grammar is compiled first, on every rank."""
-        job = generation.job
-        first_id = generation.ids.start
+        """Wait until the engine accepts the job, or else fail the generation."""
+        first_ids = generation.ids[:: generation.job.params.n]  # of each prompt
         try:
-            if job.params.structured_outputs:
-                grammar = job.params.structured_outputs["grammar"]
-                while not all(await self.call("on_every_rank", prepare_grammar, first_id, grammar)):
-                    grammar = None  # the ranks have the grammar now, so only poll
-                    await asyncio.sleep(_COMPILE_POLL)
-                    generation.check()
             generation.check()
-            await self.call("add_choices", first_id, job.prompts, job.params)
-        except ApiError:
-            for request_id in generation.ids:  # the sequences never started, so no metric counts them
+            if generation.grammars:
+                await self._compile(generation)
+            await asyncio.gather(
+                *(
+                    self.call("add_choices", first_id, part.prompts, part.params)
+                    for first_id, part in zip(first_ids, generation.parts, strict=False)
+                )
+            )
+        except ApiError as error:
+            for request_id in generation.ids:  # no metric counts the sequences of a rejected request
                 self.generations.pop(request_id, None)
-            raise
+            generation.fail(error)
+        if generation.error:  # the engine may have accepted some parts, or the client has just disconnected
+            self.send("abort", *generation.ids)
+
+    async def _compile(self, generation: Generation) -> None:
+        """Wait until every rank has compiled the generation's grammars."""
+        grammars = generation.grammars
+        delay = _FIRST_COMPILE_POLL
+        while not all(await self.call("on_every_rank", prepare_grammar, generation.ids.start, *grammars)):
+            grammars = set()  # the ranks have them now, so only poll
+            await asyncio.sleep(delay)
+            delay *= _POLL_GROWTH
+            generation.check()
 
     def close(self, generation: Generation) -> None:
         self.drop(generation.ids, "abort")
-        if generation.job.params.structured_outputs:
+        if generation.grammars:
             self.send("on_every_rank", release_grammar, generation.ids.start)
 
     def drop(self, request_ids: Iterable[int], reason: str) -> None:
@@ -199,8 +223,9 @@ class EngineClient:
             self.unanswered.pop(number).set_result(answers[number])
 
     def _deliver(self, generation: Generation, update: Update, now: float) -> None:
+        completion = generation.completions[update.request_id - generation.ids.start]
         try:
-            generation.account.charge_output(update, generation.job.params)
+            generation.account.charge_output(update, completion.params)
         except ApiError as error:
             generation.fail(error)
             self.drop(generation.ids, "error")

@@ -14,6 +14,8 @@ import socket
 import sys
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import cast
 
 import h11
@@ -23,7 +25,7 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Scope
+from starlette.types import Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from nano_npu.model_config import ModelConfig
@@ -46,7 +48,7 @@ _GRACE = 2  # for clients to read an error before their connections are closed
 
 _ACCEPTS_AT_ONCE = 32  # asyncio accepts a few such batches before the first batch can be counted
 _RESERVED_FILES = 256  # for those batches, for downloads and for the process's own files
-_MIN_PROGRESS = 2**16  # body bytes that renew the deadline; a very slow upload does not renew it
+_MIN_PROGRESS = 2**16  # bytes that renew the deadline; a very slow upload does not renew it
 _TIMEOUT_POLL = 0.5  # seconds between checks for idle connections
 
 
@@ -81,18 +83,28 @@ def main(channel: socket.socket, listener: socket.socket) -> int:
     watchdog = Watchdog(max_silence(setup.engine), "the engine hung for {:g} s", kill_engine)
     jobs.prompt_builder.max_model_len = ready.max_model_len
     sys.setswitchinterval(_SWITCH_INTERVAL)
-    service = Service(EngineClient(setup, ready, watchdog), jobs, setup.server)
+    if setup.server.max_waiting is not None:
+        jobs.config = replace(setup.server, max_queue=setup.server.max_waiting + ready.max_num_seqs)
+    service = Service(EngineClient(setup.engine, jobs.config.max_queue, ready, watchdog), jobs, jobs.config)
     return asyncio.run(_serve(channel, HttpServer(service, listener, signal_engine)))
 
 
 def _load_job_maker(setup: Setup) -> JobMaker:
-    """Load and check everything that needs no weights, so that a mistake is reported before they load."""
+    """Load and check everything that needs no weights, so that a mistake is reported before they load.
+
+    Nothing reads the model's folder after this, since it may be moved or replaced while the server runs.
+    """
     builder = PromptBuilder(
         ModelConfig.of(setup.engine),
         setup.engine.max_image_tokens,
         setup.server.allowed_media_domains,
         escape_special_tokens=setup.engine.escape_special_tokens,
+        max_images=setup.engine.max_images,
     )
+    _ = builder.model_config.eos_token_ids
+    if builder.takes_images:
+        with suppress(ValueError):  # the model can still serve text; a request with an image gets the error
+            _ = builder.image_processor
     if setup.server.chat_template is not None:
         builder.tokenizer.use_chat_template(setup.server.chat_template)
     return JobMaker(builder, setup.server)
@@ -147,6 +159,7 @@ class HttpServer(uvicorn.Server):
             create_app(service),
             http=Connection,
             ws="none",
+            lifespan="off",
             backlog=_ACCEPTS_AT_ONCE,
             timeout_keep_alive=math.ceil(service.config.client_timeout),
             log_level="error",
@@ -174,9 +187,24 @@ def create_app(service: Service) -> Starlette:
     app = Starlette(routes=ROUTES, exception_handlers=dict.fromkeys(failures, _error_response))
     app.state.service = service
     app.add_middleware(Accounting, budget=service.budget)
-    if origins := service.config.allowed_origins:
-        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
+    origins = service.config.allowed_origins
+    app.add_middleware(_OriginCheck, allow_origins=origins, allow_methods=["*"], allow_headers=["*"])
     return app
+
+
+class _OriginCheck(CORSMiddleware):
+    """Rejects other origins' requests. CORS alone would run them, and only hide the reply from the page."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope)
+        origin = request.headers.get("origin")
+        # When a page loads a URL as an image or a frame, the browser sends this header, but no origin.
+        is_from_page = origin or request.headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if is_from_page and not self.is_allowed_origin(origin or ""):
+            error = ApiError(403, "this page's origin is not in --allowed-origins", code="origin_not_allowed")
+            response = await _error_response(request, error)
+            return await response(scope, receive, send)
+        await super().__call__(scope, receive, send)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -217,6 +245,9 @@ class Connection(H11Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
+        # Otherwise the kernel buffers megabytes of a reply, and a slow reader appears to be idle.
+        link = transport.get_extra_info("socket")
+        link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _MIN_PROGRESS)
         self.renew_deadline()
         if len(self.connections) > self.max_connections:
             # If new connections were rejected instead, idle connections could block /health.
@@ -234,6 +265,7 @@ class Connection(H11Protocol):
     def renew_deadline(self) -> None:
         self.waiting_since = time.monotonic()
         self.num_received = 0  # bytes since `waiting_since`
+        self.num_unsent = self.transport.get_write_buffer_size()  # bytes, at `waiting_since`
 
     def drop(self, cause: str) -> None:
         """Close the connection at once. An open request ends as if its client had disconnected."""
@@ -252,10 +284,6 @@ class Connection(H11Protocol):
         if began_request or self.num_received >= _MIN_PROGRESS:
             self.renew_deadline()
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        self.renew_deadline()
-
     def on_response_complete(self) -> None:
         super().on_response_complete()
         self.renew_deadline()
@@ -271,7 +299,8 @@ async def _close_idle_connections(connections: set[Connection], timeout: float) 
         await asyncio.sleep(_TIMEOUT_POLL)
         now = time.monotonic()
         for connection in list(connections):
-            if not connection.waits_for_client:
+            has_sent = connection.transport.get_write_buffer_size() != connection.num_unsent
+            if has_sent or not connection.waits_for_client:
                 connection.renew_deadline()
             elif now - connection.waiting_since > timeout:
                 connection.drop("client_timeout")

@@ -4,7 +4,8 @@
 and reasoning.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from nano_npu.config import check_choice, check_number
@@ -41,6 +42,9 @@ class Job(NamedTuple):
     params: SamplingParams
     parser: Parser | None = None  # parses a chat's reply; each choice uses its own copy
     echoes: Sequence[str] = ()  # the text of each prompt, if the reply repeats it
+    parts: Sequence[
+        Any
+    ] = ()  # a `Job` for each prompt, if they differ in `params`. They then replace `prompts`
 
 
 class JobMaker:
@@ -74,8 +78,9 @@ class JobMaker:
         max_choices = min(self.config.max_choices, self.config.max_queue)
         if num_choices > max_choices:
             raise ValueError(f"prompts times n is {num_choices}, above the limit of {max_choices}; split it")
-        check_number("the number of top logprobs", logprobs or 0, 0, self.config.max_logprobs, whole=True)
-        check_number("prompt_logprobs", body.prompt_logprobs or 0, 0, self.config.max_logprobs, whole=True)
+        if (max_logprobs := self.config.max_logprobs) >= 0:
+            check_number("the number of top logprobs", logprobs or 0, 0, max_logprobs, whole=True)
+            check_number("prompt_logprobs", body.prompt_logprobs or 0, 0, max_logprobs, whole=True)
 
         if body.max_completion_tokens is not None:
             max_tokens = body.max_completion_tokens
@@ -95,12 +100,15 @@ class JobMaker:
     def make(self, body: Any, inputs: Sequence[Any], params: SamplingParams, **options: Any) -> Job:
         """Make and check the job. Each input is a rendered chat, a text or a list of token ids."""
         self.prompt_builder.check(params)
+        limits = (self.model_config.vocab_size, self.max_model_len)
+        check_request([], params, *limits)
         prompts = []
-        for given in inputs:
-            prompt = self.prompt(given, **options)
-            check_length(len(prompt.token_ids), self.max_model_len, params.max_tokens or 1)
+        for index, given in enumerate(inputs):
+            with naming_prompt(index, len(inputs)):
+                prompt = self.prompt(given, **options)
+                check_length(len(prompt.token_ids), self.max_model_len, params.max_tokens or 1)
+                check_request([prompt], SamplingParams(), *limits)
             prompts.append(prompt)
-        check_request(prompts, params, self.model_config.vocab_size, self.max_model_len)
         return Job(body, prompts, params)
 
     def prompt(self, given: Any, images: Sequence[Any] = (), add_special_tokens: bool = True) -> Prompt:
@@ -136,6 +144,17 @@ class JobMaker:
             raise PromptTooLong(
                 f"{len(text)} characters, which is more than the {limit} bytes allowed", self.max_model_len
             )
+
+
+@contextmanager
+def naming_prompt(index: int, num_prompts: int) -> Iterator[None]:
+    """Add the prompt's index to a ValueError, if there are several prompts."""
+    try:
+        yield
+    except ValueError as error:
+        if num_prompts == 1:
+            raise
+        raise ValueError(f"prompt {index}: {error}") from error
 
 
 def _structured_outputs(body: GenerationBody) -> dict[str, Any] | None:

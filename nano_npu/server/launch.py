@@ -48,9 +48,9 @@ def run_server(config: EngineConfig, server: ServerConfig) -> int:
         http.send(Setup(config, server))
         with closing(_load_engine(config, before_weights=http.wait_for_tokenizer)) as engine:
             gc.freeze()  # otherwise each full collection would scan all of torch's objects, stalling streams
-            http.begin(
-                Ready(engine.capacity.max_model_len, engine.device.name, engine.stats()), max_silence(config)
-            )
+            max_num_seqs = engine.capacity.max_num_seqs * config.dp_size
+            ready = Ready(engine.capacity.max_model_len, max_num_seqs, engine.device.name, engine.stats())
+            http.begin(ready, max_silence(config))
             try:
                 _serve_calls(engine, http)
             finally:

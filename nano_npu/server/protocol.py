@@ -27,15 +27,19 @@ def _check_biases(biases: dict[str, Any]) -> dict[str, float]:
     return biases
 
 
+Label = Annotated[str, Field(max_length=1024)]
 LogitBias = Annotated[dict[str, Any], AfterValidator(_check_biases)]
 
 
 class Body(Strict):
     """The top-level object of a request."""
 
-    unsupported: ClassVar[dict[str, str]] = UNSUPPORTED_FIELDS
+    unsupported = UNSUPPORTED_FIELDS
 
     model: str | None = None
+    # Prompts share the prefix cache only if these two and the API key are the same.
+    cache_salt: Label | None = None
+    extra_key: Label | None = None
 
     @property
     def has_images(self) -> bool:

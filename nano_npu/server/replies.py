@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Callable
 from functools import partial
 from typing import Any, TypeVar
 
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from nano_npu.request import Logprobs, RequestError, Update
-from nano_npu.server.engine_client import Generation
+from nano_npu.server.engine_client import MAX_SILENCE, Generation
 from nano_npu.server.jobs import Job
 from nano_npu.server.protocol import StreamOptions
 from nano_npu.server.service import Service
-from nano_npu.server.transport import DONE_EVENT, ApiError, Json, event, event_stream_response, json_response
+from nano_npu.server.transport import DONE_EVENT, ApiError, Json, event, json_response
 from nano_npu.text.outputs import Completion
 
 T = TypeVar("T")
@@ -66,7 +66,8 @@ class Reply(ABC):
 
     async def response(self) -> Response:
         if self.body.stream:
-            return event_stream_response(self._events())
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so proxies do not buffer
+            return StreamingResponse(self._events(), headers=headers, media_type="text/event-stream")
         async for _ in self._progress():
             pass
         return await self._make_part(lambda: json_response(self.final_json()))
@@ -74,14 +75,19 @@ class Reply(ABC):
     async def _events(self) -> AsyncIterator[str]:
         try:
             yield self.first_events()
+            last_sent = time.monotonic()
             async for new_texts in self._progress():
-                yield await self._make_part(partial(self.step_events, new_texts))
+                # New tokens may give no event, as while a parser holds back a tool call.
+                events = await self._make_part(partial(self.step_events, new_texts)) if new_texts else ""
+                if events or time.monotonic() - last_sent > MAX_SILENCE:
+                    yield events or self.keep_alive_event()
+                    last_sent = time.monotonic()
             yield self.last_events()
         except ApiError as error:
             yield self.error_events(error)
 
     async def _progress(self) -> AsyncIterator[dict[int, str]]:
-        """Yield the new text of each choice that has new tokens, until all have ended."""
+        """Yield the new text of each choice that has new tokens, until all have ended. Often none has."""
         generation = self.generation
         while not all(completion.finish_reason for completion in self.completions):
             new_texts: dict[int, str] = {}
@@ -97,8 +103,7 @@ class Reply(ABC):
                     generation.check()
                 if completion.finish_reason:  # the engine does not detect stop strings
                     self.service.engine.drop([update.request_id], completion.finish_reason)
-            if new_texts:
-                yield new_texts
+            yield new_texts
 
     def size_of(self, new: Update | Completion, completion: Completion) -> int:
         """Count the tokens and logprobs that `new` adds to the next part of the reply."""

@@ -1,7 +1,9 @@
 """What the routes share: the `route` decorator, the API key check, and the path to the engine."""
 
 import asyncio
+import hashlib
 import hmac
+import re
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,7 +16,7 @@ from starlette.routing import Route
 
 from nano_npu.request import PromptTooLong
 from nano_npu.server.config import ServerConfig
-from nano_npu.server.engine_client import EngineClient, Generation
+from nano_npu.server.engine_client import MAX_SILENCE, EngineClient, Generation
 from nano_npu.server.jobs import Job, JobMaker
 from nano_npu.server.protocol import BodyT, parse
 from nano_npu.server.transport import (
@@ -35,6 +37,7 @@ Handler = Callable[["Service", Request], Awaitable[Response]]
 ErrorBody = Callable[[ApiError], Json]
 
 _LARGE_BODY = 2**18  # bytes
+_GRAMMAR_FIELDS = (b'"tools"', b'schema"', b'"structured_outputs"', b'"regex"')  # as the routes name them
 
 ROUTES: list[Route] = []
 ERROR_BODIES: dict[str, ErrorBody] = {}  # by the start of a path
@@ -79,14 +82,12 @@ class Service:
         self.large_bodies = ThreadPoolExecutor(2)
         self.large_replies = ThreadPoolExecutor(2)
         self.images = ThreadPoolExecutor(32)  # these threads mostly wait, for a download or to decode
-        self._watchers: set[asyncio.Task[None]] = set()  # the event loop itself holds tasks only weakly
+        self.grammars = ThreadPoolExecutor(16)  # enough that a few tools seldom wait behind hundreds
 
     def authorize(self, request: Request) -> None:
-        scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
-        offers = [bearer if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        presented = [offer.strip().encode("latin-1") for offer in offers]
         keys = self.config.api_key
-        if keys and not any(hmac.compare_digest(one, key.encode()) for one in presented for key in keys):
+        matches = (hmac.compare_digest(one, key.encode()) for one in _presented_keys(request) for key in keys)
+        if keys and not any(matches):
             message = "the API key is missing or wrong; send the header Authorization: Bearer KEY"
             raise ApiError(401, message, code="invalid_api_key")
 
@@ -118,11 +119,14 @@ class Service:
             self.model_name(body.model)  # rejects any other model
             if body.has_images:
                 pool = self.images
+            elif any(name in data for name in _GRAMMAR_FIELDS):
+                pool = self.grammars
             result = await asyncio.wrap_future(pool.submit(work, self.jobs, body))
         except ValueError as error:
-            code = "context_length_exceeded" if isinstance(error, PromptTooLong) else None
+            cause = error.__cause__ or error  # see `naming_prompt`
+            code = "context_length_exceeded" if isinstance(cause, PromptTooLong) else None
             raise ApiError(400, str(error), code=code) from None
-        account.refund(len(data) * (BODY_BYTE - PARSED_BODY_BYTE))
+        account.hold(len(data) * (PARSED_BODY_BYTE - BODY_BYTE))  # the raw body has been freed
         return result
 
     async def generate(
@@ -133,14 +137,22 @@ class Service:
 
         def make_job_if_room(jobs: JobMaker, body: BodyT) -> Job:
             self.engine.check_room(1)  # before tokenising and decoding images, which are expensive
-            return make_job(jobs, body)
+            job = make_job(jobs, body)
+            for part in job.parts or [job._replace(body=body)]:
+                owner = (_presented_keys(request), part.body.cache_salt, part.body.extra_key)
+                salt = hashlib.sha256(repr(owner).encode()).digest()  # repr keeps the three apart
+                for prompt in part.prompts:  # a copy would lose the prompt's cached `extreme_ids`
+                    object.__setattr__(prompt, "cache_salt", salt)
+            return job
 
         job = await self.prepare(request, body_class, make_job_if_room)
         generation = self.engine.open(job, self.jobs.tokenizer, request.scope["account"], arrival)
         watcher = asyncio.create_task(self._watch(request, generation))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
-        await self.engine.submit(generation)
+        submission = asyncio.create_task(self.engine.submit(generation))
+        request.scope["tasks"] = watcher, submission  # the event loop itself holds tasks only weakly
+        # After a long step or a slow grammar, the engine's refusal becomes the last event of a stream.
+        await asyncio.wait([submission], timeout=MAX_SILENCE)
+        generation.check()
         return generation
 
     async def _watch(self, request: Request, generation: Generation) -> None:
@@ -151,3 +163,10 @@ class Service:
         if generation.error:  # a failed stream has already sent its status, so no handler logged the error
             log_refusal(request.scope, generation.error.status, generation.error.cause)
         generation.fail(client_has_gone())
+
+
+def _presented_keys(request: Request) -> list[bytes]:
+    """Return the credentials in a request's headers, valid or not. They also identify its client."""
+    authorization = re.sub("(?i)^bearer( +|$)", "", request.headers.get("authorization", ""))
+    keys = {authorization, request.headers.get("x-api-key", "")}
+    return sorted(key.encode("latin-1") for key in keys if key)

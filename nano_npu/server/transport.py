@@ -3,14 +3,14 @@
 import json
 import logging
 import threading
-from collections.abc import AsyncIterator, Iterator, MutableMapping
-from contextlib import closing, contextmanager
+from collections.abc import MutableMapping
+from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 from starlette.requests import Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from nano_npu.request import Prompt, SamplingParams, Update
@@ -55,8 +55,9 @@ class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status = status
-        self.cause = code or _error_type(status)  # for the log: it contains no client data
-        self.body = {"error": {"message": message, "type": _error_type(status), "param": param, "code": code}}
+        kind = "server_error" if status >= 500 else _ERROR_TYPES.get(status, "invalid_request_error")
+        self.cause = code or kind  # for the log: it contains no client data
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
 def client_has_gone() -> ApiError:
@@ -71,12 +72,6 @@ def log_refusal(scope: MutableMapping[str, Any], status: int, cause: str) -> Non
     route = scope.get("route_name", "no route")
     host, _ = scope.get("client") or ("an unknown host", None)
     logger.warning("refused a request from %s to %s: %d %s", host, route, status, cause)
-
-
-def _error_type(status: int) -> str:
-    if status >= 500:
-        return "server_error"
-    return _ERROR_TYPES.get(status, "invalid_request_error")
 
 
 # The memory budget limits each request, and all of them together. Memory is estimated from sizes, and charged
@@ -115,7 +110,7 @@ class Account:
             if budget.used + num_bytes > limit:
                 message = "other requests are using the memory (--max-request-memory-mib); try again later"
                 raise ApiError(429, message, code="memory_full")
-            self._add(num_bytes)
+            self.hold(num_bytes)
 
     def charge_output(self, update: Update, params: SamplingParams) -> None:
         """Charge output as it is generated, since most requests stop long before their `max_tokens`."""
@@ -123,27 +118,16 @@ class Account:
             return
         price = len(update.token_ids) * _price_of_position(params.logprobs)
         if params.logprobs is None:
-            self._add(price)  # tokens without logprobs are cheap, so they never end a request
+            self.hold(price)  # tokens without logprobs are cheap, so they never end a request
         else:
             self.charge(price)
 
-    @contextmanager
-    def holding(self, num_bytes: int) -> Iterator[None]:
-        """Count memory that is already allocated. Rejecting the request now would save nothing."""
-        self._add(num_bytes)
-        try:
-            yield
-        finally:
-            self.refund(num_bytes)
-
-    def refund(self, num_bytes: int) -> None:
-        self._add(-num_bytes)
-
     def close(self) -> None:
         self.is_closed = True
-        self.refund(self.held)
+        self.hold(-self.held)
 
-    def _add(self, num_bytes: int) -> None:
+    def hold(self, num_bytes: int) -> None:
+        """Count memory without a check of the limits. A negative number gives memory back."""
         with self.budget.lock:
             self.held += num_bytes
             self.budget.used += num_bytes
@@ -176,9 +160,10 @@ class Accounting:
             body = message.get("body", b"")
             if len(body) <= _PIECE_SIZE:
                 return await send(message)
-            with account.holding(len(body)):
-                for start in range(0, len(body), _PIECE_SIZE):
-                    await send({**message, "body": body[start : start + _PIECE_SIZE], "more_body": True})
+            account.hold(len(body))  # it is already allocated, so rejecting it would save nothing
+            for start in range(0, len(body), _PIECE_SIZE):
+                await send({**message, "body": body[start : start + _PIECE_SIZE], "more_body": True})
+            account.hold(-len(body))
             await send({**message, "body": b""})
 
         scope["account"] = account
@@ -229,11 +214,6 @@ def json_response(content: Json | list[Json], status: int = 200) -> Response:
 
 def event(content: Json) -> str:
     return f"data: {_encode(_EVENT_ENCODER, content)}\n\n"
-
-
-def event_stream_response(events: AsyncIterator[str]) -> Response:
-    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}  # so that proxies do not buffer
-    return StreamingResponse(events, headers=headers, media_type="text/event-stream")
 
 
 def _encode(encoder: json.JSONEncoder, content: Json | list[Json]) -> str:

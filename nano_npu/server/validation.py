@@ -24,7 +24,6 @@ _MISSPELLING_SIMILARITY = 0.8  # by difflib's ratio
 _MAX_LOGGED_NAMES = 256  # so that no client can fill the log
 _logged_names: set[str] = set()
 
-_USE_STRUCTURED_OUTPUTS = "use structured_outputs"
 _USE_REASONING_EFFORT = "use reasoning_effort, or reasoning.effort in /v1/responses"
 _USE_MAX_TOKENS = "use max_tokens"
 _NO_BUDGET = "reasoning has no limit of its own; limit the total output"
@@ -34,9 +33,47 @@ _TEXT_ONLY = "the models write only text"
 VERBOSITY = "ask for a length in the prompt"
 NOTHING_IS_STORED = "this server stores nothing, so send the whole conversation in input"
 
+_GRAMMAR_FIELDS = [
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+    "structural_tag",
+    "json_schema",
+    "regex",
+    "ebnf",
+    "grammar",
+]
+_FIELDS_WITHOUT_EQUIVALENT = [
+    "beam_width",
+    "bidir_prefix_len",
+    "include_reasoning",
+    "length_penalty",
+    "lora_id",
+    "media_io_kwargs",
+    "mirostat",
+    "mm_payload",
+    "moderation",
+    "no_repeat_ngram_size",
+    "num_beams",
+    "positional_embed_overrides",
+    "prompt_embeds",
+    "return_hidden_states",
+    "separate_reasoning",
+    "suffix",
+    "task",
+    "top_a",
+    "typical_p",
+    "use_beam_search",
+    "watermark",
+    "watermarking",
+]
+
 # Fields of other servers and of our other routes, each with a remedy. A route must not ignore these. A field
 # is rejected only if the route's body class does not declare it, and its value is not the neutral one.
 UNSUPPORTED_FIELDS = {
+    **dict.fromkeys(_GRAMMAR_FIELDS, "use structured_outputs"),
+    **dict.fromkeys(_FIELDS_WITHOUT_EQUIVALENT, "remove it"),
     # OpenAI's
     "audio": _TEXT_ONLY,
     "modalities": _TEXT_ONLY,
@@ -44,7 +81,6 @@ UNSUPPORTED_FIELDS = {
     "functions": "use tools",
     "function_call": "use tool_choice",
     "web_search_options": "this server runs no tools; give the model a function",
-    "moderation": "remove it",
     "previous_response_id": NOTHING_IS_STORED,
     "conversation": NOTHING_IS_STORED,
     "background": "this server stores nothing, so wait for the reply",
@@ -53,7 +89,6 @@ UNSUPPORTED_FIELDS = {
     # Of our other routes
     "prompt": "it belongs to /v1/completions",
     "echo": "it belongs to /v1/completions",
-    "suffix": "remove it",
     "add_special_tokens": "the chat template writes them",
     "messages": "it belongs to /v1/chat/completions",
     "tools": "it belongs to /v1/chat/completions",
@@ -63,34 +98,26 @@ UNSUPPORTED_FIELDS = {
     "reasoning": _USE_REASONING_EFFORT,
     "max_output_tokens": _USE_MAX_TOKENS,
     # vLLM's and SGLang's
-    "guided_json": _USE_STRUCTURED_OUTPUTS,
-    "guided_regex": _USE_STRUCTURED_OUTPUTS,
-    "guided_choice": _USE_STRUCTURED_OUTPUTS,
-    "guided_grammar": _USE_STRUCTURED_OUTPUTS,
-    "structural_tag": _USE_STRUCTURED_OUTPUTS,
-    "json_schema": _USE_STRUCTURED_OUTPUTS,
-    "regex": _USE_STRUCTURED_OUTPUTS,
-    "ebnf": _USE_STRUCTURED_OUTPUTS,
-    "use_beam_search": "remove it",
-    "length_penalty": "remove it",
     "allowed_token_ids": "use logit_bias",
     "bad_words": "use logit_bias",
     "stop_regex": "use stop",
     "no_stop_trim": "use include_stop_str_in_output",
     "truncate_prompt_tokens": _NO_TRUNCATION,
-    "prompt_embeds": "remove it",
     "chat_template": "a template is a program, so only the server's is run",
     "documents": "put it in chat_template_kwargs",
     "mm_processor_kwargs": "see --max-image-tokens",
     "logits_processors": "see --logits-processors",
     "custom_logit_processor": "see --logits-processors",
     "lora_path": "merge the adapter into the model",
-    "cache_salt": "all clients share the cache; see --no-enable-prefix-caching",
-    "include_reasoning": "remove it",
-    "separate_reasoning": "remove it",
+    "input_ids": "send token ids as the prompt of /v1/completions",
+    "logprob_token_ids": "ask for the top logprobs",
+    "max_thinking_tokens": _NO_BUDGET,
+    "repetition_detection": "use stop",
+    "custom_params": "use extra_args",
+    "session_params": "send the whole prompt; the prefix cache avoids recomputing it",
+    **dict.fromkeys(["images_config", "max_dynamic_patch", "min_dynamic_patch"], "see --max-image-tokens"),
     "thinking_token_budget": _NO_BUDGET,
     "return_tokens_as_token_ids": "use return_token_ids",
-    "return_hidden_states": "remove it",
     # Of other servers
     "system": "use a system message",
     "thinking": _USE_REASONING_EFFORT,
@@ -99,14 +126,8 @@ UNSUPPORTED_FIELDS = {
     "reasoning_format": "reasoning is always returned separately from the content",
     "stop_sequences": "use stop",
     "n_predict": _USE_MAX_TOKENS,
-    "grammar": _USE_STRUCTURED_OUTPUTS,
     "do_sample": "set temperature to 0",
-    "num_beams": "remove it",
     "repeat_penalty": "use repetition_penalty",
-    "no_repeat_ngram_size": "remove it",
-    "typical_p": "remove it",
-    "top_a": "remove it",
-    "mirostat": "remove it",
 }
 
 
@@ -114,10 +135,10 @@ UNSUPPORTED_FIELDS = {
 _NEUTRAL: dict[str, Any] = {
     **dict.fromkeys(["background", "echo", "add_special_tokens", "use_beam_search", "no_stop_trim"], False),
     **dict.fromkeys(["return_tokens_as_token_ids", "return_hidden_states", "return_token_ids"], False),
-    **dict.fromkeys(["logprobs", "continue_final_message"], False),
+    **dict.fromkeys(["logprobs", "continue_final_message", "watermark", "watermarking"], False),
     **dict.fromkeys(["include_reasoning", "separate_reasoning", "do_sample", "add_generation_prompt"], True),
     **dict.fromkeys(["no_repeat_ngram_size", "top_a", "mirostat", "top_logprobs"], 0),
-    **dict.fromkeys(["length_penalty", "num_beams", "repeat_penalty", "typical_p"], 1),
+    **dict.fromkeys(["length_penalty", "num_beams", "beam_width", "repeat_penalty", "typical_p"], 1),
     **dict.fromkeys(["suffix", "instructions", "system"], ""),
     **{name: [] for name in ("functions", "context_management", "tools", "bad_words", "documents")},
     **{name: {} for name in ("mm_processor_kwargs", "logit_bias", "reasoning", "thinking", "think")},
@@ -148,8 +169,9 @@ class Strict(BaseModel):
     def _screen_names(cls, given: Any) -> Any:
         if not isinstance(given, dict):
             return given
-        # Clients send null for what they leave unset. For max_tokens it means no limit.
-        fields = {name: value for name, value in given.items() if value is not None or name == "max_tokens"}
+        # Clients send null for what they leave unset. For the length of the output, it means no limit.
+        lengths = ("max_tokens", "max_new_tokens")
+        fields = {name: value for name, value in given.items() if value is not None or name in lengths}
         known: set[str] = set()
         for name, field in cls.model_fields.items():
             known.update(getattr(field.validation_alias, "choices", [field.alias or name]))

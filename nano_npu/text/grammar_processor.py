@@ -101,7 +101,7 @@ class Grammar(LogitsProcessor):
         # A compiled grammar stays in memory while `latest` or `kept` refers to it.
         self.compilations: WeakValueDictionary[str, Future[LLMatcher]] = WeakValueDictionary()
         self.latest: deque[Future[LLMatcher]] = deque(maxlen=64)
-        self.kept: dict[int, Future[LLMatcher]] = {}  # by request; see `grammars.prepare_grammar`
+        self.kept: dict[int, list[Future[LLMatcher]]] = {}  # by request; see `grammars.prepare_grammar`
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -162,5 +162,6 @@ class PreparedGrammar(Grammar):
 
     def __init__(self, config: ModelConfig, device: Device) -> None:
         super().__init__(config, device)
+        _ = config.eos_token_ids  # read on every rank now, since the model's folder may be moved later
         with suppress(ValueError):  # the model has no structured output; a request for it gets the error
             self.vocabulary = Vocabulary(config)

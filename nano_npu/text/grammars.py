@@ -236,16 +236,15 @@ def _validate(grammar: str) -> str | None:
 # The server calls the next two functions on every rank, so that no step waits for a compilation.
 
 
-def prepare_grammar(worker: Any, number: int, grammar: str | None) -> bool:
-    """Start compiling `grammar`, and keep it under `number`. Returns whether it is ready.
+def prepare_grammar(worker: Any, number: int, *grammars: str) -> bool:
+    """Start compiling `grammars`, and keep them under `number`. Returns whether they are ready.
 
-    Pass None as `grammar` to poll. Raises the compiler's error, if there is one.
+    Pass no grammar to poll. Raises the compiler's error, if there is one.
     """
     processor = worker.processors[-1]
-    if grammar is not None:
-        processor.kept[number] = processor.compile(grammar)
-    compilation = processor.kept[number]
-    return compilation.done() and compilation.result() is not None
+    if grammars:
+        processor.kept[number] = list(map(processor.compile, grammars))
+    return all(compilation.done() and compilation.result() for compilation in processor.kept[number])
 
 
 def release_grammar(worker: Any, number: int) -> None:

@@ -50,8 +50,10 @@ _DEFINITION_NAME = re.compile(r'"#/\$defs/(d\d+)"')  # as `_Rewriter` names them
 
 # The values of `format` that are enforced. Any other value is ignored. llguidance has its own patterns for
 # JSON strings. These patterns are for tool call formats that write strings without quotes.
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE += r"|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29"
+_YEAR = r"([1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"  # Python's dates have no year 0
+_BY_FOUR = "(0[48]|[2468][048]|[13579][26])"
+_DATE = rf"{_YEAR}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE += rf"|(\d\d{_BY_FOUR}|{_BY_FOUR}00)-02-29"
 _TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
 _HOSTNAME = r"[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*(\.[a-zA-Z0-9]+(-+[a-zA-Z0-9]+)*)*"
 _OCTET = r"(25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -209,6 +211,9 @@ class _Rewriter:
         schema = self._with_tagged_union(self._with_property_names(schema))
         for keyword, value in schema.items():
             rewritten |= self._rewrite_keyword(keyword, value, schema, depth + 1)
+        # llguidance's own patterns allow 29 February in any year, and a 61st second in any minute.
+        if rewritten.get("format") in ("date", "time", "date-time"):
+            rewritten.setdefault("pattern", f"^({FORMAT_PATTERNS[rewritten['format']]})$")
         if "patternProperties" in schema and "patternProperties" not in rewritten:
             rewritten.pop("additionalProperties", None)  # it would now forbid those patterns' fields
         if len(properties_of(rewritten).keys() - set(required_of(rewritten))) > MAX_OPTIONAL_FIELDS:

@@ -15,9 +15,9 @@ from tests.support.serving import wait_for
 SMALL = {"dtype": "float32", "max_model_len": 64, "max_num_seqs": 2, "num_blocks": 8, "enforce_eager": True}
 
 
-def prepare(llm, number, grammar=None):
+def prepare(llm, number, *grammars):
     """Whether each rank has the grammar ready."""
-    return inside.executor(llm).on_every_rank(prepare_grammar, number, grammar)
+    return inside.executor(llm).on_every_rank(prepare_grammar, number, *grammars)
 
 
 def compile_on_every_rank(llm, number, grammar):
@@ -52,7 +52,7 @@ def test_a_slow_grammar_holds_up_only_its_own_request(monkeypatch):
 
         processor = executor.processors[-1]
         processor.latest.clear()  # as after 64 other grammars
-        assert processor.kept.keys() == {0, 4} and processor.compile(quick) is processor.kept[4]
+        assert processor.kept.keys() == {0, 4} and [processor.compile(quick)] == processor.kept[4]
         for number in (0, 4):
             executor.on_every_rank(release_grammar, number)
         assert not processor.kept

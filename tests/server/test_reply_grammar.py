@@ -176,6 +176,14 @@ def test_a_large_box_of_tools_fits_the_limits(name):
     assert find_problem(ReplyGrammar(call_format=FORMATS[name], tools=tools, must_call=True).lark()) is None
 
 
+def test_a_later_turn_does_not_check_its_tools_again(monkeypatch):
+    first = forced({"properties": {"turn": STRING}}, True)
+    monkeypatch.setattr("nano_npu.server.parsers.reply_grammar.enforceable", None)
+    assert forced({"properties": {"turn": STRING}}, True) == first
+    monkeypatch.undo()
+    assert forced({"properties": {"turn": NULL}}, True) != first
+
+
 TAGGED_CALLS = {
     "qwen3_xml": "<tool_call><function=f><parameter=v>\n%s\n</parameter></function></tool_call>",
     "glm45": "<tool_call>f<arg_key>v</arg_key><arg_value>%s</arg_value></tool_call>",

@@ -5,8 +5,10 @@ import re
 import resource
 import socket
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from http.client import HTTPResponse
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -204,6 +206,19 @@ def test_a_client_that_does_not_read_is_cut(server):
     body = json.dumps({"prompt": "\1" * 700_000, "return_token_strs": True}).encode()
     with connect(server, head("/tokenize", len(body)) + body):
         wait_for(lambda: "/tokenize: 408 client_timeout" in refusals(server))
+
+
+@pytest.mark.slow
+def test_a_client_that_reads_steadily_is_not_cut(server):
+    body = json.dumps({"prompt": "\1" * 700_000, "return_token_strs": True}).encode()
+    with connect(server, head("/tokenize", len(body)) + body) as connection:
+        reply = HTTPResponse(connection)
+        reply.begin()
+        data = b""
+        for _ in range(20):
+            data += reply.read(2**16)
+            time.sleep(CLIENT_TIMEOUT / 8)
+        assert json.loads(data + reply.read())["count"] == 700_000
 
 
 def test_idle_connections_make_way_for_new_ones(server):

@@ -55,6 +55,44 @@ def test_a_batch_gives_a_list(server):
     assert [reply["output_ids"] for reply in replies] == expected
 
 
+def logprob_shapes(reply):
+    return {name: list(map(len, rows)) for name, rows in reply["meta_info"].items() if "logprobs" in name}
+
+
+def test_each_prompt_of_a_batch_may_have_its_own_values(server):
+    may_end = GREEDY | {"ignore_eos": False}
+    lists = {
+        "text": ["a", "bc", "def", "g"],
+        "sampling_params": [
+            GREEDY | {"temperature": 1.0, "sampling_seed": 5},
+            may_end | {"regex": "xy"},
+            may_end | {"regex": "z"},
+            {"max_new_tokens": 0},
+        ],
+        "rid": ["first", "second", "third", "fourth"],
+        "return_logprob": [False, True, True, False],
+        "logprob_start_len": [0, -1, 1, 0],
+        "top_logprobs_num": [0, 2, 0, 0],
+    }
+    for index, reply in enumerate(generate(server, **lists)):
+        alone = generate(server, **{name: values[index] for name, values in lists.items()})
+        assert (reply["index"], reply["output_ids"]) == (index, alone["output_ids"])
+        assert reply["meta_info"]["id"] == lists["rid"][index]
+        assert logprob_shapes(reply) == logprob_shapes(alone)
+
+
+def test_a_batch_that_the_engine_rejects_in_part_leaves_nothing_running(server):
+    endless = {"max_new_tokens": 900, "ignore_eos": True, "extra_args": {"sleep": 0.5}}
+    body = {"text": ["a", "b"], "sampling_params": [endless, {"extra_args": {"fly": 1}}]}
+    assert server.http.post("/generate", json=body).status_code == 400
+    server.wait_until_idle()
+
+
+def test_null_max_new_tokens_is_no_limit(server):
+    reply = generate(server, {"max_new_tokens": None}, input_ids=[1] * 880)
+    assert len(reply["output_ids"]) == 1024 - 880
+
+
 def test_each_event_holds_all_so_far(server):
     body = {"text": "Hi", "rid": "r", "sampling_params": GREEDY | {"extra_args": {"sleep": 0.02}}}
     *lines, done = server.http.post("/generate", json=body | {"stream": True}).text.strip().split("\n\n")
@@ -80,7 +118,8 @@ def test_logprobs_are_those_of_a_completion(server):
     info = generate(server, input_ids=ids, return_logprob=True, logprob_start_len=2, top_logprobs_num=2)
     info = info["meta_info"]
     entries = info["input_token_logprobs"] + info["output_token_logprobs"]
-    assert [logprob for logprob, _, _ in entries] == pytest.approx(expected[2:], abs=1e-4)
+    assert [logprob for logprob, _, _ in entries] == pytest.approx([None, *expected[3:]], abs=1e-4)
+    assert info["input_top_logprobs"][0] is None  # as in SGLang, whose `select` skips that position
     assert [token for _, token, _ in info["input_token_logprobs"]] == ids[2:]
     assert [best for best, _ in info["output_top_logprobs"]] == info["output_token_logprobs"]
 
@@ -96,6 +135,12 @@ def test_logprobs_are_those_of_a_completion(server):
         ({"text": []}, "at least one prompt"),
         ({"input_ids": []}, "empty"),
         ({"input_ids": [[1], 2]}, "token ids"),
+        ({"text": ["a", "b"], "rid": ["x"]}, "rid has 1 values for 2 prompts"),
+        ({"text": ["a", "b"], "sampling_params": [{"n": 2}, {}]}, "n must be the same"),
+        ({"text": ["a", "b" * 2000]}, "prompt 1: the prompt is too long"),
+        ({"text": "a", "image_data": [None]}, "image_data must be"),
+        ({"text": "a", "sampling_params": {"beam_width": 2}}, "beam_width is not supported"),
+        ({"text": "a", "max_thinking_tokens": 2}, "max_thinking_tokens is not supported"),
         ({"text": "a", "lora_path": "x"}, "lora_path is not supported"),
         ({"text": "a", "temperature": 0}, "put it in sampling_params"),
         ({"text": "a", "image_data": "AAAA"}, "image"),
@@ -116,6 +161,7 @@ def test_flushing_forgets_prefixes_when_idle(server):
         return generate(server, input_ids=tiny.prompt(40, seed=5))["meta_info"]["cached_tokens"]
 
     assert [cached_tokens(), cached_tokens()] == [0, 32]
+    assert server.http.head("/flush_cache").status_code == 405
     slow = {"max_new_tokens": 900, "ignore_eos": True, "extra_args": {"sleep": 0.05}}
     with server.http.stream("POST", "/generate", json={"text": "a", "sampling_params": slow, "stream": True}):
         assert server.http.post("/flush_cache").status_code == 400
@@ -125,6 +171,7 @@ def test_flushing_forgets_prefixes_when_idle(server):
 
 
 def test_information(server):
+    assert server.http.post("/start_profile").status_code == 404  # no folder was named
     assert server.http.get("/get_model_info").json()["model_path"] == server.model
     info = server.http.get("/get_server_info").json()
     assert info == server.http.get("/server_info").json()
@@ -153,6 +200,9 @@ def test_only_allowed_origins_pass_a_browsers_check(server):
     assert "access-control-allow-origin" not in preflight("http://other.test").headers
     refusal = server.http.post("/generate", json={}, headers={"Origin": ORIGIN})
     assert refusal.headers["access-control-allow-origin"] == ORIGIN
+    for headers in ({"Origin": "http://other.test"}, {"Origin": "null"}, {"Sec-Fetch-Site": "cross-site"}):
+        assert server.http.post("/generate", json={"text": "a"}, headers=headers).status_code == 403
+        assert server.http.get("/flush_cache", headers=headers).status_code == 403
 
 
 def test_the_given_chat_template_is_used(server):

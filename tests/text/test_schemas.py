@@ -1,5 +1,6 @@
 """Schemas as pydantic, zod and MCP servers write them, and the limits on them. jsonschema is the judge."""
 
+import calendar
 import datetime
 import decimal
 import enum
@@ -123,6 +124,14 @@ def test_the_patterns_of_formats(name):
     rng = random.Random(0)
     for _ in range(50):
         jsonschema.FormatChecker().check(random_sentence(matcher, rng, ["@", ":", "-02-29"]), name)
+
+
+@pytest.mark.parametrize("year", [0, 1, 1900, 2000, 2023, 2024, 2400])
+@pytest.mark.parametrize(("name", "time"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_only_a_leap_year_has_29_february(name, time, year):
+    grammar = translate({"json": STRING | {"format": name}})
+    assert allows(grammar, f'"{year:04}-02-28{time}"') == (year > 0)
+    assert allows(grammar, f'"{year:04}-02-29{time}"') == (year > 0 and calendar.isleap(year))
 
 
 def chain(length, **root):

@@ -1,5 +1,7 @@
 """One grammar for an entire reply: optional reasoning, then text, tool calls or structured output."""
 
+import hashlib
+from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -20,6 +22,10 @@ from nano_npu.text.schemas import Schema, SchemaTooLarge, enforceable, resolve
 
 _ANY_ARGUMENTS = {"type": "object", "$defs": {}}
 _FIELDS_ELSEWHERE = {"allOf", "anyOf", "oneOf", "$ref", "patternProperties", "propertyNames"}
+
+# An agent sends the same tools with every turn. The keys are digests, since tools may take megabytes.
+_recent_grammars: OrderedDict[bytes, str] = OrderedDict()
+_MAX_RECENT_GRAMMARS = 64
 
 
 class ToolSpec(NamedTuple):
@@ -44,6 +50,13 @@ class ReplyGrammar:
 
     def lark(self) -> str:
         """Return the grammar. Raises ValueError for a tool that cannot be enforced."""
+        key = hashlib.sha256(repr(self).encode()).digest()
+        grammar = _recent_grammars[key] = _recent_grammars.pop(key, "") or self._build()
+        if len(_recent_grammars) > _MAX_RECENT_GRAMMARS:
+            _recent_grammars.popitem(last=False)
+        return grammar
+
+    def _build(self) -> str:
         bodies: list[str] = []
         rules = []
         if self.tools and self.call_format is not BARE:

@@ -1,4 +1,4 @@
-"""The routes that generate nothing: health, metrics, the list of models, and vLLM's tokenizer routes."""
+"""The routes that generate nothing: health, metrics, profiles, the list of models, and tokenising."""
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
@@ -6,14 +6,15 @@ from starlette.responses import Response
 
 from nano_npu.config import check_number
 from nano_npu.request import extreme_ids
+from nano_npu.server.channel import start_profile, stop_profile
 from nano_npu.server.jobs import JobMaker
 from nano_npu.server.metrics import OfModel
 from nano_npu.server.protocol import DetokenizeBody, TokenizeBody
 from nano_npu.server.service import Service, route
-from nano_npu.server.transport import Json, json_response
+from nano_npu.server.transport import ApiError, Json, json_response
 
 
-@route("GET", "/health", needs_key=False)
+@route("GET", "/health", "/health_generate", needs_key=False)
 async def health(service: Service, request: Request) -> Response:
     service.engine.check_alive()
     return Response()
@@ -23,6 +24,16 @@ async def health(service: Service, request: Request) -> Response:
 async def metrics(service: Service, request: Request) -> Response:
     labelled = OfModel(service.engine.metrics.registry, service.model_name(None))
     return Response(generate_latest(labelled), media_type=CONTENT_TYPE_LATEST)
+
+
+@route("POST", "/start_profile", "/stop_profile")
+async def profile(service: Service, request: Request) -> Response:
+    folder = service.config.profile_folder
+    if not folder:
+        raise ApiError(404, "profiling is off; start the server with --profile-folder")
+    call = (start_profile, folder) if request.url.path == "/start_profile" else (stop_profile,)
+    await service.engine.call("on_every_rank", *call)
+    return Response()
 
 
 @route("GET", "/v1/models")
@@ -46,7 +57,7 @@ def _model(service: Service, name: str) -> Json:
     }
 
 
-@route("POST", "/tokenize")
+@route("POST", "/tokenize", "/v1/tokenize")
 async def tokenize(service: Service, request: Request) -> Response:
     return await service.prepare(request, TokenizeBody, _tokenize)
 
