@@ -95,6 +95,10 @@ class SparseProcessor(LogitsProcessor):
         ]
         return self.device.upload(np.concatenate(parts))
 
+    def _write(self, logits: Tensor, indices: Tensor, values: Tensor) -> None:
+        """Set the flattened logits at `indices`. On a card, torch's `scatter_` would copy all the logits."""
+        self.device.ops.npu_scatter_nd_update_(logits.view(-1), indices[:, None], values)
+
 
 class _SeenTokens:
     """The distinct tokens that one request is penalised for. It is updated as the output grows."""
@@ -166,7 +170,7 @@ class Penalties(SparseProcessor):
         indices = self._flat_indices(logits, rows, token_ids)
         values = logits.view(-1).index_select(0, indices)
         values = torch.where(values > 0, values / repetition, values * repetition)
-        logits.view(-1).scatter_(0, indices, values - deduction)
+        self._write(logits, indices, values - deduction)
 
 
 class _Biases(NamedTuple):
@@ -203,7 +207,7 @@ class LogitBias(SparseProcessor):
     ) -> None:
         indices = self._flat_indices(logits, rows, [biases.token_ids for biases in states])
         values = self.device.upload(np.concatenate([biases.values for biases in states]))
-        logits.view(-1).scatter_add_(0, indices, values)
+        self._write(logits, indices, logits.view(-1).index_select(0, indices) + values)
 
 
 class MinTokens(SparseProcessor):
@@ -221,7 +225,8 @@ class MinTokens(SparseProcessor):
             for params, output in zip(states, outputs, strict=True)
         ]
         if any(masked):
-            logits.view(-1).scatter_(0, self._flat_indices(logits, rows, masked), -torch.inf)
+            indices = self._flat_indices(logits, rows, masked)
+            self._write(logits, indices, self.device.upload(np.full(len(indices), -np.inf, np.float32)))
 
 
 class StandInProcessor(LogitsProcessor):

@@ -4,6 +4,7 @@ The device counts the memory that the tensors would take.
 """
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,15 +14,16 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from nano_npu import cpu, operators
 from nano_npu.checkpoint.base import Checkpoint, Index, TensorInfo
 from nano_npu.checkpoint.matrices import find_format
 from nano_npu.cpu.device import Cpu
-from nano_npu.device.ascend import set_ascend_defaults
 from nano_npu.device.base import Device, DeviceOptions, Download, Graph, Runtime, modest_cache
 from nano_npu.model_config import ModelConfig
 from nano_npu.operators import limits
+from nano_npu.operators.common import OPERATORS
 from nano_npu.quant import FLOAT
 
 _READS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
@@ -53,7 +55,7 @@ def _signature(value: Any) -> Any:
 
 
 class Footprint(TorchDispatchMode):
-    """Counts memory. Inside this context, `live` is the total bytes of the meta tensors that exist."""
+    """Counts memory and work. Inside this context, `live` is the total bytes of the existing meta tensors."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +63,8 @@ class Footprint(TorchDispatchMode):
         self.peak = 0
         self.sizes: dict[int, int] = {}  # by storage
         self.in_operator = False
+        self.num_kernels = 0
+        self.weight_bytes: Counter[str] = Counter()  # that the calls have been given, by operator
         # torch infers many shapes slowly, in Python, and a model repeats the same call thousands of times.
         self.layouts: dict[Any, Any] = {}  # the shape, strides and dtype of the result, by call
         self.in_place: set[Any] = set()  # the calls that return their first argument
@@ -85,6 +89,11 @@ class Footprint(TorchDispatchMode):
 
         def fused(definition: Callable[..., Any]) -> Callable[..., Any]:
             def call(*args: Any, **kwargs: Any) -> Any:
+                self.num_kernels += 1
+                name = definition.__name__
+                for key, value in OPERATORS[name].bind(*args, **kwargs).items():
+                    if key.startswith(("weight", "x2")):  # `x2` is the weight of the int8 matmul
+                        self.weight_bytes[name] += sum(getattr(x, "nbytes", 0) for x in tree_leaves(value))
                 self.in_operator = True
                 try:
                     return definition(*args, **kwargs)
@@ -102,11 +111,15 @@ class Footprint(TorchDispatchMode):
             return 1.0 if args[0].is_floating_point() else False
         if function is _IS_NONZERO and args[0].is_meta:
             return False
+        num_storages = len(self.sizes)
         result = self._infer(function, args, kwargs or {})
         outputs = result if isinstance(result, list | tuple) else [result]
         for tensor in outputs:
             if isinstance(tensor, Tensor) and tensor.is_meta:
                 self._count(tensor.untyped_storage())
+        writes = function._schema.is_mutable or len(self.sizes) > num_storages  # a view does not
+        if writes and not self.in_operator and "empty" not in function.name():
+            self.num_kernels += 1
         return result
 
     def _infer(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -162,12 +175,12 @@ class MetaCheckpoint(Checkpoint):
 
 
 class Meta(Device):
-    """Simulates an A3 with `memory` bytes, or the CPU if `name` is "cpu"."""
+    """Simulates a `chip` with `memory` bytes, or the CPU if `name` is "cpu"."""
 
     name = "meta"
     holds_values = False
 
-    def __init__(self, name: str, options: DeviceOptions, memory: int) -> None:
+    def __init__(self, name: str, options: DeviceOptions, memory: int, chip: str = limits.A3) -> None:
         if name not in ("auto", "npu", "cpu"):
             raise ValueError(f"--dry-run plans for the devices npu and cpu, not for {name!r}")
         self.footprint = Footprint()
@@ -192,12 +205,13 @@ class Meta(Device):
                 setattr(self, fact, getattr(real, fact))
         else:
             self.limited = True
-            self.chip = limits.A3
+            self.chip = chip
             self.has_mc2 = True
             self.check_every_call()
-            set_ascend_defaults()  # they decide how many graphs a card has streams for
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
+        self.footprint.num_kernels += 1
+        self.footprint.weight_bytes["linear"] += weight.nbytes
         return x.new_empty(*x.shape[:-1], len(weight))
 
     def seeded(self, seed: int) -> None:

@@ -7,6 +7,7 @@ import hashlib
 import logging
 import os
 import platform
+import re
 import shlex
 import subprocess
 import tempfile
@@ -24,6 +25,8 @@ LIBRARY_FLAGS = ["-shared", "-fPIC", "-falign-loops=64"]  # a tile's speed depen
 # Best first. -fopenmp finds the runtime that torch has loaded already, so both use one pool of threads.
 FAST_BUILDS = [["-march=native", "-fopenmp"], ["-march=native"], ["-fopenmp"], []]
 PORTABLE_BUILD = ["-DPORTABLE"]
+
+_ROOM_FOR_A_BUILD = 2**20  # bytes
 
 
 @functools.cache
@@ -44,10 +47,13 @@ def has_kernels() -> bool:
     try:
         native.use(load(PORTABLE_BUILD))
     except (OSError, subprocess.CalledProcessError, WrongAnswer) as error:
+        cause = str(getattr(error, "stderr", None) or error)
+        is_full = re.search("No space left|quota exceeded|No usable temporary", cause)
         logger.warning(
             "The CPU kernels could not be built, so everything runs in torch, several times slower. "
-            "Install gcc or clang, or name one in CC. The cause: %s",
-            getattr(error, "stderr", None) or error,
+            "%s. The cause: %s",
+            "Free some disk space, or set TMPDIR" if is_full else "Install gcc or clang, or name one in CC",
+            cause,
         )
         return False
     return True
@@ -107,6 +113,8 @@ def _run_compiler(command: list[str]) -> None:
 def _build_folder(cache: Path) -> "tempfile.TemporaryDirectory[str]":
     try:
         cache.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache) as probe:  # a full disk would look like a compiler's error
+            probe.write(bytes(_ROOM_FOR_A_BUILD))
         return tempfile.TemporaryDirectory(dir=cache)
     except OSError as error:
         logger.warning("The CPU kernels are rebuilt at each start; set XDG_CACHE_HOME. %s", error)

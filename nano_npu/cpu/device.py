@@ -11,7 +11,7 @@ from torch import Tensor
 
 from nano_npu import cpu
 from nano_npu.cpu.build import has_kernels
-from nano_npu.cpu.packing import INT4, PackedScales
+from nano_npu.cpu.packing import INT4, Packed, PackedScales
 from nano_npu.device import Device, DeviceOptions
 from nano_npu.device.base import Runtime
 
@@ -46,6 +46,9 @@ class Cpu(Device):
         if has_groups and has_kernels() and "npu_weight_quant_batchmatmul" not in self.table.defined:
             return PackedScales(scales)
         return scales
+
+    def unpack(self, tensor: Any) -> Tensor:
+        return tensor.unpack() if isinstance(tensor, Packed | PackedScales) else tensor
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
         # Making the rows dense costs far less than unpacking the weight for the definition.

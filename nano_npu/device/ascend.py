@@ -27,7 +27,6 @@ logger = logging.getLogger(__name__)
 
 ASCEND_DEFAULTS = {
     "HCCL_HOST_SOCKET_PORT_RANGE": "auto",  # another connection may be using HCCL's fixed ports
-    "HCCL_OP_EXPANSION_MODE": "AIV",  # collectives on the vector cores: faster, and fewer streams per graph
     "PYTORCH_NPU_ALLOC_CONF": "expandable_segments:True",  # less fragmentation
     "TASK_QUEUE_ENABLE": "1",  # launch from a second thread; 2 cannot capture graphs
 }
@@ -36,6 +35,7 @@ _FIRST_TO_UPDATE_MLA = Version("2.8.0.post2")  # the first torch_npu whose graph
 _OLDEST_CANN = "8.5"
 _A2_SOCS = range(220, 226)
 _A3_SOCS = range(250, 257)
+_AIV = 3  # HCCL's code for collectives on the vector cores
 _ND = 2  # the plain layout
 _NZ = 29  # tiles of 16 rows by 32 bytes
 _SPLIT_MAX_QUERIES = 16  # attention may split a request's keys over the cores up to this many queries
@@ -73,6 +73,7 @@ class Npu(Device):
     backend = "cpu:gloo,npu:hccl"
     limited = True
     has_mc2 = True
+    profile_file = "*/*/op_statistic.csv"
 
     def __init__(self, options: DeviceOptions) -> None:
         self.torch_npu = torch_npu = import_torch_npu()
@@ -92,10 +93,13 @@ class Npu(Device):
         npu.config.allow_internal_format = True  # without it, a cast to NZ only warns
 
         self.cann = Cann(self.versions()["CANN"])
+        self.is_before_cann_9 = self.cann.may_be_before("9.0")
         kernels = patched_kernels(torch_npu, self.cann, lambda: self.table.warming_up)
         where = torch.device("npu", options.index)
         super().__init__(options, where, kernels=kernels, runtime=npu, graphs=npu)
-        self.profiler = torch_npu.profiler
+        self.profiler = profiler = torch_npu.profiler
+        with_statistics = profiler._ExperimentalConfig(profiler_level=profiler.ProfilerLevel.Level1)
+        self.profile_options = {"experimental_config": with_statistics}
         self.weight_stream = npu.Stream()
         self.upload_buffers = lru_cache(4)(self._upload_buffer)  # most steps repeat an earlier size
 
@@ -147,13 +151,22 @@ class Npu(Device):
         npu.current_stream().wait_stream(self.weight_stream)
 
     def unpack(self, tensor: Tensor) -> Tensor:
-        if int(self.torch_npu.get_npu_format(tensor)) == _NZ:
+        if not tensor.is_cpu and int(self.torch_npu.get_npu_format(tensor)) == _NZ:
             return self._cast(tensor, _ND)
         return tensor
 
     def _cast(self, weight: Tensor, layout: int) -> Tensor:
         # Tiles are 32 bytes wide, so packed int4 is viewed as bytes for the cast.
-        return self.torch_npu.npu_format_cast(weight.view(torch.int8), layout).view(weight.dtype)
+        try:
+            return self.torch_npu.npu_format_cast(weight.view(torch.int8), layout).view(weight.dtype)
+        except RuntimeError as error:
+            if "500001" not in str(error):  # before CANN 9.1, the first cast starts CANN's compiler
+                raise
+            raise EngineError(
+                "int8 weights need CANN's compiler, which did not start (error 500001); source CANN's "
+                "set_env.sh, keep its PYTHONPATH, and run `pip install attrs decorator scipy sympy cffi "
+                "pyyaml psutil protobuf requests absl-py`"
+            ) from error
 
     def new_event(self) -> NpuEvent:
         return NpuEvent(self.torch_npu.npu, self.where.index)
@@ -174,8 +187,7 @@ class Npu(Device):
         return staged, staged.numpy(), self.new_event()
 
     def new_communicator(self, buffer_mib: int) -> tuple[str, Any]:
-        options = self.torch_npu._C._distributed_c10d.ProcessGroupHCCL.Options()
-        options.hccl_config = {"hccl_buffer_size": buffer_mib}  # HCCL_BUFFSIZE would affect all groups
+        options = graph_group_options(hccl_buffer_size=buffer_mib)  # HCCL_BUFFSIZE would affect all groups
         group = dist.new_group(pg_options=options)
         name = group._get_backend(self.where).get_hccl_comm_name(dist.get_rank())  # builds the communicator
         return name, group
@@ -204,6 +216,21 @@ class Npu(Device):
         return {part: version_of(part) or "unknown" for part in ("CANN", "DRIVER")}
 
 
+def graph_group_options(**config: int) -> Any:
+    """Return the options of a process group that graphs use, or None if the backend is not HCCL.
+
+    Its collectives run on the vector cores, which is faster and needs fewer streams. That mode is only for
+    small all-to-alls, so the world group stays in HCCL's default mode.
+    """
+    if "hccl" not in dist.get_backend_config():
+        return None
+    if limits.EXPANSION_MODE not in os.environ:
+        config["hccl_op_expansion_mode"] = _AIV
+    options = import_torch_npu()._C._distributed_c10d.ProcessGroupHCCL.Options()
+    options.hccl_config = config
+    return options
+
+
 def has_card() -> bool:
     """Whether there is any sign of a card. An unusable card is an error, never a reason to use the CPU."""
     if glob.glob("/dev/davinci[0-9]*"):
@@ -217,6 +244,9 @@ def has_card() -> bool:
 
 
 def set_ascend_defaults() -> None:
+    if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+        logger.warning("TASK_QUEUE_ENABLE=2 cannot capture graphs and reports errors late, so it is set to 1")
+        del os.environ["TASK_QUEUE_ENABLE"]
     for name, value in ASCEND_DEFAULTS.items():
         os.environ.setdefault(name, value)
 
@@ -279,6 +309,8 @@ def patched_kernels(torch_npu: Any, cann: Cann, is_warming_up: Callable[[], bool
 
     if cann.may_be_before("9.1"):
         patch("npu_fused_infer_attention_score", _without_equal_heads, cann)
+    if cann.may_be_before("9.0"):
+        patch("npu_transpose_batchmatmul", _with_any_sides)
     if cann.is_before("9.0"):
         patch("npu_sparse_flash_attention", _advising_an_upgrade, cann)
     if Version(torch_npu.__version__) < _FIRST_TO_UPDATE_MLA:
@@ -312,6 +344,17 @@ def _without_equal_heads(attention: Operator, cann: Cann) -> Operator:
         if options.get("softmax_lse_flag"):
             log_sum = log_sum[:, ::2].contiguous()
         return out[:, ::2].contiguous(), log_sum
+
+    return call
+
+
+def _with_any_sides(matmul: Operator) -> Operator:
+    """Wrap the transposing matmul to use a plain one for the sizes that CANN 8.5 rejects, such as GLM-5's."""
+
+    def call(x: Tensor, weight: Tensor, **options: Any) -> Tensor:
+        if all(side in limits.OLD_MATMUL_SIDES for side in weight.shape[1:]):
+            return matmul(x, weight, **options)
+        return x.permute(options["perm_x1"]).bmm(weight).transpose(0, 1).contiguous()
 
     return call
 

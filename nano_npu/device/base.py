@@ -5,8 +5,9 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 import numpy as np
@@ -15,10 +16,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu import operators
+from nano_npu.config import EngineError
 from nano_npu.device.fallbacks import OperatorTable, check_operator_names
 from nano_npu.device.host_memory import free_host_memory
 from nano_npu.operators import limits
-from nano_npu.operators.common import Checked
+from nano_npu.operators.common import Checked, TorchLimits
 
 GIB = 2**30
 _MODEST_CACHE = 2 * GIB
@@ -136,11 +138,15 @@ class Device:
     backend = "gloo"  # for torch.distributed; it must serve host tensors too
     limited = False  # whether Ascend's limits apply
     chip = limits.A2  # selects the limits, and MC2's arguments
+    is_before_cann_9 = False  # such releases have stricter limits
     has_mc2 = False  # whether its MC2 operators are kernels, and so worth using by default
     holds_values = True  # false in a dry run, whose tensors have only shapes
     default_max_num_seqs = 256
     default_max_num_tokens = 8192
+    torch_limits: AbstractContextManager[Any] = nullcontext()  # inside it, plain torch's calls are checked
     profiler: Any = torch.profiler
+    profile_options: dict[str, Any] = {}  # noqa: RUF012
+    profile_file = "*.json"  # what a complete profile has, after its name
 
     def __init__(
         self,
@@ -185,6 +191,7 @@ class Device:
         # Indices can be checked only where they have values, which a null device may lack.
         has_values = self.holds_values and torch.ones(1, device=self.where).item() == 1
         self.ops = Checked(self.table, lambda: has_values and not self.capturing)
+        self.torch_limits = TorchLimits(self.is_before_cann_9)
 
     def pack(self, weight: Tensor, operator: str, int8_inputs: bool = False) -> Any:
         """Return `weight`, of any strides, in the layout that `operator` reads fastest. The result is opaque.
@@ -198,7 +205,7 @@ class Device:
         return scales
 
     def unpack(self, tensor: Tensor) -> Tensor:
-        """Return `tensor` in the plain layout, for a definition whose kernel turned out to be missing."""
+        """Return `tensor` in the plain layout, for a definition. `bench.py check` passes packed weights."""
         return tensor
 
     def linear(self, x: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor:
@@ -345,9 +352,19 @@ class Device:
 
     # Reports
 
-    def profile(self, folder: str) -> AbstractContextManager[Any]:
+    @contextmanager
+    def profile(self, folder: str) -> Iterator[None]:
         """Trace the host and the device while the context is open, and write the trace into `folder`."""
-        return self.profiler.profile(on_trace_ready=self.profiler.tensorboard_trace_handler(folder))
+        try:
+            os.makedirs(folder, exist_ok=True)  # now, and not after a long run
+        except OSError as error:
+            raise EngineError(f"cannot write a profile: {error}") from error
+        name = f"{os.getpid()}-{time.time_ns()}"
+        write = self.profiler.tensorboard_trace_handler(folder, name)
+        with self.profiler.profile(on_trace_ready=write, **self.profile_options):
+            yield
+        if not any(Path(folder).glob(name + self.profile_file)):  # the profilers only log their errors
+            raise EngineError(f"no profile was written to {folder}; see the profiler's messages in the log")
 
     def versions(self) -> dict[str, str]:
         """Return the versions of the software below torch, for a bug report."""

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 from torch.utils._pytree import tree_map_only
 
 from nano_npu.operators.common import OPERATORS
@@ -68,8 +68,11 @@ class OperatorTable:
         def first_call(*args: Any, **kwargs: Any) -> Any:
             try:
                 result = kernel(*args, **kwargs)
-            except RuntimeError as error:
-                if not is_missing_kernel(error):
+            except (CannotCapture, OutOfMemoryError):
+                raise
+            except Exception as error:
+                if not is_missing_kernel(error):  # such as a kernel that rejects these sizes
+                    error.args = (f"{name} failed at its first call; try --fallback-ops {name}: {error}",)
                     raise
                 self.fall_back(name, f"CANN lacks its kernel ({str(error).splitlines()[0]})")
                 return getattr(self, name)(*args, **kwargs)

@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from nano_npu.config import EngineConfig
+from nano_npu.device.ascend import graph_group_options
 from nano_npu.device.base import Device
 from nano_npu.kv_cache import Capacity
 from nano_npu.model_config import ModelConfig
@@ -167,7 +168,7 @@ class Exchange:
 class Parallel:
     """The groups that one rank belongs to."""
 
-    world: Group = Group()
+    world: Group = Group()  # for all-to-all and the host's agreements, which no graph captures
     attn_tp: Group = Group()  # this rank's attention group
     dp: Group = Group()  # the ranks with the same index in each data-parallel (DP) attention group
     expert_parallel: bool = False  # expert parallelism (EP); otherwise each rank has a shard of every expert
@@ -183,7 +184,7 @@ class Parallel:
         return cls(
             attn_tp=_join_group(attention_groups, rank, connected),
             dp=_join_group(across_groups, rank, connected),
-            world=_join_group([range(world_size)], rank, connected),
+            world=Group(rank, world_size, dist.group.WORLD if connected else None),
             expert_parallel=config.expert_parallel,
             exchange=exchange,
         )
@@ -199,10 +200,8 @@ def _join_group(partition: list[range], rank: int, connected: bool) -> Group:
     members = next(ranks for ranks in partition if rank in ranks)
     if not connected or len(members) == 1:
         handle = None
-    elif len(partition) == 1:
-        handle = dist.group.WORLD
     else:  # torch wants every rank to create every group, in the same order
-        handles = [dist.new_group(list(ranks)) for ranks in partition]
+        handles = [dist.new_group(list(ranks), pg_options=graph_group_options()) for ranks in partition]
         handle = handles[partition.index(members)]
     return Group(members.index(rank), len(members), handle)
 
@@ -244,9 +243,8 @@ def _check_mc2(config: EngineConfig, model: ModelConfig, device: Device) -> None
     if len(device.table.defined & set(MC2_OPERATORS)) == 1:  # the data between them is opaque
         raise LimitError(f"fallback_ops must name both or neither of {' and '.join(MC2_OPERATORS)}")
     if device.limited:
-        check_mc2(
-            device.chip, config.tp_size, model.hidden_size, model.num_experts, model.num_experts_per_tok
-        )
+        sizes = (model.hidden_size, model.num_experts, model.num_experts_per_tok)
+        check_mc2(device.chip, config.tp_size, *sizes, device.is_before_cann_9)
 
 
 def _prefers_mc2(config: EngineConfig, model: ModelConfig, device: Device) -> bool:

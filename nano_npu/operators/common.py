@@ -11,7 +11,9 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from nano_npu.operators import limits
 from nano_npu.operators.limits import MAX_REQUESTS, LimitError, allow, up_to
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -140,6 +142,36 @@ class Checked:
             return unchecked(*args, **kwargs)
 
         return call
+
+
+class TorchLimits(TorchDispatchMode):
+    """Like `Checked`, for plain torch. It sees the calls that reach torch's dispatcher, after workarounds."""
+
+    def __init__(self, is_before_cann_9: bool) -> None:
+        super().__init__()
+        self.is_before_cann_9 = is_before_cann_9
+
+    def check(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = function.overloadpacket.__name__
+        remedy = "use npu_scatter_nd_update_"
+        if name == "index_fill_":
+            raise LimitError(f"index_fill_ copies the whole tensor twice on an Ascend card; {remedy}")
+        if name.startswith("scatter") and function.namespace == "aten" and args[0].is_floating_point():
+            allow(f"the axis of {name}", args[0].shape[args[1]], up_to(limits.MAX_SCATTER_AXIS), remedy)
+        if name == "npu_transpose_batchmatmul" and self.is_before_cann_9:
+            for side in args[1].shape[1:]:
+                allow(f"before CANN 9.0, a side of {name}'s weight", side, limits.OLD_MATMUL_SIDES)
+        if name == "alltoall_base_" and os.environ.get(limits.EXPANSION_MODE) == "AIV":
+            _, rows, _, _, sizes, *_ = args
+            message_bytes = max(sizes) * rows[:1].nbytes
+            allow(
+                "an all-to-all's bytes", message_bytes, range(limits.MIB + 1), "unset HCCL_OP_EXPANSION_MODE"
+            )
+        return function(*args, **kwargs or {})
+
+
+# Set afterwards: torch wraps a method of this name in a guard that imports its compiler, which takes seconds.
+TorchLimits.__torch_dispatch__ = TorchLimits.check  # type: ignore[method-assign, assignment]
 
 
 def counts_of(name: str, totals: Any, total: int) -> list[int]:

@@ -24,7 +24,7 @@ from nano_npu.operators.quantizing import npu_dynamic_quant
 from nano_npu.operators.vector import check_slots, npu_interleave_rope, npu_rms_norm, write_slots
 
 _PROLOG_HIDDEN_SIZES = (*range(1024, 8193, 1024), 7680)
-_PROLOG_QUERY_RANKS = (1536, 2048)
+_PROLOG_QUERY_RANK = 1536  # CANN 9.0 also takes 2,048, which no model with keys of 128 has
 _PROLOG_KEY_SIZE = 128
 
 
@@ -84,7 +84,7 @@ def npu_transpose_batchmatmul(
 
 @limits_of(npu_transpose_batchmatmul)
 def _(call: Call) -> None:
-    sizes = range(16, MAX_MATMUL_DIM, 16)
+    sizes = range(16, MAX_MATMUL_DIM, 16)  # `TorchLimits` has the stricter rule of CANN 8.5
     weight = call.dense("weight", FLOAT_DTYPES, ANY, sizes, sizes)
     heads, size, _ = weight.shape
     if call.perm_x1 == [1, 0, 2]:
@@ -160,7 +160,7 @@ def _(call: Call) -> None:
     call.allow("weight_quant_mode", [2])
     tokens, hidden_size = call.dense("token_x", [int8], ANY, _PROLOG_HIDDEN_SIZES).shape
     heads = len(call.dense("weight_uk", [bfloat16], LATENT_HEADS, _PROLOG_KEY_SIZE, LATENT_SIZE))
-    _, q_rank = call.tensor("weight_dq", [int8], hidden_size, _PROLOG_QUERY_RANKS).shape
+    _, q_rank = call.tensor("weight_dq", [int8], hidden_size, _PROLOG_QUERY_RANK).shape
     _, q_width = call.tensor("weight_uq_qr", [int8], q_rank, heads * (_PROLOG_KEY_SIZE + ROPE_SIZE)).shape
     _, kv_width = call.tensor("weight_dkv_kr", [int8], hidden_size, LATENT_SIZE + ROPE_SIZE).shape
     call.dense("dequant_scale_x", [float32], tokens, 1)
@@ -176,6 +176,6 @@ def _(call: Call) -> None:
 
 def fits_mla_prolog(dtype: torch.dtype, hidden_size: int, q_rank: int, num_heads: int, key_dim: int) -> bool:
     """Whether the card's `npu_mla_prolog_v3` takes a layer of these sizes."""
-    has_sizes = hidden_size in _PROLOG_HIDDEN_SIZES and q_rank in _PROLOG_QUERY_RANKS
+    has_sizes = hidden_size in _PROLOG_HIDDEN_SIZES and q_rank == _PROLOG_QUERY_RANK
     has_heads = num_heads in LATENT_HEADS and key_dim == _PROLOG_KEY_SIZE
     return dtype == bfloat16 and has_sizes and has_heads

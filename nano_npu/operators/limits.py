@@ -24,6 +24,7 @@ MAX_DELTA_HEADS = 64  # in the chunk delta rule
 MAX_DELTA_HEAD_SIZE = 128  # in the chunk delta rule
 MAX_TOP_K = 1024
 MAX_MATMUL_DIM = 65_535  # K and N of the quantised and grouped matmuls
+MAX_SCATTER_AXIS = 1_228_800  # torch's scatter along a longer axis runs on the AI CPU, which is slow
 MAX_STREAMS = 1800  # an older driver has 2048 in all; each graph uses at least one
 
 HALF = (bfloat16, float16)
@@ -35,6 +36,7 @@ JOINT_ROPE_SIZES = (64, 128)  # the head sizes for which queries and keys rotate
 MAX_JOINT_ROPE_HEADS = 76  # query heads plus key heads, which must fit in on-chip memory
 PARTIAL_ROPE_SIZES = range(32, 897, 32)  # of a head, and of its rotated part
 MAX_TOKEN_MAJOR_WIDTH = 65_535  # heads times head size, in the transposing matmul's [T, N, K] before CANN 9.1
+OLD_MATMUL_SIDES = range(128, MAX_MATMUL_DIM, 128)  # of the transposing matmul's weight before CANN 9.0
 LATENT_SIZE = 512
 ROPE_SIZE = 64
 LATENT_BLOCK_SIZES = range(16, 1025, 16)
@@ -43,6 +45,9 @@ INDEX_HEAD_SIZE = 128
 LATENT_HEADS = (1, 2, 4, 8, 16, 32, 64, 128)
 
 CPU_ONLY = "this model can run only with device cpu"  # the remedy for a size that no option can change
+
+# Where HCCL runs all collectives. If it is unset, only those of graphs run on the vector cores ("AIV").
+EXPANSION_MODE = "HCCL_OP_EXPANSION_MODE"
 
 A2 = "A2"
 A3 = "A3"
@@ -121,7 +126,7 @@ def swiglu_takes_counts(width: int, dtype: torch.dtype) -> bool:
 
 def max_piecewise_sizes(num_pieces: int, num_communicators: int) -> int:
     """Return how many graph sizes fit in the streams. Each piece needs a stream, and collectives add more."""
-    if os.environ.get("HCCL_OP_EXPANSION_MODE") == "AIV":
+    if os.environ.get(EXPANSION_MODE, "AIV") == "AIV":
         return MAX_STREAMS // (num_pieces * (1 + num_communicators))
     return (MAX_STREAMS - 40 * num_communicators) // (num_pieces * (1 + 2 * num_communicators))
 

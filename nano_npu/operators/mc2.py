@@ -22,6 +22,7 @@ COMMUNICATORS: WeakValueDictionary[str, dist.ProcessGroup] = WeakValueDictionary
 # These operators need several ranks, and work only as a pair.
 MC2_OPERATORS = ("npu_moe_distribute_dispatch_v2", "npu_moe_distribute_combine_v2")
 
+_OLD_A2_RANKS = (16, 32, 64, 128, 256)
 _ASSIST_PER_ROW = 128  # the int32s that a card keeps for each row; one is enough here
 
 
@@ -35,7 +36,6 @@ class Mc2Limits(NamedTuple):
 
 
 MC2_LIMITS = {
-    # Fewer than 16 ranks, 192 and 384 need CANN 9.0.
     A2: Mc2Limits((*range(2, 9), 16, 32, 64, 128, 192, 256, 384), 256, range(32, 7169, 32), 512),
     A3: Mc2Limits(range(2, 769), 512, range(1024, 8193), 1024),
 }
@@ -183,9 +183,16 @@ def _all_gather(x: Tensor, communicator: str, size: int) -> Tensor:
     return gathered
 
 
-def check_mc2(chip: str, num_ranks: int, hidden_size: int, num_experts: int, top_k: int) -> None:
+def check_mc2(
+    chip: str, num_ranks: int, hidden_size: int, num_experts: int, top_k: int, is_before_cann_9: bool = False
+) -> None:
     limits = MC2_LIMITS[chip]
     remedy = "use another moe_dispatch"
+    if chip == A2 and is_before_cann_9:
+        allow("for MC2 on an A2 before CANN 9.0, the number of ranks", num_ranks, _OLD_A2_RANKS, remedy)
+        allow(
+            "for MC2 on an A2 before CANN 9.0, a rank's experts", num_experts // num_ranks, up_to(24), remedy
+        )
     allow(f"for MC2 on an {chip}, the number of ranks", num_ranks, limits.num_ranks, remedy)
     allow(f"for MC2 on an {chip}, the hidden size", hidden_size, limits.hidden_sizes, remedy)
     expert_counts = range(num_ranks, limits.max_experts + 1, num_ranks)

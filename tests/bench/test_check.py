@@ -10,6 +10,7 @@ import torch
 from nano_npu import bench, operators
 from nano_npu.bench.check import collectives
 from nano_npu.bench.check.audit import Finding, difference
+from tests.support import tiny
 
 
 def test_kernels_graphs_and_collectives_pass(tmp_path, monkeypatch, capsys):
@@ -39,7 +40,7 @@ def test_fallback_ops_reach_the_ranks(tmp_path, monkeypatch, capfd):
 
 def test_ranks_that_hang_are_ended(monkeypatch):
     monkeypatch.setattr(collectives, "TIMEOUT", 0)
-    ((check, status, _, detail),) = collectives.compare_collectives("cpu", 2)
+    ((check, status, _, detail, _),) = collectives.compare_collectives("cpu", 2)
     assert (check, status) == ("ranks", "fail") and "timed out" in detail
 
 
@@ -73,3 +74,12 @@ def test_difference(actual, expected, dtype, error):
 def test_the_manual_has_every_operator():
     page = (Path(__file__).parents[2] / "docs/ascend.md").read_text(encoding="utf-8")
     assert not [name for name in operators.__all__ if f"| `{name.removeprefix('npu_')}` |" not in page]
+
+
+def test_a_model_passes_and_its_options_need_it(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    flags = ["check", "--device", "cpu", "--quantization", "w8a8"]
+    assert bench.main([*flags, "--model", str(tiny.build("qwen3_5_moe"))]) == 0
+    assert "npu_quant_matmul" in capsys.readouterr().out
+    with pytest.raises(ValueError, match="--quantization applies only with --model"):
+        bench.main(flags)

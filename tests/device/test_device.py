@@ -57,7 +57,7 @@ def test_without_cann_the_remedy_is_given_and_the_users_settings_stand(tmp_path)
     script = "from nano_npu.device import open_device; open_device('auto', 'auto', 'bfloat16', 0, 0)"
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path), *sys.path]), "TASK_QUEUE_ENABLE": "0"}
     result = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
-    assert result.stdout.split() == ["auto", "AIV", "expandable_segments:True", "0"]
+    assert result.stdout.split() == ["auto", "expandable_segments:True", "0"]
     assert "libhccl.so" in result.stderr.splitlines()[-1] and "set_env.sh" in result.stderr.splitlines()[-1]
 
 

@@ -122,7 +122,7 @@ CASES = [
         "dequant_scale_w_uq_qr": t(1, 384, dtype=float32), "dequant_scale_w_dkv_kr": t(1, 576, dtype=float32),
     }, [
         ("weight_uk's dtype", {"weight_uk": t(2, 128, 512, dtype=float16)}),
-        ("is 512, but an Ascend card needs 1536 or 2048", {"weight_dq": t(1024, 512, dtype=int8)}),
+        ("is 512, but an Ascend card needs 1536", {"weight_dq": t(1024, 512, dtype=int8)}),
         ("dequant_scale_x's rank", {"dequant_scale_x": t(2, dtype=float32)}),
         ("a value in cache_index is -1", {"cache_index": ints([0, -1], int64)}),
     ]),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from nano_npu import cli
+from nano_npu.cli.dry_run import dry_run
 from nano_npu.cli.meta_device import Footprint, Meta, MetaCheckpoint
 from nano_npu.config import EngineConfig
 from nano_npu.device import GIB, Device, DeviceOptions
@@ -45,7 +46,7 @@ def test_the_flagship_fits(plan):
     flags = rehearsal.FLAGS.format(ranks=16, requests=432).replace("--load-format dummy", "")
     status, lines = plan(rehearsal.MODEL, flags)
     names = ["weights", "peak activations", "KV cache", "tokens that fit", "full-length requests that fit"]
-    assert status == 0 and list(lines) == ["devices", "layout", *names, "graph sizes"]
+    assert status == 0 and list(lines) == ["devices", "layout", *names, "graph sizes", "decode floor"]
     assert lines["devices"] == "16"
     assert lines["layout"] == "16 attention groups of 1; 8 experts on each device (EP)"
     weights, activations, cache, tokens, requests = (figure(lines[name]) for name in names)
@@ -78,13 +79,13 @@ def test_the_rehearsals_configs_are_the_published_ones(shared):
     ("flags", "fits"),
     [
         ("--device-memory 4", False),  # not even the weights
-        ("--device-memory 7.6", False),  # the weights and a step, but not 40,960 tokens
+        ("--device-memory 7.6", True),  # not 40,960 tokens, so the server cuts max_model_len
         ("--device-memory 7.6 --max-model-len 40960", False),
         ("--device-memory 7.6 --max-model-len 1024", True),
         ("--device-memory 7.6 --tp-size 2", True),
     ],
 )
-def test_one_request_of_full_length_must_fit(flags, fits, plan):
+def test_it_fails_only_if_the_server_would_not_start(flags, fits, plan):
     config = rehearsal.MODEL | {"num_hidden_layers": 1, "num_key_value_heads": 64, "num_experts": 96}
     small = "--max-num-seqs 2 --max-num-batched-tokens 64 --graph-mode none"
     status, lines = plan(config, f"{flags} {small}")
@@ -119,6 +120,51 @@ def test_other_families_and_their_draft_heads(family, plan):
     status, lines = plan(tiny.config(family, real_heads=True), f"--max-num-batched-tokens 64 {graphs} {mtp}")
     assert status == 0 and ("recurrent state" in lines["KV cache"]) == (family == "qwen3_5_moe")
     assert lines["graph sizes"] == "decode 2; " + "decode with drafts 2; " * bool(mtp) + "piecewise 16"
+
+
+@pytest.mark.parametrize(("chip", "has_mc2"), [("a2", False), ("a3", True)])
+def test_the_chip_decides_the_dispatch(chip, has_mc2, tmp_path, capsys):
+    tiny.write_json(tmp_path / "config.json", rehearsal.MODEL | {"num_hidden_layers": 1})
+    config = EngineConfig(str(tmp_path), tp_size=8, dp_size=8, max_num_seqs=8, graph_mode="none")
+    assert dry_run(config, 61, chip) == 0
+    assert ("buffers for MC2" in capsys.readouterr().out) == has_mc2
+
+
+@pytest.mark.parametrize(("max_num_seqs", "is_advised"), [(1, False), (64, True)])
+def test_it_says_when_fewer_requests_would_free_recurrent_state(max_num_seqs, is_advised, tmp_path, capsys):
+    tiny.write_json(tmp_path / "config.json", tiny.config("qwen3_5_moe", real_heads=True))
+    sizes = {"max_model_len": 256, "num_blocks": 8, "max_num_batched_tokens": 64}
+    assert (
+        dry_run(EngineConfig(str(tmp_path), max_num_seqs=max_num_seqs, graph_mode="none", **sizes), 61) == 0
+    )
+    assert ("A lower --max-num-seqs" in capsys.readouterr().out) == is_advised
+
+
+def published(*row):
+    return pytest.param(*row, marks=pytest.mark.slow)
+
+
+@pytest.mark.parametrize(
+    ("name", "chip", "options", "requests", "length", "card_ms"),
+    [  # the table in docs/benchmarks.md
+        ("Qwen3-8B", "a3", {}, 1, 128, 15.48),
+        published("Qwen3-8B", "a3", {"quantization": "w8a8"}, 1, 128, 10.46),
+        published("Qwen3-8B", "a3", {"tp_size": 2}, 1, 128, 10.35),
+        published("Qwen3-8B", "a3", {"tp_size": 2, "quantization": "w8a8"}, 1, 128, 7.90),
+        published("Qwen3-8B", "a2", {"tp_size": 2}, 32, 1536, 15.41),
+        published("Qwen3-30B-A3B", "a3", {"tp_size": 4}, 1, 3450, 12.71),
+    ],
+)
+def test_the_floor_is_below_published_steps(name, chip, options, requests, length, card_ms, shared, capsys):
+    sizes = {"max_num_seqs": requests, "max_model_len": length, "max_num_batched_tokens": 32}
+    assert (
+        dry_run(EngineConfig(str(shared / "models" / name), graph_mode="none", **sizes, **options), 61, chip)
+        == 0
+    )
+    line = capsys.readouterr().out.split("decode floor: ")[1]
+    print(line)
+    assert f"for {requests} requests of {length} tokens" in line and figure(line) < card_ms
+    assert "A3B" in name or card_ms < 4 / 3 * figure(line)
 
 
 def loaded_bytes(folder, device):

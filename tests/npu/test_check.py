@@ -41,7 +41,7 @@ def test_every_call_passes_within_the_limits_and_exists_in_the_oldest_torch_npu(
     assert not check(), check.printed
     graphs = {"full graph, decode", "full graph, mixed", "piecewise graph, mixed", "full graph, drafts"}
     graphs |= {"the row itself", "the other rows"}  # beside a NaN
-    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", *graphs} - {
+    assert {row["check"] for row in check.rows} == {*operators.__all__, "linear", "plain torch", *graphs} - {
         *operators.MC2_OPERATORS
     }
     assert check.saved["device"] == "Ascend910B3"

@@ -21,7 +21,9 @@ from torch import Tensor
 from nano_npu import operators
 from nano_npu.bench.check.audit import Finding, difference, worst
 from nano_npu.device import Device, open_device, portable_device
+from nano_npu.device.ascend import graph_group_options
 from nano_npu.device.parallel import Group, Mc2Communicator, connect_mc2
+from nano_npu.operators.limits import LimitError
 from nano_npu.operators.mc2 import check_mc2, mc2_buffer_mib
 from nano_npu.workers.process import ONE_NODE_DEFAULTS, start_process
 
@@ -69,7 +71,7 @@ def _wait(ranks: list[subprocess.Popen[bytes]]) -> str:
                 return f"rank {rank} ended with status {status}; its error is printed above"
         if time.monotonic() > deadline:
             return (
-                f"timed out after {TIMEOUT} s; try without HCCL_OP_EXPANSION_MODE=AIV, or if only the rows "
+                f"timed out after {TIMEOUT} s; try HCCL_OP_EXPANSION_MODE=HOST, or if only the rows "
                 "for mc2 are absent, serve with --moe-dispatch all_to_all"
             )
         time.sleep(0.1)
@@ -111,7 +113,10 @@ def _compare(
         yield Finding.raised(check, error)
 
 
-def _check_collectives(device: Device, group: Group) -> Iterator[Finding]:
+def _check_collectives(device: Device, world: Group) -> Iterator[Finding]:
+    group = Group(
+        world.rank, world.size, dist.new_group(pg_options=graph_group_options())
+    )  # as in the engine
     # Two sets of every rank's input. They are small whole numbers, whose sums are exact in any order.
     shape = (2, group.size, 8 * group.size, _HIDDEN_SIZE)
     input_sets = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)
@@ -130,7 +135,7 @@ def _check_collectives(device: Device, group: Group) -> Iterator[Finding]:
 
     def all_to_all(x: Tensor) -> Tensor:
         output = x.new_empty(sum(sizes), _HIDDEN_SIZE)
-        group.all_to_all(output, x, sizes, sizes)
+        world.all_to_all(output, x, sizes, sizes)
         return output
 
     def rows_from(source: int) -> Tensor:
@@ -146,9 +151,12 @@ def _check_mc2(device: Device, group: Group) -> Iterator[Finding]:
     sizes = (_HIDDEN_SIZE, num_experts, _TOP_K)
     try:
         if device.limited:
-            check_mc2(device.chip, group.size, *sizes)
+            check_mc2(device.chip, group.size, *sizes, device.is_before_cann_9)
         buffer_mib = mc2_buffer_mib(device.chip, group.size, _MC2_TOKENS, *sizes)
         communicator = connect_mc2(Mc2Communicator(_MC2_TOKENS, buffer_mib), device)
+    except LimitError as reason:
+        print(f"MC2 is left out, as the engine would leave it out: {reason}")
+        return
     except Exception as error:
         yield Finding.raised("mc2", error)
         return
