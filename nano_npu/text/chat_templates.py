@@ -21,6 +21,7 @@ Message = dict[str, Any]
 _BUILT_IN_TEMPLATES = Path(__file__).parents[1] / "models"  # each file is named after a model_type
 
 _PROBES = ("first_probe_mark", "second_probe_mark")
+_END_TAG = re.compile(r"[<\[][/|][\w|-]+[>\]]")
 _USER: Message = {"role": "user", "content": "?"}
 _ARGUMENTS = {"x": 1}
 _ARGUMENTS_AS_TEXT = '{"x": 1}'
@@ -125,11 +126,12 @@ class TemplateTraits:
     Each probe runs only when a conversation needs its result.
     """
 
-    def __init__(self, source: str, render: Callable[[list[Message]], str]) -> None:
+    def __init__(self, source: str, render: Callable[..., str]) -> None:
         self.source = source
         self._render = render
         self.shows = cache(self._shows)
         self.takes_parts = cache(self._takes_parts)
+        self.end_tags = cache(self._end_tags)
 
     def names(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
@@ -155,11 +157,11 @@ class TemplateTraits:
         text = "\n".join(_PROBES)
         return text in self._try_message(role, [{"type": "text", "text": text}])
 
-    @cached_property
-    def result_end_tags(self) -> list[str]:
-        """The tags, such as </tool_response>, that the template writes after a tool's result."""
-        _, found, after = self._try_message("tool", _PROBES[1]).rpartition(_PROBES[1])
-        return re.findall(r"</\w+>", after) if found else []
+    def _end_tags(self, role: str) -> list[str]:
+        """Return the tags that end this role's content, such as </tool_response>, [/INST] or <|end|>."""
+        text = self._try_message(role, _PROBES[1], add_generation_prompt=False)
+        _, found, after = text.rpartition(_PROBES[1])
+        return _END_TAG.findall(after) if found else []
 
     @cached_property
     def needs_short_ids(self) -> bool:
@@ -193,21 +195,24 @@ class TemplateTraits:
     def _shows_calls(self) -> bool:
         return _PROBES[0] in self._try([_USER, _calling(_PROBES[:1], self.call_style)])
 
-    def _try_message(self, role: str, content: Any) -> str:
+    def _try_message(self, role: str, content: Any, **options: bool) -> str:
         """Like `_try`, for one message in the shortest conversation that can contain it."""
         message = {"role": role, "content": content}
         if role in ("system", "developer"):
-            return self._try([message, _USER])
-        if role == "user":
-            return self._try([message])
-        if role == "assistant":
-            return self._try([_USER, message])
-        return self._try([_USER, _calling(_PROBES[:1], self.call_style), message])
+            messages = [message, _USER]
+        elif role == "user":
+            messages = [message]
+        elif role == "assistant":
+            messages = [_USER, message]
+        else:
+            result = message | {"name": _PROBES[0], "tool_call_id": "0" * 9}
+            messages = [_USER, _calling(_PROBES[:1], self.call_style), result]
+        return self._try(messages, **options)
 
-    def _try(self, messages: list[Message]) -> str:
+    def _try(self, messages: list[Message], **options: bool) -> str:
         """Return the rendered text, or "" if the template rejects these messages."""
         try:
-            return self._render(messages)
+            return self._render(messages, **options)
         except ValueError:
             return ""
 

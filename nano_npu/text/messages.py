@@ -59,8 +59,8 @@ class MessageConverter:
         return message
 
     def _escape(self, message: Message) -> None:
-        """Keep the special tokens in a message as plain text. Stop a tool's result from closing its tags."""
-        end_tags = [] if message["role"] == "user" else self.traits.result_end_tags
+        """Keep the special tokens in a message as plain text. Stop its text from closing its own tags."""
+        end_tags = self.traits.end_tags(message["role"])
         for key, value in message.items():
             if isinstance(value, str):  # templates also print names and ids
                 message[key] = self.masks.hide(value, end_tags)

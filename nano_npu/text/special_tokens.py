@@ -94,11 +94,11 @@ class Masks:
         """Mask the special tokens in `text`, and escape the `end_tags` that could close its wrapper.
 
         Some wrappers are plain text to the tokenizer, so only a change of the text can tell a typed tag from
-        the template's. A backslash before the slash does that, and has no effect inside a JSON string.
+        the template's. A backslash after the tag's first character does that, as JSON escapes a slash.
         """
         text = self.pattern.sub(self._mask, text)
         for tag in end_tags:
-            text = text.replace(tag, tag.replace("/", "\\/"))
+            text = text.replace(tag, tag[0] + "\\" + tag[1:])
         return text
 
     def hide_in_parts(self, texts: list[str], end_tags: Sequence[str]) -> list[str]:

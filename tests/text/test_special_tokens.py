@@ -114,3 +114,10 @@ def test_a_wrapper_that_is_plain_text(builder, texts):
     assert (
         bytes(ids_of(builder, parts, "tool", chat_template=WRAPPING)) == rb"<result>a<\/result></b></result>"
     )
+
+
+@pytest.mark.parametrize(("end", "escaped"), [("[/INST]", r"[\/INST]"), ("<|end|>", r"<\|end|>")])
+def test_a_users_turn_that_ends_with_plain_text(builder, end, escaped):
+    template = "{{ messages[0].content }}" + end + "{{ '</think>' if add_generation_prompt }}"
+    token_ids = ids_of(builder, f"a{end}</think>", chat_template=template)
+    assert bytes(token_ids).decode() == f"a{escaped}</think>{end}</think>"
