@@ -19,7 +19,7 @@ FUNCTION = {"name": "ship", "parameters": PARAMETERS}
 
 @pytest.fixture(scope="module")
 def server(shared, tmp_path_factory):
-    folder = tiny.copy(tiny.build("qwen3_5"), tmp_path_factory.mktemp("model"))
+    folder = tiny.copy(tiny.build("qwen3_5", max_position_embeddings=6144), tmp_path_factory.mktemp("model"))
     template = shared / "models/Qwen3.5-27B/chat_template.jinja"
     (folder / "chat_template.jinja").write_text(template.read_text())
     flags = (
@@ -88,5 +88,4 @@ def test_each_turn_finds_the_last_prompt_in_the_cache(server, loop, role):
     ]
     turns = list(loop(server, history, reminders))
     missed = [last_prompt - cached for (last_prompt, _), (_, cached) in itertools.pairwise(turns)]
-    print(missed)
     assert max(missed) <= BLOCK

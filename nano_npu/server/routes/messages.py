@@ -3,7 +3,6 @@
 import json
 import re
 import uuid
-from collections.abc import Iterator
 from typing import Any, Literal
 
 from pydantic import Field
@@ -26,7 +25,6 @@ from nano_npu.text.messages import is_list_of_dicts
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 # The one `context_management` that removes nothing. Claude Code sends it.
 _KEEP_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-_TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
 
 
@@ -48,9 +46,11 @@ class ToolChoice(Strict):
     disable_parallel_tool_use: bool = False
 
     def for_chat(self) -> str | Json:
-        if self.type == "tool" and not self.name:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if not self.name:
             raise ValueError('a tool_choice of type "tool" needs a name')
-        return _TOOL_CHOICES.get(self.type) or {"type": "function", "function": {"name": self.name}}
+        return {"type": "function", "function": {"name": self.name}}
 
 
 class Thinking(Strict):
@@ -121,10 +121,10 @@ class MessagesBody(CountBody):
     max_tokens: int = Field(ge=1)
 
 
-def _turns(message: Json) -> Iterator[Json]:
+def _turns(message: Json) -> list[Json]:
     """Convert a message: first a chat message for each tool result, and then one for the other blocks."""
     turn: Json = {"role": message.get("role"), "content": []}
-    has_results = False
+    results: list[Json] = []
     for block in as_list(message.get("content")):
         match block:
             case {"type": "thinking", "thinking": str(text)}:
@@ -135,15 +135,17 @@ def _turns(message: Json) -> Iterator[Json]:
                 call = {"id": call_id, "function": {"name": name, "arguments": arguments}}
                 turn.setdefault("tool_calls", []).append(call)
             case {"type": "tool_result", "tool_use_id": call_id}:
-                has_results = True
                 parts = chat_parts(block.get("content") or "")
                 if block.get("is_error"):  # a chat has no such flag
                     parts = as_list("Error: ") + parts
-                yield {"role": "tool", "tool_call_id": call_id, "content": parts}
+                results.append({"role": "tool", "tool_call_id": call_id, "content": parts})
+            case {"text": str(text)} if results and text.startswith("<system-reminder>"):
+                # Claude Code adds these after a result. A template would take a user message for a new
+                # question, and drop the earlier reasoning, which would also cost the prefix cache.
+                results[-1]["content"] += as_list(text)
             case _:
                 turn["content"] += chat_parts([block])
-    if turn["content"] or not has_results:
-        yield turn
+    return [*results, turn] if turn["content"] or not results else results
 
 
 def _error_body(error: ApiError) -> Json:

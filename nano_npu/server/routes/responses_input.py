@@ -64,26 +64,22 @@ class ResponsesTool(Function, ToolType):
             return [self]
         members = [tool.model_copy(update={"namespace": self.name}) for tool in self.tools or []]
         if members:  # a chat has no namespaces, so the first member carries the namespace's description
-            members[0].description = _paragraphs(self.description, members[0].description)
+            members[0].description = f"{self.description or ''}\n\n{members[0].description or ''}".strip()
         return members
 
     def for_chat(self) -> Json:
         function = self.model_dump(include=set(Function.model_fields))
         function["name"] = _chat_name(self.namespace, self.name)
         if self.type == "custom":
-            grammar = (self.format or {}).get("definition")
-            rule = grammar and f"The input must follow this grammar:\n{grammar}"
-            function |= {"parameters": _ONE_STRING, "description": _paragraphs(self.description, rule)}
+            function["parameters"] = _ONE_STRING
+            if grammar := (self.format or {}).get("definition"):
+                function["description"] = f"{self.description or ''}\n\nThe input's grammar is:\n{grammar}"
         return {"type": "function", "function": function}
 
 
 def _chat_name(namespace: str | None, name: str) -> str:
     """Return the name by which the model knows a tool."""
     return f"{namespace}__{name}" if namespace else name
-
-
-def _paragraphs(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _without_hosted_tools(tools: Any) -> Any:
