@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from nano_npu.config import SpeculativeConfig
+from tests.checkpoint.test_quant import rotate
 from tests.support import heads, judge, tiny
 
 PROMPT = tiny.prompt(20)
@@ -130,3 +131,15 @@ def test_a_head_that_would_be_misread_is_refused(
     head = edited(heads.block_head(kind, target), tmp_path, **settings)
     with pytest.raises(ValueError, match=message):
         judge.engine(target, speculative_config=SpeculativeConfig(method, num_drafts, str(head)))
+
+
+def test_a_rotated_model_cannot_lend_its_lm_head(tmp_path):
+    target = heads.target("llama", num_hidden_layers=4)
+    rotated, source = rotate(target, tmp_path), heads.block_head("dflash", target)
+    head = edited(source, tmp_path / "head")
+    with pytest.raises(ValueError, match="add the unquantised model's lm_head"):
+        judge.engine(rotated, speculative_config=SpeculativeConfig("dflash", 3, str(head)))
+
+    lm_head = tiny.read_weights(target)["lm_head.weight"]
+    tiny.write_weights(head, tiny.read_weights(source) | {"lm_head.weight": lm_head})
+    check_drafts(rotated, "dflash", head, heads.BlockHead(target, source))
