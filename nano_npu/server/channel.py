@@ -1,7 +1,6 @@
 """The messages between the engine and the HTTP process, sent as pickles over a private socket pair."""
 
 import asyncio
-import os
 import pickle
 import socket
 from collections.abc import Sequence
@@ -67,7 +66,6 @@ def start_profile(worker: Any, folder: str) -> None:
     """For `Engine.on_every_rank`. It is here so that the ranks need not import the routes."""
     if _profiles:
         raise ValueError("a profile is already running; call /stop_profile first")
-    os.makedirs(folder, exist_ok=True)
     profile = worker.device.profile(folder)
     profile.__enter__()
     _profiles.append(profile)

@@ -162,7 +162,7 @@ def test_a_turns_items_become_one_message():
     chat = body.for_chat()
     system, user, assistant, tool = chat.messages
     assert system == {"role": "system", "content": "Be brief."}
-    assert user["content"] == [{"type": "text", "text": "Look"}, {"type": "image_url", "image_url": "data:"}]
+    assert user["content"] == [{"type": "text", "text": "Look"}, {"type": "image", "url": "data:"}]
     assert (assistant["reasoning"], assistant["content"]) == ("Hm.", [{"type": "text", "text": "Sure."}])
     assert [call["id"] for call in assistant["tool_calls"]] == ["id_a", "id_b"]
     assert tool == {"role": "tool", "tool_call_id": "id_a", "content": "1"}

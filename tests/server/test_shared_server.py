@@ -134,7 +134,7 @@ def test_a_stream_is_kept_alive_while_its_tool_call_is_held_back(server):
     call = "<tool_call>" + json.dumps({"name": "write", "arguments": {"text": "a" * 40}}) + "</tool_call>"
     body = {"input": "Hi", "tools": [{"type": "function", "name": "write"}], "stream": True}
     text = server.http.post("/v1/responses", json=body | {"vllm_xargs": {"say": call, "sleep": 0.1}}).text
-    assert text.index(": keep-alive") < text.index("a" * 40)
+    assert text[: text.index("a" * 40)].count("event: response.in_progress") > 1  # its keep-alive event
 
 
 def test_a_profile(server, profiles):
@@ -151,3 +151,14 @@ def test_a_profile(server, profiles):
     profiles.touch()  # a file where the folder should be
     reply = server.http.post("/start_profile")
     assert reply.is_error and str(profiles) in reply.text
+
+
+@pytest.mark.slow
+def test_every_rank_writes_a_profile(tmp_path):
+    with serve(
+        tiny.build("llama"), "--enforce-eager", "--tp-size", 2, "--profile-folder", tmp_path
+    ) as server:
+        server.http.post("/start_profile").raise_for_status()
+        server.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).raise_for_status()
+        server.http.post("/stop_profile").raise_for_status()
+    assert len(list(tmp_path.iterdir())) == 2
