@@ -361,9 +361,7 @@ class LatentAttention(CachedLayer):
         Returns the output in float32, and the log of the softmax denominator.
         """
         num_heads = self.spec.num_heads
-        latent_cache, rope_cache = self.cache
-        latents = latent_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
-        k_rope = rope_cache.flatten(0, 1).index_select(0, piece.slots).to(q.dtype)
+        latents, k_rope = (x.flatten(0, 1).index_select(0, piece.slots).to(q.dtype) for x in self.cache)
         k, v = self.up.expand(latents[:, 0])
         q = q[piece.rows]
         rope = {"query_rope": q_rope[piece.rows], "key_rope": k_rope.expand(-1, num_heads, -1).contiguous()}

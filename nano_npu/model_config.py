@@ -14,8 +14,15 @@ _SAMPLING_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_pena
 # The rotary settings that do not depend on the scaling type.
 _UNSCALED_ROPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 _SIZES = (
-    *("vocab_size", "hidden_size", "intermediate_size", "head_dim", "max_position_embeddings"),
-    *("num_hidden_layers", "num_attention_heads", "num_key_value_heads", "sliding_window"),
+    "vocab_size",
+    "hidden_size",
+    "intermediate_size",
+    "head_dim",
+    "max_position_embeddings",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "sliding_window",
 )
 # The lowest valid value of each number that `check_numbers` checks.
 _LOWEST = dict.fromkeys([*_SIZES, "rms_norm_eps", "partial_rotary_factor"], 0) | {
@@ -40,8 +47,6 @@ class ModelConfig:
 
     def __init__(self, folder: Path, overrides: dict[str, Any] | None = None) -> None:
         self.folder = folder
-        if (folder / "adapter_config.json").exists() and not (folder / "config.json").exists():
-            raise ValueError(f"{folder} holds a LoRA adapter, not a model; merge it into its base model")
         top = _with_numbers(read_json(folder / "config.json"))
         # The top level wins: transformers writes a conflicting `tie_word_embeddings` into `text_config`.
         saved = top | _section(top, "text_config") | _without_nulls(top)
@@ -53,16 +58,19 @@ class ModelConfig:
             if changes.get(key):
                 self.values[key] = _section(saved, key) | _section(changes, key)
         if self.get("language_model_only"):
-            self.values.pop("vision_config", None)
+            self.values["vision_config"] = None
         _refuse_misspellings(changes, {*_all_keys(top), *_LOWEST, *_OPTIONAL_KEYS.split()})
         self.generation = _with_numbers(read_json_if_present(folder / "generation_config.json"))
-        saved_rope = _with_rope_of(_without_nulls(saved), rope={})
+        saved_rope = _with_rope_of(_without_nulls(saved), {})
         self._rope = _with_rope_of(changes, saved_rope)
 
     @classmethod
     def of(cls, config: EngineConfig) -> "ModelConfig":
         """Read the model that the options name. `hub.with_folders` has made that name a folder."""
-        return cls(Path(config.model), config.hf_overrides)
+        model = cls(Path(config.model), config.hf_overrides)
+        if config.max_images == 0:  # the vision tower is then not loaded
+            model.values["vision_config"] = None
+        return model
 
     def __getattr__(self, key: str) -> Any:
         if key.startswith("_"):  # pickle and copy probe for such names
@@ -215,7 +223,7 @@ def _all_keys(values: Any) -> list[str]:
 
 def _refuse_misspellings(overrides: dict[str, Any], known: set[str]) -> None:
     for key in _all_keys(overrides):
-        if key not in known and (meant := get_close_matches(str(key).lower(), known, cutoff=0.88)):
+        if key not in known and (meant := get_close_matches(str(key), known, cutoff=0.88)):
             raise ValueError(f"hf_overrides has the unknown key {key!r}; did you mean {meant[0]!r}?")
 
 

@@ -95,8 +95,7 @@ class Prolog:
         """
         device = inputs.core.device
         layers = _int8_layers(inputs)
-        all_are_int8 = len(layers) == 3
-        if not (inputs.q_down and inputs.is_interleaved and all_are_int8):
+        if not (inputs.q_down and inputs.is_interleaved and len(layers) == 3):  # all three are int8
             return False
         lacks_a_kernel = device.table.defined & {"npu_mla_prolog_v3", "npu_quant_matmul"}
         if not device.limited or lacks_a_kernel:

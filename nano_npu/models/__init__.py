@@ -63,7 +63,7 @@ def find_family(config: ModelConfig) -> type[Model]:
 def _implied_architecture(config: ModelConfig) -> str | None:
     """Infer the architecture from `model_type`, if the saved name is missing or has a prefix like FSDP."""
     model_type = str(config.get("model_type")).removesuffix("_text")
-    task = "ForConditionalGeneration" if config.get("vision_config") else "ForCausalLM"
+    task = "ForConditionalGeneration" if config.get("text_config") else "ForCausalLM"
     implied = _folded(model_type + task)
     # Any other name belongs to a different task, such as classification.
     if config.architecture and not _folded(config.architecture).endswith(implied):

@@ -107,7 +107,7 @@ class MLA:
         )
 
         up = _read_up_projections(weights / "kv_b_proj", config)
-        self.indexer = indexer
+        self.indexer = indexer  # None in a layer that reuses picks
         self.core: LatentAttention | SparseAttention
         if config.get("index_head_dim"):
             self.core = SparseAttention(spec, indexer.spec if indexer else None, up, weights.device)
@@ -152,8 +152,7 @@ class DeepseekV2(Llama):
         return self.config.qk_rope_head_dim
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
-        weights = layer / "self_attn"
-        return MLA(weights, self.config, self.make_indexer(weights / "indexer", index))
+        return MLA(layer / "self_attn", self.config, self.make_indexer(layer / "self_attn.indexer", index))
 
     def make_indexer(self, weights: Weights, index: int) -> Indexer | None:
         return Indexer(weights, self.config) if self.config.get("index_head_dim") else None
@@ -165,10 +164,10 @@ class DeepseekV2(Llama):
             return super().make_mlp(weights, index)
         router = self.make_router(weights / "gate")
         shared_width = config.get("n_shared_experts", 0) * config.moe_intermediate_size
-        if not shared_width:
-            return MoE(weights / "experts", config, router)
-        shared = MLP(weights / "shared_experts", config.hidden_size, shared_width)
-        return MoE(weights / "experts", config, router, shared.partial_sum)
+        shared = None
+        if shared_width:
+            shared = MLP(weights / "shared_experts", config.hidden_size, shared_width).partial_sum
+        return MoE(weights / "experts", config, router, shared)
 
     def make_router(self, weights: Weights) -> Router:
         config = self.config

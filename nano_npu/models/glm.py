@@ -17,8 +17,7 @@ class Glm4Moe(DeepseekV3):
 
     defaults = Glm4MoeLite.defaults | {"routed_scaling_factor": 1.0, "partial_rotary_factor": 0.5}
 
-    def rope_size(self) -> int:
-        return Llama.rope_size(self)  # a fraction of the head size; MLA reads a config key instead
+    rope_size = Llama.rope_size  # a fraction of the head size; MLA reads a config key instead
 
     def make_mixer(self, layer: Weights, index: int) -> Mixer:
         config = self.config

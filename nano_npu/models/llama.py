@@ -16,7 +16,7 @@ from nano_npu.layers.dense import MLP, Embedding, FeedForward, LMHead, RMSNorm, 
 from nano_npu.layers.fused_norms import norm_before
 from nano_npu.layers.rope import Rope, Rotation
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.base import Layer, Mixer, Model
+from nano_npu.models.base import DraftHead, Layer, Mixer, Model
 from nano_npu.quant import Activations
 
 MakeNorm = Callable[[Weights, int], RMSNorm]
@@ -214,6 +214,13 @@ class Llama(Model):
         config = self.config
         tied = self.embed if config.get("tie_word_embeddings") else None
         return LMHead(weights, (config.vocab_size, config.hidden_size), tied)
+
+    def make_mtp(self, weights: Weights) -> DraftHead:
+        extras = [path.name for path in self.config.folder.glob("*.safetensors") if "-of-" not in path.name]
+        raise ValueError(
+            "this model has no MTP layer; use the method ngram or eagle3 in speculative_config. "
+            f"If one of {extras} holds the layer, list its tensors in the weights' index"
+        )
 
     def was_dropped(self, weights: Weights, name: str) -> bool:
         """Return whether a tensor is missing. Fine-tunes often drop a part that their config still lists."""

@@ -119,8 +119,10 @@ class Qwen3_5Text(Qwen):
     delta_net = GatedDeltaNet
 
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
-        if weights.has("model.language_model.norm.weight"):  # the text half, as transformers saves it
-            self.prefix = "model.language_model"
+        # The text half, as transformers saves it. Release 5.5 nested the name.
+        for prefix in ("model.language_model", "model.language_model.language_model.language_model"):
+            if weights.has(f"{prefix}.norm.weight"):
+                self.prefix = prefix
         super().__init__(weights, config)
         (weights / "mtp").skip()  # it is read only if drafts are asked for
 
@@ -137,9 +139,8 @@ class Qwen3_5Text(Qwen):
 
     def is_delta_layer(self, index: int) -> bool:
         config = self.config
-        if index == config.num_hidden_layers:  # the MTP layer has attention
-            return False
-        is_between = (index + 1) % config.get("full_attention_interval", 4) != 0
+        period = config.get("full_attention_interval", 4)
+        is_between = index < config.num_hidden_layers and (index + 1) % period != 0  # never the MTP layer
         return config.layer_is("layer_types", index, "linear_attention", is_between)
 
     def make_mlp(self, weights: Weights, index: int) -> FeedForward:

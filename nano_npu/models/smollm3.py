@@ -18,8 +18,9 @@ class SmolLM3(Llama):
     defaults = Llama.defaults | {"rope_theta": 2e6, "tie_word_embeddings": True, "use_sliding_window": False}
 
     def lacks_rope(self, index: int) -> bool:
-        is_due = (index + 1) % self.config.get("no_rope_layer_interval", 4) == 0
-        return self.config.layer_is("no_rope_layers", index, 0, is_due)  # despite the name, 1 means rope
+        period = self.config.get("no_rope_layer_interval", 4)
+        # Despite the list's name, 1 means rope.
+        return self.config.layer_is("no_rope_layers", index, 0, (index + 1) % period == 0)
 
     slides = lacks_rope
 

@@ -33,16 +33,14 @@ class VisionLanguageModel(Llama):
     def __init__(self, weights: Weights, config: ModelConfig) -> None:
         super().__init__(weights, config)
         tower = weights / "model.visual"
+        if weights.has("model.language_model.visual.pos_embed.weight"):  # as transformers 5.5 saved it
+            tower = weights / "model.language_model.visual"
         if not config.get("vision_config"):
             tower.skip()
-        elif not self.was_dropped(weights, "model.visual.pos_embed.weight"):
+        elif not self.was_dropped(weights, f"{tower.name}.pos_embed.weight"):
             self.vision = VisionTower(tower, config.vision_config)
         elif any(config.folder.glob("*processor_config.json")):  # without that file, no image is accepted
-            found = next((name for name in weights.checkpoint.tensors if "visual" in name), "none")
-            raise ValueError(
-                f"{config.folder} has no vision tower under model.visual (found: {found}); "
-                'to run only the text model, set "language_model_only": true in hf_overrides'
-            )
+            raise ValueError(f"{config.folder} has no vision tower; for text alone, set max_images to 0")
 
     def embed_inputs(self, token_ids: Tensor, batch: Batch) -> Tensor:
         """Replace the embeddings of each image's placeholder tokens with its features."""

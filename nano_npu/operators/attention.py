@@ -190,8 +190,6 @@ def _attention_limits(call: Call) -> None:
             allow("a value in actual_seq_lengths_kv", length, range(longest + 1))
 
     call.allow("sparse_mode", [0, 3, 4])
-    if call.sparse_mode == 4:
-        call.allow("pre_tokens", range(UNBOUNDED + 1))
     if call.sparse_mode:
         call.dense("atten_mask", [int8, torch.bool, torch.uint8], *MASK_SHAPE)
         if any(0 < keys < queries for queries, keys in zip(q_lens, kv_lens, strict=True)):

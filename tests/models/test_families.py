@@ -131,8 +131,9 @@ def test_qwen3_5_without_images(keeps_tower, tmp_path):
     if not keeps_tower:
         text = {name: x for name, x in tiny.read_weights(folder).items() if ".visual." not in name}
         tiny.write_weights(folder, text)
-        with pytest.raises(ValueError, match=r"no vision tower.*language_model_only"):
+        with pytest.raises(ValueError, match=r"no vision tower.*max_images to 0"):
             judge.engine(folder)
+        judge.engine(folder, graph_mode="none", max_images=0).close()
         (folder / "preprocessor_config.json").unlink()
     with judge.engine(folder, graph_mode="none", hf_overrides=overrides) as llm:
         judge.check(source, judge.generate(llm, [tiny.prompt(9)], 2))
