@@ -165,7 +165,7 @@ def test_a_turns_items_become_one_message():
     assert user["content"] == [{"type": "text", "text": "Look"}, {"type": "image", "url": "data:"}]
     assert (assistant["reasoning"], assistant["content"]) == ("Hm.", [{"type": "text", "text": "Sure."}])
     assert [call["id"] for call in assistant["tool_calls"]] == ["id_a", "id_b"]
-    assert tool == {"role": "tool", "tool_call_id": "id_a", "content": "1"}
+    assert tool == {"role": "tool", "tool_call_id": "id_a", "content": [{"type": "text", "text": "1"}]}
     assert body.has_images and chat.has_images
     assert not read().has_images and not read(ResponsesBody, input=items[1:]).has_images
 
