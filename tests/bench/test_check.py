@@ -83,3 +83,12 @@ def test_a_model_passes_and_its_options_need_it(tmp_path, monkeypatch, capsys):
     assert "npu_quant_matmul" in capsys.readouterr().out
     with pytest.raises(ValueError, match="--quantization applies only with --model"):
         bench.main(flags)
+
+
+def test_a_model_whose_logits_are_not_finite_fails(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    folder = tiny.copy(tiny.build("qwen3"), tmp_path / "model")
+    weights = tiny.read_weights(folder)
+    tiny.write_weights(folder, weights | {"model.norm.weight": weights["model.norm.weight"] * torch.inf})
+    assert bench.main(["check", "--device", "cpu", "--model", str(folder)]) == 1
+    assert "not finite" in capsys.readouterr().out

@@ -109,9 +109,10 @@ def test_a_fault_in_a_graphs_update(longest, check, monkeypatch):
 
 
 @pytest.mark.slow
-def test_a_quantised_moe_on_two_ranks_passes(tmp_path):
+@pytest.mark.parametrize("layout", ["--enable-expert-parallel", "--dp-size 2 --moe-dispatch mc2"])
+def test_a_quantised_moe_on_two_ranks_passes(layout, tmp_path):
     flags = ["--model", tiny.build("qwen3_moe", real_heads=True), "--quantization", "w8a8", "--tp-size", "2"]
-    flags += ["--enable-expert-parallel", "--device", "npu", "--output-json", tmp_path / "check.json"]
+    flags += [*layout.split(), "--device", "npu", "--output-json", tmp_path / "check.json"]
     null_device = [sys.executable, ROOT / "tests/null_device/run.py", "--values", "--"]
     command = [*null_device, sys.executable, ROOT / "bench.py", "check", *flags]
     subprocess.run(command, env=os.environ | {"NULL_NPU_COUNT": "2"}, check=True)

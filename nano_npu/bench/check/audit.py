@@ -25,6 +25,7 @@ from nano_npu.operators.mc2 import MC2_OPERATORS
 # Relative to a row's largest value. One bfloat16 step is up to 0.008, and a card rounds at other points.
 TOLERANCE = 0.02
 PLAIN_TORCH = "plain torch"  # the one check under which all of torch's own operators pass
+NOTHING_TO_COMPARE = "the expected result has no finite value to compare"
 
 _NO_FIXED_RESULT = {torch.Tag.nondeterministic_seeded, torch.Tag.inplace_view}
 
@@ -43,7 +44,7 @@ class Finding(NamedTuple):
     @classmethod
     def measured(cls, check: str, error: float | None, detail: str = "") -> "Finding":
         if error is None:
-            return cls(check, "fail", None, "the expected result has no finite value to compare")
+            return cls(check, "fail", None, NOTHING_TO_COMPARE)
         return cls(check, "pass" if error <= TOLERANCE else "fail", error, detail)
 
     @classmethod

@@ -4,7 +4,7 @@ from itertools import chain, zip_longest
 from typing import Any
 
 from nano_npu.batch import Batch
-from nano_npu.bench.check.audit import Audit, Finding, difference, worst
+from nano_npu.bench.check.audit import NOTHING_TO_COMPARE, Audit, Finding, difference, worst
 from nano_npu.config import EngineError
 from nano_npu.graph_runner import Outputs
 from nano_npu.llm import LLM
@@ -25,13 +25,18 @@ def compare_model(options: dict[str, Any], prompt: str) -> list[Finding]:
             token_ids = llm.tokenizer.encode(prompt) if llm.tokenizer.backend else list(range(140))
             params = SamplingParams(temperature=0, max_tokens=3, ignore_eos=True, detokenize=False)
             llm.engine.on_every_rank(start_audit)
-            llm.generate([token_ids, token_ids[:5]], params, use_tqdm=False)
+            results = llm.generate([token_ids, token_ids[:5]], params, use_tqdm=False)
             by_rank = llm.engine.on_every_rank(collect_findings)
     except EngineError as error:  # such as from the start-up's own comparison of a replay
         return [Finding.raised("the engine", error)]
-    in_order = chain.from_iterable(zip_longest(*by_rank))
-    # An operator that runs as its definition is slow, but not wrong. The log names it.
-    return worst([finding for finding in in_order if finding and finding.status != "missing"])
+    in_order = filter(None, chain.from_iterable(zip_longest(*by_rank)))
+    # An operator that runs as its definition is slow, but not wrong. And a rank's experts may get no row.
+    findings = [x for x in in_order if x.status != "missing" and x.detail != NOTHING_TO_COMPARE]
+    if results[0].outputs[0].finish_reason != "length":
+        findings.append(
+            Finding("the logits", "fail", None, "not finite; try --dtype bfloat16, and check the weights")
+        )
+    return worst(findings)
 
 
 def start_audit(worker: Worker) -> None:
@@ -68,8 +73,7 @@ def start_audit(worker: Worker) -> None:
             replayed = trial(key, batch)
             eager = trial(eager_key, batch)
         outputs = run_model(eager_key, batch)
-        if len(eager):  # an idle attention group has only padding
-            audit.add(Finding.measured(f"{key.mode} graph", difference(replayed, eager), "against eager"))
+        audit.add(Finding.measured(f"{key.mode} graph", difference(replayed, eager), "against eager"))
         return outputs
 
     vars(worker).update(run=audited_call, findings=audit.findings)
