@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nano_npu.config import EngineConfig
+from nano_npu.model_config import read_json
 
 logger = logging.getLogger(__name__)
 
@@ -18,17 +19,41 @@ _UNWANTED = ["*/*", "consolidated*.safetensors*"]
 _NAMED_TEMPLATES = "additional_chat_templates/*.jinja"
 _LISTS_OF_WEIGHTS = ("*.safetensors.index.json", "quant_model_description*.json")
 
+_ADAPTER_SETTINGS = "adapter_config.json"
+_BASE_WEIGHTS = re.compile(r"(?!adapter|\.).*\.safetensors|pytorch_model")
+
 _MODELSCOPE_SWITCHES = ("VLLM_USE_MODELSCOPE", "SGLANG_USE_MODELSCOPE")
 
 
 def with_folders(config: EngineConfig, *, weights: bool = True) -> EngineConfig:
-    """Replace the names of the model and its draft head with folders. The engine takes only folders."""
+    """Replace the names of the model, its adapter and its draft head with folders, which the engine needs."""
     weights = weights and config.load_format != "dummy"
-    model = str(find_folder(config.model, config.revision, weights=weights))
+    model = find_folder(config.model, config.revision, weights=weights)
+    adapter = config.adapter and str(find_folder(config.adapter, weights=weights))
+    if (model / _ADAPTER_SETTINGS).exists():
+        adapter = adapter or str(model)
+        model = _base_of(model, weights)
     drafts = config.speculative_config
     if drafts and drafts.model:
         drafts = replace(drafts, model=find_folder(str(drafts.model), weights=weights))
-    return replace(config, model=model, speculative_config=drafts)
+    return replace(config, model=str(model), adapter=adapter, speculative_config=drafts)
+
+
+def _base_of(adapter: Path, weights: bool) -> Path:
+    """Return the folder of an adapter's base model: its own folder, or else the model that it names."""
+    has_weights = any(map(_BASE_WEIGHTS.match, os.listdir(adapter)))
+    if (adapter / "config.json").exists() and (has_weights or not weights):
+        return adapter
+    settings = read_json(adapter / _ADAPTER_SETTINGS)
+    try:
+        return find_folder(
+            str(settings.get("base_model_name_or_path")), settings.get("revision"), weights=weights
+        )
+    except ValueError as error:
+        raise ValueError(
+            f"{adapter} holds only a LoRA adapter; to merge it, give its base as the model and this folder "
+            f"as `adapter`, because its base_model_name_or_path was not found: {error}"
+        ) from None
 
 
 def find_folder(model: str, revision: str | None = None, *, weights: bool = True) -> Path:
@@ -54,11 +79,8 @@ def find_folder(model: str, revision: str | None = None, *, weights: bool = True
 
 def _weights_in_subfolders(folder: Path) -> list[str]:
     """Return the weight files in subfolders that the folder's index files name."""
-    names = set()
-    for pattern in _LISTS_OF_WEIGHTS:
-        for path in folder.glob(pattern):
-            names.update(re.findall(r'"([^"/]+/[^"]+\.safetensors)"', path.read_text(errors="replace")))
-    return sorted(names)
+    lists = [path.read_text(errors="replace") for each in _LISTS_OF_WEIGHTS for path in folder.glob(each)]
+    return sorted(set(re.findall(r'"([^"/]+/[^"]+\.safetensors)"', "".join(lists))))
 
 
 def download_files(model: str, revision: str | None, **patterns: Any) -> Path:

@@ -5,12 +5,16 @@ import logging
 import signal
 import threading
 import weakref
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from tqdm.auto import tqdm
 
+from nano_npu.checkpoint.files import save_pairs
 from nano_npu.config import EngineConfig
 from nano_npu.engine import Engine
 from nano_npu.hub import with_folders
@@ -25,6 +29,7 @@ from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
 from nano_npu.workers.executor import Executor
 from nano_npu.workers.process import start_logging
+from nano_npu.workers.worker import Worker
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +87,7 @@ class LLM:
             allowed_media_domains,
             allow_paths=True,
             escape_special_tokens=config.escape_special_tokens,
+            max_images=config.max_images,
         )
         self.tokenizer = self.prompt_builder.tokenizer  # a corrupt one fails now, before the weights load
         if chat_template is not None:
@@ -97,9 +103,10 @@ class LLM:
     ) -> list[RequestOutput]:
         """Continue one prompt or a list of them. The results come in the same order.
 
-        A prompt is a string, or a dict with "prompt" or "prompt_token_ids" and perhaps "multi_modal_data".
+        A prompt is a string, or a dict with "prompt" or "prompt_token_ids" and perhaps "multi_modal_data"
+        and "cache_salt".
         """
-        inputs = [self._read_prompt(prompt) for prompt in _as_list(prompts)]
+        inputs = _map_prompts(self._read_prompt, _as_list(prompts))
         return self._run(inputs, sampling_params, use_tqdm)
 
     def chat(
@@ -115,9 +122,8 @@ class LLM:
         chat_template_kwargs: dict[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Reply to one conversation, in OpenAI's format, or to a list of them."""
-        inputs = []
-        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-        for conversation in messages if is_batch else [messages]:
+
+        def read(conversation: Any) -> _Input:
             chat = self.prompt_builder.render(
                 conversation,
                 tools,
@@ -126,7 +132,10 @@ class LLM:
                 chat_template=chat_template,
                 continue_final_message=continue_final_message,
             )
-            inputs.append((chat.text, self.prompt_builder.from_rendered(chat)))
+            return chat.text, self.prompt_builder.from_rendered(chat)
+
+        is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
+        inputs = _map_prompts(read, messages if is_batch else [messages])
         return self._run(inputs, sampling_params, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
@@ -140,6 +149,35 @@ class LLM:
         """Clear the prefix cache, so that the next prompts are computed in full."""
         with self._lock:
             return self.engine.reset_prefix_cache()
+
+    def update_weights(self, source: Any) -> None:
+        """Replace all the weights, and forget every cached prefix.
+
+        `source` is a folder or hub name, or pairs of a checkpoint's name and a tensor, or a dict of those.
+        Weights that do not fit the model are rejected before anything changes. A later failure, such as too
+        little memory, closes this `LLM`.
+        """
+        engine = self.engine
+        with self._lock, TemporaryDirectory(prefix="nano-npu-weights-") as scratch:
+            config = EngineConfig(scratch, hf_overrides=engine.config.hf_overrides)
+            if isinstance(source, str | Path):
+                config = with_folders(replace(config, model=str(source)))
+                model_config = ModelConfig.of(config)
+            else:  # through files, so that each rank reads only its shards
+                model_config = copy(engine.model_config)
+                model_config.folder = Path(scratch)
+                save_pairs(source, model_config.folder)
+
+            with DeferredInterrupt():
+                engine.step()  # collect what the last call left in flight, such as unused drafts
+                engine.on_every_rank(Worker.check_weights, model_config, config.adapter)
+                try:
+                    engine.on_every_rank(Worker.reload)
+                    engine.on_every_rank(Worker.recapture)
+                    engine.reset_prefix_cache()
+                except BaseException:
+                    self._release()
+                    raise
 
     def stats(self) -> dict[str, int]:
         return self.engine.stats()
@@ -161,11 +199,11 @@ class LLM:
             fields = {"prompt": prompt}
         elif isinstance(prompt, list):
             fields = {"prompt_token_ids": prompt}
-        keys = fields.keys() - {"multi_modal_data"} if isinstance(fields, dict) else None
+        keys = fields.keys() - {"multi_modal_data", "cache_salt"} if isinstance(fields, dict) else None
         if not keys or keys - {"prompt", "prompt_token_ids"}:
             raise ValueError(
                 'a prompt must be a string, or a dict with "prompt" or "prompt_token_ids" and perhaps '
-                f'"multi_modal_data", not {prompt!r:.80}'
+                f'"multi_modal_data" and "cache_salt", not {prompt!r:.80}'
             )
 
         media = fields.get("multi_modal_data") or {}
@@ -174,8 +212,18 @@ class LLM:
         images = _as_list(media.get("image", []))
         text = fields.get("prompt")
         if "prompt_token_ids" in fields:
-            return text, self.prompt_builder.from_ids(fields["prompt_token_ids"], images)
-        return text, self.prompt_builder.from_text(text, images)
+            built = self.prompt_builder.from_ids(fields["prompt_token_ids"], images)
+        else:
+            built = self.prompt_builder.from_text(text, images)
+        salt = fields.get("cache_salt") or ""
+        if not isinstance(salt, str):
+            raise ValueError(f"cache_salt must be a string, not {salt!r:.80}")
+        return text, replace(built, cache_salt=salt.encode())
+
+    def _check(self, work: tuple[_Input, SamplingParams]) -> None:
+        (_, prompt), params = work
+        self.engine.check([prompt], params)
+        self.prompt_builder.check(params)
 
     def _params_for(self, given: Params, num_prompts: int) -> Sequence[SamplingParams]:
         """Return one `SamplingParams` for each prompt."""
@@ -197,9 +245,7 @@ class LLM:
         with self._lock:
             if not self._release.alive:
                 raise ValueError("this LLM is closed; make a new one")
-            for (_, prompt), params in work:  # reject bad input before any request starts
-                self.engine.check([prompt], params)
-                self.prompt_builder.check(params)
+            _map_prompts(self._check, work)  # reject bad input before any request starts
 
             started = []
             running: dict[int, Completion] = {}  # by request id
@@ -248,20 +294,31 @@ def start_engine(config: EngineConfig, grammar: type[Grammar] = Grammar) -> Engi
     model_config = ModelConfig.of(config)
     # The grammar comes last, so that no other processor undoes its mask.
     executor = Executor(config, model_config, [*find_processors(config.logits_processors), grammar])
-    with ExitStack() as on_failure:
-        on_failure.callback(executor.close)
-        engine = Engine(config, model_config, executor)
-        on_failure.pop_all()
-    return engine
+    try:
+        return Engine(config, model_config, executor)
+    except BaseException:
+        executor.close()
+        raise
 
 
 # From a script's arguments to prompts, and from completions to its results
 
 
 def _as_list(one_or_many: Any) -> Sequence[Any]:
-    if isinstance(one_or_many, list | tuple):
-        return one_or_many
-    return [one_or_many]
+    return one_or_many if isinstance(one_or_many, list | tuple) else [one_or_many]
+
+
+def _map_prompts(function: Callable[[Any], Any], prompts: Sequence[Any]) -> list[Any]:
+    """Return the function's result for each prompt. If there are several, an error names the prompt."""
+    results = []
+    try:
+        for prompt in prompts:
+            results.append(function(prompt))
+    except ValueError as error:
+        if len(prompts) == 1:
+            raise
+        raise ValueError(f"the prompt at index {len(results)}: {error}") from None
+    return results
 
 
 def _result(request_id: int, text: str | None, choices: list[Completion]) -> RequestOutput:

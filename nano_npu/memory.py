@@ -44,13 +44,19 @@ def start_runner(
     """Return a runner with as much cache as fits, and with its graphs captured and checked."""
     memory = CacheMemory(config, loaded)
     capacity = memory.size(wanted, profile=not config.num_blocks)
-    memory.allocate(capacity)
     logger.info(
         f"cache: {capacity.num_blocks} blocks of {config.block_size} tokens, "
         f"{memory.num_bytes(capacity) / GIB:.2f} GiB; max_model_len {capacity.max_model_len}; "
         f"a step takes {capacity.max_num_seqs} requests and {capacity.max_num_tokens} tokens"
     )
-    runner = Runner(memory.config, loaded, processors, capacity)
+    return make_runner(memory, processors, capacity)
+
+
+@torch.inference_mode()
+def make_runner(memory: "CacheMemory", processors: Sequence[LogitsProcessor], capacity: Capacity) -> Runner:
+    """Allocate a cache of a known size, and return a runner with its graphs captured and checked."""
+    memory.allocate(capacity)
+    runner = Runner(memory.config, memory.loaded, processors, capacity)
     runner.capture_graphs()
     runner.graphs.check()
     return runner

@@ -30,11 +30,13 @@ class TensorInfo(NamedTuple):
 
     @property
     def is_fp8(self) -> bool:
-        return self.dtype is not None and self.dtype.startswith("F8")
+        return (self.dtype or "").startswith("F8")
 
 
 class Checkpoint:
     """A source of weights. Layers read what they need by name, as they are built."""
+
+    shapes_only = False  # if set, `read` makes all its checks, but need not return values
 
     def __init__(self, format: Format) -> None:
         self.format = format
@@ -70,9 +72,6 @@ class Weights:
     def __truediv__(self, child: str | int) -> Weights:
         return replace(self, name=f"{self.name}.{child}" if self.name else str(child))
 
-    def with_suffix(self, suffix: str) -> Weights:
-        return replace(self, name=self.name + suffix)
-
     @property
     def unquantized(self) -> Weights:
         """The same place, for a layer that must not be quantised at load."""
@@ -85,8 +84,7 @@ class Weights:
 
     @property
     def shape(self) -> tuple[int, ...] | None:
-        info = self.info
-        return None if info is None else info.shape
+        return self.info.shape if self.info else None
 
     def has(self, child: str) -> bool:
         return (self / child).info is not None
@@ -135,9 +133,7 @@ class Shard(NamedTuple):
     def with_bounds(self) -> Shard:
         """Return the same shard, with an explicit start and stop in each slice."""
         n, k = self.shape
-        first_row, end_row, _ = self.rows.indices(n)
-        first_column, end_column, _ = self.columns.indices(k)
-        return self._replace(rows=slice(first_row, end_row), columns=slice(first_column, end_column))
+        return self._replace(rows=slice(*self.rows.indices(n)), columns=slice(*self.columns.indices(k)))
 
 
 class Format:

@@ -20,10 +20,13 @@ class LayerNames:
 
     def __init__(self, entries: Iterable[str]) -> None:
         self.names = set(entries)
-        self.patterns = [name.removeprefix("re:") for name in self.names if name.startswith("re:")]
+        self.patterns = sorted(name for name in self.names if name.startswith("re:"))
 
-    def __contains__(self, layer: str) -> bool:
-        return layer in self.names or any(re.match(pattern, layer) for pattern in self.patterns)
+    def find(self, layer: str) -> str | None:
+        """Return the entry for a layer. As in the library, its name wins, and then the patterns, sorted."""
+        if layer in self.names:
+            return layer
+        return next((entry for entry in self.patterns if re.match(entry.removeprefix("re:"), layer)), None)
 
 
 class ConfigGroup:
@@ -32,7 +35,7 @@ class ConfigGroup:
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
         weights = settings["weights"]
         self.name = name
-        self.targets = LayerNames(settings.get("targets") or ["Linear"])
+        self.targets = settings.get("targets") or ["Linear"]
         self.bits = weights.get("num_bits", 8)
         self.type = weights.get("type", "int")
         self.is_fp8 = (self.type, self.bits) == ("float", 8)
@@ -41,7 +44,7 @@ class ConfigGroup:
         self.fp8 = Fp8([1, self.group_size] if self.group_size else weights.get("block_structure"))
         inputs = settings.get("input_activations") or {}
         self.has_int8_inputs = bool(inputs) and inputs.get("type", "int") == "int"
-        self.has_static_inputs = bool(inputs) and not inputs.get("dynamic")
+        self.has_static_inputs = not inputs.get("dynamic")  # it matters only for int8 inputs
 
 
 class CompressedTensors(Format):
@@ -57,10 +60,13 @@ class CompressedTensors(Format):
                     "does not do; quantise the model again with rotations that fold into the weights"
                 )
         self.layout = settings.get("format")
-        groups = settings["config_groups"].items()
-        self.groups = [ConfigGroup(name, group) for name, group in groups if group.get("weights")]
+        groups = [
+            ConfigGroup(name, each) for name, each in settings["config_groups"].items() if each.get("weights")
+        ]
+        self.groups = {target: group for group in groups for target in group.targets}  # the last group wins
+        self.targets = LayerNames(self.groups)
         self.ignored = LayerNames(settings.get("ignore") or ())
-        self.gives_floats = all(group.is_fp8 for group in self.groups)
+        self.gives_floats = all(group.is_fp8 for group in groups)
 
     @classmethod
     def detect(cls, config: ModelConfig) -> Format | None:
@@ -93,7 +99,7 @@ class CompressedTensors(Format):
 
     def declared_scheme(self, layer: str) -> str:
         group = self._group_of(layer)
-        if group is None or layer in self.ignored or (layer == "lm_head" and layer not in group.targets):
+        if group is None or self.ignored.find(layer) or (layer == "lm_head" and not self.targets.find(layer)):
             return FLOAT
         return group.name
 
@@ -108,9 +114,7 @@ class CompressedTensors(Format):
 
     def _group_of(self, layer: str) -> ConfigGroup | None:
         """Return a layer's config group. A target that names the layer wins over one that names its class."""
-        named = [group for group in self.groups if layer in group.targets]
-        general = [group for group in self.groups if "Linear" in group.targets.names]
-        return next(iter(named + general), None)
+        return self.groups.get(self.targets.find(layer) or "Linear")
 
 
 def _read_integers(shard: Shard, group: ConfigGroup) -> Matrix:

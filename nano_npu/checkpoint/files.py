@@ -2,13 +2,14 @@
 
 import logging
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 from tqdm.auto import tqdm
 
@@ -16,11 +17,14 @@ from nano_npu.checkpoint.base import Checkpoint, Index, TensorInfo
 from nano_npu.checkpoint.matrices import PlainFloat, find_format
 from nano_npu.device import Device
 from nano_npu.model_config import ModelConfig, read_json, refuse_lfs_pointer
+from nano_npu.quant import refuse_layer
 
 logger = logging.getLogger(__name__)
 
 # The pages of an open file stay in memory once read, so the files are closed after this many bytes.
 _MAX_MAPPED_BYTES = 2**25
+
+_QUANTISED_ROLES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv")
 
 
 class SafetensorsCheckpoint(Checkpoint):
@@ -29,35 +33,38 @@ class SafetensorsCheckpoint(Checkpoint):
     def __init__(self, config: ModelConfig, show_progress: bool) -> None:
         super().__init__(find_format(config))
         self.folder = config.folder
-        self.paths: dict[str, Path] = {}  # the file of each tensor
+        self.places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name in that file
         self.open_files: dict[Path, Any] = {}
         self.mapped_bytes = 0
         self._find_tensors()
 
-        self.unread = {name for name in self.paths if not name.endswith(self.format.unused_suffixes)}
+        self.unread = {name for name in self.places if not name.endswith(self.format.unused_suffixes)}
         self.skipped: set[str] = set()
         self.progress = tqdm(
             desc="Loading weights", total=len(self.unread), unit="tensor", disable=not show_progress
         )
 
     def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
+        layer = name.removesuffix(".weight")
+        if layer.endswith("embed_tokens") and any(layer + role in self.tensors for role in _QUANTISED_ROLES):
+            refuse_layer(layer, "is a quantised embedding, which no operator looks up")
         if name not in self.tensors:
             raise ValueError(
                 f"the tensor {name} is missing from {self.folder}; check that config.json belongs to these "
                 "weights, and that all their files are there"
             )
-        stored_shape = self.tensors[name].shape
-        assert stored_shape is not None
-        if stored_shape != tuple(shape):
-            raise ValueError(
-                f"the tensor {name} is {list(stored_shape)}, but config.json implies {list(shape)}; "
-                "use the config that came with these weights"
-            )
         if self.mapped_bytes > _MAX_MAPPED_BYTES:
             self.open_files = {}
             self.mapped_bytes = 0
-        stored = self._open(self.paths[name]).get_slice(name)
-        tensor = _copy(stored[(*index, ...)])  # a view would keep the file mapped
+        path, key = self.places[name]
+        stored = self._open(path).get_slice(key)
+        if stored.get_shape() != list(shape):
+            raise ValueError(
+                f"the tensor {name} is {stored.get_shape()}, but config.json implies {list(shape)}; "
+                "use the config that came with these weights"
+            )
+        view = stored[(*index, ...)]
+        tensor = view.to("meta") if self.shapes_only else _copy(view)  # a view would keep the file mapped
         self.mapped_bytes += tensor.nbytes
         if name in self.unread:
             self.unread.remove(name)
@@ -75,22 +82,21 @@ class SafetensorsCheckpoint(Checkpoint):
         self.progress.close()
         for name in sorted(self.unread):
             if not self._is_skipped(name):
+                path, key = self.places[name]
                 raise ValueError(
-                    f"{self.paths[name]} holds an unexpected tensor, {name}. Ignoring it could give wrong "
+                    f"{path} holds an unexpected tensor, {key}. Ignoring it could give wrong "
                     "answers; check that config.json belongs to these weights"
                 )
 
     def _is_skipped(self, name: str) -> bool:
-        prefix = name
-        while prefix and prefix not in self.skipped:
-            prefix, _, _ = prefix.rpartition(".")
-        return bool(prefix)
+        while name and name not in self.skipped:  # try each shorter prefix
+            name, _, _ = name.rpartition(".")
+        return bool(name)
 
     def _find_tensors(self) -> None:
         paths, weight_map = self._find_files()
         for path in paths:
-            file = self._open(path)
-            for name in file.keys():  # noqa: SIM118
+            for name in self._open(path).keys():  # noqa: SIM118
                 if name.endswith(self.format.run_time_suffixes):
                     raise ValueError(
                         f"the tensor {name} asks to rotate, clip, scale or reorder inputs at run time, which "
@@ -98,13 +104,18 @@ class SafetensorsCheckpoint(Checkpoint):
                         "weights"
                     )
                 # Where two files hold a tensor, only the index can say which is right.
-                if name in self.paths and name not in weight_map:
-                    raise ValueError(f"both {self.paths[name]} and {path} hold {name}; remove the stale file")
-                if name in self.paths and self.folder / weight_map[name] != path:
-                    continue
-                stored = file.get_slice(name)
-                self.paths[name] = path
-                self.tensors[name] = TensorInfo(tuple(stored.get_shape()), stored.get_dtype())
+                if name in self.places and name not in weight_map:
+                    raise ValueError(
+                        f"both {self.places[name][0]} and {path} hold {name}; remove the stale file"
+                    )
+                if name not in self.places or self.folder / weight_map[name] == path:
+                    self._add(name, path, name)
+            self.open_files = {}  # there may be a file for each tensor
+
+    def _add(self, name: str, path: Path, key: str) -> None:
+        stored = self._open(path).get_slice(key)
+        self.places[name] = path, key
+        self.tensors[name] = TensorInfo(tuple(stored.get_shape()), stored.get_dtype())
 
     def _find_files(self) -> tuple[list[Path], dict[str, str]]:
         """Return the files, and their index's map from tensors to file names (empty without an index)."""
@@ -141,7 +152,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _open(self, path: Path) -> Any:
         if path not in self.open_files:
             if not path.is_file():
-                raise ValueError(f"the weight shard {path} is missing; download it again")
+                raise ValueError(f"the weight shard {path} is missing; download it again, as safetensors")
             try:
                 refuse_lfs_pointer(path)
                 self.open_files[path] = safe_open(path, "pt")
@@ -150,6 +161,20 @@ class SafetensorsCheckpoint(Checkpoint):
             except SafetensorError as error:
                 raise ValueError(f"{path} is truncated or corrupt ({error}); download it again") from None
         return self.open_files[path]
+
+
+def save_pairs(pairs: Any, folder: Path) -> None:
+    """Write pairs of a name and a tensor, or a dict of them, as a checkpoint.
+
+    Each tensor gets its own file, so the host holds one at a time.
+    """
+    try:
+        for number, (name, tensor) in enumerate(pairs.items() if isinstance(pairs, Mapping) else pairs):
+            save_file({name: tensor.detach().contiguous()}, folder / f"{number}.safetensors")
+    except (TypeError, AttributeError, ValueError) as error:
+        raise ValueError(
+            f"the weights must be a folder, or pairs of a name and a tensor ({error})"
+        ) from error
 
 
 def _copy(tensor: Tensor) -> Tensor:

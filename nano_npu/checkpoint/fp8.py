@@ -1,6 +1,7 @@
 """FP8 weights. An A2 or A3 cannot multiply by them, so each matrix becomes floats as it is read."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import ceil, gcd, prod
 
 from torch import Tensor
@@ -31,9 +32,10 @@ class Fp8(Format):
     @classmethod
     def detect(cls, config: ModelConfig) -> Format | None:
         settings = config.get("quantization_config", {})
-        if settings.get("quant_method") not in ("fp8", "fbgemm_fp8"):
-            return None
-        return cls(settings.get("weight_block_size"))
+        is_modelopts = settings.get("quant_algo") in ("FP8", "FP8_PER_CHANNEL_PER_TOKEN")
+        if is_modelopts or settings.get("quant_method") in ("fp8", "fbgemm_fp8"):
+            return cls(settings.get("weight_block_size"))
+        return None
 
     def stores(self, layer: Weights) -> bool:
         info = (layer / "weight").info
@@ -51,7 +53,9 @@ class Fp8(Format):
         if not (stored.info and stored.info.is_fp8):
             return super().read_stacked(shard, num_experts, id)
         values = stored.read((num_experts, *shard.shape), id, shard.rows, shard.columns)
-        return self._scaled(values, shard, stored.with_suffix("_scale_inv"), [num_experts], [id])
+        return self._scaled(
+            values, shard, replace(stored, name=stored.name + "_scale_inv"), [num_experts], [id]
+        )
 
     def declared_scheme(self, layer: str) -> str:
         return FLOAT if layer == "lm_head" else FP8  # any other float layer is planned at the same size

@@ -1,11 +1,11 @@
 """The GPTQ and AWQ formats, with 4 or 8 bits.
 
 GPTQ is read as AutoGPTQ and GPTQModel write it, with either convention for zero points. AWQ is read as
-AutoAWQ writes it, in its `gemm` version.
+AutoAWQ writes it, in its `gemm` version. auto-round writes the same tensors as one of the two.
 """
 
 import re
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -19,18 +19,35 @@ Settings = dict[str, Any]
 # AWQ: for each bit width, the field of a word that holds each of its outputs. The even outputs come first.
 _AWQ_FIELDS = {4: (0, 4, 1, 5, 2, 6, 3, 7), 8: (0, 2, 1, 3)}
 
+# These settings add work at run time, often with no tensor to show it. An `adapter` is GPTQModel's EoRA.
+_RUN_TIME_SETTINGS = ("rotation", "rotation_config", "spinquant_config", "adapter")
+
 
 class Gptq(Format):
     """`qweight` [K, N] packed along K, `qzeros` [G, N] packed along N, `scales` [G, N] and `g_idx` [K]."""
 
     name = "gptq"
+    # auto-round's values of `packing_format` that mean this format, each with the layout that it stands for.
+    auto_round_layouts: ClassVar = {
+        "auto_round:auto_gptq": "gptq",
+        "auto_round:gptq": "gptq",
+        "auto_round:gptqmodel": "gptq_v2",
+        "auto_round": "gptq_v2",
+    }
 
     def __init__(self, settings: Settings) -> None:
+        for name in filter(settings.get, _RUN_TIME_SETTINGS):
+            raise ValueError(
+                f"this checkpoint's quantisation sets {name}={settings[name]!r:.80}, which needs work at run "
+                "time that this engine does not do; quantise the model again without it"
+            )
         self.settings = settings
 
     @classmethod
     def detect(cls, config: ModelConfig) -> Format | None:
         settings = config.get("quantization_config", {})
+        if layout := cls.auto_round_layouts.get(settings.get("packing_format")):
+            return cls(settings | {"checkpoint_format": layout})
         return cls(settings) if settings.get("quant_method") == cls.name else None
 
     def stores(self, layer: Weights) -> bool:
@@ -55,11 +72,16 @@ class Gptq(Format):
     def settings_of(self, layer: str) -> Settings:
         """Return a layer's settings.
 
-        `dynamic` maps patterns to changes; a "-:" pattern leaves its layers float.
+        `dynamic` maps patterns to changes; a "-:" pattern leaves its layers float. auto-round's
+        `extra_config` maps names or patterns to changes.
         """
+        extra = self.settings.get("extra_config") or {}
+        patterns = (entry for entry in extra if "*" in entry and re.search(entry, layer))
+        if changes := extra.get(layer) or extra.get(next(patterns, None)):
+            return self.settings | changes
         for pattern, changes in (self.settings.get("dynamic") or {}).items():
             if re.match(pattern.removeprefix("-:").removeprefix("+:"), layer):
-                return self.settings | changes | {"is_float": pattern.startswith("-:")}
+                return self.settings | ({"bits": 16} if pattern.startswith("-:") else changes)
         return self.settings
 
     def packings(self, layer: str, settings: Settings) -> tuple[Packing, Packing]:
@@ -82,7 +104,7 @@ class Gptq(Format):
         settings = self.settings_of(layer)
         is_chosen = ".layers." in layer or (layer == "lm_head" and settings.get("lm_head"))
         is_excluded = any(part in layer for part in settings.get("modules_to_not_convert") or ())
-        if not is_chosen or is_excluded or settings.get("is_float"):
+        if not is_chosen or is_excluded or settings.get("bits") == 16:
             return FLOAT
         return f"{settings.get('bits')} bits in groups of {settings.get('group_size')}"
 
@@ -98,7 +120,8 @@ def _refuse_activation_order(shard: Shard, groups: ScaleGroups, settings: Settin
     layer = shard.weights
     k = shard.shape[1]
     if layer.has("g_idx"):
-        is_reordered = not torch.equal((layer / "g_idx").read([k]).long(), torch.arange(k) // groups.size)
+        stored = (layer / "g_idx").read([k])
+        is_reordered = bool((stored != torch.arange(k, device=stored.device) // groups.size).any())
     else:
         static_groups = (settings.get("meta") or settings).get("static_groups")
         is_reordered = settings.get("desc_act", False) and groups.count > 1 and not static_groups
@@ -113,6 +136,7 @@ class Awq(Gptq):
     """Like GPTQ, except that the weights are also packed along N, in another order. There is no `g_idx`."""
 
     name = "awq"
+    auto_round_layouts: ClassVar = {"auto_round:auto_awq": "gemm", "auto_round:awq": "gemm"}
 
     def packings(self, layer: str, settings: Settings) -> tuple[Packing, Packing]:
         bits = settings.get("bits")

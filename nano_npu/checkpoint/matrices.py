@@ -1,5 +1,6 @@
 """From a stored linear layer to a `Matrix`: the table of formats, and the format of plain float weights."""
 
+from copy import copy
 from typing import Any
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from nano_npu.checkpoint.compressed_tensors import CompressedTensors
 from nano_npu.checkpoint.fp8 import Fp8
 from nano_npu.checkpoint.gptq import Awq, Gptq
 from nano_npu.checkpoint.modelslim import ModelSlim
-from nano_npu.model_config import ModelConfig
+from nano_npu.model_config import ModelConfig, read_json_if_present
 from nano_npu.quant import FLOAT, SCHEMES_AT_LOAD, STATIC, Matrix, quantize, refuse_scheme
 
 
@@ -32,7 +33,8 @@ class UnsupportedFormat(Format):
     """A `quantization_config` that no format reads. It is rejected by name, at its first quantised layer."""
 
     def __init__(self, settings: dict[str, Any]) -> None:
-        self.name = f"{settings.get('quant_method')} {settings.get('format', '')}".strip()
+        keys = ("quant_method", "format", "packing_format", "quant_algo")
+        self.name = " ".join(str(settings[key]) for key in keys if key in settings)
 
     @classmethod
     def detect(cls, config: ModelConfig) -> Format | None:
@@ -57,9 +59,33 @@ FORMATS: tuple[type[Format], ...] = (
 )
 
 
-def find_format(config: ModelConfig) -> Format:
-    if not isinstance(config.get("quantization_config", {}), dict):
+# The files beside config.json in which tools keep their settings, each with the method that it implies.
+_SETTINGS_FILES = {
+    "quantize_config.json": "gptq",
+    "quant_config.json": "awq",
+    "quantization_config.json": "auto-round",
+    "hf_quant_config.json": "modelopt",
+}
+_SYNONYMS = {"w_bit": "bits", "q_group_size": "group_size", "method": "quant_method"}
+
+
+def _read_settings(config: ModelConfig) -> dict[str, Any]:
+    """Return the quantiser's settings, from wherever it wrote them. Those in config.json win."""
+    settings = config.get("quantization_config") or config.get("compression_config", {})
+    if not isinstance(settings, dict):
         raise ValueError("quantization_config in config.json or hf_overrides must be a JSON object")
+    for file, method in _SETTINGS_FILES.items():
+        if saved := read_json_if_present(config.folder / file):
+            saved = {
+                _SYNONYMS.get(key, key): value for key, value in saved.get("quantization", saved).items()
+            }
+            settings = {"quant_method": method} | saved | settings
+    return settings
+
+
+def find_format(config: ModelConfig) -> Format:
+    config = copy(config)  # so that each format finds all the settings in one place
+    config.values = config.values | {"quantization_config": _read_settings(config)}
     for candidate in FORMATS:
         if format := candidate.detect(config):
             return format

@@ -131,7 +131,8 @@ def _read_scaled(shard: Shard, scheme: str) -> Matrix:
     for name in ("weight_offset", "weight_offset_second"):
         if layer.has(name):
             matrix.set_offset(read_groups(shard, name))
-    if scheme in (DYNAMIC, W4A8) and matrix.offset is not None:
+    # A matrix without values keeps even an offset of zeros, so `any` is asked again.
+    if scheme in (DYNAMIC, W4A8) and matrix.offset is not None and matrix.offset.any():
         refuse_layer(layer.name, f"is {scheme} with weight offsets, which no operator takes")
     if scheme == DYNAMIC and matrix.num_groups > 1:
         refuse_layer(layer.name, f"is {DYNAMIC} with scales per group, which no operator takes")

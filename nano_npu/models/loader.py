@@ -3,15 +3,21 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from nano_npu.attention import CachedLayer
 from nano_npu.checkpoint import Checkpoint, Weights
+from nano_npu.checkpoint.adapter import AdaptedCheckpoint
 from nano_npu.checkpoint.files import DummyCheckpoint, SafetensorsCheckpoint
 from nano_npu.checkpoint.matrices import check_quantization
 from nano_npu.config import EngineConfig
-from nano_npu.device import Device
+from nano_npu.device import Device, DeviceOptions
 from nano_npu.device.parallel import Parallel
 from nano_npu.model_config import ModelConfig
 from nano_npu.models import find_family
@@ -37,6 +43,13 @@ class LoadedModel:
     def draft_layers(self) -> list[CachedLayer]:
         return list(self.draft_head.cached_layers) if self.draft_head else []
 
+    @property
+    def outline(self) -> object:
+        """What the rest of the engine was sized for, so that new weights must keep it."""
+        sizes = attrgetter("vocab_size", "hidden_size", "num_attention_heads", "num_experts", "context_len")
+        caches = [(layer.token_shapes, layer.state_shapes) for layer in self.layers]
+        return sizes(self.model.config), caches, not self.model.vision
+
 
 def load(
     config: EngineConfig,
@@ -47,16 +60,21 @@ def load(
 ) -> LoadedModel:
     """Load this rank's shard of the model. For a dry run, `stand_in` opens a checkpoint without its files."""
     speculative = config.speculative_config
+    shapes_only = device.where.type == "meta"
+    show_progress = parallel.world.rank == 0 and not shapes_only
 
     @contextmanager
-    def open_weights(source: ModelConfig, quantization: str | None) -> Iterator[Weights]:
+    def open_weights(source: ModelConfig, quantization: str | None, adapter: str | None) -> Iterator[Weights]:
         checkpoint: Checkpoint
         if config.load_format == "dummy":
             checkpoint = DummyCheckpoint(device)
         elif stand_in:
             checkpoint = stand_in(source)
+        elif adapter:
+            checkpoint = AdaptedCheckpoint(source, show_progress, Path(adapter), device.converted_dtype)
         else:
-            checkpoint = SafetensorsCheckpoint(source, show_progress=parallel.world.rank == 0)
+            checkpoint = SafetensorsCheckpoint(source, show_progress)
+        checkpoint.shapes_only = shapes_only
         check_quantization(quantization, checkpoint.format)
         yield Weights(checkpoint, device, parallel, quantization)
         checkpoint.finish()
@@ -64,7 +82,7 @@ def load(
     family = find_family(model_config)
     family.check_context(model_config, config.max_model_len or model_config.context_len)
     draft_head: DraftHead | None = None
-    with open_weights(model_config, config.quantization) as weights:
+    with open_weights(model_config, config.quantization, config.adapter) as weights:
         model = family(weights, model_config)
         if speculative and speculative.method == "mtp":  # its layer is in the model's checkpoint
             draft_head = model.make_mtp(weights)
@@ -72,9 +90,32 @@ def load(
     if speculative and speculative.model:  # a head with a folder of its own
         head_config = read_head_config(speculative)
         unrotate = _undo_rotation(weights.checkpoint, device)
-        with open_weights(head_config, quantization=None) as head_weights:
+        with open_weights(head_config, None, None) as head_weights:
             draft_head = make_head(speculative, head_weights, head_config, model, unrotate)
     return LoadedModel(model, draft_head, device, parallel)
+
+
+def check_replacement(config: EngineConfig, model_config: ModelConfig, loaded: LoadedModel) -> None:
+    """Reject weights that cannot replace `loaded`, by building a model that has only their shapes."""
+    device = Device(DeviceOptions(), torch.device("cpu"))
+    device.where = torch.device("meta")  # set afterwards, because the constructor needs a real device
+    with _WithoutValues():
+        replacement = load(config, model_config, device, loaded.parallel)
+    if replacement.outline != loaded.outline:
+        raise ValueError(
+            f"{model_config.folder} holds another model: its layers, heads, experts, vocabulary, context or "
+            "vision tower differ from those of the running one; make a new LLM for it"
+        )
+
+
+class _WithoutValues(TorchFunctionMode):
+    """Answers the few questions that loading asks about values: a scale is one, and an offset is absent."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        answers = {Tensor.__float__: 1.0, Tensor.__bool__: False}
+        if function in answers and args[0].is_meta:
+            return answers[function]
+        return function(*args, **kwargs or {})
 
 
 def _undo_rotation(checkpoint: Checkpoint, device: Device) -> Callable[[Tensor], Tensor]:

@@ -7,6 +7,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple, NoReturn
@@ -19,9 +20,9 @@ from nano_npu.device import open_device
 from nano_npu.device.host_memory import refusing_what_does_not_fit
 from nano_npu.device.parallel import Parallel, open_exchange
 from nano_npu.logits import LogitsProcessor
-from nano_npu.memory import start_runner, wanted_capacity
+from nano_npu.memory import CacheMemory, make_runner, start_runner, wanted_capacity
 from nano_npu.model_config import ModelConfig
-from nano_npu.models.loader import load
+from nano_npu.models.loader import check_replacement, load
 from nano_npu.workers.channel import first_closed
 from nano_npu.workers.process import GRACE, Watchdog, portable, start_logging
 
@@ -96,6 +97,26 @@ class Worker:
         # creates exactly the communicators that serving will use, before the cache is sized.
         self.runner = start_runner(self.config, self.loaded, self.processors, self.wanted)
 
+    # New weights, in three stages. All ranks finish a stage before the next, so none waits for a failed rank.
+
+    @torch.inference_mode()
+    def check_weights(self, model_config: ModelConfig, adapter: str | None) -> None:
+        """Reject weights with a missing, unexpected or misshapen tensor. The old model keeps running."""
+        self.config = replace(self.runner.config, adapter=adapter, load_format="auto")
+        self.model_config = model_config  # these two are for `reload`
+        check_replacement(self.config, model_config, self.loaded)
+
+    @torch.inference_mode()
+    def reload(self) -> None:
+        """Load the checked weights. The old model and its cache go first, so this fits as the start did."""
+        parallel = self.loaded.parallel
+        self.wanted = self.runner.capacity  # the scheduler keeps its blocks and slots
+        self._drop_model()
+        self.loaded = load(self.config, self.model_config, self.device, parallel)
+
+    def recapture(self) -> None:
+        self.runner = make_runner(CacheMemory(self.config, self.loaded), self.processors, self.wanted)
+
     def run(self, call: Call) -> Any:
         return call.method(self if call.is_for_worker else self.runner, *call.arguments)
 
@@ -111,15 +132,18 @@ class Worker:
 
         Graphs are freed before the communicators that they use.
         """
+        self._drop_model()
+        if self.connected:
+            self.connected = False
+            dist.destroy_process_group()
+
+    def _drop_model(self) -> None:
         if hasattr(self, "runner"):
             del self.runner.graphs  # it refers back to the runner, which would keep the weights alive
         for name in ("runner", "loaded"):
             vars(self).pop(name, None)
         if hasattr(self, "device"):
             self.device.release_memory()
-        if self.connected:
-            self.connected = False
-            dist.destroy_process_group()
 
 
 def serve(worker: Worker, channel: Connection, parent: int | None = None) -> NoReturn:

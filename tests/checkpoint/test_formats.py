@@ -131,6 +131,63 @@ def test_a_config_that_is_not_the_files_own(variant, changes, message, tmp_path)
         read_matrix(Shard(open_weights(tmp_path) / LAYER, SHAPE))
 
 
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 128}
+AS_GPTQ = AUTO_ROUND | {"packing_format": "auto_round:auto_gptq"}
+MODELOPT = {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "FP8"}}
+
+
+@pytest.mark.parametrize(
+    "variant, announcement, files",
+    [
+        ("gptq 4 128", None, {"quantize_config.json": {"bits": 4, "group_size": 128}}),
+        (
+            "gptq_v2 4 128",
+            {"quant_method": "gptq", "bits": 4, "group_size": 128},
+            {"quantize_config.json": {"checkpoint_format": "gptq_v2", "group_size": 32}},
+        ),
+        ("awq 4 128", None, {"quant_config.json": {"w_bit": 4, "q_group_size": 128, "version": "GEMM"}}),
+        ("awq 4 128", None, {"quantize_config.json": {"method": "awq", "bits": 4, "group_size": 128}}),
+        ("fp8 matrix", None, {"hf_quant_config.json": MODELOPT}),
+        ("fp8 rows, flat", {"quant_method": "modelopt", "quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}, {}),
+        ("gptq 4 128", None, {"quantization_config.json": AS_GPTQ}),
+        ("gptq_v2 4 128", AUTO_ROUND | {"packing_format": "auto_round"}, {}),
+        ("awq 4 128", AUTO_ROUND | {"packing_format": "auto_round:auto_awq"}, {}),
+        ("gptq 8 128", AS_GPTQ | {"extra_config": {".*mlp.*": {"bits": 2}, LAYER: {"bits": 8}}}, {}),
+        ("gptq 8 128", AS_GPTQ | {"extra_config": {".*down_proj.*": {"bits": 8}}}, {}),
+    ],
+)
+def test_settings_wherever_a_tool_writes_them(variant, announcement, files, tmp_path):
+    floats = one_layer(tmp_path, announcement, VARIANTS[variant][1])
+    for name, settings in files.items():
+        tiny.write_json(tmp_path / name, settings)
+    assert torch.equal(read_float(Shard(open_weights(tmp_path) / LAYER, SHAPE)), floats)
+
+
+@pytest.mark.parametrize(
+    "settings, message",
+    [
+        ({"rotation": "hadamard"}, "rotation='hadamard'"),
+        ({"adapter": {"name": "lora", "path": "eora"}}, "adapter="),
+        (AS_GPTQ | {"rotation_config": {"block_size": 32}}, "rotation_config="),
+        (AS_GPTQ | {"spinquant_config": {"r4": True}}, "spinquant_config="),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "auto-round auto_round:mlx"),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "modelopt NVFP4"),
+    ],
+)
+def test_a_setting_that_cannot_run_is_named(settings, message, tmp_path):
+    one_layer(tmp_path, None, VARIANTS["gptq 4 128"][1])
+    tiny.write_json(tmp_path / "quantize_config.json", settings)
+    with pytest.raises(ValueError, match=message):
+        read_matrix(Shard(open_weights(tmp_path) / LAYER, SHAPE))
+
+
+@pytest.mark.parametrize("writer", [formats.gptq(), formats.fp8([1, -1], "weight_scale")])
+def test_a_quantised_embedding_is_named(writer, tmp_path):
+    folder, _ = formats.converted(tiny.build("llama"), tmp_path, *writer, "embed_tokens")
+    with pytest.raises(ValueError, match="embed_tokens is a quantised embedding"):
+        engine(folder)
+
+
 # Whole models
 
 WRITERS = {"fp8": formats.fp8([48, 48]), "awq": formats.awq(), "gptq": formats.gptq(8)}
@@ -215,6 +272,20 @@ def test_compressed_tensors_with_a_scheme_for_some_layers(tmp_path):
     )
     found = quantized.answers(folder, dtype="float32")
     torch.testing.assert_close(found, formats.transformers_logprobs(folder, PROMPTS), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [["Linear", "re:.*_proj", LAYER], ["re:model.*", "re:.*down_proj", "Linear"], ["Linear", "Linear"]],
+)
+def test_the_group_of_a_layer_is_the_librarys_choice(targets, tmp_path):
+    from compressed_tensors.utils import match_targets
+
+    groups = {f"group_{i}": config_group("W4A16", target) for i, target in enumerate(targets)}
+    by_target = dict(zip(targets, groups, strict=True))
+    expected = by_target[match_targets(LAYER, torch.nn.Linear(1, 1), by_target)[0]]
+    one_layer(tmp_path, {"config_groups": groups}, VARIANTS["gptq 4 128"][1])
+    assert open_weights(tmp_path).checkpoint.format.declared_scheme(LAYER) == expected
 
 
 def test_rotations_at_run_time_are_refused(tmp_path):

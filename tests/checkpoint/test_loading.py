@@ -153,7 +153,6 @@ def test_a_missing_file(folder, file, message):
             {"rope_scaling": {"rope_type": "longrope"}},
             "'longrope' is not supported; use linear, llama3 or yarn",
         ),
-        ({"use_sliding_window": True}, "sliding-window attention is not supported; set use_sliding_window"),
         ({"hidden_act": "gelu"}, "hidden_act='gelu' is not supported; use a model with silu"),
         ({"hidden_size": None}, "has no 'hidden_size'; use the model's own file"),
         (

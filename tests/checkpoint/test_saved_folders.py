@@ -133,7 +133,7 @@ def test_a_number_that_cannot_be_right(folder, key, value):
         judge.engine(folder)
 
 
-def test_an_adapter_is_no_model(folder):
+def test_an_adapter_that_names_no_base_is_no_model(folder):
     (folder / "config.json").rename(folder / "adapter_config.json")
     with pytest.raises(ValueError, match=r"LoRA adapter.* merge it"):
         judge.engine(folder)

@@ -245,3 +245,17 @@ def test_the_error_for_a_long_prompt_can_be_pickled(llm):
     with pytest.raises(ValueError, match="too long") as caught:
         llm.generate("a" * 64)
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)
+
+
+def test_a_bad_prompt_among_many_is_named(llm):
+    for bad in ("a" * 200, 5, {"prompt_token_ids": [10**6]}, {"prompt": "a", "cache_salt": 3}):
+        with pytest.raises(ValueError, match=r"^the prompt at index 2: "):
+            llm.generate(["a", "b", bad, "c"], GREEDY)
+    with pytest.raises(ValueError, match=r"^the prompt at index 1: "):
+        llm.chat([HI, [], HI], GREEDY)
+
+
+def test_only_prompts_with_one_salt_share_the_cache(llm):
+    prompts = [{"prompt": "A secret of some length", "cache_salt": salt} for salt in ("a", "b", None, "a")]
+    hits = [llm.generate(prompt, GREEDY)[0].num_cached_tokens for prompt in prompts]
+    assert hits == [0, 0, 0, 20]

@@ -34,6 +34,11 @@ def slow_except(cases, *usual):
     return [pytest.param(*case, marks=() if case in usual else pytest.mark.slow) for case in cases]
 
 
+def usually(names, *usual):
+    """Like `slow_except`, for a test with one parameter."""
+    return slow_except([(name,) for name in names], *[(name,) for name in usual])
+
+
 def biased_moe():
     return tiny.build("qwen3_moe", real_heads=True, attention_bias=True, num_hidden_layers=1)
 
