@@ -35,10 +35,11 @@ _ROPE_NEEDS = {  # the keys that each type of rope scaling requires
     "llama3": ["factor", "low_freq_factor", "high_freq_factor"],
 }
 # Keys that an override may well add to a config. They are listed only to catch their misspellings.
-_OPTIONAL_KEYS = """architectures attention_factor beta_fast beta_slow bos_token_id eos_token_id
-    index_topk_freq language_model_only layer_types max_window_layers moe_intermediate_size mscale_all_dim
-    original_max_position_embeddings quantization_config rope_parameters rope_scaling rope_type text_config
-    tie_word_embeddings use_sliding_window"""
+_OPTIONAL_KEYS = """architectures attention_factor beta_fast beta_slow bos_token_id dtype eos_token_id
+    index_topk_freq index_topk_pattern language_model_only layer_types max_window_layers moe_intermediate_size
+    mrope_interleaved mrope_section mscale_all_dim mtp_num_hidden_layers original_max_position_embeddings
+    quantization_config rope_interleave rope_parameters rope_scaling rope_type text_config tie_word_embeddings
+    type use_sliding_window"""
 _LFS_POINTER = b"version https://git-lfs"
 
 

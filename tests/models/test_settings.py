@@ -79,3 +79,5 @@ def test_a_bad_setting_is_refused_by_name(name, overrides, message, tmp_path):
 def test_real_keys_that_resemble_others_are_accepted(tmp_path):
     added = {"use_sliding_window": True, "moe_intermediate_size": 8, "pad_token_id": 0, "dtype": "float16"}
     read(tmp_path, tiny.config("mistral"), rope_scaling=tiny.LLAMA3_ROPE, **added)
+    read(tmp_path, tiny.config("deepseek_v3"), rope_interleave=False, **added)
+    read(tmp_path, tiny.config("qwen3_vl"), rope_scaling={"type": "linear", "factor": 2})
