@@ -159,7 +159,7 @@ class LLM:
         """
         engine = self.engine
         with self._lock, TemporaryDirectory(prefix="nano-npu-weights-") as scratch:
-            config = EngineConfig(scratch, hf_overrides=engine.config.hf_overrides)
+            config = replace(engine.config, revision=None, adapter=None, load_format="auto")
             if isinstance(source, str | Path):
                 config = with_folders(replace(config, model=str(source)))
                 model_config = ModelConfig.of(config)

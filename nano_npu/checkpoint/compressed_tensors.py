@@ -43,7 +43,7 @@ class ConfigGroup:
         self.group_size = max(weights.get("group_size") or 0, 0)  # 0 is a scale for each row
         self.fp8 = Fp8([1, self.group_size] if self.group_size else weights.get("block_structure"))
         inputs = settings.get("input_activations") or {}
-        self.has_int8_inputs = bool(inputs) and inputs.get("type", "int") == "int"
+        self.has_int8_inputs = inputs and inputs.get("type", "int") == "int"
         self.has_static_inputs = not inputs.get("dynamic")  # it matters only for int8 inputs
 
 
@@ -153,4 +153,4 @@ def _with_static_inputs(matrix: Matrix, shard: Shard) -> Matrix:
 
 
 def _read_number(stored: Weights) -> float:
-    return float(stored.read(() if stored.shape == () else (1,)))
+    return float(stored.read(() if stored.shape == () else [1]))

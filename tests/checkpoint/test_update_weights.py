@@ -65,6 +65,13 @@ def test_a_picture_is_encoded_again():
         judge.check(new, judge.generate(llm, prompt, 2), [[tiny.image()]])
 
 
+def test_a_vision_tower_that_was_left_out_stays_out():
+    new = tiny.build("qwen3_5", seed=1)
+    with judge.engine(tiny.build("qwen3_5"), max_images=0, graph_mode="none") as llm:
+        llm.update_weights(new)
+        judge.check(new, judge.generate(llm, PROMPTS, 2))
+
+
 def test_with_a_draft_head():
     old, new = heads.target("deepseek_v3", seed=1), heads.target("deepseek_v3")
     with judge.engine(old, speculative_config={"method": "mtp"}, **OLD) as llm:
