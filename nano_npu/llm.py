@@ -24,7 +24,7 @@ from nano_npu.models import find_family
 from nano_npu.other_engines import translate
 from nano_npu.request import Prompt, SamplingParams
 from nano_npu.text.grammar_processor import Grammar
-from nano_npu.text.outputs import Completion, RequestOutput
+from nano_npu.text.outputs import ChatParams, Completion, RequestOutput
 from nano_npu.text.prompts import PromptBuilder
 from nano_npu.text.tokenizer import Tokenizer
 from nano_npu.workers.executor import Executor
@@ -136,7 +136,11 @@ class LLM:
 
         is_batch = isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
         inputs = _map_prompts(read, messages if is_batch else [messages])
-        return self._run(inputs, sampling_params, use_tqdm)
+        params = [
+            ChatParams(**vars(given), begins_message=not continue_final_message)
+            for given in self._params_for(sampling_params, len(inputs))
+        ]
+        return self._run(inputs, params, use_tqdm)
 
     def get_tokenizer(self) -> Tokenizer:
         return self.tokenizer

@@ -47,7 +47,7 @@ class ModelConfig:
     """config.json's keys as attributes, with a multimodal model's `text_config` lifted to the top."""
 
     def __init__(self, folder: Path, overrides: dict[str, Any] | None = None) -> None:
-        self.folder = folder
+        self.folder = self.tokenizer_folder = folder
         top = _with_numbers(read_json(folder / "config.json"))
         # The top level wins: transformers writes a conflicting `tie_word_embeddings` into `text_config`.
         saved = top | _section(top, "text_config") | _without_nulls(top)
@@ -69,6 +69,9 @@ class ModelConfig:
     def of(cls, config: EngineConfig) -> "ModelConfig":
         """Read the model that the options name. `hub.with_folders` has made that name a folder."""
         model = cls(Path(config.model), config.hf_overrides)
+        # Trainers save the tokenizer with an adapter, and its chat template is the one that was trained on.
+        if config.adapter and Path(config.adapter, "tokenizer.json").exists():
+            model.tokenizer_folder = Path(config.adapter)
         if config.max_images == 0:  # the vision tower is then not loaded
             model.values["vision_config"] = None
         return model
@@ -166,7 +169,7 @@ class ModelConfig:
     def eos_token_ids(self) -> frozenset[int]:
         # A chat model's config.json may list only the end-of-text token, and its tokenizer the end-of-turn.
         tokens: list[int] = []
-        end_of_turn = _tokenizer_eos(self.folder)
+        end_of_turn = _tokenizer_eos(self.tokenizer_folder)
         for ids in (self.generation.get("eos_token_id"), self.get("eos_token_id"), end_of_turn):
             if ids is not None:
                 listed = ids if isinstance(ids, list) else [ids]

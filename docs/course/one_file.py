@@ -1,10 +1,9 @@
 """An LLM inference engine for an Ascend NPU in one file. It runs Llama and Qwen3.
 
-    python docs/course/one_file.py [MODEL]
-
-The engine works in *steps*. Each step takes some tokens from several requests, runs the model on
-them as one flat batch, and samples a token for each request that has reached its end. Start at
-`Engine.step`, near the bottom. Each part names the module of nano_npu that is its grown form.
+The *host* (a CPU) runs this Python. It queues *kernels* for the *card* (the NPU), and does not wait for
+them. The engine works in *steps*. A step runs the model on some tokens of several requests, as one flat
+batch. A request whose tokens are then all computed gets a new, sampled token. Start at `Engine.step`.
+Each part names the module of nano_npu that holds its full version.
 
 A step has T tokens of B requests. The model has hidden size H, and N heads of size D.
 """
@@ -78,7 +77,7 @@ class KVCache:
             if request.block_hash(index) not in self.by_hash:
                 break
             hit.append(self.by_hash[request.block_hash(index)])
-        num_in_use = sum(block not in self.free for block in hit)
+        num_in_use = sum(block not in self.free for block in hit)  # every other block comes out of `free`
         if math.ceil(len(request.tokens) / BLOCK_SIZE) - num_in_use > len(self.free):
             return False
         for block in hit:
@@ -108,7 +107,7 @@ class KVCache:
                 self.hash_of[request.blocks[index]] = request.block_hash(index)
 
     def release(self, request):
-        for block in reversed(request.blocks):  # a prefix is evicted from its end
+        for block in reversed(request.blocks):  # last ones first: they are useless without the earlier ones
             self.refs[block] -= 1
             if self.refs[block] == 0:
                 self.free[block] = None
@@ -119,8 +118,8 @@ class KVCache:
 class Scheduler:
     """Chooses each step's *chunks*. A chunk is (request, start, end): the positions to compute.
 
-    A prefill and a decode are not different things here. A new request has many tokens that are
-    not computed yet. After that it has one in each step: the token that was just sampled.
+    A new request has many tokens to compute: that is its *prefill*. After that it has one in each
+    step, the token that was just sampled: that is a *decode*. The scheduler treats both alike.
     """
 
     def __init__(self, num_blocks, max_num_seqs, max_num_tokens):
@@ -131,9 +130,9 @@ class Scheduler:
         self.running = []  # the oldest is first
 
     def schedule(self):
-        # A running request may need a new block. If none is free, preempt the newest request:
-        # it keeps its tokens, but loses its blocks and must wait for a new prefill.
-        for request in self.running:
+        # A running request may need a new block. If none is free, *preempt* the newest request, which
+        # may be this one. It keeps its tokens, but loses its blocks and must wait for a new prefill.
+        for request in list(self.running):
             while request in self.running and not self.cache.grow(request):
                 newest = self.running.pop()
                 self.cache.release(newest)
@@ -167,7 +166,7 @@ class Scheduler:
             if end < len(request.tokens):  # the prompt goes on, so this sample is not used
                 continue
             request.tokens.append(token)
-            if token in eos_token_ids or len(request.tokens) == request.max_len:
+            if token in eos_token_ids or len(request.tokens) >= request.max_len:
                 self.running.remove(request)
                 self.cache.release(request)
 
@@ -186,7 +185,7 @@ class Batch:
             positions += range(start, end)
             for position in range(start, end):  # a token's *slot* is its row in the KV cache
                 index, offset = divmod(position, BLOCK_SIZE)
-                slots.append([request.blocks[index] * BLOCK_SIZE + offset])
+                slots.append([request.blocks[index] * BLOCK_SIZE + offset])  # the operator wants [T, 1]
             table.append(request.blocks + [SCRATCH] * (table_width - len(request.blocks)))
             self.query_ends.append(len(token_ids))
             self.kv_lens.append(end)
@@ -261,7 +260,7 @@ class Model:
         config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
         self.eps = config["rms_norm_eps"]
         self.embed = weights["model.embed_tokens"]
-        self.lm_head = weights.get("lm_head", self.embed)
+        self.lm_head = self.embed if config.get("tie_word_embeddings") else weights["lm_head"]
         self.final_norm = weights["model.norm"]
         self.layers = []
         for index in range(config["num_hidden_layers"]):
@@ -270,7 +269,7 @@ class Model:
             own = {name.removeprefix(prefix): weights.pop(name) for name in names}
             self.layers.append(Layer(own, config, num_blocks))
         self.frequencies = rope_frequencies(config).repeat(2).to(DEVICE)
-        # The operator wants this one template of the causal mask, whatever the lengths are.
+        # A causal mask is the same all along its diagonal, so the operator reuses this for any length.
         self.mask = torch.ones(2048, 2048, dtype=torch.int8).triu(1).to(DEVICE)
 
     def __call__(self, batch):
@@ -293,6 +292,7 @@ def rope_frequencies(config):
         return frequencies
     if kind != "llama3":
         raise ValueError(f"this file does not have the rope scaling {kind!r}")
+    # Llama 3 slows the frequencies that make few turns in its trained context, to reach a longer one.
     turns = frequencies * rope["original_max_position_embeddings"] / math.tau
     high, low = rope["high_freq_factor"], rope["low_freq_factor"]
     return frequencies.lerp(frequencies / rope["factor"], ((high - turns) / (high - low)).clamp(0, 1))
@@ -321,10 +321,10 @@ class FullGraph:
         for recorded, new in zip(self.batch.tensors, batch.tensors, strict=True):
             recorded.copy_(new)
         # `kv_lens` is a host list, so the graph recorded its values, and they grow in every step.
-        # `update` gives each attention call the new values. It comes after `replay`, because the
-        # card pauses before each attention call until that call is updated. So the card already
-        # runs the early layers while the host updates the late ones.
-        runtime.synchronize()  # an update changes the graph, so the last replay must have ended
+        # (`query_ends` is 1, 2, 3, ... in every decode.) `update` gives the new values to each attention
+        # call in turn. `replay` returns at once, and the card pauses before each attention call until it
+        # is updated. So with `replay` first, the card runs early layers while the host updates late ones.
+        runtime.synchronize()  # an update changes the graph, so no earlier replay may still be running
         self.graph.replay()
         self.graph.update(cpu_update_input=[{"actual_seq_lengths_kv": batch.kv_lens}])
         return self.hidden
@@ -371,6 +371,8 @@ class Engine:
         requests = [Request(list(prompt), len(prompt) + max_tokens, temperature) for prompt in prompts]
         if not all(0 < len(request.tokens) < request.max_len <= self.max_model_len for request in requests):
             raise ValueError(f"a prompt and its output each need a token, and {self.max_model_len} at most")
+        if temperature < 0 or not all(0 <= token < len(self.model.embed) for ids in prompts for token in ids):
+            raise ValueError("the temperature is negative, or a token id is outside the vocabulary")
         self.scheduler.waiting += requests
         while self.scheduler.waiting or self.scheduler.running:
             self.step()
@@ -384,11 +386,11 @@ def main(model="HuggingFaceTB/SmolLM2-135M-Instruct"):
         )
     tokenizer = Tokenizer.from_file(str(Path(model, "tokenizer.json")))
     questions = ["What is the capital of France?", "What colour is grass?", "Name three animals."]
-    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"  # SmolLM2's format, and Qwen3's
+    chat = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"  # for Meta's Llama, change it
     prompts = [tokenizer.encode(chat.format(question)).ids for question in questions]
     for question, reply in zip(questions, Engine(Path(model)).generate(prompts, 24), strict=True):
         print(f"{question}\n    {tokenizer.decode(reply)}")
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[1:])  # another model's folder or hub name may be given

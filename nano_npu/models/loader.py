@@ -82,13 +82,14 @@ def load(
     family = find_family(model_config)
     family.check_context(model_config, config.max_model_len or model_config.context_len)
     draft_head: DraftHead | None = None
+    # Read this first, so that a wrong head is rejected before the model's weights are loaded.
+    head_config = read_head_config(speculative) if speculative and speculative.model else None
     with open_weights(model_config, config.quantization, config.adapter) as weights:
         model = family(weights, model_config)
         if speculative and speculative.method == "mtp":  # its layer is in the model's checkpoint
             draft_head = model.make_mtp(weights)
 
-    if speculative and speculative.model:  # a head with a folder of its own
-        head_config = read_head_config(speculative)
+    if speculative and head_config:  # a head with a folder of its own
         unrotate = _undo_rotation(weights.checkpoint, device)
         with open_weights(head_config, None, None) as head_weights:
             draft_head = make_head(speculative, head_weights, head_config, model, unrotate)

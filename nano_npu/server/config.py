@@ -14,7 +14,9 @@ class ServerConfig:
     host: str = flag("127.0.0.1", "the address to listen on")
     port: int = flag(8000, "0 takes any free port", high=65535)
     served_model_name: Sequence[str] = flag((), "the model's names in the API; default: --model")
-    api_key: Sequence[str] = flag((), "the keys that clients may send; default: $NANO_NPU_API_KEY")
+    api_key: Sequence[str] = flag(
+        (), "the keys that clients may send; default: $NANO_NPU_API_KEY or $VLLM_API_KEY"
+    )
     allowed_origins: Sequence[str] = flag((), "origins whose pages may call the API from a browser, or *")
     chat_template: str | None = flag(None, "a Jinja file or text, in place of the model's own")
     default_chat_template_kwargs: dict[str, Any] | None = flag(  # noqa: RUF009
@@ -39,4 +41,6 @@ class ServerConfig:
             object.__setattr__(self, "api_key", [] if self.api_key is None else [self.api_key])
         check_fields(self)
         if "" in self.api_key:
-            raise ValueError("the API key is empty; give one, or unset --api-key and NANO_NPU_API_KEY")
+            raise ValueError(
+                "the API key is empty; give one, or unset --api-key, NANO_NPU_API_KEY and VLLM_API_KEY"
+            )

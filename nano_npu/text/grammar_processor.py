@@ -33,7 +33,7 @@ class Vocabulary:
     def __init__(self, config: ModelConfig) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
-        self.tokenizer = Tokenizer(config.folder)
+        self.tokenizer = Tokenizer(config.tokenizer_folder)
         check_can_constrain(self.tokenizer, config)
         eos_token_ids = sorted(config.eos_token_ids)
 

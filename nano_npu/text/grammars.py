@@ -23,7 +23,10 @@ if TYPE_CHECKING:
 THINK = "<think>"
 END_THINK = "</think>"
 
-_TAG = re.compile(r"</?(think|tool_call|arg_key|arg_value)>|<｜tool▁(calls?▁\w+|sep)｜>|｜DSML｜")  # noqa: RUF001
+_TAG = re.compile(
+    r"</?(think|tool_call|arg_key|arg_value)>|<｜tool▁(calls?▁\w+|sep)｜>|｜DSML｜"  # noqa: RUF001
+    r"|\[(TOOL_CALLS|CALL_ID|ARGS)\]"
+)
 
 T = TypeVar("T")
 

@@ -62,7 +62,7 @@ class PromptBuilder:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.model_config.folder)
+        return Tokenizer(self.model_config.tokenizer_folder)
 
     @cached_property
     def special_tokens(self) -> SpecialTokens:

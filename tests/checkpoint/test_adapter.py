@@ -115,6 +115,14 @@ def test_where_the_base_comes_from(saved, tmp_path):
         check(llm, saved[1])
 
 
+def test_a_tokenizer_saved_with_the_adapter_is_used(saved, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.build("llama"))
+    tokenizer.chat_template = "Question: {{ messages[0].content }}"
+    tokenizer.save_pretrained(tiny.copy(saved[0], tmp_path))
+    with engine(tmp_path) as llm:
+        assert llm.chat([{"role": "user", "content": "Hi"}])[0].prompt == "Question: Hi"
+
+
 def test_it_is_merged_before_quantising(saved, tmp_path):
     model = peft.AutoPeftModelForCausalLM.from_pretrained(saved[0], dtype=torch.float32)
     model.merge_and_unload().save_pretrained(tmp_path)

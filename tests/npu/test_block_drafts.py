@@ -5,13 +5,20 @@ import pytest
 from nano_npu import LLM, SamplingParams
 from nano_npu.config import HEAD_METHODS, SpeculativeConfig
 from nano_npu.request import Prompt
-from tests.npu.test_engine import SMALL
 from tests.support import heads, tiny
 from tests.support.rounding import assert_close
 
 pytestmark = pytest.mark.usefixtures("values")
 
 SLIDING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 8}
+
+SMALL = {
+    "device": "npu",
+    "num_blocks": 12,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 8,
+    "max_model_len": 512,
+}
 
 
 @pytest.mark.parametrize(

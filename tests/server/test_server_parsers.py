@@ -321,3 +321,14 @@ def test_an_echos_offsets_skip_the_spaces_that_sentencepiece_adds(tmp_path):
     table = completions.TextChoice(0, completion, job).chunk("")["logprobs"]
     assert table["tokens"] == [" ab", " a", "</s>", " ab", " ", "b"]
     assert table["text_offset"] == [0, 2, 4, 8, 10, 11]
+
+
+def test_mistrals_tags_reach_the_parser_though_they_are_special_tokens(tmp_path):
+    builder = PromptBuilder(ModelConfig(tiny.copy(tiny.build("llama"), tmp_path)), 64)
+    builder.tokenizer.backend.add_special_tokens(["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"])
+    builder.tokenizer.backend.save(str(tmp_path / "tokenizer.json"))
+    jobs = JobMaker(PromptBuilder(ModelConfig(tmp_path), 64), ServerConfig(tool_call_format="mistral"))
+    job = chat_job(jobs, HI)
+    ids = jobs.tokenizer.encode("[TOOL_CALLS]now[CALL_ID]abcDEF123[ARGS]{}", add_special_tokens=False)
+    text = Completion(jobs.tokenizer, job.params, []).feed(Update(0, ids, None, "length"))
+    assert read(text, job.parser) == ("", "", [("now", {})])
