@@ -66,7 +66,7 @@ def _serve(argv: Sequence[str]) -> int:
     if args.dry_run:
         from nano_npu.cli.dry_run import dry_run
 
-        return dry_run(config, args.device_memory)
+        return dry_run(config, args.device_memory, args.chip)
 
     if sys.stderr is sys.__stderr__:  # unless the caller has redirected it
         sys.stderr = io.TextIOWrapper(_Log(2, "w", closefd=False), errors="replace", write_through=True)
@@ -103,6 +103,7 @@ def _parse_serve_flags(argv: Sequence[str]) -> argparse.Namespace:
     parser.add_argument(
         "--device-memory", type=float, default=61.0, metavar="GIB", help="for --dry-run (default: 61)"
     )
+    parser.add_argument("--chip", choices=["a2", "a3"], default="a3", help="for --dry-run (default: a3)")
     flags.add_config_flags(parser.add_argument_group("server"), ServerConfig)
     flags.add_engine_flags(parser)
 

@@ -118,7 +118,10 @@ class Worker:
         self.runner = make_runner(CacheMemory(self.config, self.loaded), self.processors, self.wanted)
 
     def run(self, call: Call) -> Any:
-        return call.method(self if call.is_for_worker else self.runner, *call.arguments)
+        if call.is_for_worker:
+            return call.method(self, *call.arguments)
+        with self.device.torch_limits:  # this does nothing without NANO_NPU_CHECK=1
+            return call.method(self.runner, *call.arguments)
 
     def attempt(self, function: Callable[..., Any], *arguments: Any) -> tuple[Any, Exception | None]:
         """Return the result of `function(self, *arguments)`, or its error, which does not stop the rank."""

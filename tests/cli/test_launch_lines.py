@@ -26,7 +26,7 @@ def arguments(line, models):
 
 
 def test_each_line_keeps_its_meaning(lines, shared, monkeypatch):
-    monkeypatch.setattr("nano_npu.cli.dry_run.dry_run", lambda config, memory: config)
+    monkeypatch.setattr("nano_npu.cli.dry_run.dry_run", lambda config, memory, chip: config)
     for line in lines:
         config = cli.serve(arguments(line, shared / "models"))
         assert (config.tp_size, config.max_num_seqs) == (line["devices"], line["requests"]), line["source"]

@@ -289,7 +289,7 @@ def _part(part: Json) -> Json:
         case {"text": str(text)} | {"refusal": str(text)}:
             return {"type": "text", "text": text}
         case {"image_url": str(url)} | {"type": "image", "source": {"url": url}}:
-            return {"type": "image", "url": url}
+            return part | {"type": "image", "url": url}  # a chat rejects any pixel limits
         case {"type": "image", "source": {"media_type": media_type, "data": data}}:
             return {"type": "image", "url": f"data:{media_type};base64,{data}"}
     raise ValueError(
