@@ -96,8 +96,9 @@ class InputBuffer:
         self.block_size = config.block_size
         self.rope_axes = rope_axes
         self.is_recurrent = is_recurrent
-        # The padding rows form a request too, which may be as long as the step.
-        self.full_width = -(-max(capacity.max_model_len, capacity.max_num_tokens) // self.block_size)
+        # The padding rows form a request too, which may be as long as the step or as a block of drafts.
+        longest = max(capacity.max_model_len, capacity.max_num_tokens, 1 + config.num_drafts)
+        self.full_width = -(-longest // self.block_size)
 
         max_samples = capacity.max_num_seqs * (1 + config.num_drafts)
         self.batches_start = _aligned(max_samples)
@@ -149,7 +150,7 @@ class InputBuffer:
             num_requests = shape.num_requests
         elif num_padding:
             num_requests += 1
-        width = max(plan.block_table.shape[1], -(-num_padding // self.block_size))
+        width = max(plan.block_table.shape[1], -(-max(num_padding, shape.query_len) // self.block_size))
         return _layout(shape.num_tokens, num_requests, width, self.rope_axes)
 
     def _fill(self, host: Any, plan: Plan, shape: BatchShape, address: int) -> None:

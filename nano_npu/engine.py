@@ -57,9 +57,7 @@ class Engine:
         self.capacity = executor.capacity
         self.schedulers = [Scheduler(config, self.capacity) for _ in range(config.dp_size)]
         self.balancer = Balancer(self.schedulers)
-        self.proposer = make_proposer(
-            config, self.capacity, executor.collect_drafts
-        )  # None without speculative decoding
+        self.proposer = make_proposer(config, self.capacity, executor.collect_drafts)  # None without drafts
         # Speculative decoding cannot overlap: the next plan depends on how many drafts were accepted.
         self.overlap = config.overlap and not self.proposer
 

@@ -282,12 +282,12 @@ class KVCache:
         return sorted(edge for edge in edges if edge > hit.num_tokens)
 
 
-# Only models with recurrent layers need the rest of this file.
-
-
 def _salt_hash(request: Request) -> bytes:
-    """Start a chain of hashes. Another hash function than the chain's, so no salt can pose as a prefix."""
+    """Start a chain of hashes. It uses a different hash function, so that no salt can pose as a prefix."""
     return hashlib.sha3_256(request.prompt.cache_salt).digest()
+
+
+# Only models with recurrent layers need the rest of this file.
 
 
 @dataclass

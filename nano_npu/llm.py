@@ -94,6 +94,7 @@ class LLM:
             self.tokenizer.use_chat_template(str(chat_template))
         self.engine = start_engine(config)
         self.prompt_builder.max_model_len = self.engine.capacity.max_model_len
+        self._weights_config = self.engine.model_config  # of the weights that are loaded now
         self._release = weakref.finalize(self, self.engine.close)
         self._lock = threading.Lock()  # calls from several threads take turns
         self._request_ids = itertools.count()
@@ -168,13 +169,14 @@ class LLM:
                 config = with_folders(replace(config, model=str(source)))
                 model_config = ModelConfig.of(config)
             else:  # through files, so that each rank reads only its shards
-                model_config = copy(engine.model_config)
+                model_config = copy(self._weights_config)
                 model_config.folder = Path(scratch)
                 save_pairs(source, model_config.folder)
 
             with DeferredInterrupt():
                 engine.step()  # collect what the last call left in flight, such as unused drafts
                 engine.on_every_rank(Worker.check_weights, model_config, config.adapter)
+                self._weights_config = model_config
                 try:
                     engine.on_every_rank(Worker.reload)
                     engine.on_every_rank(Worker.recapture)

@@ -312,9 +312,8 @@ class Balancer:
         if all(group.waiting and not group.is_full for group in self.groups):
             return True
         running = [request for group in self.groups for request in group.running]
-        if all(
-            request.num_launched + 1 >= request.max_len for request in running
-        ):  # no decode would be slowed
+        # If the step in flight gives every request its last token, no decode would be slowed.
+        if all(request.num_launched + 1 >= request.max_len for request in running):
             return True
         return any(_has_prompt_left(request, request.num_launched) for request in running)  # already slow
 

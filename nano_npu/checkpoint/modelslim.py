@@ -131,7 +131,7 @@ def _read_scaled(shard: Shard, scheme: str) -> Matrix:
     for name in ("weight_offset", "weight_offset_second"):
         if layer.has(name):
             matrix.set_offset(read_groups(shard, name))
-    # A matrix without values keeps even an offset of zeros, so `any` is asked again.
+    # When only shapes are loaded, `set_offset` cannot drop an offset of zeros, so check for one here too.
     if scheme in (DYNAMIC, W4A8) and matrix.offset is not None and matrix.offset.any():
         refuse_layer(layer.name, f"is {scheme} with weight offsets, which no operator takes")
     if scheme == DYNAMIC and matrix.num_groups > 1:

@@ -71,7 +71,7 @@ def _serve(argv: Sequence[str]) -> int:
     if sys.stderr is sys.__stderr__:  # unless the caller has redirected it
         sys.stderr = io.TextIOWrapper(_Log(2, "w", closefd=False), errors="replace", write_through=True)
     if nodes:
-        return run_node(nodes, config.tp_size, argv)
+        return run_node(nodes, config.tp_size, server.drain_timeout, argv)
     if "TORCHELASTIC_RUN_ID" in os.environ:
         exit_with_torchrun()
 

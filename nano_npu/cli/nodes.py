@@ -10,8 +10,10 @@ from nano_npu.config import EngineError
 from nano_npu.other_engines import Nodes
 from nano_npu.workers.process import Watchdog, check_cluster_key
 
+_EXIT_TIME = 15  # seconds for the ranks to exit, after the open requests have ended
 
-def run_node(nodes: Nodes, num_devices: int, argv: Sequence[str]) -> int:
+
+def run_node(nodes: Nodes, num_devices: int, drain_timeout: float, argv: Sequence[str]) -> int:
     """Run this node's ranks until they exit. `num_devices` counts the devices of all the nodes."""
     if not nodes.address:
         raise ValueError(
@@ -27,6 +29,8 @@ def run_node(nodes: Nodes, num_devices: int, argv: Sequence[str]) -> int:
     from torch.distributed.run import parse_args, run
 
     os.environ.update(PYTHONPATH=os.pathsep.join(sys.path), PYTHONSAFEPATH="1")  # the ranks import what we do
+    # Otherwise torchrun kills the ranks 30 s after a SIGTERM. Older versions have no such setting.
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", f"{drain_timeout + _EXIT_TIME:.0f}")
     torchrun_flags = [
         f"--nnodes={nodes.size}",
         f"--node-rank={nodes.rank}",

@@ -216,11 +216,11 @@ class Llama(Model):
         return LMHead(weights, (config.vocab_size, config.hidden_size), tied)
 
     def make_mtp(self, weights: Weights) -> DraftHead:
-        extras = [path.name for path in self.config.folder.glob("*.safetensors") if "-of-" not in path.name]
-        raise ValueError(
-            "this model has no MTP layer; use the method ngram or eagle3 in speculative_config. "
-            f"If one of {extras} holds the layer, list its tensors in the weights' index"
-        )
+        message = "this model has no MTP layer; use the method ngram or eagle3 in speculative_config"
+        files = self.config.folder.glob("*.safetensors")
+        if extras := [path.name for path in files if path.stem != "model" and "-of-" not in path.stem]:
+            message += f". If one of {extras} holds the layer, list its tensors in the weights' index"
+        raise ValueError(message)
 
     def was_dropped(self, weights: Weights, name: str) -> bool:
         """Return whether a tensor is missing. Fine-tunes often drop a part that their config still lists."""

@@ -280,8 +280,11 @@ def _size_and_rank(options: Translation) -> tuple[int, Any]:
         )
     if first and not options.theirs.get("headless"):  # in vLLM, this node would also serve
         options.refuse("data_parallel_start_rank", "only the first node serves; add --headless")
-    size = max(options.take_count("nnodes") or 1, num_replicas // num_local)
-    return size, options.take("node_rank") or first // num_local
+    size = options.take_count("nnodes") or 1
+    needed = num_replicas // num_local
+    if 1 < size < needed:
+        options.refuse("nnodes", f"data_parallel_size_local needs {needed} nodes")
+    return max(size, needed), options.take("node_rank") or first // num_local
 
 
 def _first_nodes_address(options: Translation) -> str | None:

@@ -133,7 +133,7 @@ class EngineClient:
     def check_room(self, num_sequences: int) -> None:
         self.check_alive()
         if len(self.generations) + num_sequences > self.max_queue:
-            message = f"the queue is full (--max-queue is {self.max_queue}); try again later"
+            message = "the queue is full (--max-queue or --max-waiting); try again later"
             raise ApiError(429, message, code="queue_full")
 
     def open(self, job: Job, tokenizer: Tokenizer, account: Account, arrival: float) -> Generation:

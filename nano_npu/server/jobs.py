@@ -42,9 +42,7 @@ class Job(NamedTuple):
     params: SamplingParams
     parser: Parser | None = None  # parses a chat's reply; each choice uses its own copy
     echoes: Sequence[str] = ()  # the text of each prompt, if the reply repeats it
-    parts: Sequence[
-        Any
-    ] = ()  # a `Job` for each prompt, if they differ in `params`. They then replace `prompts`
+    parts: Sequence[Any] = ()  # in place of `prompts`: a `Job` for each prompt, with its own `params`
 
 
 class JobMaker:

@@ -108,7 +108,7 @@ UNSUPPORTED_FIELDS = {
     "mm_processor_kwargs": "see --max-image-tokens",
     "logits_processors": "see --logits-processors",
     "custom_logit_processor": "see --logits-processors",
-    "lora_path": "merge the adapter into the model",
+    "lora_path": "start the server with --adapter",
     "input_ids": "send token ids as the prompt of /v1/completions",
     "logprob_token_ids": "ask for the top logprobs",
     "max_thinking_tokens": _NO_BUDGET,

@@ -1,7 +1,6 @@
 """Quantised weights on cpu/: ModelSlim's own files, every form of each scheme, and quantising at load."""
 
 import math
-import re
 from itertools import product
 
 import pytest
@@ -17,6 +16,7 @@ from tests.support.quantized import (
     biased_moe,
     engine,
     reference,
+    rotate,
     slow_except,
 )
 
@@ -284,28 +284,6 @@ def drafted(folder, speculative_config, **options):
     with judge.engine(folder, speculative_config=speculative_config, **options) as llm:
         results = judge.generate(llm, PROMPTS, 16)
         return results, llm.stats()["accepted_tokens"] / llm.stats()["draft_tokens"]
-
-
-def rotate(source, folder):
-    """QuaRot: fold each norm into the layers that it feeds, and turn the residual stream."""
-    weights = {name: x.float() for name, x in tiny.read_weights(source).items()}
-    turn, _ = torch.linalg.qr(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))
-    fed_by = {
-        r"self_attn\.[qkv]_proj": "input_layernorm",
-        r"mlp\.(gate|up)_proj": "post_attention_layernorm",
-        "lm_head": "model.norm",
-    }
-    rotated = {name: torch.ones_like(x) for name, x in weights.items() if "norm" in name}
-    for name, x in weights.items():
-        if "o_proj" in name or "down_proj" in name:
-            rotated[name] = turn.T @ x
-        elif "norm" not in name:
-            norms = [re.sub(layer, norm, name) for layer, norm in fed_by.items() if re.search(layer, name)]
-            rotated[name] = x * (weights[norms[0]] if norms else 1) @ turn
-    (folder / "optional").mkdir()
-    tiny.write_weights(folder, {"global_rotation": turn}, "optional/quarot.safetensors")
-    optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
-    return quantized.write(folder, tiny.read_config(source), rotated, {"optional": optional})
 
 
 def eagle3_pair():

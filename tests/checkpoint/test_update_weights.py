@@ -56,6 +56,14 @@ def test_from_dummy_weights_to_a_tied_models_parameters():
         check(llm, new)
 
 
+def test_tensors_keep_the_config_of_the_last_folder():
+    new = tiny.build("llama", seed=1, rms_norm_eps=0.1)
+    with judge.engine(tiny.build("llama"), **OLD) as llm:
+        llm.update_weights(new)
+        llm.update_weights(tiny.read_weights(new))
+        check(llm, new)
+
+
 def test_a_picture_is_encoded_again():
     new = tiny.build("qwen3_vl", seed=1)
     prompt = {"prompt_token_ids": [5, tiny.IMAGE, 6], "multi_modal_data": {"image": tiny.image()}}

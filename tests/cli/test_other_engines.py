@@ -3,8 +3,9 @@
 import pytest
 
 from nano_npu import LLM, cli
+from nano_npu.cli.nodes import run_node
 from nano_npu.config import EngineConfig
-from nano_npu.other_engines import table, translate
+from nano_npu.other_engines import Nodes, table, translate
 from tests.support import tiny
 from tests.support.flags import engine_config
 from tests.support.serving import ROOT
@@ -129,6 +130,7 @@ def test_meanings_carry_over(line):
         ("-sc.method suffix", "suffix drafts are not supported"),
         ("-sc.method ngram -sc.num_speculative_token 2", "did you mean 'num_speculative_tokens'"),
         ("-dp 4 --data-parallel-size-local 2", "torchrun --nnodes 2"),
+        ("--nnodes 2 -dp 4 -dpl 1", "needs 4 nodes"),
         ("--spec-tokens 2 -sc.method mtp -sc.num_speculative_tokens 3", "give only one"),
         ("--limit-mm-per-prompt image=1", "must be a JSON object"),
         ("--structured-outputs-config.disable_any_whitespace true", "only its backend"),
@@ -183,8 +185,16 @@ def test_a_speculators_head_gives_its_method_its_size_and_its_model(tmp_path):
     ],
 )
 def test_flags_for_several_nodes(line, nodes, monkeypatch):
-    monkeypatch.setattr("nano_npu.cli.run_node", lambda nodes, num_devices, argv: (nodes, num_devices))
+    monkeypatch.setattr("nano_npu.cli.run_node", lambda nodes, num_devices, *_: (nodes, num_devices))
     assert cli.serve(["m", *line.split()]) == (nodes, 8)
+
+
+def test_torchrun_waits_for_the_open_requests(monkeypatch):
+    environment = {"NANO_NPU_CLUSTER_KEY": "a long secret, of this test alone"}
+    monkeypatch.setattr("torch.distributed.run.run", lambda args: None)
+    monkeypatch.setattr("os.environ", environment)
+    run_node(Nodes(2, 0, "127.0.0.1:1"), 2, 120.0, [])
+    assert int(environment["TORCH_ELASTIC_SHUTDOWN_TIMEOUT"]) > 120
 
 
 def test_what_has_no_effect_is_named_in_one_line(caplog):

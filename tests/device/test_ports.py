@@ -50,7 +50,9 @@ def test_it_passes_the_check_without_the_cpus_kernels(tmp_path, monkeypatch):
     collectives = {"all_reduce", "all_gather", "reduce_scatter", "all_to_all", "mc2", "mc2 with int8 rows"}
     beside_a_nan = {"the row itself", "the other rows"}
     only_on_a_card = {*operators.MC2_OPERATORS, "npu_mla_prolog_v3"}
-    assert checks == {*operators.__all__, "linear", *collectives, *beside_a_nan} - only_on_a_card
+    assert (
+        checks == {*operators.__all__, "linear", "plain torch", *collectives, *beside_a_nan} - only_on_a_card
+    )
 
 
 def test_no_definition_makes_a_tensor_on_the_host():

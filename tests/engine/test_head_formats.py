@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from nano_npu.config import SpeculativeConfig
-from tests.checkpoint.test_quant import rotate
 from tests.support import heads, judge, tiny
+from tests.support.quantized import rotate
 
 PROMPT = tiny.prompt(20)
 IDS = "eagle_aux_hidden_state_layer_ids"

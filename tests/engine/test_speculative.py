@@ -318,7 +318,7 @@ def test_a_step_without_drafts_is_a_plain_decode():
 @pytest.mark.parametrize(
     "method, family, message",
     [
-        ("mtp", "qwen3", "no MTP layer; use the method ngram or eagle3"),
+        ("mtp", "qwen3", "no MTP layer; use the method ngram or eagle3 in speculative_config$"),
         ("mtp", "deepseek_v3", "no MTP layer; use the method ngram or eagle3"),
         ("mtp", "qwen3_5", "no MTP layer; use the method ngram or eagle3"),
         ("eagle3", "qwen3", "holds a LlamaForCausalLM; give speculative_config an EAGLE3 head"),
@@ -335,3 +335,12 @@ def test_another_models_eagle3_head_is_refused(target):
     _, head = models("eagle3", "qwen3_moe")
     with pytest.raises(ValueError, match=r"is not an EAGLE3 head for this model.*trained for it"):
         drafting("eagle3", tiny.build("llama", **target), head)
+
+
+def test_a_block_of_drafts_that_is_longer_than_the_context():
+    folder = heads.target("qwen3")
+    head = heads.block_head("dflash", folder)
+    drafts = {"method": "dflash", "model": str(head), "num_speculative_tokens": 7}
+    sizes = {"block_size": 4, "max_model_len": 4, "max_num_batched_tokens": 4}
+    with judge.engine(folder, speculative_config=drafts, **sizes) as llm:
+        judge.check(folder, judge.generate(llm, [tiny.prompt(2)], 2))

@@ -102,6 +102,8 @@ def test_bench_commands(line, tmp_path, monkeypatch, request):
         "gsm8k": "--data test.jsonl --num-shots 1 --max-tokens 4",
         "check": "--device cpu --tp-size 1 --tiny --only llama",
     }[name].split()
+    if name == "check" and "--model" in flags:
+        smaller = ["--device", "cpu", "--tp-size", "1", "--model", str(tiny.build("llama"))]
     if name == "serve" or "--url" in flags:
         smaller += ["--url", request.getfixturevalue("server").url]
     elif name != "check":

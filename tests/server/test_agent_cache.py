@@ -4,9 +4,8 @@ import itertools
 
 import pytest
 
-from tests.server.test_agents import PARAMETERS, saying
-from tests.server.test_messages import PUPPET, THINKING, connect, prompt_len
 from tests.support import tiny
+from tests.support.agents import PARAMETERS, PUPPET, THINKING, connect, prompt_len, saying
 from tests.support.serving import serve
 
 pytestmark = pytest.mark.slow

@@ -14,29 +14,20 @@ from PIL import Image
 
 from nano_npu.server.routes.responses_input import ResponsesBody
 from tests.support import tiny
+from tests.support.agents import (
+    CALL,
+    HI,
+    PARAMETERS,
+    TEMPLATE,
+    THOUGHT,
+    Order,
+    Receipt,
+    calling,
+    saying,
+)
 from tests.support.serving import serve
 
-TEMPLATE = (
-    "{% for tool in tools or [] %}{{ tool.function.name }} {% endfor %}"
-    "{% for message in messages %}{{ message.role }}: {{ message.reasoning_content }}{{ message.content }}"
-    "{% for call in message.tool_calls or [] %}<tool_call>{{ call.function | tojson }}</tool_call>"
-    "{% endfor %};{% endfor %}{% if enable_thinking is false %}<think></think>{% endif %}"
-)
-HI = [{"role": "user", "content": "Hi"}]
-
-
-class Order(pydantic.BaseModel):
-    count: int
-
-
-class Receipt(pydantic.BaseModel):
-    shipped: bool
-
-
-PARAMETERS = Order.model_json_schema() | {"additionalProperties": False}
 SHIP = {"type": "function", "name": "ship", "parameters": PARAMETERS, "strict": True}
-CALL = '<tool_call>\n{"name": "ship", "arguments": {"count":2}}\n</tool_call>'
-THOUGHT = "<think>Hm.</think>"
 ANSWER = '{"shipped":true}'
 
 
@@ -49,10 +40,6 @@ def server(tmp_path_factory):
         yield server
         server.wait_until_idle()
         assert "Traceback" not in server.log
-
-
-def saying(text, **wishes):
-    return {"model": "tiny", "extra_body": {"vllm_xargs": {"say": text, **wishes}}}
 
 
 def raw_events(server, path, say, **fields):
@@ -194,10 +181,6 @@ CODEX = {
 }
 
 
-def calling(name, **arguments):
-    return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-
-
 def test_codexs_tools_are_called_by_their_own_names_and_come_back(server):
     patch = '*** Begin Patch\n+"é"'
     say = calling("mcp__dock__ship", count=1) + calling("ship", count=2) + calling("apply_patch", input=patch)
@@ -288,7 +271,7 @@ BAD_RESPONSES = [
     ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
     ({"input": [{"role": "user", "content": [{"type": "input_image", "file_id": "f"}]}]}, "image_url"),
     ({"input": [*HI, {"type": "function_call_output", "output": "1"}]}, "input.1: .* 'call_id'"),
-    ({"text": {"format": {"type": "json_schema"}}}, "text.format needs a schema"),
+    ({"text": {"format": {"type": "json_schema"}}}, "format needs a schema"),
     ({"response_format": {"type": "json_object"}}, "use text.format"),
     ({"include": ["message.output_text.logprobs"]}, "no logprobs"),
     ({"truncation": "auto"}, "truncation"),

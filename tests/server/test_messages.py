@@ -10,19 +10,25 @@ import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from PIL import Image
 
-from tests.server.test_agents import CALL, HI, PARAMETERS, TEMPLATE, THOUGHT, Receipt, calling, saying
 from tests.support import tiny
+from tests.support.agents import (
+    CALL,
+    HI,
+    PARAMETERS,
+    PUPPET,
+    TEMPLATE,
+    THINKING,
+    THOUGHT,
+    Receipt,
+    calling,
+    connect,
+    prompt_len,
+    saying,
+)
 from tests.support.serving import serve
 
 SHIP = {"name": "ship", "input_schema": PARAMETERS}
-THINKING = {"type": "enabled", "budget_tokens": 1024}
 CONTEXT = 512
-PUPPET = ("--logits-processors", "tests.support.puppet:Puppet")
-
-
-def connect(server, key="secret"):
-    http = anthropic.DefaultHttpxClient(trust_env=False)
-    return anthropic.Anthropic(base_url=server.url, api_key=key, max_retries=0, timeout=120, http_client=http)
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +50,6 @@ def messages(server):
 def asking(say, **fields):
     """Agents ask for more tokens than the context holds."""
     return {"messages": HI, "max_tokens": 32000, **saying(say)} | fields
-
-
-def prompt_len(message):
-    return message.usage.input_tokens + message.usage.cache_read_input_tokens
 
 
 def streamed(messages, /, **fields):
@@ -165,6 +167,9 @@ def test_a_format_and_a_tool_choice_bind_a_random_model(messages):
 
     assert kinds(type="auto", disable_parallel_tool_use=True) == ["tool_use"]
     assert kinds(type="none") == ["text"]
+    fields = asking(CALL * 2, tools=[SHIP])
+    fields["extra_body"] = fields["extra_body"] | {"parallel_tool_calls": False}
+    assert len(messages.create(**fields).content) == 1
 
 
 def user(*blocks):
@@ -192,6 +197,7 @@ BAD_MESSAGES = [
     ({"output_format": {"type": "json_schema"}}, "output_config.format"),
     ({"temperature": -1}, "temperature"),
     ({"n": 2}, "one output"),
+    ({"stop": "a", "stop_sequences": ["b"]}, "not both"),
 ]
 
 
@@ -204,6 +210,8 @@ def test_errors_have_anthropics_shape(server, messages):
     for fields, words in BAD_MESSAGES:
         assert error_of(messages, words, extra_body=fields) == (400, "invalid_request_error")
     assert error_of(connect(server, "wrong").messages, "API key") == (401, "authentication_error")
+    page = {"Origin": "http://other.test"}
+    assert error_of(messages, "origin", extra_headers=page) == (403, "permission_error")
     assert error_of(messages, "does not exist", model="other") == (404, "not_found_error")
     assert error_of(messages, "finite", **saying("abcdef", nan=4)) == (200, "api_error")
 

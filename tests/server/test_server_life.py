@@ -108,7 +108,7 @@ def test_start_up_failures_are_one_line(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for model, flags, words in [
             (tmp_path / "missing", (), "does not exist"),
-            (broken, (), "cannot read the tokenizer"),
+            (broken, (), "tokenizer.json is not valid JSON"),
             (tiny.build("llama"), ("--port", taken.getsockname()[1]), "choose another --host or --port"),
         ]:
             with serve(model, *flags, wait=False) as server:

@@ -141,6 +141,7 @@ def test_logprobs_are_those_of_a_completion(server):
         ({"text": "a", "image_data": [None]}, "image_data must be"),
         ({"text": "a", "sampling_params": {"beam_width": 2}}, "beam_width is not supported"),
         ({"text": "a", "max_thinking_tokens": 2}, "max_thinking_tokens is not supported"),
+        ({"text": "a", "sampling_params": {"cache_salt": "x"}}, "beside sampling_params"),
         ({"text": "a", "lora_path": "x"}, "lora_path is not supported"),
         ({"text": "a", "temperature": 0}, "put it in sampling_params"),
         ({"text": "a", "image_data": "AAAA"}, "image"),
@@ -154,6 +155,10 @@ def test_logprobs_are_those_of_a_completion(server):
 def test_bad_requests(server, body, words):
     reply = server.http.post("/generate", json=body)
     assert reply.status_code == 400 and words in reply.json()["error"]["message"]
+
+
+def test_a_batch_with_an_empty_list_of_images(server):
+    assert len(generate(server, text=["a", "b"], image_data=[])) == 2
 
 
 def test_flushing_forgets_prefixes_when_idle(server):

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from nano_npu import LLM, SamplingParams
-from tests.support import tiny
+from tests.support import quantized, tiny
 
 # Written by ModelSlim itself, with the logits of its own simulation.
 MODELSLIM = ("dense-w8a8", "dense-w8a8-dynamic", "dense-w8a8-mix", "moe-w8a8", "moe-w4a8", "moe-w4a16")
@@ -182,3 +182,25 @@ def compressed_tensors(source, folder, **settings):
     tiny.write_weights(tiny.copy(source, folder / "quantized"), tensors)
     tiny.write_json(folder / "quantized/config.json", tiny.read_config(source) | announced)
     return folder / "quantized", folder / "float"
+
+
+def rotate(source, folder):
+    """QuaRot: fold each norm into the layers that it feeds, and turn the residual stream."""
+    weights = {name: x.float() for name, x in tiny.read_weights(source).items()}
+    turn, _ = torch.linalg.qr(torch.randn(64, 64, generator=torch.Generator().manual_seed(0)))
+    fed_by = {
+        r"self_attn\.[qkv]_proj": "input_layernorm",
+        r"mlp\.(gate|up)_proj": "post_attention_layernorm",
+        "lm_head": "model.norm",
+    }
+    rotated = {name: torch.ones_like(x) for name, x in weights.items() if "norm" in name}
+    for name, x in weights.items():
+        if "o_proj" in name or "down_proj" in name:
+            rotated[name] = turn.T @ x
+        elif "norm" not in name:
+            norms = [re.sub(layer, norm, name) for layer, norm in fed_by.items() if re.search(layer, name)]
+            rotated[name] = x * (weights[norms[0]] if norms else 1) @ turn
+    (folder / "optional").mkdir()
+    tiny.write_weights(folder, {"global_rotation": turn}, "optional/quarot.safetensors")
+    optional = {"quarot": {"rotation_map": {"global_rotation": "optional/quarot.safetensors"}}}
+    return quantized.write(folder, tiny.read_config(source), rotated, {"optional": optional})

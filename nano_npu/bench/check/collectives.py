@@ -114,9 +114,8 @@ def _compare(
 
 
 def _check_collectives(device: Device, world: Group) -> Iterator[Finding]:
-    group = Group(
-        world.rank, world.size, dist.new_group(pg_options=graph_group_options())
-    )  # as in the engine
+    # As in the engine, graphs use a group of their own, and all-to-all uses the world group.
+    group = Group(world.rank, world.size, dist.new_group(pg_options=graph_group_options()))
     # Two sets of every rank's input. They are small whole numbers, whose sums are exact in any order.
     shape = (2, group.size, 8 * group.size, _HIDDEN_SIZE)
     input_sets = torch.randint(-4, 5, shape, generator=torch.Generator().manual_seed(0)).to(device.dtype)

@@ -25,7 +25,13 @@ from nano_npu.text.messages import is_list_of_dicts
 _BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
 # The one `context_management` that removes nothing. Claude Code sends it.
 _KEEP_ALL = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
-_ERROR_TYPES = {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "overloaded_error"}
+_ERROR_TYPES = {
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class Tool(Strict):
@@ -86,6 +92,7 @@ class CountBody(TranslatedBody):
     output_config: OutputConfig = OutputConfig()
     stop_sequences: Items[str] | None = Field(None, max_length=256)
     context_management: Json | None = None
+    parallel_tool_calls: bool | None = None  # OpenAI's name, which gateways pass on
 
     @property
     def has_images(self) -> bool:
@@ -96,6 +103,9 @@ class CountBody(TranslatedBody):
     def for_chat(self) -> ChatBody:
         if self.context_management not in (None, _KEEP_ALL):
             raise ValueError("context_management is not supported; shorten the messages in the client")
+        if self.stop and self.stop_sequences:
+            raise ValueError("give stop_sequences or stop, not both")
+        one_call_only = self.tool_choice.disable_parallel_tool_use
         messages = [turn for message in self.messages for turn in _turns(message)]
         if system := _BILLING_LINE.sub("", text_of(self.system, "\n\n")):
             messages.insert(0, {"role": "system", "content": system})
@@ -106,7 +116,7 @@ class CountBody(TranslatedBody):
                 {"type": "function", "function": tool.model_dump(exclude={"type"})} for tool in self.tools
             ],
             tool_choice=self.tool_choice.for_chat(),
-            parallel_tool_calls=False if self.tool_choice.disable_parallel_tool_use else None,
+            parallel_tool_calls=False if one_call_only else self.parallel_tool_calls,
             # As in Anthropic's API, the model reasons only if the request asks for it.
             enable_thinking=self.thinking.type != "disabled" if self.thinking else bool(self.enable_thinking),
             reasoning_effort=self.output_config.effort,

@@ -124,7 +124,7 @@ class TextFormat(Strict):
 
     def for_chat(self) -> Json:
         if (self.type == "json_schema") != (self.definition is not None):
-            raise ValueError('text.format needs a schema if its type is "json_schema", and only then')
+            raise ValueError('the format needs a schema if its type is "json_schema", and only then')
         if self.definition is None:
             return {"type": self.type}
         return {"type": self.type, "json_schema": self.model_dump(by_alias=True, exclude={"type"})}

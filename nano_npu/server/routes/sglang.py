@@ -34,8 +34,8 @@ class SamplingBody(SamplingFields):
 
     unsupported = Body.unsupported | {
         "max_tokens": "use max_new_tokens",
-        "ebnf": "use json_schema or regex",
-        "structural_tag": "use json_schema or regex",
+        **dict.fromkeys(["ebnf", "structural_tag"], "use json_schema or regex"),
+        **dict.fromkeys(["cache_salt", "extra_key"], "put it beside sampling_params"),
     }
 
     max_new_tokens: int | None = 128
@@ -87,7 +87,9 @@ class GenerateBody(Body):
     def split(self, num_prompts: int) -> Iterator["GenerateBody"]:
         """Yield a body for each prompt."""
         # For a single prompt, the lists of its ids and of its images are not batches.
-        whole = () if self.is_batch else ("input_ids", "image_data")
+        whole = [] if self.is_batch else ["input_ids", "image_data"]
+        if not self.image_data:  # an empty list means that no prompt has an image
+            whole.append("image_data")
         lists = {
             name: values
             for name in _PER_PROMPT
