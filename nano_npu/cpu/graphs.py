@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nano_npu.cpu.build import has_kernels
-from nano_npu.cpu.kernels.launch import NoKernel, converted, copy_rows, empty, require, rows_of
+from nano_npu.cpu.kernels.launch import NoKernel, converted, copy_rows, dense, empty, launch, require, rows_of
 from nano_npu.cpu.recording import (
     GraphPool,
     Recording,
@@ -104,12 +104,25 @@ def _copy_in_c(func: Any, args: Any, kwargs: dict[str, Any]) -> torch.Tensor | N
     """Record a torch copy as a C kernel, or return None. Otherwise each copy would replay in Python."""
     with suppress(NoKernel):
         require(has_kernels(), not kwargs)
-        if func is aten.to.dtype:
-            require(len(args) == 2, args[1] in FLOAT_DTYPES)
-            return converted(*args)
-        if func is aten.contiguous.default:
-            x = args[0]
-            return copy_rows(rows_of(x), empty(x.shape, x.dtype))
+        match func, args:
+            case aten.to.dtype, (x, dtype):
+                require(dtype in FLOAT_DTYPES)
+                return converted(x, dtype)
+            case aten.contiguous.default, (x,):
+                return copy_rows(rows_of(x), empty(x.shape, x.dtype))
+            case aten.copy_.default, (y, x):
+                require(
+                    y.untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+                )  # they could overlap
+                return copy_rows(rows_of(x), dense(y, x.shape, *FLOAT_DTYPES))
+            case (aten.embedding.default, (x, indices)) | (aten.index_select.default, (x, 0, indices)):
+                require(x.is_contiguous(), x.dim(), x.numel())
+                dense(indices, (indices.numel(),), torch.int32)
+                # No C runs during a capture, and later torch calls may use these values as indices.
+                y = empty((len(indices), *x.shape[1:]), x.dtype).copy_(x[indices])
+                size = x[0].nbytes
+                launch("gather_rows", len(y), size, x=x, y=y, indices=indices, x_rows=len(x), row_size=size)
+                return y
     return None
 
 

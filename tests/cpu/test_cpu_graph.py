@@ -351,3 +351,17 @@ def test_large_eager_results_reuse_memory_but_never_that_of_a_live_one():
     assert cpu.npu_swiglu(x).data_ptr() == address
     cpu.empty_cache()
     assert torch.equal(second, cpu.npu_swiglu(x + 1))
+
+
+def test_a_replayed_lookup_follows_its_indices_and_refuses_a_bad_one():
+    table, indices = torch.randn(5, 3), torch.tensor([4, 0], dtype=torch.int32)
+    graph = cpu.NPUGraph()
+    with torch.inference_mode(), cpu.graph(graph):
+        rows = torch.nn.functional.embedding(indices, table)
+        column = table[:, 0].contiguous().index_select(0, indices)
+    indices[0] = 2
+    graph.replay()
+    assert torch.equal(rows, table[[2, 0]]) and torch.equal(column, table[[2, 0], 0])
+    indices[1] = 5
+    with pytest.raises(IndexError):
+        graph.replay()

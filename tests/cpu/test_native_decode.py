@@ -9,10 +9,10 @@ from tests.support import inside, quantized, tiny
 
 @pytest.mark.parametrize("options", [{}, {"quantization": "w8a8", "dtype": "bfloat16"}])
 def test_a_dense_models_layers_are_one_native_call(options):
-    """The first layer's start comes before the first attention call, and only the outputs' copies follow."""
+    """Only the rope's angles are computed in Python."""
     for before, after in replayed(tiny.build("llama", real_heads=True), **options):
-        assert before[-1] == "C"
-        assert after == ["C", "copy_.default", "copy_.default"]
+        assert [name for name in before if name != "C"] == ["mul.Tensor", "cos.default", "sin.default"]
+        assert after == ["C"]
 
 
 @pytest.mark.parametrize(

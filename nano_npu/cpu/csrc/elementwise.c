@@ -201,3 +201,17 @@ Error quantize(const Quantize *a, i64 token) {
     }
     return NULL;
 }
+
+typedef struct {
+    const char *x;
+    char *y;
+    const int32_t *indices;  // which row of x each row of y gets
+    i64 x_rows, row_size;
+} Gather;
+
+Error gather_rows(const Gather *a, i64 row) {
+    i64 source = a->indices[row];
+    if (source < 0 || source >= a->x_rows) return "index_select: an index is out of range.";
+    memcpy(a->y + row * a->row_size, a->x + source * a->row_size, a->row_size);
+    return NULL;
+}

@@ -40,6 +40,7 @@ KERNEL(partial_rotary, PartialRotary);
 KERNEL(swiglu, SwiGlu);
 KERNEL(scatter, Scatter);
 KERNEL(quantize, Quantize);
+KERNEL(gather_rows, Gather);
 KERNEL(to_integers, ToIntegers);
 KERNEL(matmul_float32, Matmul);
 KERNEL(matmul_float16, Matmul);
