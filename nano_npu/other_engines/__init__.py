@@ -284,6 +284,8 @@ def _size_and_rank(options: Translation) -> tuple[int, Any]:
     needed = num_replicas // num_local
     if 1 < size < needed:
         options.refuse("nnodes", f"data_parallel_size_local needs {needed} nodes")
+    if first and size > needed and "node_rank" not in options.theirs:
+        options.refuse("data_parallel_start_rank", "a replica spans several nodes here; add --node-rank")
     return max(size, needed), options.take("node_rank") or first // num_local
 
 

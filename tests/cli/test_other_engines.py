@@ -131,6 +131,7 @@ def test_meanings_carry_over(line):
         ("-sc.method ngram -sc.num_speculative_token 2", "did you mean 'num_speculative_tokens'"),
         ("-dp 4 --data-parallel-size-local 2", "torchrun --nnodes 2"),
         ("--nnodes 2 -dp 4 -dpl 1", "needs 4 nodes"),
+        ("--nnodes 4 -dp 2 -dpl 1 -dpr 1 --headless", "add --node-rank"),
         ("--spec-tokens 2 -sc.method mtp -sc.num_speculative_tokens 3", "give only one"),
         ("--limit-mm-per-prompt image=1", "must be a JSON object"),
         ("--structured-outputs-config.disable_any_whitespace true", "only its backend"),
