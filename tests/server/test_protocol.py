@@ -162,12 +162,20 @@ def test_a_turns_items_become_one_message():
     chat = body.for_chat()
     system, user, assistant, tool = chat.messages
     assert system == {"role": "system", "content": "Be brief."}
-    assert user["content"] == [{"type": "text", "text": "Look"}, {"type": "image", "url": "data:"}]
+    assert user["content"] == [{"type": "text", "text": "Look"}, image | {"type": "image", "url": "data:"}]
     assert (assistant["reasoning"], assistant["content"]) == ("Hm.", [{"type": "text", "text": "Sure."}])
     assert [call["id"] for call in assistant["tool_calls"]] == ["id_a", "id_b"]
     assert tool == {"role": "tool", "tool_call_id": "id_a", "content": [{"type": "text", "text": "1"}]}
     assert body.has_images and chat.has_images
     assert not read().has_images and not read(ResponsesBody, input=items[1:]).has_images
+
+
+def test_an_input_images_own_pixel_limit_is_refused():
+    image = {"type": "input_image", "image_url": "data:", "max_pixels": 9}
+    body = read(ResponsesBody, input=[{"role": "user", "content": [image]}])
+    builder = PromptBuilder(ModelConfig(tiny.build("llama")), max_image_tokens=1)
+    with pytest.raises(ValueError, match="own max_pixels"):
+        Conversations(builder, ServerConfig()).prepare(body.for_chat(), SamplingParams())
 
 
 @pytest.mark.parametrize(
