@@ -87,7 +87,7 @@ class Runner:
         batch, outputs = self.run(plan, key)
         self.unsampled.append((plan, batch, outputs))
         if self.drafter:
-            self.drafter.follow(key, outputs["draft_states"])
+            self.drafter.follow(batch, outputs["draft_states"])
         return key
 
     @torch.inference_mode()

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -175,21 +176,22 @@ class Drafter:
         self.graphs: dict[GraphKey, FullGraph] = {}  # by the key of the model's graph
         self.drafts: list[int] = []  # the latest that have reached the host
 
-    def follow(self, key: GraphKey, states: Tensor) -> None:
-        """Remember the model's graph key, and the states [T, H] that its step produced for the head."""
-        self.key = key
+    def follow(self, batch: Batch, states: Tensor) -> None:
+        """Remember the model's batch, and the states [T, H] that its step produced for the head."""
+        self.batch = batch
         self.states = states
 
     def run(self, plan: Plan, wait_for_result: Callable[[], Result]) -> Result:
         """Wait for the step's result, start the head, and return the result."""
-        planner = HeadPlanner(plan, self.drafts)
+        planner = HeadPlanner(plan, self.batch.on_host, self.drafts)
         result = wait_for_result()
         passes = planner.passes(result.token_ids, self.later_lens, self.max_model_len)
 
-        if self.key in self.graphs:
-            outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, self.key.shape))
+        key = self.batch.step
+        if key in self.graphs:
+            outputs = self.graphs[key].replay(*self._upload(passes, FULL, key.shape))
         else:
-            outputs = self._forward(self.states, *self._upload(passes, EAGER, self.key.shape))
+            outputs = self._forward(self.states, *self._upload(passes, EAGER, key.shape))
         # Like samples, the drafts stay on the device for the next step, and the host gets a copy.
         drafts = outputs["drafts"][: len(plan.query_lens)].flatten()
         self.inputs.keep_samples(drafts)
@@ -229,20 +231,22 @@ class Drafter:
 class HeadPlanner:
     """Plans a draft head's passes after one step of the model. See `DraftHead.draft`.
 
-    The constructor does all that needs no samples, since it runs while the device is still busy.
+    The constructor does all that needs no samples, since it runs while the device is still busy. `host` is
+    the step's `Batch.on_host`, which already has the plan's lists as arrays.
     """
 
-    def __init__(self, plan: Plan, drafts: list[int]) -> None:
+    def __init__(self, plan: Plan, host: Any, drafts: list[int]) -> None:
         self.plan = plan
-        self.sampled_rows = np.array(plan.logits_indices, int)
-        ends = np.cumsum(plan.query_lens, dtype=int)
-        self.starts = ends - np.array(plan.query_lens, int)
-        self.position_offsets = np.array(plan.context_lens, int) - self.starts  # from a row to its position
+        num_requests = len(plan.query_lens)
+        self.sampled_rows = host.logits_indices[: len(plan.logits_indices)]
+        ends = host.query_ends[:num_requests]
+        self.starts = ends - host.query_lens[:num_requests]
+        self.position_offsets = host.kv_lens[:num_requests] - ends  # from a row to its position
         self.is_last = np.zeros(len(plan.token_ids), bool)
         self.is_last[ends - 1] = True
 
         # The token after each row, if all the drafts are accepted.
-        self.following = np.roll(np.array(plan.token_ids, int), -1)
+        self.following = np.roll(host.token_ids[: len(plan.token_ids)], -1)
         is_pending = self.following < 0
         self.following[is_pending] = np.array(drafts, int)[~self.following[is_pending]]
         self.following[list(plan.next_tokens)] = list(plan.next_tokens.values())
@@ -254,7 +258,7 @@ class HeadPlanner:
         # A request's last accepted row is its first whose sample is not the next draft, or else its last.
         (candidates,) = np.nonzero((token_ids != self.following) | self.is_last)
         last_rows = candidates[candidates.searchsorted(self.starts)]
-        passes = [replace(plan, token_ids=token_ids, logits_indices=last_rows)]  # type: ignore[arg-type]
+        passes = [replace(plan, token_ids=token_ids, logits_indices=last_rows)]
 
         positions = last_rows + self.position_offsets + 1
         for length in later_lens:

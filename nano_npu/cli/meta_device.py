@@ -221,7 +221,7 @@ class Meta(Device):
         return self.zeros(shape, torch.float32)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        return Download(self, [torch.zeros(x.shape, dtype=x.dtype) for x in tensors])
+        return super().download([torch.zeros(x.shape, dtype=x.dtype) for x in tensors])
 
     @contextmanager
     def capture(self, graph: Graph, pool: Any, updatable: bool) -> Iterator[None]:

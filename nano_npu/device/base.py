@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -109,9 +110,10 @@ class DeviceOptions:
 class Download:
     """An asynchronous copy of some tensors to the host."""
 
-    def __init__(self, device: "Device", copies: Sequence[Tensor]) -> None:
+    def __init__(self, device: "Device", kinds: list[tuple[torch.Size, torch.dtype]]) -> None:
         self.device = device
-        self.copies = copies
+        self.kinds = kinds
+        self.copies = [device.staging(*kind) for kind in kinds]
         self.done = device.new_event()
         self.is_read = False
 
@@ -163,7 +165,7 @@ class Device:
         self.graphs = graphs
         self.capturing = False
         self.seconds_waited = 0.0
-        self.last_download: Download | None = None
+        self.downloads: deque[Download] = deque(maxlen=2)  # the latest: of samples, and of drafts
 
         self.dtype = options.card_dtype  # of activations
         self.cache_dtype = self.dtype
@@ -288,11 +290,13 @@ class Device:
     def download(self, tensors: Sequence[Tensor]) -> Download:
         """Start copying to the host. Most steps repeat the shapes, so the last buffers are reused."""
         kinds = [(x.shape, x.dtype) for x in tensors]
-        download = self.last_download
-        if not (download and download.is_read and kinds == [(x.shape, x.dtype) for x in download.copies]):
-            download = Download(self, [self.staging(*kind) for kind in kinds])
+        for download in self.downloads:
+            if download.is_read and download.kinds == kinds:
+                break
+        else:
+            download = Download(self, kinds)
+            self.downloads.append(download)
         download.start(tensors)
-        self.last_download = download
         return download
 
     # Memory

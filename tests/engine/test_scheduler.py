@@ -83,7 +83,15 @@ class Model:
     def collect(self):
         if self.loop.config.has_draft_head:
             later_lens = [1] * (self.loop.config.num_drafts - 1)
-            planner = HeadPlanner(self.plan, self.drafts)
+            plan = self.plan
+            on_host = SimpleNamespace(
+                token_ids=np.array(plan.token_ids),
+                logits_indices=np.array(plan.logits_indices, int),
+                query_lens=np.array(plan.query_lens),
+                query_ends=np.cumsum(plan.query_lens),
+                kv_lens=np.add(plan.context_lens, plan.query_lens),
+            )
+            planner = HeadPlanner(plan, on_host, self.drafts)
             self.passes = planner.passes(self.samples, later_lens, self.capacity.max_model_len)
         return [self.results.popleft()]
 
