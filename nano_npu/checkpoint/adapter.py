@@ -10,10 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from tqdm.auto import tqdm
 
 from nano_npu.checkpoint.base import Index
 from nano_npu.checkpoint.files import SafetensorsCheckpoint
 from nano_npu.checkpoint.matrices import PlainFloat
+from nano_npu.config import check_number
 from nano_npu.model_config import ModelConfig, read_json
 
 # The settings that are honoured here, or that the adapter's tensors already show, or that only training uses.
@@ -38,8 +40,8 @@ class AdaptedCheckpoint(SafetensorsCheckpoint):
     a bias or one of `modules_to_save`, replaces that of the base.
     """
 
-    def __init__(self, config: ModelConfig, show_progress: bool, folder: Path, dtype: torch.dtype) -> None:
-        super().__init__(config, show_progress)
+    def __init__(self, config: ModelConfig, progress: tqdm, folder: Path, dtype: torch.dtype) -> None:
+        super().__init__(config, progress)
         self.dtype = dtype  # of the merged matrices
         self.settings = read_json(folder / "adapter_config.json")
         path = folder / "adapter_model.safetensors"
@@ -95,7 +97,10 @@ class AdaptedCheckpoint(SafetensorsCheckpoint):
 
     def _setting(self, name: str, patterns: str, layer: str) -> Any:
         """Return a layer's rank or alpha. As in PEFT, the first pattern that ends the layer's name wins."""
-        for pattern, value in (self.settings.get(patterns) or {}).items():
+        value = self.settings.get(name, 8)  # PEFT's default for both
+        for pattern, own_value in (self.settings.get(patterns) or {}).items():
             if re.fullmatch(rf"(.*\.)?({pattern})", layer.rstrip(".")):
-                return value
-        return self.settings.get(name, 8)  # PEFT's default for both
+                value = own_value
+                break
+        check_number(f"{name} in adapter_config.json", value, 0)
+        return value

@@ -30,7 +30,7 @@ _QUANTISED_ROLES = (".qweight", ".weight_packed", ".weight_scale", ".weight_scal
 class SafetensorsCheckpoint(Checkpoint):
     """Reads safetensors files. A rank reads only its own slices. Every tensor must be read or skipped."""
 
-    def __init__(self, config: ModelConfig, show_progress: bool) -> None:
+    def __init__(self, config: ModelConfig, progress: tqdm) -> None:
         super().__init__(find_format(config))
         self.folder = config.folder
         self.places: dict[str, tuple[Path, str]] = {}  # each tensor's file, and its name in that file
@@ -40,9 +40,8 @@ class SafetensorsCheckpoint(Checkpoint):
 
         self.unread = {name for name in self.places if not name.endswith(self.format.unused_suffixes)}
         self.skipped: set[str] = set()
-        self.progress = tqdm(
-            desc="Loading weights", total=len(self.unread), unit="tensor", disable=not show_progress
-        )
+        self.progress = progress
+        progress.reset(total=len(self.unread))
 
     def read(self, name: str, shape: Sequence[int], index: Sequence[Index]) -> Tensor:
         layer = name.removesuffix(".weight")
@@ -79,7 +78,6 @@ class SafetensorsCheckpoint(Checkpoint):
 
     def finish(self) -> None:
         self.progress.update(len(self.unread))
-        self.progress.close()
         for name in sorted(self.unread):
             if not self._is_skipped(name):
                 path, key = self.places[name]

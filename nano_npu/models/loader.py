@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from tqdm.auto import tqdm
 
 from nano_npu.attention import CachedLayer
 from nano_npu.checkpoint import Checkpoint, Weights
@@ -61,23 +62,24 @@ def load(
     """Load this rank's shard of the model. For a dry run, `stand_in` opens a checkpoint without its files."""
     speculative = config.speculative_config
     shapes_only = device.where.type == "meta"
-    show_progress = parallel.world.rank == 0 and not shapes_only
+    show_progress = parallel.world.rank == 0 and not shapes_only and config.load_format != "dummy"
 
     @contextmanager
     def open_weights(source: ModelConfig, quantization: str | None, adapter: str | None) -> Iterator[Weights]:
         checkpoint: Checkpoint
-        if config.load_format == "dummy":
-            checkpoint = DummyCheckpoint(device)
-        elif stand_in:
-            checkpoint = stand_in(source)
-        elif adapter:
-            checkpoint = AdaptedCheckpoint(source, show_progress, Path(adapter), device.converted_dtype)
-        else:
-            checkpoint = SafetensorsCheckpoint(source, show_progress)
-        checkpoint.shapes_only = shapes_only
-        check_quantization(quantization, checkpoint.format)
-        yield Weights(checkpoint, device, parallel, quantization)
-        checkpoint.finish()
+        with tqdm(desc="Loading weights", unit="tensor", disable=not show_progress) as progress:
+            if config.load_format == "dummy":
+                checkpoint = DummyCheckpoint(device)
+            elif stand_in:
+                checkpoint = stand_in(source)
+            elif adapter:
+                checkpoint = AdaptedCheckpoint(source, progress, Path(adapter), device.converted_dtype)
+            else:
+                checkpoint = SafetensorsCheckpoint(source, progress)
+            checkpoint.shapes_only = shapes_only
+            check_quantization(quantization, checkpoint.format)
+            yield Weights(checkpoint, device, parallel, quantization)
+            checkpoint.finish()
 
     family = find_family(model_config)
     family.check_context(model_config, config.max_model_len or model_config.context_len)

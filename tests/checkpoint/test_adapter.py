@@ -177,6 +177,15 @@ def test_no_tensor_is_ignored(saved, tmp_path, rename, message):
         engine(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["r", "lora_alpha"])
+def test_a_number_saved_as_text_is_named_on_a_line_of_its_own(saved, tmp_path, capsys, name):
+    edit_settings(tiny.copy(saved[0], tmp_path), **{name: "4"})
+    with pytest.raises(ValueError, match=f"{name} in adapter_config.json must be a number"):
+        engine(tmp_path)
+    printed = capsys.readouterr().err
+    assert "Loading weights" in printed and printed.endswith("\n")
+
+
 def test_a_quantised_base_is_refused(saved, tmp_path):
     base, _ = formats.converted(tiny.build("llama"), tmp_path, *formats.gptq())
     with pytest.raises(ValueError, match=r"quantised base weights \(gptq\)"):

@@ -4,6 +4,7 @@ from itertools import product
 
 import pytest
 import torch
+from tqdm import tqdm
 
 from nano_npu.checkpoint import Shard, Weights, read_float, read_matrix
 from nano_npu.checkpoint.files import SafetensorsCheckpoint
@@ -63,7 +64,7 @@ VARIANTS = {
 
 
 def open_weights(folder, dtype="float32", quantization=None):
-    checkpoint = SafetensorsCheckpoint(ModelConfig(folder), show_progress=False)
+    checkpoint = SafetensorsCheckpoint(ModelConfig(folder), tqdm(disable=True))
     return Weights(checkpoint, Device(DeviceOptions(dtype), torch.device("cpu")), Parallel(), quantization)
 
 

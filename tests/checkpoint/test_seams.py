@@ -3,6 +3,7 @@
 import pytest
 import torch
 from safetensors.torch import save_file
+from tqdm import tqdm
 
 from nano_npu import quant
 from nano_npu.checkpoint import ExpertNames, Shard, Weights, matrices, read_matrix
@@ -95,7 +96,10 @@ def test_a_family_gives_the_names_and_width_of_its_experts(device, tmp_path):
 
     def outputs(folder, **options):
         config = ModelConfig(folder)
-        mlp = Weights(SafetensorsCheckpoint(config, False), device, Parallel()) / "model.layers.0.mlp"
+        mlp = (
+            Weights(SafetensorsCheckpoint(config, tqdm(disable=True)), device, Parallel())
+            / "model.layers.0.mlp"
+        )
         moe = MoE(mlp / "experts", config, softmax_router(mlp / "gate", config, True), **options)
         (experts,) = moe.experts.runs
         return experts.down(experts.activate(x, layout), layout.counts)
@@ -112,7 +116,7 @@ def test_a_tensor_of_any_kind_is_read_as_a_copy(tmp_path):
     }
     save_file(stored, tmp_path / "model.safetensors")
     tiny.write_json(tmp_path / "config.json", tiny.read_config(tiny.build("llama")))
-    checkpoint = SafetensorsCheckpoint(ModelConfig(tmp_path), False)
+    checkpoint = SafetensorsCheckpoint(ModelConfig(tmp_path), tqdm(disable=True))
     for name, expected in stored.items():
         checkpoint.read(name, expected.shape, ()).zero_()
         actual = checkpoint.read(name, expected.shape, ())
