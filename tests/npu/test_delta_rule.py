@@ -40,7 +40,6 @@ def slow(*values):
         slow("9.1.0", {"mamba_ssm_dtype": "bfloat16", "dtype": "float16"}, 7, torch.bfloat16, set()),
         slow("9.1.0", {}, 9, torch.float32, set()),
     ],
-    ids=str,
 )
 def test_drafts_snapshots_and_replays(cann, options, num_drafts, state_dtype, defined, values, monkeypatch):
     pose_as(monkeypatch, cann)
