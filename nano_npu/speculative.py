@@ -177,21 +177,21 @@ class Drafter:
         self.drafts: list[int] = []  # the latest that have reached the host
 
     def follow(self, batch: Batch, states: Tensor) -> None:
-        """Remember the model's batch, and the states [T, H] that its step produced for the head."""
-        self.batch = batch
+        """Remember what the head needs of the model's batch, and the states [T, H] that its step produced."""
+        self.key = batch.step  # not the batch itself, which would keep its image features on the device
+        self.on_host = batch.on_host
         self.states = states
 
     def run(self, plan: Plan, wait_for_result: Callable[[], Result]) -> Result:
         """Wait for the step's result, start the head, and return the result."""
-        planner = HeadPlanner(plan, self.batch.on_host, self.drafts)
+        planner = HeadPlanner(plan, self.on_host, self.drafts)
         result = wait_for_result()
         passes = planner.passes(result.token_ids, self.later_lens, self.max_model_len)
 
-        key = self.batch.step
-        if key in self.graphs:
-            outputs = self.graphs[key].replay(*self._upload(passes, FULL, key.shape))
+        if self.key in self.graphs:
+            outputs = self.graphs[self.key].replay(*self._upload(passes, FULL, self.key.shape))
         else:
-            outputs = self._forward(self.states, *self._upload(passes, EAGER, key.shape))
+            outputs = self._forward(self.states, *self._upload(passes, EAGER, self.key.shape))
         # Like samples, the drafts stay on the device for the next step, and the host gets a copy.
         drafts = outputs["drafts"][: len(plan.query_lens)].flatten()
         self.inputs.keep_samples(drafts)
