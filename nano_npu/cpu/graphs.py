@@ -15,6 +15,7 @@ import torch
 from nano_npu.cpu.build import has_kernels
 from nano_npu.cpu.kernels.launch import NoKernel, converted, copy_rows, dense, empty, launch, require, rows_of
 from nano_npu.cpu.recording import (
+    Event,
     GraphPool,
     Recording,
     RecordTorch,
@@ -44,12 +45,11 @@ class NPUGraph:
         recording = self._recording
         if not recording or stream.capturing:
             raise RuntimeError("replay() needs a finished capture, and cannot run during a capture.")
-        recording.pool.refuse_if_waiting("Another replay")
+        stream.queue.refuse_if_waiting("Another replay")
         recording.run(slice(recording.pause))
         if recording.attention_kwargs:
-            recording.pool.waiting = weakref.ref(recording)
-            recording.pool.num_started += 1
-            stream.pools.add(recording.pool)
+            stream.queue.waiting = weakref.ref(recording)
+            stream.queue.num_started += 1
 
     def update(self, cpu_update_input: list[dict[str, Any]]) -> None:
         """Give the attention calls their lengths, which lets the waiting replay finish."""
@@ -59,11 +59,13 @@ class NPUGraph:
         calls = recording.attention_kwargs
         if not calls:
             return
-        pool = recording.pool
-        if pool.waiting != weakref.ref(recording):
+        if stream.queue.waiting != weakref.ref(recording):
             raise RuntimeError("No replay waits for this update(): call replay() first, once for each.")
-        pool.waiting = None
-        if pool.num_fenced < pool.num_started - 1:
+        stream.queue.waiting = None
+        previous = recording.pool.last_update
+        recording.pool.last_update = Event()
+        recording.pool.last_update.record()
+        if not previous.is_fenced:
             raise RuntimeError(
                 "This update() would race with the previous replay on a card. "
                 "Fence it: record an Event after each replay, and synchronize it before the next."

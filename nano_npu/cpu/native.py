@@ -13,8 +13,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-WORD_BYTES = 8
-
 
 class Rows(NamedTuple):
     """[tokens, heads, width], perhaps a slice of a wider tensor. Strides count elements.
@@ -32,13 +30,6 @@ class Rows(NamedTuple):
     @property
     def token_elements(self) -> int:
         return self.heads * self.width
-
-
-class Kernel(NamedTuple):
-    """A function in C, and the length of the struct that it takes."""
-
-    address: int
-    num_words: int
 
 
 class Library:
@@ -61,15 +52,13 @@ class Library:
         self.decode_parts = self._constant("decode_parts")  # the most parts for one request's keys
         self.partial_scalars = self._constant("partial_scalars")  # in a part's result, before its sum
         self.integer_row_size = functools.cache(dll.integer_row_size)  # (k, number of groups) -> bytes
-        self.kernel = functools.cache(self._find_kernel)
+        self.address_of = functools.cache(self._find_kernel)
 
     def _constant(self, name: str) -> int:
         return ctypes.c_int64.in_dll(self.dll, name).value
 
-    def _find_kernel(self, name: str) -> Kernel:
-        address = ctypes.cast(getattr(self.dll, name), ctypes.c_void_p).value
-        assert address is not None
-        return Kernel(address, num_words=self._constant(f"{name}_size") // WORD_BYTES)
+    def _find_kernel(self, name: str) -> Any:
+        return ctypes.cast(getattr(self.dll, name), ctypes.c_void_p).value
 
 
 _library: Library | None = None
@@ -87,7 +76,9 @@ def loaded() -> Library:
     return _library
 
 
-def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) -> bytes:
+def encode(
+    name: str, items: int, items_per_job: int, fields: dict[str, Any], prefetch: Tensor | None = None
+) -> bytes:
     """Encode one `Call` of csrc/run.c. `fields` are those of the kernel's struct, in order."""
     words: list[int] = []
     for value in fields.values():
@@ -105,9 +96,10 @@ def encode(name: str, items: int, items_per_job: int, fields: dict[str, Any]) ->
             words.append(address)
         else:
             words.append(Tensor.data_ptr(value))
-    kernel = loaded().kernel(name)
-    assert len(words) == kernel.num_words, f"{name} takes {kernel.num_words} words, not {len(words)}."
-    return array("q", [kernel.address, items, items_per_job, len(words), *words]).tobytes()
+    weight = (0, 0) if prefetch is None else (prefetch.data_ptr(), prefetch.nbytes)
+    return array(
+        "q", [loaded().address_of(name), items, items_per_job, len(words), *weight, *words]
+    ).tobytes()
 
 
 def run(calls: bytes) -> None:

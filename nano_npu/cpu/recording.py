@@ -202,14 +202,12 @@ def _collective(func: Any, *args: Any, **kwargs: Any) -> Any:
 # when a card would hang or race.
 
 
-class GraphPool(Allocator):
-    """The memory that some graphs share, and the progress of their replays."""
+class Queue:
+    """Counts one thread's replays that need an update()."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.num_started = 0  # replays that need an update()
-        self.num_fenced = 0  # those of them that the host has waited for
-        self.waiting: weakref.ref[Recording] | None = None  # the replay that needs its update() now
+    num_started = 0
+    num_fenced = 0  # those of them that the host has waited for
+    waiting: "weakref.ref[Recording] | None" = None  # the replay that needs its update() now
 
     def refuse_if_waiting(self, action: str) -> None:
         if self.waiting and self.waiting():
@@ -223,7 +221,7 @@ class Stream(threading.local):
     def __init__(self) -> None:
         self.capturing: Recording | None = None
         self.warming_up = False
-        self.pools: weakref.WeakSet[GraphPool] = weakref.WeakSet()  # those with replays that need updates
+        self.queue = Queue()
 
 
 stream = Stream()
@@ -242,19 +240,28 @@ def warm_up() -> Iterator[None]:
 class Event:
     """An event: it remembers which replays a card would wait for, and `synchronize` counts them as fenced."""
 
-    def __init__(self) -> None:
-        self._num_started: weakref.WeakKeyDictionary[GraphPool, int] = weakref.WeakKeyDictionary()
+    queue = Queue()
+    position = 0
 
     def record(self) -> None:
-        for pool in stream.pools:
-            self._num_started[pool] = pool.num_started
+        self.queue = stream.queue
+        self.position = self.queue.num_started
 
     def synchronize(self) -> None:
         if stream.capturing:
             raise RuntimeError("A graph cannot capture a synchronize().")
-        for pool in stream.pools:
-            pool.refuse_if_waiting("A synchronize()")
-            pool.num_fenced = max(pool.num_fenced, self._num_started.get(pool, 0))
+        stream.queue.refuse_if_waiting("A synchronize()")
+        self.queue.num_fenced = max(self.queue.num_fenced, self.position)
+
+    @property
+    def is_fenced(self) -> bool:
+        return self.position <= self.queue.num_fenced
+
+
+class GraphPool(Allocator):
+    """The memory that some graphs share."""
+
+    last_update = Event()
 
 
 def synchronize() -> None:

@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves
 from nano_npu import cpu, operators
 from nano_npu.cpu import build as builder
 from nano_npu.cpu import extras, kernels, native
-from nano_npu.cpu.kernels.launch import converted, widened
-from nano_npu.cpu.native import encode
+from nano_npu.cpu.kernels.launch import converted, launch_once, widened
 from nano_npu.cpu.packing import PackedScales
 from nano_npu.operators.limits import HALF
 from tests.support import kernel_builds
@@ -28,7 +27,7 @@ def struct_fields():
     source = "".join(path.read_text() for path in builder.SOURCE.parent.glob("*.[ch]"))
     source = re.sub(r"//.*|\[\d*\]", "", source)
     structs = {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", source)}
-    exported = re.findall(r"^KERNEL\((\w+), (\w+)\);", source, re.MULTILINE)
+    exported = re.findall(r"^Error (\w+)\(const (\w+) \*a, i64 \w+\)", source, re.MULTILINE)
     return {kernel: re.findall(r"(\w+)\)?[,;]", structs[struct]) for kernel, struct in exported}
 
 
@@ -50,9 +49,9 @@ def build(request, tmp_path_factory):
     ):
         unchecked_encode = native.encode
 
-        def checked_encode(kernel, items, items_per_job, fields):
-            assert list(fields) == names[kernel]
-            return unchecked_encode(kernel, items, items_per_job, fields)
+        def checked_encode(kernel, items, items_per_job, fields, prefetch):
+            assert list(fields) == names[kernel], names[kernel]
+            return unchecked_encode(kernel, items, items_per_job, fields, prefetch)
 
         patch.setattr(native, "encode", checked_encode)
         torch.set_num_threads(3)
@@ -531,9 +530,8 @@ def test_a_packed_weight_serves_calls_that_have_no_kernel():
 
 
 @pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}])
-def test_a_call_that_does_not_fit_its_struct_never_reaches_c(extra):
-    assert builder.has_kernels()
+def test_these_tests_catch_a_call_that_does_not_fit_its_struct(build, extra):
     y = torch.ones(1, 4)
-    with pytest.raises(AssertionError, match="fill takes 3 words"):
-        native.run(encode("fill", 1, 1, {"y": y, "row_size": y.nbytes, **extra}))
+    with pytest.raises(AssertionError, match="row_size"):
+        launch_once("fill", y=y, row_size=y.nbytes, **extra)
     assert y.all()

@@ -90,10 +90,10 @@ class RemoteKernels:
         self.process = process
         self.encode_here = native.encode
 
-    def encode(self, kernel, items, items_per_job, fields):
+    def encode(self, kernel, items, items_per_job, fields, prefetch):
         self.kernel = kernel
         self.regions = sorted({region for value in fields.values() if (region := _region(value))})
-        return self.encode_here(kernel, items, items_per_job, fields)
+        return self.encode_here(kernel, items, items_per_job, fields, prefetch)
 
     def run(self, call, size, threads):
         words = array("q", call)

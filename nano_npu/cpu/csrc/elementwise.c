@@ -67,42 +67,20 @@ Error rms_norm(const RmsNorm *a, i64 token) {
 }
 
 typedef struct {
-    Rows x, cos, sin;
+    Rows x, cos, sin;      // the two values of a pair have a cosine and a sine each, or share them
+    const i64 *positions;  // each token's row of cos and sin; if NULL, that row is the token's number
+    i64 table_rows, pairs;
     float *y;  // may be x itself, if that is dense
 } Rotary;
 
-Error rotary(const Rotary *a, i64 token) {
-    i64 n = a->x.width / 2;
-    const float *cos = row_of(&a->cos, token, 0);
-    const float *sin = row_of(&a->sin, token, 0);
-    for (i64 head = 0; head < a->x.heads; head++) {
-        const float *x = row_of(&a->x, token, head);
-        float *y = a->y + (token * a->x.heads + head) * 2 * n;
-        for (i64 i = 0; i < n; i += LANES) {
-            Floats first = load(x, i, n);
-            Floats second = load(x + n, i, n);
-            store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
-            store(y + n, i, n, second * load(cos + n, i, n) + first * load(sin + n, i, n));
-        }
-    }
-    return NULL;
-}
-
-typedef struct {
-    Rows x;
-    const i64 *positions;
-    const float *table;  // for each position, `pairs` cosines and then as many sines
-    i64 table_rows, pairs;
-    float *y;
-} PartialRotary;
-
 // Rotates the first 2 * pairs values of each head, and copies the rest.
-Error partial_rotary(const PartialRotary *a, i64 token) {
+Error rotary(const Rotary *a, i64 token) {
     i64 n = a->pairs;
-    i64 position = a->positions[token];
+    i64 to_second = a->cos.width - n;  // n, or 0 if they are shared
+    i64 position = a->positions ? a->positions[token] : token;
     if (position < 0 || position >= a->table_rows) return "npu_mrope: a position is out of range.";
-    const float *cos = a->table + position * 2 * n;
-    const float *sin = cos + n;
+    const float *cos = row_of(&a->cos, position, 0);
+    const float *sin = row_of(&a->sin, position, 0);
     for (i64 head = 0; head < a->x.heads; head++) {
         const float *x = row_of(&a->x, token, head);
         float *y = a->y + (token * a->x.heads + head) * a->x.width;
@@ -110,9 +88,9 @@ Error partial_rotary(const PartialRotary *a, i64 token) {
             Floats first = load(x, i, n);
             Floats second = load(x + n, i, n);
             store(y, i, n, first * load(cos, i, n) - second * load(sin, i, n));
-            store(y + n, i, n, second * load(cos, i, n) + first * load(sin, i, n));
+            store(y + n, i, n, second * load(cos + to_second, i, n) + first * load(sin + to_second, i, n));
         }
-        memcpy(y + 2 * n, x + 2 * n, (a->x.width - 2 * n) * sizeof(float));
+        memmove(y + 2 * n, x + 2 * n, (a->x.width - 2 * n) * sizeof(float));
     }
     return NULL;
 }

@@ -6,20 +6,8 @@
 
 static const float ROUNDER = 0x1.8p23f;  // adding this leaves the nearest integer in the low bits
 
-// e^x, as 2^n e^r with a small r. Zero below -80, so that no slow subnormal number follows.
-INLINE Floats exponential(Floats x) {
-    x = smaller(splat(88), x);
-    Floats rounded = x * (float)M_LOG2E + ROUNDER;
-    Floats n = rounded - ROUNDER;
-    Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2, in two parts
-    Floats series = splat(1.f / 720);
-    const float terms[] = {1.f / 120, 1.f / 24, 1.f / 6, 1.f / 2, 1, 1};
-    UNROLL for (int i = 0; i < 6; i++) series = multiply_add(series, r, splat(terms[i]));
-    Floats power = (Floats)(((Bits)rounded + 127) << 23);
-    return (Floats)((Ints)(series * power) & ~(x < -80));
-}
-
-// 2^x for x <= 0, in fewer steps. The terms are fitted, to an error of 2e-7 of the result. Zero below e^-80 too.
+// 2^x for x <= 127, as 2^n 2^r with a small r. The terms are fitted, to an error of 2e-7 of the result.
+// The result is zero for x below -115, so that no slow subnormal number follows.
 INLINE Floats power_of_two(Floats x) {
     Floats rounded = x + (ROUNDER + 127);  // its low bits are then the exponent of the nearest power
     Floats r = x - (rounded - (ROUNDER + 127));
@@ -29,6 +17,8 @@ INLINE Floats power_of_two(Floats x) {
     Floats power = (Floats)((Bits)rounded << 23);
     return (Floats)((Ints)(series * power) & ~(x < -115));
 }
+
+INLINE Floats exponential(Floats x) { return power_of_two(smaller(splat(88), x) * (float)M_LOG2E); }
 
 // ln x for x > 0, as n ln 2 + ln m with m near 1, and ln m = 2 atanh((m - 1) / (m + 1)).
 INLINE Floats logarithm(Floats x) {

@@ -7,7 +7,7 @@ enum Kind { FLOAT_TILE, BFLOAT16_TILE, INTEGER_TILE, GROUP_TILE };
 enum {
     TILE_PANELS = REGISTERS / 16,  // the tallest tile's sums then take three quarters of the registers
     WHOLE_TILES = 12,              // this many rows make whole tiles of every kind
-    AHEAD = 16 * CACHE_LINE,       // how far a decode prefetches
+    AHEAD = MAX(2 * LANES, 16) * CACHE_LINE,  // how far a decode prefetches; wider vectors need more
 };
 
 INLINE int tallest_tile(enum Kind kind) {

@@ -127,21 +127,13 @@ typedef struct {
     i64 *indices;
 } ArgMax;
 
-// The first NaN, or else the first of the largest. Vectors find the range that holds it.
+// The first NaN, or else the first of the largest. Vectors skip most of the values before it.
 Error argmax(const ArgMax *a, i64 row) {
-    enum { STRETCH = 32 * LANES };
     const float *x = a->x + row * a->stride;
-    i64 n = a->width;
+    const float peak = peak_of(x, a->width);
     i64 best = 0;
-    for (i64 start = 0; start < n && !isnan(x[best]); start += STRETCH) {
-        if (start + STRETCH <= n) {
-            Ints lower = ~(Ints){0};
-            for (i64 i = start; i < start + STRETCH; i += LANES) lower &= AT(x + i) <= x[best];
-            if (!any(~lower)) continue;
-        }
-        for (i64 i = start; i < MIN(start + STRETCH, n) && !isnan(x[best]); i++)
-            if (!(x[i] <= x[best])) best = i;
-    }
+    while (best + LANES < a->width && !any((AT(x + best) == peak) | (AT(x + best) != AT(x + best)))) best += LANES;
+    while (x[best] != peak && !isnan(x[best])) best++;
     a->values[row] = x[best];
     a->indices[row] = best;
     return NULL;

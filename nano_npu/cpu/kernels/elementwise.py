@@ -83,9 +83,25 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor, y: Tensor) -> Tensor:
     shape = x.shape
     require(len(shape) > 2, shape[-1] % 2 == 0)
     require(cos.shape == sin.shape == (*shape[:-2], 1, shape[-1]))  # all heads rotate by the same angles
+    return _launch_rotary(x, cos, sin, None, shape[-1] // 2, y)
+
+
+def _launch_rotary(
+    x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, pairs: int, y: Tensor
+) -> Tensor:
     rows = float_rows(x)
+    cosines = float_rows(cos)
     launch(
-        "rotary", rows.num_tokens, rows.token_elements, x=rows, cos=float_rows(cos), sin=float_rows(sin), y=y
+        "rotary",
+        rows.num_tokens,
+        rows.token_elements,
+        x=rows,
+        cos=cosines,
+        sin=float_rows(sin),
+        positions=dense(positions, (rows.num_tokens,), int64),
+        table_rows=cosines.num_tokens,
+        pairs=pairs,
+        y=y,
     )
     return y
 
@@ -112,23 +128,12 @@ def npu_mrope(
     mrope_section: list[int],
 ) -> Any:
     table = matrix(cos_sin_cache)
-    table_rows, size = table.shape
+    size = table.shape[1]
     require(not any(mrope_section), size % 2 == 0, size <= head_size)
+    cos, sin = table.chunk(2, dim=1)
 
     def rotate(x: Tensor) -> Tensor:
-        rows = float_rows(x.unflatten(1, (-1, head_size)))
-        y = empty(x.shape)
-        launch(
-            "partial_rotary",
-            rows.num_tokens,
-            rows.token_elements,
-            x=rows,
-            positions=dense(positions, (rows.num_tokens,), int64),
-            table=table,
-            table_rows=table_rows,
-            pairs=size // 2,
-            y=y,
-        )
+        y = _launch_rotary(x.unflatten(1, (-1, head_size)), cos, sin, positions, size // 2, empty(x.shape))
         return converted(y, x.dtype)
 
     return rotate(query), rotate(key)

@@ -24,14 +24,17 @@ class NoKernel(Exception):
     """No kernel covers this call. It must be raised before the call has changed any of its arguments."""
 
 
-def launch(kernel: str, items: int, item_elements: int, /, **fields: Any) -> None:
+def launch(
+    kernel: str, items: int, item_elements: int, /, prefetch: Tensor | None = None, **fields: Any
+) -> None:
     """Run a kernel on each of `items`, or record the call in the graph that is being captured.
 
     `item_elements` is the cost of one item. It decides how many items make one job for a thread.
+    `prefetch` is a weight that idle threads may start to read during the calls before this one.
     `fields` are those of the kernel's struct, in order. C's doubles must be given as floats.
     """
     items_per_job = JOB_ELEMENTS // item_elements or 1
-    call = native.encode(kernel, items, items_per_job, fields)
+    call = native.encode(kernel, items, items_per_job, fields, prefetch)
     if stream.capturing:
         stream.capturing.record_native(call, fields.values())
     elif not stream.warming_up:

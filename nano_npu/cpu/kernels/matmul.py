@@ -34,6 +34,7 @@ MAX_INTEGER_K = 2**17 - 1  # products of int8 that an int32 can sum
 BLOCK_BYTES = 2**18  # of x, which stay in a core's cache while the weights are read
 MIN_BLOCK_ROWS = 48  # with fewer, the weights are read from memory too often
 MAX_BLOCK_ROWS = 192
+FEW_ROWS = 2  # up to this many, a product is limited by memory; see C's `multiply_few`
 GROUP_WORDS = 3  # in the struct Group: an expert, its first row and its number of rows
 
 
@@ -226,6 +227,7 @@ def _launch_product(
         kernel,
         num_groups * ceil(weight.n / item_columns),
         item_columns * weight.k,
+        prefetch=weight.panels if groups is None and m <= FEW_ROWS else None,
         x=x,
         weight=weight.panels,
         y=y,
