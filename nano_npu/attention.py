@@ -114,8 +114,7 @@ class Attention(CachedLayer):
         """
         keys, values = self.cache
         layout: dict[str, Any]
-        # In a mixed batch, `query_len` is 0.
-        if batch.query_len == 1 and not self.spec.window and self.spec.head_dim in BSH_HEAD_SIZES:
+        if self._is_plain_decode(batch):
             # Decode: a single query attends to all its keys, so it needs no mask. This layout also needs no
             # query lengths, which every graph update would have to copy.
             q = q.view(len(q), 1, -1)
@@ -140,8 +139,12 @@ class Attention(CachedLayer):
         )
         return out.view(-1, self.spec.num_heads, self.spec.head_dim)
 
+    def _is_plain_decode(self, batch: Batch) -> bool:
+        # In a mixed batch, `query_len` is 0.
+        return batch.query_len == 1 and not self.spec.window and self.spec.head_dim in BSH_HEAD_SIZES
+
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        if batch.is_uniform:  # the query lengths are the same in every step
+        if self._is_plain_decode(batch):
             return {"actual_seq_lengths_kv": batch.kv_lens}
         return {"actual_seq_lengths": batch.query_ends, "actual_seq_lengths_kv": batch.kv_lens}
 
@@ -271,7 +274,7 @@ class LatentAttention(CachedLayer):
         return batch.is_uniform and batch.query_len <= self.MAX_ABSORBED
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        return {"actual_seq_kvlen": batch.kv_lens}
+        return {"actual_seq_qlen": batch.query_ends, "actual_seq_kvlen": batch.kv_lens}
 
     def _attend(self, batch: Batch, q: Tensor, q_rope: Tensor) -> Tensor:
         # Running requests come first in a batch, so the requests with short queries are at its start.

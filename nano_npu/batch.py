@@ -46,7 +46,7 @@ class Batch:
     """A step's inputs, as the model sees them."""
 
     on_device: Indices
-    on_host: Indices  # the same values as numpy arrays, valid until the next upload
+    on_host: Any  # the same `Indices` as numpy arrays, valid until the next step's upload
     query_len: int  # of each request in a uniform batch; 0 in a mixed one
     step: GraphKey  # the same in all attention groups; an eager batch may be smaller than its shape
     images: Sequence[tuple[int, Tensor]] = ()  # each image's first row, and its features [depth, rows, H]
@@ -84,6 +84,8 @@ class Batch:
 class InputBuffer:
     """The one buffer that all steps are uploaded to. It holds the last step's samples, then a batch.
 
+    A draft head's passes come after the batch.
+
     address   0   1   2       16  17        32  33
     value    41  99   7  ...  25  ~2   ...  16   2  ...     so the model gets the tokens 25 and 7
              samples          token_ids     token_sources
@@ -96,16 +98,17 @@ class InputBuffer:
         self.block_size = config.block_size
         self.rope_axes = rope_axes
         self.is_recurrent = is_recurrent
-        # The padding rows form a request too, which may be as long as the step or as a block of drafts.
-        longest = max(capacity.max_model_len, capacity.max_num_tokens, 1 + config.num_drafts)
-        self.full_width = -(-longest // self.block_size)
+        # The padding rows form a request too, which may be as long as a block of drafts or as the step.
+        self.least_width = config.num_drafts // self.block_size + 1
+        longest = max(capacity.max_model_len, capacity.max_num_tokens)
+        self.full_width = max(-(-longest // self.block_size), self.least_width)
 
         max_samples = capacity.max_num_seqs * (1 + config.num_drafts)
-        self.batches_start = _aligned(max_samples)
+        self.batch_start = _aligned(max_samples)
         max_rows = max(capacity.max_num_tokens, max_samples)
         largest = _layout(max_rows, capacity.max_num_seqs + 1, self.full_width, rope_axes)
-        max_batches = 1 + config.num_drafts  # a draft head's passes are uploaded together
-        self.buffer = device.zeros([self.batches_start + max_batches * largest.size], torch.int32)
+        self.passes_start = self.batch_start + largest.size
+        self.buffer = device.zeros([self.passes_start + (1 + config.num_drafts) * largest.size], torch.int32)
         self.host_buffer = np.zeros(len(self.buffer), np.int32)  # where the batches are put together
         # Steps reuse the same slices. Cache them, because making one costs the host more than a kernel
         # launch.
@@ -121,37 +124,47 @@ class InputBuffer:
         """Gather the batch's token ids: both those that the host sent and those that stayed on the device."""
         return self.buffer.index_select(0, batch.on_device.token_sources)
 
-    def upload(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
-        """Pad each plan to its graph's shape, and start one copy of them all to the device."""
-        batches = []
-        address = self.batches_start
-        for plan, key in zip(plans, keys, strict=True):
-            local_key = _local_key(plan, key)
-            layout = self._layout_for(plan, local_key)
-            # With zeros, padding is token 0, and writes to the scratch block and the scratch slot.
-            self.host_buffer[address : address + layout.size] = 0
-            on_host = self.host_views(address, layout)
-            self._fill(on_host, plan, local_key.shape, address)
-            batches.append(Batch(self.device_views(address, layout), on_host, key.shape.query_len, key))
-            address += layout.size
+    def upload(self, plan: Plan, key: GraphKey) -> Batch:
+        """Pad the plan to its graph's shape, and start one copy of it to the device."""
+        width = self.full_width  # a full graph has fixed every address
+        if key.mode != FULL:
+            num_padding = key.shape.num_tokens - len(plan.token_ids) if key.is_graph else 0
+            width = max(plan.block_table.shape[1], -(-num_padding // self.block_size), self.least_width)
+        batch, end = self._make_batch(plan, key, self.batch_start, width)
+        self.host_table = batch.on_host.block_table
+        self.host_table[: len(plan.query_lens), : plan.block_table.shape[1]] = plan.block_table
+        self.device_table = batch.on_device.block_table
+        self._send(self.batch_start, end)
+        return batch
 
-        filled = self.host_buffer[self.batches_start : address]
-        self.device.upload_into(self.span(self.batches_start, len(filled)), filled)
+    def upload_passes(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
+        """Like `upload`, for all of a draft head's passes. They attend with the last batch's block table.
+
+        The device is idle until this copy arrives, and that table would be most of its bytes.
+        """
+        batches = []
+        end = self.passes_start
+        for plan, key in zip(plans, keys, strict=True):
+            batch, end = self._make_batch(plan, key, end, table_width=0)
+            batch.on_host = batch.on_host._replace(block_table=self.host_table)
+            batch.on_device = batch.on_device._replace(block_table=self.device_table[: len(batch.kv_lens)])
+            batches.append(batch)
+        self._send(self.passes_start, end)
         return batches
 
-    def _layout_for(self, plan: Plan, key: GraphKey) -> "_Layout":
-        shape = key.shape
-        if key.mode == FULL:  # the graph has fixed every address
-            return _layout(shape.num_tokens, shape.num_requests, self.full_width, self.rope_axes)
+    def _send(self, start: int, end: int) -> None:
+        self.device.upload_into(self.span(start, end - start), self.host_buffer[start:end])
 
-        num_padding = shape.num_tokens - len(plan.token_ids)
-        num_requests = len(plan.query_lens)
-        if shape.is_uniform:
-            num_requests = shape.num_requests
-        elif num_padding:
-            num_requests += 1
-        width = max(plan.block_table.shape[1], -(-max(num_padding, shape.query_len) // self.block_size))
-        return _layout(shape.num_tokens, num_requests, width, self.rope_axes)
+    def _make_batch(self, plan: Plan, key: GraphKey, start: int, table_width: int) -> tuple[Batch, int]:
+        """Write a batch into the host's buffer, apart from its block table. Also return where it ends."""
+        shape = _local_shape(plan, key)
+        layout = _layout(shape.num_tokens, shape.num_requests, table_width, self.rope_axes)
+        end = start + layout.size
+        # With zeros, padding is token 0, and writes to the scratch block and the scratch slot.
+        self.host_buffer[start:end] = 0
+        host = self.host_views(start, layout)
+        self._fill(host, plan, shape, start)
+        return Batch(self.device_views(start, layout), host, shape.query_len, key), end
 
     def _fill(self, host: Any, plan: Plan, shape: BatchShape, address: int) -> None:
         """Fill `host`, the zeroed `Indices` (as arrays) of a batch that will be at `address`."""
@@ -165,14 +178,15 @@ class InputBuffer:
         rows = _index_rows(tuple(query_lens))
         host.query_lens[:] = rows.query_lens
         host.query_ends[:] = rows.query_ends
-        host.block_table[:num_requests, : plan.block_table.shape[1]] = plan.block_table
 
         # A request's rows follow the tokens that it has in the cache.
         host.kv_lens[:num_requests] = plan.context_lens
         positions = host.kv_lens[rows.request] + rows.in_request
         host.kv_lens[:] += host.query_lens
         block_indices, offsets = np.divmod(positions, self.block_size)
-        host.slot_mapping[:, 0] = host.block_table[rows.request, block_indices] * self.block_size + offsets
+        blocks = plan.block_table[rows.request[:num_tokens], block_indices[:num_tokens]]
+        host.slot_mapping[:, 0] = offsets
+        host.slot_mapping[:num_tokens, 0] += blocks * self.block_size
         host.wide_slots[:, :1] = host.slot_mapping
         host.positions[:] = positions[:, None]
         if plan.rope_offsets is not None:
@@ -219,17 +233,22 @@ def _fill_states(host: Any, plan: Plan, request_of_row: np.ndarray) -> None:
     host.state_starts[requests] -= num_rows_after
 
 
-def _local_key(plan: Plan, key: GraphKey) -> GraphKey:
+def _local_shape(plan: Plan, key: GraphKey) -> BatchShape:
     """Return the shape that this attention group runs. Only a graph needs padding.
 
     An idle group runs one padding request, because the other groups need its experts.
     """
-    if key.is_graph:
-        return key
-    num_requests = max(len(plan.query_lens), 1)
-    if key.shape.is_uniform:
-        return key._replace(shape=BatchShape.uniform(num_requests, key.shape.query_len))
-    return key._replace(shape=BatchShape.mixed(max(len(plan.token_ids), 1), num_requests))
+    shape = key.shape
+    num_tokens = len(plan.token_ids)
+    num_requests = len(plan.query_lens)
+    if key.mode == FULL or (key.is_graph and shape.is_uniform):
+        return shape
+    if shape.is_uniform:
+        return BatchShape.uniform(max(num_requests, 1), shape.query_len)
+    padded = shape.num_tokens if key.is_graph else max(num_tokens, 1)
+    if padded > num_tokens:  # the padding rows form one more request
+        num_requests += 1
+    return BatchShape.mixed(padded, num_requests)
 
 
 # The positions of the fields of `Indices` in a buffer

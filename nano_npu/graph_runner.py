@@ -121,7 +121,7 @@ class GraphRunner:
         largest_first = sorted(keys, key=lambda key: -key.shape.num_tokens)
         is_shown = show_progress and self.loaded.parallel.world.rank == 0
         for key in tqdm(largest_first, "Capturing graphs", unit="graph", disable=not is_shown):
-            (batch,) = self.inputs.upload([Plan.empty()], [key])
+            batch = self.inputs.upload(Plan.empty(), key)
             if key.mode == FULL:
                 captured[key] = FullGraph(pool, self.forward, [batch], self.loaded.layers)
             else:
@@ -156,7 +156,7 @@ class GraphRunner:
             plan = Plan(token_ids, [start], [count], block_table)
             plan.state_reads = [ZERO_STATE]
             plan.state_writes = [ZERO_STATE + 1] * count  # not the scratch slot, which padding changes
-            (batch,) = self.inputs.upload([plan], [key])
+            batch = self.inputs.upload(plan, key)
             hidden = self.run(key, batch)["hidden"][:count]
             # NaN from a broken model fails its requests later, not this check.
             return hidden.float().nan_to_num()
@@ -229,6 +229,8 @@ class FullGraph:
             for batch in batches[self.first_attending :]
             for layer in self.layers_to_update
         ]
+        if len(self.layers_to_update) > 1:  # for a single layer, preparing would only delay the replay
+            lengths = self.pool.device.prepare_update(lengths)
         # An update changes the graph in place, so the previous replay must have finished.
         self.pool.device.wait(self.pool.fence)
         # The replay waits before each attention call until that call has been updated. So start the replay

@@ -116,7 +116,7 @@ class Runner:
             for layer in self.cached_layers:
                 for cache in layer.cache[: len(layer.token_shapes)]:
                     cache[block].zero_()
-        (batch,) = self.inputs.upload([plan], [key])
+        batch = self.inputs.upload(plan, key)
         if self.encoder and plan.images:
             batch.images = self.encoder(plan.images)
         return batch, self.graphs.run(key, batch)

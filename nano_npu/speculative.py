@@ -208,6 +208,7 @@ class Drafter:
         first_attending = 0 if head.first_pass_attends else 1
         for key, graph in reversed(model_graphs.graphs.items()):  # largest first
             if isinstance(graph, FullGraph) and key.shape.is_uniform:
+                self.inputs.upload(Plan.empty(), key)  # for the address of its block table
                 batches = self._upload([Plan.empty()] * (1 + len(self.later_lens)), FULL, key.shape)
                 forward = partial(self._forward, graph.outputs["draft_states"])
                 try:
@@ -222,7 +223,7 @@ class Drafter:
         # A full graph of a mixed batch may count more requests than tokens.
         num_requests = min(shape.num_requests, shape.num_tokens)
         shapes = [shape, *(BatchShape.uniform(num_requests, length) for length in self.later_lens)]
-        return self.inputs.upload(passes, [GraphKey(mode, each) for each in shapes])
+        return self.inputs.upload_passes(passes, [GraphKey(mode, each) for each in shapes])
 
     def _forward(self, states: Tensor, first: Batch, *later: Batch) -> Outputs:
         return {"drafts": self.head.draft(states[: len(first.on_host.token_ids)], first, *later)}
@@ -236,41 +237,43 @@ class HeadPlanner:
     """
 
     def __init__(self, plan: Plan, host: Any, drafts: list[int]) -> None:
-        self.plan = plan
         num_requests = len(plan.query_lens)
         self.sampled_rows = host.logits_indices[: len(plan.logits_indices)]
         ends = host.query_ends[:num_requests]
         self.starts = ends - host.query_lens[:num_requests]
         self.position_offsets = host.kv_lens[:num_requests] - ends  # from a row to its position
-        self.is_last = np.zeros(len(plan.token_ids), bool)
-        self.is_last[ends - 1] = True
 
         # The token after each row, if all the drafts are accepted.
-        self.following = np.roll(host.token_ids[: len(plan.token_ids)], -1)
-        is_pending = self.following < 0
-        self.following[is_pending] = np.array(drafts, int)[~self.following[is_pending]]
-        self.following[list(plan.next_tokens)] = list(plan.next_tokens.values())
+        following = np.roll(host.token_ids[: len(plan.token_ids)], -1)
+        is_pending = following < 0
+        following[is_pending] = np.array(drafts, int)[~following[is_pending]]
+        following[list(plan.next_tokens)] = list(plan.next_tokens.values())
+        self.first: Any = replace(plan, token_ids=following.copy())
+        following[ends - 1] = -1  # no draft follows a request's last row, so no token can match
+        self.following = following
 
     def passes(self, samples: list[int], later_lens: list[int], max_model_len: int) -> list[Plan]:
-        plan = self.plan
-        token_ids = self.following.copy()
-        token_ids[self.sampled_rows] = samples
-        # A request's last accepted row is its first whose sample is not the next draft, or else its last.
-        (candidates,) = np.nonzero((token_ids != self.following) | self.is_last)
+        first = self.first
+        first.token_ids[self.sampled_rows] = samples
+        # A request's last accepted row is its first whose sample is not the next draft.
+        (candidates,) = np.nonzero(first.token_ids != self.following)
         last_rows = candidates[candidates.searchsorted(self.starts)]
-        passes = [replace(plan, token_ids=token_ids, logits_indices=last_rows)]
+        first.logits_indices = last_rows
+        passes = [first]
 
         positions = last_rows + self.position_offsets + 1
         for length in later_lens:
-            fits = positions + length <= max_model_len  # the other requests run as padding
+            fits = positions + length <= max_model_len  # the other requests write to the scratch block
             later = Plan(
                 token_ids=np.zeros(length * len(fits), int),  # type: ignore[arg-type]  # they are on the device
                 context_lens=positions * fits,
                 query_lens=[length] * len(fits),
-                block_table=plan.block_table * fits[:, None],  # block 0 is the scratch block
+                block_table=first.block_table * fits[:, None],  # block 0 is the scratch block
             )
-            if plan.rope_offsets is not None:
-                later.rope_offsets = plan.rope_offsets[last_rows].repeat(length, axis=0)
+            if length > max_model_len:  # no request fits, and the table is too narrow for this many rows
+                later.block_table = np.zeros((len(fits), length), int)
+            if first.rope_offsets is not None:
+                later.rope_offsets = first.rope_offsets[last_rows].repeat(length, axis=0)
             passes.append(later)
             positions += length
         return passes

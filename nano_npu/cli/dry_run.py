@@ -102,7 +102,7 @@ def _print_floor(runner: Runner, memory: CacheMemory, footprint: Footprint) -> N
     num_requests = min(capacity.max_num_seqs, capacity.max_num_tokens, capacity.num_blocks)
     length = min(capacity.max_model_len, capacity.num_blocks // num_requests * config.block_size)
 
-    (batch,) = runner.inputs.upload([Plan.empty()], [GraphKey(FULL, BatchShape.uniform(num_requests, 1))])
+    batch = runner.inputs.upload(Plan.empty(), GraphKey(FULL, BatchShape.uniform(num_requests, 1)))
     footprint.num_kernels = 0
     footprint.weight_bytes.clear()
     runner.graphs.forward(batch)

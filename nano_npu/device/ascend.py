@@ -211,9 +211,26 @@ class Npu(Device):
             if was_collecting:
                 gc.enable()
 
+    def prepare_update(self, lengths: list[dict[str, list[int]]]) -> list[Any]:
+        """Convert each distinct list to C++ once, for all the layers.
+
+        torch would convert a Python list again in every call. With 256 requests, that is half of an update.
+        """
+        distinct = {id(values): values for call in lengths for values in call.values()}
+        converted = {key: _script_list(*values) for key, values in distinct.items()}
+        return [{name: converted[id(values)] for name, values in call.items()} for call in lengths]
+
     def versions(self) -> dict[str, str]:
         version_of = self.torch_npu.npu.utils.get_cann_version
         return {part: version_of(part) or "unknown" for part in ("CANN", "DRIVER")}
+
+
+@lru_cache(32)  # the query lengths seldom change, and a draft head's first pass repeats the model's lengths
+def _script_list(first: int, *others: int) -> Any:
+    """Return a list that lives in C++. Do not slice it: a slice loses its type, and operators reject it."""
+    values = torch._C.ScriptList([first])
+    values.extend(others)  # four times faster than the constructor, which infers each element's type
+    return values
 
 
 def graph_group_options(**config: int) -> Any:

@@ -350,6 +350,10 @@ class Device:
         finally:
             self.capturing = False
 
+    def prepare_update(self, lengths: list[dict[str, list[int]]]) -> list[Any]:
+        """Return each attention call's lengths in the form that `Graph.update` reads fastest."""
+        return lengths
+
     def max_piecewise_sizes(self, num_pieces: int, num_communicators: int) -> int | None:
         """Return how many sizes of piecewise graph the device can hold, or None for no limit."""
         return limits.max_piecewise_sizes(num_pieces, num_communicators) if self.limited else None

@@ -1,15 +1,20 @@
 """Published models with dummy weights, on the real torch_npu without values: what a decode step costs."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
+from nano_npu import LLM
+from nano_npu.device import Device
 from nano_npu.request import Prompt
-from tests.support import inside
+from tests.support import inside, tiny
 from tests.tools.host_cost import PARAMS, QWEN3_0_6B, decoding, dummy_llm, per_step
+from tests.tools.idle_time import METHODS, folder
 
+FEW_GRAPHS = {"graph_bs_decode": [4], "graph_bs_prefill": [], "enable_prefix_caching": False}
 QWEN3_8B = QWEN3_0_6B | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
@@ -40,6 +45,50 @@ def test_the_host_cost_of_a_decode_step(graph_mode, max_launches):
     assert 28 < counts[0]["launches"] <= max_launches
     assert 1 <= counts[0]["syncs"] <= 2 and 1 <= counts[0]["uploads"] <= 2
     assert counts[0]["replays"] == (graph_mode != "none")
+
+
+def drafting_llm(method, place):
+    head, num_drafts = METHODS[method]
+    drafts = {"method": method, "model": folder(place, method, head), "num_speculative_tokens": num_drafts}
+    return dummy_llm(QWEN3_0_6B, speculative_config=drafts, **FEW_GRAPHS)
+
+
+@pytest.mark.parametrize("attention", ["grouped", "latent"])
+def test_cann_gets_the_same_lengths_from_converted_lists(attention, tmp_path, monkeypatch):
+    """With values, a dispatch mode turns the lists back into Python's. So read them below torch."""
+    from null_device import LIST_HASH, drain
+
+    def hash_of_run(*prompt_lens):
+        drain()
+        LIST_HASH.value = 0
+        llm.generate([[1] * length for length in prompt_lens], replace(PARAMS, max_tokens=20))
+        llm.engine.step()
+        drain()
+        return LIST_HASH.value
+
+    if attention == "latent":
+        llm = LLM(tiny.build("deepseek_v3", real_heads=True), device="npu", num_blocks=12, **FEW_GRAPHS)
+    else:
+        llm = drafting_llm("dflash", tmp_path)
+    with llm:
+        device = llm.engine.device
+        first, second = device.prepare_update([{"lengths": [1, 2]}] * 2)
+        assert first["lengths"] is second["lengths"] and type(first["lengths"]) is not list
+        hash_of_run(5, 300, 17)  # the sampler's first step differs
+        converted = hash_of_run(5, 300, 17)
+        monkeypatch.setattr(type(device), "prepare_update", Device.prepare_update)
+        assert converted == hash_of_run(5, 300, 17) != hash_of_run(5, 301, 16)
+
+
+@pytest.mark.parametrize("method", ["eagle3", "dflash"])
+def test_a_draft_head_does_not_upload_the_block_table_again(method, tmp_path, monkeypatch):
+    with drafting_llm(method, tmp_path) as llm, decoding(llm.engine, 4, 9):
+        sizes = []
+        monkeypatch.setattr(llm.engine.device, "upload_into", lambda _, array: sizes.append(array.size))
+        llm.engine.step()
+    of_model, of_head, *_ = sizes
+    table_size = 4 * QWEN3_0_6B["max_position_embeddings"] // 128
+    assert of_head < table_size < of_model
 
 
 def test_qwen3_8b_fills_the_card_and_decodes_in_one_replay(monkeypatch):

@@ -13,6 +13,7 @@ class _Counter(ctypes.Structure):  # `struct counter` in device.h
 
 
 _FIRST_COUNTER = ctypes.c_void_p.in_dll(ctypes.CDLL("libnull_device.so"), "null_device_counters")
+LIST_HASH = ctypes.c_uint64.in_dll(ctypes.CDLL("libnull_device.so"), "null_device_list_hash")
 _COLLECTIVES = ("HcclAll", "HcclBroadcast", "HcclReduce", "HcclScatter", "HcclSend", "HcclRecv", "HcclBatch")
 
 

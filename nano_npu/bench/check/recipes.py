@@ -261,13 +261,17 @@ def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
     query_lens = (3, 1, 1)
     keys = [GraphKey(FULL, BatchShape.uniform(4, query_len)) for query_len in query_lens]
 
+    def upload(plans: list[Plan]) -> list[Batch]:
+        runner.inputs.upload(plans[-1], keys[-1])  # for the block table
+        return runner.inputs.upload_passes(plans, keys)
+
     def forward(*batches: Batch) -> Outputs:
         return {
             f"pass {index}": runner.graphs.forward(batch)["hidden"] for index, batch in enumerate(batches)
         }
 
     try:
-        padding = runner.inputs.upload([Plan.empty()] * len(keys), keys)
+        padding = upload([Plan.empty()] * len(keys))
         graph = FullGraph(GraphPool(device), forward, padding, runner.cached_layers)
     except CannotCapture as reason:
         logger.warning("draft graphs are left out, as the engine would leave them out: %s", reason)
@@ -279,7 +283,7 @@ def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
         for query_len in query_lens:
             plans.append(_plan(context_lens, [query_len] * len(context_lens)))
             context_lens = [length + query_len for length in context_lens]
-        batches = runner.inputs.upload(plans, keys)
+        batches = upload(plans)
         replayed = [x.to("cpu", copy=True) for x in graph.replay(*batches).values()]
         for plan, ours, eager in zip(plans, replayed, forward(*batches).values(), strict=True):
             rows = slice(len(plan.token_ids))
