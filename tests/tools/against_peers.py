@@ -14,6 +14,7 @@ import subprocess
 import tempfile
 import time
 from functools import partial
+from subprocess import PIPE
 
 import torch
 from transformers import AutoModelForCausalLM
@@ -61,8 +62,9 @@ def llama_rate(program, gguf, flash_attention, workload):
     }[workload]
 
 
-def ceiling_rate(program, workload):
-    gigabytes = re.search(r"([\d.]+) GB/s", subprocess.check_output([program], text=True))[1]
+def ceiling_rate(process, workload):
+    print(file=process.stdin, flush=True)
+    gigabytes = re.search(r"([\d.]+) GB/s", process.stdout.readline())[1]
     return float(gigabytes) * 1e9 / STEP_BYTES
 
 
@@ -106,8 +108,12 @@ def main():
             engines[f"{name} {flash_attention}"] = partial(
                 llama_rate, args.llama_batched_bench, gguf, flash_attention
             )
-    with tempfile.TemporaryDirectory() as folder:
-        engines["ceiling"] = partial(ceiling_rate, build_ceilings(folder))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        subprocess.Popen([build_ceilings(folder)], stdin=PIPE, stdout=PIPE, text=True) as ceilings,
+    ):
+        engines["ceiling"] = partial(ceiling_rate, ceilings)
+        engines["ceiling"]("decode")  # wait until it has filled its memory
         for workload in args.only:
             compare(engines, workload, args.turns)
 

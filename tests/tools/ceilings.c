@@ -1,4 +1,7 @@
 // What this machine can do at best, on all of OpenMP's threads. measure_cpu.py builds and runs it.
+//
+// It measures once for each line of its input, and keeps its memory in between. A virtual machine's host takes
+// a freed gigabyte back, which stalls whatever is timed in the next seconds.
 
 #include <omp.h>
 #include <stdio.h>
@@ -48,10 +51,7 @@ static double flops_a_second(void) {
     return 2.0 * LANES * SUMS * TURNS * omp_get_max_threads() / (omp_get_wtime() - begin);
 }
 
-int main(void) {
-    char *memory = aligned_alloc(HUGE_PAGE, SIZE);
-    madvise(memory, SIZE, MADV_HUGEPAGE);
-    memset(memory, 0x3c, SIZE);
+static void measure(const char *memory) {
     double bandwidth = 0;
     double arithmetic = 0;
     for (int i = 0; i < REPEATS; i++) {
@@ -61,4 +61,12 @@ int main(void) {
     }
     printf("%s, %d threads: %.1f GB/s, %.0f float32 GFLOP/s\n", INSTRUCTIONS, omp_get_max_threads(), bandwidth / 1e9,
            arithmetic / 1e9);
+    fflush(stdout);
+}
+
+int main(void) {
+    char *memory = aligned_alloc(HUGE_PAGE, SIZE);
+    madvise(memory, SIZE, MADV_HUGEPAGE);
+    memset(memory, 0x3c, SIZE);
+    while (getchar() == '\n') measure(memory);
 }

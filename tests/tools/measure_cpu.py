@@ -81,7 +81,7 @@ def build_ceilings(folder):
 def ceilings():
     """The memory's bandwidth bounds a decode, and the arithmetic a prefill."""
     with tempfile.TemporaryDirectory() as folder:
-        figures = subprocess.check_output([build_ceilings(folder)], text=True).strip()
+        figures = subprocess.check_output([build_ceilings(folder)], input="\n", text=True).strip()
     info = Path("/proc/cpuinfo").read_text().split("\n\n")[0]
     names = re.findall(r"^(model name|cpu family|model|CPU part)\s*: (.*)", info, re.MULTILINE)
     print(f"Ceilings, {figures} ({', '.join(' '.join(name) for name in names)})")
