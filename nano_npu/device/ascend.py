@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, lru_cache
+from itertools import groupby
 from types import SimpleNamespace
 from typing import Any
 
@@ -39,6 +40,7 @@ _AIV = 3  # HCCL's code for collectives on the vector cores
 _ND = 2  # the plain layout
 _NZ = 29  # tiles of 16 rows by 32 bytes
 _SPLIT_MAX_QUERIES = 16  # attention may split a request's keys over the cores up to this many queries
+_MIN_CONVERTED = 32  # requests; torch reads a shorter Python list faster than a converted one
 _EQUAL_HEADS_SIZES = (64, 128)  # the head sizes that CANN 8.5 takes with as many KV heads as query heads
 
 
@@ -212,13 +214,17 @@ class Npu(Device):
                 gc.enable()
 
     def prepare_update(self, lengths: list[dict[str, list[int]]]) -> list[Any]:
-        """Convert each distinct list to C++ once, for all the layers.
+        """Convert the lists to C++ once for all the layers that share them.
 
         torch would convert a Python list again in every call. With 256 requests, that is half of an update.
         """
-        distinct = {id(values): values for call in lengths for values in call.values()}
-        converted = {key: _script_list(*values) for key, values in distinct.items()}
-        return [{name: converted[id(values)] for name, values in call.items()} for call in lengths]
+        if len(next(iter(lengths[0].values()))) < _MIN_CONVERTED:
+            return lengths
+        prepared = []
+        for call, equal_calls in groupby(lengths):
+            converted = {name: _script_list(*values) for name, values in call.items()}
+            prepared += [converted for _ in equal_calls]
+        return prepared
 
     def versions(self) -> dict[str, str]:
         version_of = self.torch_npu.npu.utils.get_cann_version

@@ -14,7 +14,7 @@ from tests.support import inside, tiny
 from tests.tools.host_cost import PARAMS, QWEN3_0_6B, decoding, dummy_llm, per_step
 from tests.tools.idle_time import METHODS, folder
 
-FEW_GRAPHS = {"graph_bs_decode": [4], "graph_bs_prefill": [], "enable_prefix_caching": False}
+FEW_GRAPHS = {"graph_bs_decode": [32], "graph_bs_prefill": [], "enable_prefix_caching": False}
 QWEN3_8B = QWEN3_0_6B | {
     "hidden_size": 4096,
     "intermediate_size": 12288,
@@ -72,7 +72,7 @@ def test_cann_gets_the_same_lengths_from_converted_lists(attention, tmp_path, mo
         llm = drafting_llm("dflash", tmp_path)
     with llm:
         device = llm.engine.device
-        first, second = device.prepare_update([{"lengths": [1, 2]}] * 2)
+        first, second = device.prepare_update([{"lengths": [1] * 32}] * 2)
         assert first["lengths"] is second["lengths"] and type(first["lengths"]) is not list
         hash_of_run(5, 300, 17)  # the sampler's first step differs
         converted = hash_of_run(5, 300, 17)
@@ -87,7 +87,7 @@ def test_a_draft_head_does_not_upload_the_block_table_again(method, tmp_path, mo
         monkeypatch.setattr(llm.engine.device, "upload_into", lambda _, array: sizes.append(array.size))
         llm.engine.step()
     of_model, of_head, *_ = sizes
-    table_size = 4 * QWEN3_0_6B["max_position_embeddings"] // 128
+    table_size = 32 * QWEN3_0_6B["max_position_embeddings"] // 128
     assert of_head < table_size < of_model
 
 
