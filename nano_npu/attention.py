@@ -55,7 +55,10 @@ class CachedLayer:
     cache: list[Tensor]
 
     def host_lengths(self, batch: Batch) -> dict[str, list[int]]:
-        """Return the operator's host-list arguments, by name. Each graph replay must be updated with them."""
+        """Return the operator's host-list arguments, by name. Each graph replay must be updated with them.
+
+        Include the lists that never change, so that `Device.prepare_update` can speed them up too.
+        """
         return {}
 
     def before_step(self, batch: Batch) -> None:

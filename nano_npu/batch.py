@@ -98,7 +98,7 @@ class InputBuffer:
         self.block_size = config.block_size
         self.rope_axes = rope_axes
         self.is_recurrent = is_recurrent
-        # The padding rows form a request too, which may be as long as a block of drafts or as the step.
+        # The padding rows form a request too, as long as one token and its drafts, or as the step.
         self.least_width = config.num_drafts // self.block_size + 1
         longest = max(capacity.max_model_len, capacity.max_num_tokens)
         self.full_width = max(-(-longest // self.block_size), self.least_width)
@@ -106,9 +106,10 @@ class InputBuffer:
         max_samples = capacity.max_num_seqs * (1 + config.num_drafts)
         self.batch_start = _aligned(max_samples)
         max_rows = max(capacity.max_num_tokens, max_samples)
-        largest = _layout(max_rows, capacity.max_num_seqs + 1, self.full_width, rope_axes)
-        self.passes_start = self.batch_start + largest.size
-        self.buffer = device.zeros([self.passes_start + (1 + config.num_drafts) * largest.size], torch.int32)
+        largest = partial(_layout, max_rows, capacity.max_num_seqs + 1, rope_axes=rope_axes)
+        self.passes_start = self.batch_start + largest(table_width=self.full_width).size
+        passes_size = (1 + config.num_drafts) * largest(table_width=0).size
+        self.buffer = device.zeros([self.passes_start + passes_size], torch.int32)
         self.host_buffer = np.zeros(len(self.buffer), np.int32)  # where the batches are put together
         # Steps reuse the same slices. Cache them, because making one costs the host more than a kernel
         # launch.
@@ -138,9 +139,10 @@ class InputBuffer:
         return batch
 
     def upload_passes(self, plans: Sequence[Plan], keys: Sequence[GraphKey]) -> list[Batch]:
-        """Like `upload`, for all of a draft head's passes. They attend with the last batch's block table.
+        """Like `upload`, for all of a draft head's passes.
 
-        The device is idle until this copy arrives, and that table would be most of its bytes.
+        The device waits for this copy, so it must be small. The passes therefore attend with the block table
+        of the latest `upload`. A pass's own `block_table` only decides where it writes.
         """
         batches = []
         end = self.passes_start

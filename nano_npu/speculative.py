@@ -263,7 +263,8 @@ class HeadPlanner:
 
         positions = last_rows + self.position_offsets + 1
         for length in later_lens:
-            fits = positions + length <= max_model_len  # the other requests write to the scratch block
+            # A request that does not fit writes to the scratch block, and gets poor drafts.
+            fits = positions + length <= max_model_len
             later = Plan(
                 token_ids=np.zeros(length * len(fits), int),  # type: ignore[arg-type]  # they are on the device
                 context_lens=positions * fits,

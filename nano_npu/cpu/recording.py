@@ -240,6 +240,7 @@ def warm_up() -> Iterator[None]:
 class Event:
     """An event: it remembers which replays a card would wait for, and `synchronize` counts them as fenced."""
 
+    # Until it is recorded, an event counts as fenced.
     queue = Queue()
     position = 0
 
@@ -261,7 +262,7 @@ class Event:
 class GraphPool(Allocator):
     """The memory that some graphs share."""
 
-    last_update = Event()
+    last_update = Event()  # each update replaces it
 
 
 def synchronize() -> None:

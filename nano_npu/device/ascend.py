@@ -216,7 +216,8 @@ class Npu(Device):
     def prepare_update(self, lengths: list[dict[str, list[int]]]) -> list[Any]:
         """Convert the lists to C++ once for all the layers that share them.
 
-        torch would convert a Python list again in every call. With 256 requests, that is half of an update.
+        torch would convert a Python list again in every call. With 256 requests, that doubles an update's
+        time.
         """
         if len(next(iter(lengths[0].values()))) < _MIN_CONVERTED:
             return lengths

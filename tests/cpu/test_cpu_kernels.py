@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from nano_npu import cpu, operators
 from nano_npu.cpu import build as builder
 from nano_npu.cpu import extras, kernels, native
-from nano_npu.cpu.kernels.launch import converted, launch_once, widened
+from nano_npu.cpu.kernels.launch import converted, launch_once, rows_of, widened
 from nano_npu.cpu.packing import PackedScales
 from nano_npu.operators.limits import HALF
 from tests.support import kernel_builds
@@ -23,12 +23,19 @@ MASK = torch.ones(2048, 2048, dtype=torch.int8).triu(1)
 
 
 def struct_fields():
-    """The names in each kernel's struct, read from the C source."""
+    """The fields of each kernel's struct, read from the C source: a name, and whether it is a `Rows`."""
     source = "".join(path.read_text() for path in builder.SOURCE.parent.glob("*.[ch]"))
     source = re.sub(r"//.*|\[\d*\]", "", source)
     structs = {name: body for body, name in re.findall(r"typedef struct {([^}]*)} (\w+);", source)}
     exported = re.findall(r"^Error (\w+)\(const (\w+) \*a, i64 \w+\)", source, re.MULTILINE)
-    return {kernel: re.findall(r"(\w+)\)?[,;]", structs[struct]) for kernel, struct in exported}
+    return {
+        kernel: [
+            (name, declaration.split()[0] == "Rows")
+            for declaration in re.findall(r"[^;]+;", structs[struct])
+            for name in re.findall(r"(\w+)\)?[,;]", declaration)
+        ]
+        for kernel, struct in exported
+    }
 
 
 OTHER_BUILDS = [pytest.param(name, marks=pytest.mark.slow) for name in kernel_builds.OTHERS]
@@ -50,7 +57,8 @@ def build(request, tmp_path_factory):
         unchecked_encode = native.encode
 
         def checked_encode(kernel, items, items_per_job, fields, prefetch):
-            assert list(fields) == names[kernel], names[kernel]
+            given = [(name, isinstance(value, native.Rows)) for name, value in fields.items()]
+            assert given == names[kernel], names[kernel]
             return unchecked_encode(kernel, items, items_per_job, fields, prefetch)
 
         patch.setattr(native, "encode", checked_encode)
@@ -529,7 +537,7 @@ def test_a_packed_weight_serves_calls_that_have_no_kernel():
     assert_close(cpu.npu_weight_quant_batchmatmul(x, packed, scale, antiquant_group_size=4), expected)
 
 
-@pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}])
+@pytest.mark.parametrize("extra", [{}, {"byte": 0, "surplus": 0}, {"byte": rows_of(torch.ones(1))}])
 def test_these_tests_catch_a_call_that_does_not_fit_its_struct(build, extra):
     y = torch.ones(1, 4)
     with pytest.raises(AssertionError, match="row_size"):

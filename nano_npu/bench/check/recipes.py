@@ -262,7 +262,9 @@ def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
     keys = [GraphKey(FULL, BatchShape.uniform(4, query_len)) for query_len in query_lens]
 
     def upload(plans: list[Plan]) -> list[Batch]:
-        runner.inputs.upload(plans[-1], keys[-1])  # for the block table
+        for plan in plans:  # the passes share one block table
+            plan.block_table = plans[-1].block_table
+        runner.inputs.upload(plans[-1], keys[-1])
         return runner.inputs.upload_passes(plans, keys)
 
     def forward(*batches: Batch) -> Outputs:

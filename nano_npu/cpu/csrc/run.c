@@ -10,7 +10,7 @@
 typedef struct {
     Error (*kernel)(const void *arguments, i64 item);
     i64 items, items_per_job, words;
-    const char *weight;  // or NULL. The items read its two halves side by side; see `multiply_few`
+    const char *weight;  // to prefetch, or NULL. The kernel reads its two halves at once; see `multiply_few`
     i64 weight_size;
     i64 arguments[];
 } Call;
