@@ -2,8 +2,8 @@
 
     .venv-npu/bin/python tests/null_device/run.py -- .venv-npu/bin/python tests/tools/host_cost.py
 
-The yardstick is the least that any engine must pay: `replay()` and `update()` of a graph that holds nothing
-but the model's attention calls. The two are timed in turns, so that they share the machine's moods.
+The yardstick is the bare loop: `replay()`, and `update()` with plain lists, of a graph that holds nothing but
+the model's attention calls. The two are timed in turns, so that the machine's load affects both alike.
 """
 
 import argparse
