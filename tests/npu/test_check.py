@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_map_only
 
 from nano_npu import bench, operators
 from nano_npu.bench.check import audit
+from nano_npu.device import ascend
 from tests.support.oldest_torch_npu import check_call
 
 
@@ -137,9 +138,18 @@ def test_a_graph_that_misses_its_update_fails(check, monkeypatch):
 @pytest.mark.slow
 def test_a_draft_graph_whose_passes_share_their_lengths_fails(check, monkeypatch):
     update = torch.npu.NPUGraph.update
-    monkeypatch.setattr(
-        torch.npu.NPUGraph, "update", lambda graph, cpu_update_input: update(graph, cpu_update_input[-1:])
-    )
+
+    def share_kv_lengths(graph, cpu_update_input):
+        shared = {name: lengths for name, lengths in cpu_update_input[-1].items() if "kv" in name}
+        update(graph, [call | shared for call in cpu_update_input])
+
+    monkeypatch.setattr(torch.npu.NPUGraph, "update", share_kv_lengths)
+    assert check("--only", "draft graphs") == {("fail", "full graph, drafts")}
+
+
+def test_lengths_that_go_wrong_in_their_conversion_fail(check, monkeypatch):
+    convert = ascend._script_list
+    monkeypatch.setattr(ascend, "_script_list", lambda *lengths: convert(*(min(n, 128) for n in lengths)))
     assert check("--only", "draft graphs") == {("fail", "full graph, drafts")}
 
 

@@ -82,7 +82,7 @@ class Recipe(NamedTuple):
 def all_recipes(tiny: bool) -> Iterator[Recipe]:
     for feature, sample in (FAMILIES | VARIANTS).items():
         yield Recipe(feature, partial(_steps, sample.tiny() if tiny else sample), sample.dtype)
-    yield Recipe("shared prefixes", partial(_shared_blocks, next(iter(FAMILIES.values())).tiny()))
+    yield Recipe("shared prefixes", partial(_shared_blocks, GROUPED_HEADS.tiny()))
     decoders = [sample.tiny() if tiny else sample for sample in (GROUPED_HEADS, EQUAL_HEADS)]
     yield Recipe(f"a decode of {MANY_REQUESTS} requests", partial(_many_requests, decoders[0]))
     for sample in decoders:
@@ -259,7 +259,8 @@ def _draft_graph(sample: Sample, device: Device) -> list[Finding]:
         return []
     runner = _runner(sample, device, num_blocks=8)
     query_lens = (3, 1, 1)
-    keys = [GraphKey(FULL, BatchShape.uniform(4, query_len)) for query_len in query_lens]
+    # A large batch, because `Device.prepare_update` converts only long lists.
+    keys = [GraphKey(FULL, BatchShape.uniform(MAX_NUM_SEQS, query_len)) for query_len in query_lens]
 
     def upload(plans: list[Plan]) -> list[Batch]:
         for plan in plans:  # the passes share one block table

@@ -146,4 +146,6 @@ VARIANTS = {
 # For the checks that are not specific to one family.
 GROUPED_HEADS = FAMILIES["Llama"]
 ROUTING = (VARIANTS["W8A8 dynamic"], FAMILIES["DeepSeek-V3, MLA"])
-DRAFTING = (FAMILIES["Qwen3"], FAMILIES["DeepSeek-V3, MLA"])
+DRAFTING = [  # with two layers, which share the lengths of an update
+    replace(FAMILIES[name], least_sizes={"num_hidden_layers": 2}) for name in ("Qwen3", "DeepSeek-V3, MLA")
+]
