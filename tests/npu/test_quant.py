@@ -1,6 +1,7 @@
 """Quantised weights on the real torch_npu: the answers, the memory that they take, and their layout."""
 
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -106,20 +107,35 @@ def test_quantising_at_load_halves_the_memory(quantization, tmp_path):
     assert 0.5 < small / large < 0.52
 
 
+UNUSED_AFTER_LOADING = """
+import json, sys, torch
+from pathlib import Path
+from nano_npu.config import EngineConfig
+from nano_npu.device import open_device
+from nano_npu.device.parallel import Parallel
+from nano_npu.model_config import ModelConfig
+from nano_npu.models.loader import load
+
+folder, quantization = sys.argv[1], json.loads(sys.argv[2])
+config = EngineConfig(folder, load_format="dummy", quantization=quantization)
+device = open_device("npu", "auto", "bfloat16", 0, 0)
+
+def unused_bytes():
+    device.release_memory()
+    return torch.npu.memory_reserved() - torch.npu.memory_allocated()
+
+before = unused_bytes()
+model = load(config, ModelConfig(Path(folder)), device, Parallel())
+print(unused_bytes() - before)
+"""
+
+
 @pytest.mark.parametrize("quantization", slow_except(product(["w8a8", "w8a16", None]), ("w8a16",)))
 def test_loading_leaves_no_gaps_between_the_weights(quantization, tmp_path):
-    """On one of the 235B's 16 devices. Each layer used to leave up to 30 MiB."""
+    """On one of the 235B's 16 devices. In a new process, since other tests leave gaps of their own."""
     tiny.write_json(tmp_path / "config.json", rehearsal.MODEL | {"num_hidden_layers": 8, "num_experts": 8})
-    config = EngineConfig(str(tmp_path), load_format="dummy", quantization=quantization)
-    device = open_device("npu", "auto", "bfloat16", 0, 0)
-
-    def unused_bytes():
-        device.release_memory()
-        return torch.npu.memory_reserved() - torch.npu.memory_allocated()
-
-    before = unused_bytes()
-    model = load(config, ModelConfig(tmp_path), device, Parallel())
-    assert model and unused_bytes() - before < 64 * 2**20
+    command = [sys.executable, "-c", UNUSED_AFTER_LOADING, tmp_path, json.dumps(quantization)]
+    assert int(subprocess.check_output(command).split()[-1]) < 64 * 2**20
 
 
 TWO_RANKS = """
