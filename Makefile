@@ -15,7 +15,10 @@ SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
 serve: .venv/installed
 	$(PY) serve.py --model $(MODEL) $(ARGS)
 
-test: lint test-cpu test-npu
+# mypy and pip each use one core, so they run side by side.
+test:
+	$(MAKE) -j 2 lint $(if $(IS_LINUX),.venv-npu/installed)
+	$(MAKE) test-cpu test-npu
 
 lint: .venv/installed-for-tests
 	$(PY) -m ruff check .
